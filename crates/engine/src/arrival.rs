@@ -1,0 +1,218 @@
+//! What comes in: every frame is checked and dispatched here, and eager messages are taken in.
+
+use ripstop_memory::{Span, SpanMut};
+
+use crate::completion::{Cause, Denial, Failure, Reporter};
+use crate::credit::Currency;
+use crate::engine::{Engine, Violation};
+use crate::inbox::{Bytes, Content, Holder, MessageId};
+use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
+use crate::link::{Inflow, Link, LinkId, Standing};
+use crate::matching::Envelope;
+use crate::wire::{Frame, Header, Label, Lane};
+
+/// How much of an unwanted stream is dropped at a time.
+const SWALLOW_MAX: usize = 64 << 10;
+
+/// Checks what is common to all requests: their turn, and that the frame holds the body that it should.
+#[inline(always)]
+fn check_request(link: &Link, body: usize, payload: Span<'_>) -> Result<(), Violation> {
+    if link.inflow.is_some() {
+        return Err(Violation("a request in the middle of another"));
+    }
+    if payload.len() != if body > FRAME_PAYLOAD_MAX { 0 } else { body } {
+        return Err(Violation("a payload of the wrong length"));
+    }
+    link.answers.check_room()
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Takes a frame from a live link. The payload may be changing under a peer's hands: it is only
+    /// ever copied.
+    #[inline(always)]
+    pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        if link.standing == Standing::Unheard {
+            link.standing = Standing::Established;
+        }
+        match Frame::decode(header)? {
+            Frame::Message { label, len, confirm } => self.on_message(id, label, len, confirm, payload),
+            _ => self.handle_other_frame(id, header, payload),
+        }
+    }
+
+    fn handle_other_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        match Frame::decode(header)? {
+            Frame::Message { .. } => unreachable!("messages are dispatched first"),
+            Frame::Announce { label, len, send } => {
+                check_request(link, 0, payload)?;
+                self.on_announce(id, label, len, send)?;
+            }
+            Frame::Write { remote, len, data } => {
+                check_request(link, len, payload)?;
+                self.on_write(id, remote, len, data, payload);
+            }
+            Frame::Read { remote, len } => {
+                check_request(link, 0, payload)?;
+                self.on_read(id, remote, len);
+            }
+            Frame::Atomic { remote, len, atomic, fetch, data } => {
+                let inputs = len * atomic.operator().inputs();
+                if inputs > FRAME_PAYLOAD_MAX {
+                    return Err(Violation("an atomic too long for its frame"));
+                }
+                check_request(link, inputs, payload)?;
+                self.on_atomic(id, (remote, len), (atomic, fetch), data, payload)?;
+            }
+            Frame::Sync => {
+                check_request(link, 0, payload)?;
+                self.conclude(id, Ok(()));
+            }
+            Frame::Cut => self.on_cut(id)?,
+            Frame::Ack { count } => self.on_ack(id, count)?,
+            Frame::Reply => self.on_reply(id, payload)?,
+            Frame::Deny { denial } => self.on_deny(id, denial)?,
+            Frame::Abandon { ordinal } => link.answers.interrupt(|candidate| candidate == ordinal),
+            Frame::Pull { send, receive, len } => self.on_pull(id, send, receive, len)?,
+            Frame::Begin { receive, len } => self.on_begin(id, receive, len)?,
+            Frame::Done { send } => self.on_done(id, send),
+            Frame::Withdraw { send } => self.on_withdraw(id, send),
+            Frame::Grant { currency, amount } => {
+                let purse = &mut link.purses[currency];
+                (purse.credit, purse.asked) = (purse.credit.saturating_add(amount), false);
+                if !link.is_clear() {
+                    self.activate(id);
+                }
+            }
+            Frame::Starved { currency, amount } => self.on_starved(id, currency, amount),
+        }
+        Ok(())
+    }
+
+    /// Takes bytes of a lane's stream from a live link. `fill` is given the place for the next of them,
+    /// which is never empty, and returns how many it put there. That may be fewer, or none.
+    #[inline]
+    pub fn handle_chunk(
+        &mut self,
+        id: LinkId,
+        lane: Lane,
+        fill: impl FnOnce(SpanMut<'_>) -> usize,
+    ) -> Result<(), Violation> {
+        match (lane, &self.links[id].inflow) {
+            (Lane::Request, &Some(Inflow::Message { message, confirm })) => {
+                self.on_message_chunk(id, message, confirm, fill);
+            }
+            (Lane::Request, &Some(Inflow::Write(landing))) => self.on_write_chunk(id, landing, fill),
+            (Lane::Request, None) => return Err(Violation("a body without a request")),
+            (Lane::Answer, _) => self.on_answer_chunk(id, fill)?,
+            (Lane::Pull, _) => self.on_pull_chunk(id, fill)?,
+        }
+        Ok(())
+    }
+
+    /// Drops up to `left` bytes of a stream, and returns how many.
+    pub(crate) fn swallow(&mut self, left: usize, fill: impl FnOnce(SpanMut<'_>) -> usize) -> usize {
+        self.scratch.resize(left.min(SWALLOW_MAX), 0);
+        fill(SpanMut::from(self.scratch.as_mut_slice()))
+    }
+
+    #[inline(always)]
+    fn on_message(
+        &mut self,
+        id: LinkId,
+        label: Label,
+        len: usize,
+        confirm: bool,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        check_request(link, len, payload)?;
+        link.accounts[Currency::Bytes].charge(len + MESSAGE_OVERHEAD)?;
+        let envelope = Envelope { source: link.peer, label, len };
+        if len > FRAME_PAYLOAD_MAX {
+            self.open_message(id, envelope, confirm);
+            return Ok(());
+        }
+        match self.match_posted(&envelope) {
+            Some(receive) => {
+                self.deliver(receive, &envelope, payload);
+                self.free_credit(id, Currency::Bytes, len + MESSAGE_OVERHEAD);
+            }
+            None => self.hold_message(id, envelope, payload),
+        }
+        if confirm {
+            self.conclude(id, Ok(()));
+        }
+        Ok(())
+    }
+
+    fn hold_message(&mut self, id: LinkId, envelope: Envelope, payload: Span<'_>) {
+        let mut bytes = Bytes::from_elem(0, payload.len());
+        SpanMut::from(bytes.as_mut_slice()).copy_from(payload);
+        let message = self.admit(id, envelope, Content::Whole(bytes));
+        self.inbox.hand(message, Holder::Waiting);
+    }
+
+    fn open_message(&mut self, id: LinkId, envelope: Envelope, confirm: bool) {
+        let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 });
+        self.links[id].inflow = Some(Inflow::Message { message, confirm });
+        self.offer(message);
+    }
+
+    fn on_message_chunk(
+        &mut self,
+        id: LinkId,
+        message_id: MessageId,
+        confirm: bool,
+        fill: impl FnOnce(SpanMut<'_>) -> usize,
+    ) {
+        let message = &mut self.inbox.messages[message_id];
+        let (envelope, holder) = (message.envelope, message.holder);
+        let Content::Arriving { stash, arrived } = &mut message.content else {
+            unreachable!("a link's inflow is still arriving")
+        };
+        // A receive that is too short cannot give the message back if it is cancelled, so it is stashed.
+        let direct = match holder {
+            Holder::Receive(receive) if stash.is_none() => {
+                Some(&self.operations.receive(receive).buffer).filter(|buffer| buffer.len() >= envelope.len)
+            }
+            _ => None,
+        };
+        *arrived += fill(match direct {
+            Some(buffer) => buffer.at(*arrived).take(envelope.len - *arrived),
+            None => SpanMut::from(&mut stash.get_or_insert_with(|| Bytes::from_elem(0, envelope.len))[*arrived..]),
+        });
+        if *arrived < envelope.len {
+            return;
+        }
+
+        let bytes = stash.take().unwrap_or_default();
+        self.links[id].inflow = None;
+        if confirm {
+            self.conclude(id, Ok(()));
+        }
+        match holder {
+            Holder::Waiting | Holder::Claim => self.inbox.messages[message_id].content = Content::Whole(bytes),
+            Holder::Nobody => self.dispose(message_id),
+            Holder::Receive(receive) => {
+                self.deliver(receive, &envelope, Span::from(bytes.as_slice()));
+                self.dispose(message_id);
+            }
+        }
+    }
+
+    fn on_cut(&mut self, id: LinkId) -> Result<(), Violation> {
+        let answered = match self.links[id].inflow.take().ok_or(Violation("a cut with no stream"))? {
+            Inflow::Message { message, confirm } => {
+                self.forget_message(message, Failure::certain(Cause::NoMessage));
+                confirm
+            }
+            Inflow::Write(_) => true,
+        };
+        if answered {
+            self.conclude(id, Err(Denial::Interrupted));
+        }
+        Ok(())
+    }
+}

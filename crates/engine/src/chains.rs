@@ -1,0 +1,168 @@
+//! A hash index over the entries of a slot map, in which equal hashes keep a given order.
+//!
+//! Matching needs "the oldest entry with this key" and removal of any entry, each in constant time and
+//! with no allocation. A map of queues allocates for every new key; this does not.
+
+use slotmap::Key;
+
+const NIL: u32 = u32::MAX;
+const BUCKETS_MIN: usize = 16;
+
+pub(crate) struct Chains<K> {
+    /// The first and last node of each chain. There are at least as many as entries, so a chain is
+    /// nearly always the entries of one hash.
+    buckets: Vec<[u32; 2]>,
+    /// By the slot of the entry's key.
+    nodes: Vec<Node<K>>,
+    len: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Node<K> {
+    key: K,
+    order: u64,
+    hash: u32,
+    previous: u32,
+    next: u32,
+}
+
+/// The position of a key's entry in its slot map.
+#[inline]
+pub(crate) fn slot(key: impl Key) -> usize {
+    key.data().as_ffi() as u32 as usize
+}
+
+/// Spreads two words over 32 bits.
+#[inline]
+pub(crate) fn hash(a: u64, b: u64) -> u32 {
+    let product = u128::from(a ^ b.wrapping_mul(0xd6e8_feb8_6659_fd93)) * 0x9e37_79b9_7f4a_7c15;
+    ((product >> 64) as u64 ^ product as u64 >> 32) as u32
+}
+
+impl<K> Default for Chains<K> {
+    fn default() -> Self {
+        Chains { buckets: vec![[NIL; 2]; BUCKETS_MIN], nodes: Vec::new(), len: 0 }
+    }
+}
+
+impl<K: Key> Chains<K> {
+    /// Indexes existing entries, each given as key, hash and order.
+    pub(crate) fn of(entries: impl Iterator<Item = (K, u32, u64)>) -> Self {
+        let mut entries: Vec<_> = entries.collect();
+        entries.sort_unstable_by_key(|&(.., order)| order);
+        let mut chains = Chains::default();
+        for (key, hash, order) in entries {
+            chains.insert(key, hash, order);
+        }
+        chains
+    }
+
+    /// Adds an entry that is not here. It is quickest when `order` is the highest so far.
+    #[inline]
+    pub(crate) fn insert(&mut self, key: K, hash: u32, order: u64) {
+        if self.len == self.buckets.len() || slot(key) >= self.nodes.len() {
+            self.grow(slot(key));
+        }
+        self.len += 1;
+        self.link(key, hash, order);
+    }
+
+    /// Removes an entry that is here.
+    #[inline]
+    pub(crate) fn remove(&mut self, key: K) {
+        let Node { key: found, hash, previous, next, .. } = self.nodes[slot(key)];
+        debug_assert!(found == key);
+        self.len -= 1;
+        self.join(hash, previous, next, next, previous);
+    }
+
+    /// The entries with this hash and their orders, lowest order first.
+    #[inline]
+    pub(crate) fn find(&self, hash: u32) -> impl Iterator<Item = (K, u64)> {
+        let first = self.nodes.get(self.buckets[self.bucket(hash)][0] as usize);
+        std::iter::successors(first, |node| self.nodes.get(node.next as usize))
+            .filter(move |node| node.hash == hash)
+            .map(|node| (node.key, node.order))
+    }
+
+    #[inline]
+    fn bucket(&self, hash: u32) -> usize {
+        hash as usize & (self.buckets.len() - 1)
+    }
+
+    #[inline]
+    fn link(&mut self, key: K, hash: u32, order: u64) {
+        let (mut previous, mut next) = (self.buckets[self.bucket(hash)][1], NIL);
+        while let Some(later) = self.nodes.get(previous as usize).filter(|node| node.order > order) {
+            (previous, next) = (later.previous, previous);
+        }
+        let index = slot(key) as u32;
+        self.nodes[index as usize] = Node { key, order, hash, previous, next };
+        self.join(hash, previous, index, next, index);
+    }
+
+    /// Makes `forward` follow `previous`, and `backward` precede `next`.
+    #[inline]
+    fn join(&mut self, hash: u32, previous: u32, forward: u32, next: u32, backward: u32) {
+        let bucket = self.bucket(hash);
+        match self.nodes.get_mut(previous as usize) {
+            Some(node) => node.next = forward,
+            None => self.buckets[bucket][0] = forward,
+        }
+        match self.nodes.get_mut(next as usize) {
+            Some(node) => node.previous = backward,
+            None => self.buckets[bucket][1] = backward,
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, slot: usize) {
+        if slot >= self.nodes.len() {
+            self.nodes.resize((slot + 1).next_power_of_two(), Node::default());
+        }
+        if self.len == self.buckets.len() {
+            let doubled = vec![[NIL; 2]; 2 * self.len];
+            for [mut index, _] in std::mem::replace(&mut self.buckets, doubled) {
+                while let Some(&node) = self.nodes.get(index as usize) {
+                    self.link(node.key, node.hash, node.order);
+                    index = node.next;
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use slotmap::{DefaultKey, SlotMap};
+
+    use super::*;
+
+    pub(crate) fn seeded(cases: u32) -> ProptestConfig {
+        ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(128))]
+
+        #[test]
+        fn agrees_with_a_sorted_list(steps in prop::collection::vec((0..3, 0..80u32, any::<u64>()), 0..400)) {
+            let mut entries = SlotMap::<DefaultKey, (u32, u64)>::new();
+            let mut chains = Chains::default();
+            for (action, hash, order) in steps {
+                if action > 0 {
+                    chains.insert(entries.insert((hash, order)), hash, order);
+                } else if let Some(key) = entries.keys().nth(hash as usize) {
+                    entries.remove(key);
+                    chains.remove(key);
+                }
+                let mut expected: Vec<_> =
+                    entries.iter().filter(|(_, entry)| entry.0 == hash).map(|(key, entry)| (key, entry.1)).collect();
+                expected.sort_by_key(|&(_, order)| order);
+                prop_assert_eq!(chains.find(hash).collect::<Vec<_>>(), expected);
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! How operations end, and who is told.
+
+use crate::peers::{PeerId, Peers};
+
+/// Takes the ending of every operation, and news of what peers did to our regions.
+pub trait Reporter {
+    /// Called once for each. `peers` can name the completion's source.
+    fn report(&mut self, completion: &Completion, peers: &Peers);
+
+    /// Whether a peer may add an entry that no local operation accounts for.
+    fn has_room(&self) -> bool {
+        true
+    }
+}
+
+/// What ended or happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// A send.
+    Send {
+        /// Whether it had a tag.
+        tagged: bool,
+    },
+    /// A receive.
+    Receive {
+        /// Whether it asked for a tag.
+        tagged: bool,
+    },
+    /// A look at a message, or a discard: the length is the message's, and no byte has moved.
+    Peek {
+        /// Whether it asked for a tag.
+        tagged: bool,
+    },
+    /// One message in a multi-receive buffer. The operation goes on.
+    Part {
+        /// Whether it asked for a tag.
+        tagged: bool,
+    },
+    /// A multi-receive buffer, after its last part.
+    MultiReceive,
+    /// An RMA read.
+    Read,
+    /// An RMA write.
+    Write,
+    /// An atomic.
+    Atomic {
+        /// Whether it asked for the old values.
+        fetch: bool,
+    },
+    /// A peer read one of our regions.
+    RemoteRead,
+    /// A peer wrote one of our regions.
+    RemoteWrite,
+    /// A peer applied an atomic to one of our regions.
+    RemoteAtomic {
+        /// Whether it asked for the old values.
+        fetch: bool,
+    },
+}
+
+/// The ending of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    /// The word that the operation was posted with. For what a peer did, the region's key.
+    pub context: u64,
+    /// What it was.
+    pub kind: Kind,
+    /// The caller wants to hear only of failure.
+    pub silent: bool,
+    /// The bytes placed in local memory.
+    pub len: usize,
+    /// The bytes of a message that did not fit.
+    pub overflow: usize,
+    /// The address where a part of a multi-receive buffer starts.
+    pub place: usize,
+    /// The message's tag.
+    pub tag: u64,
+    /// The word that the peer attached.
+    pub data: Option<u64>,
+    /// Who sent the message or touched the region.
+    pub source: Option<PeerId>,
+    /// Why it failed, if it did.
+    pub failure: Option<Failure>,
+}
+
+impl Completion {
+    #[inline]
+    pub(crate) fn of(context: u64, kind: Kind, silent: bool) -> Self {
+        let (data, source, failure) = (None, None, None);
+        Completion { context, kind, silent, len: 0, overflow: 0, place: 0, tag: 0, data, source, failure }
+    }
+}
+
+/// Why an operation failed, and what its caller may conclude.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// Why.
+    pub cause: Cause,
+    /// `false` means that it never left, so no peer has seen or will see any effect of it.
+    pub outcome_unknown: bool,
+}
+
+impl Failure {
+    pub(crate) fn certain(cause: Cause) -> Self {
+        Failure { cause, outcome_unknown: false }
+    }
+}
+
+/// The reason for a [`Failure`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Cause {
+    #[error("nothing at the peer's address accepted a link")]
+    Refused,
+    #[error("the peer's host could not be reached")]
+    Unreachable,
+    #[error("the link to the peer died")]
+    Reset,
+    #[error("the caller cancelled it")]
+    Cancelled,
+    #[error("the message was longer than the buffer")]
+    Truncated,
+    #[error("no such message is waiting")]
+    NoMessage,
+    #[error(transparent)]
+    Denied(Denial),
+}
+
+/// Why a target turned a request down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Denial {
+    #[error("the peer has no region with that key")]
+    UnknownKey,
+    #[error("the access reaches outside the peer's region")]
+    OutOfBounds,
+    #[error("the peer's region does not permit that access")]
+    Forbidden,
+    #[error("the peer's completion queue is full")]
+    NoRoom,
+    #[error("the peer closed the region during the transfer")]
+    Interrupted,
+}
+
+impl Denial {
+    pub(crate) const ALL: &[Denial] =
+        &[Denial::UnknownKey, Denial::OutOfBounds, Denial::Forbidden, Denial::NoRoom, Denial::Interrupted];
+}

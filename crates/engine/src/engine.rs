@@ -1,0 +1,291 @@
+//! The engine's state, and the loop that writes what its links have to say.
+
+use std::net::SocketAddr;
+
+use ripstop_memory::Span;
+use slotmap::SlotMap;
+
+use crate::completion::Reporter;
+use crate::credit::{Bank, Currency, Each};
+use crate::inbox::Inbox;
+use crate::limits::STEPS_PER_TURN;
+use crate::link::{Link, LinkId};
+use crate::matching::Posted;
+use crate::operations::{OpId, Operations};
+use crate::peers::{PeerId, Peers};
+use crate::regions::{Region, Regions};
+use crate::wire::{Frame, Header, Lane};
+
+/// Where an engine's frames go. A sink keeps no span beyond the call that passed it.
+pub trait Sink {
+    /// Starts a link, which takes frames at once. If it fails, the driver says so later with
+    /// [`Engine::handle_ending`].
+    fn dial(&mut self, link: LinkId, address: SocketAddr);
+
+    /// Takes a whole frame, or returns `false` if the link has no room now.
+    fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool;
+
+    /// Takes the start of `bytes` as the next chunk in a lane, and returns how much: 0 if it has no room.
+    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> usize;
+
+    /// All that the link has taken must reach the peer, even if the endpoint closes now.
+    fn owe(&mut self, link: LinkId);
+
+    /// The longest message that is worth sending before it is asked for.
+    fn eager_max(&self, link: LinkId) -> usize;
+
+    /// Says goodbye on a link that the engine has forgotten.
+    fn hang_up(&mut self, link: LinkId);
+}
+
+/// A peer broke the protocol. The driver ends its link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it sent {0}")]
+pub struct Violation(pub &'static str);
+
+/// What an engine holds at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Unfinished operations.
+    pub operations: usize,
+    /// Messages that have arrived or been announced, and have not been consumed.
+    pub messages: usize,
+    /// Addresses that something refers to.
+    pub peers: usize,
+    /// Live links.
+    pub links: usize,
+    /// The bytes of the receive budget that peers hold or may use.
+    pub lent: usize,
+}
+
+/// The protocol state of one endpoint. Dropping it discards its operations.
+pub struct Engine<R> {
+    pub(crate) reporter: R,
+    pub(crate) operations: Operations,
+    pub(crate) posted: Posted<OpId>,
+    pub(crate) inbox: Inbox,
+    pub(crate) regions: Regions,
+    pub(crate) peers: Peers,
+    pub(crate) links: SlotMap<LinkId, Link>,
+    pub(crate) banks: Each<Bank>,
+    /// Links that may have something to write.
+    pub(crate) active: Vec<LinkId>,
+    /// Links whose peers wait for credit that the budget did not have.
+    pub(crate) hungry: Vec<LinkId>,
+    /// Gathers short messages, and swallows chunks that nobody wants any more.
+    pub(crate) scratch: Vec<u8>,
+}
+
+/// What came of an attempt to write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Advanced,
+    /// There is nothing to write until a post or a frame changes that.
+    Idle,
+    /// The sink has no room.
+    Blocked,
+}
+
+impl Step {
+    #[inline]
+    pub(crate) fn from_sent(sent: bool) -> Self {
+        if sent { Step::Advanced } else { Step::Blocked }
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// An engine that will hold up to `receive_budget` bytes of unexpected messages.
+    pub fn new(reporter: R, receive_budget: usize) -> Self {
+        Engine {
+            reporter,
+            operations: Operations::default(),
+            posted: Posted::new(),
+            inbox: Inbox::new(),
+            regions: Regions::default(),
+            peers: Peers::default(),
+            links: SlotMap::default(),
+            banks: Each::new(|currency| Bank::new(currency, receive_budget)),
+            active: Vec::new(),
+            hungry: Vec::new(),
+            scratch: Vec::new(),
+        }
+    }
+
+    /// The reporter that the engine was made with.
+    #[inline]
+    pub fn reporter(&mut self) -> &mut R {
+        &mut self.reporter
+    }
+
+    /// The peers that the engine knows.
+    pub fn peers(&self) -> &Peers {
+        &self.peers
+    }
+
+    /// A handle for an address, good until [`Engine::release_peer`]. Nothing is dialled yet.
+    pub fn hold_peer(&mut self, address: SocketAddr) -> PeerId {
+        self.peers.hold_address(address)
+    }
+
+    /// Gives a handle back. The peer's links, messages and operations carry on.
+    pub fn release_peer(&mut self, peer: PeerId) {
+        self.peers.release(peer);
+    }
+
+    /// Lets peers reach a region, in place of any with that key.
+    pub fn expose(&mut self, key: u64, region: Region) {
+        self.regions.insert(key, region);
+    }
+
+    /// After this, the region's memory is not touched again. Transfers under way fail at their initiators.
+    pub fn revoke(&mut self, key: u64) {
+        self.regions.remove(key);
+    }
+
+    /// What the engine holds now.
+    pub fn usage(&self) -> Usage {
+        Usage {
+            operations: self.operations.transmits() + self.operations.receives(),
+            messages: self.inbox.messages.len(),
+            peers: self.peers.len(),
+            links: self.links.len(),
+            lent: self.banks[Currency::Bytes].lent(),
+        }
+    }
+
+    /// The links that had more to write when [`Engine::transmit`] last returned.
+    #[inline]
+    pub fn backlog(&self) -> &[LinkId] {
+        &self.active
+    }
+
+    /// Writes what is waiting, giving each link one turn. Returns whether anything was written.
+    #[inline]
+    pub fn transmit(&mut self, sink: &mut impl Sink) -> bool {
+        !self.active.is_empty() && self.transmit_active(sink)
+    }
+
+    fn transmit_active(&mut self, sink: &mut impl Sink) -> bool {
+        let mut advanced = false;
+        let mut index = 0;
+        while let Some(&id) = self.active.get(index) {
+            if self.links.contains_key(id) && self.take_turn(sink, id, &mut advanced) != Step::Idle {
+                index += 1;
+                continue;
+            }
+            self.active.swap_remove(index);
+            if let Some(link) = self.links.get_mut(id) {
+                link.active = false;
+                self.retire_if_drained(sink, id);
+            }
+        }
+        advanced
+    }
+
+    /// Writes on one link, control frames first and then the lanes in rotation.
+    pub(crate) fn take_turn(&mut self, sink: &mut impl Sink, id: LinkId, advanced: &mut bool) -> Step {
+        for _ in 0..STEPS_PER_TURN {
+            if self.write_control(sink, id, advanced) == Step::Blocked {
+                return Step::Blocked;
+            }
+            let steps = [self.write_answer(sink, id), self.write_request(sink, id), self.write_pulled(sink, id)];
+            if steps.contains(&Step::Advanced) {
+                *advanced = true;
+            } else if steps.contains(&Step::Blocked) {
+                return Step::Blocked;
+            } else if self.links[id].control.is_empty() {
+                return Step::Idle;
+            }
+        }
+        Step::Advanced
+    }
+
+    #[inline]
+    fn write_control(&mut self, sink: &mut impl Sink, id: LinkId, advanced: &mut bool) -> Step {
+        let link = &mut self.links[id];
+        while let Some(&frame) = link.control.front() {
+            if !sink.send(id, &frame.encode(), Span::EMPTY) {
+                return Step::Blocked;
+            }
+            if matches!(frame, Frame::Done { .. }) {
+                sink.owe(id);
+            }
+            link.control.pop_front();
+            *advanced = true;
+        }
+        for currency in Currency::ALL {
+            if self.links[id].accounts[currency].is_due() {
+                if !self.write_grant(sink, id, currency) {
+                    return Step::Blocked;
+                }
+                *advanced = true;
+            }
+        }
+        Step::Idle
+    }
+
+    fn write_grant(&mut self, sink: &mut impl Sink, id: LinkId, currency: Currency) -> bool {
+        if self.banks[currency].review(&mut self.links[id].accounts[currency]) {
+            self.feed_hungry();
+        }
+        let account = &mut self.links[id].accounts[currency];
+        let amount = account.grantable();
+        let sent = amount == 0 || sink.send(id, &Frame::Grant { currency, amount }.encode(), Span::EMPTY);
+        if sent {
+            account.granted();
+        }
+        sent
+    }
+
+    /// Notes that a link may have something to write.
+    #[inline]
+    pub(crate) fn activate(&mut self, id: LinkId) {
+        if !std::mem::replace(&mut self.links[id].active, true) {
+            self.active.push(id);
+        }
+    }
+
+    pub(crate) fn queue_control(&mut self, id: LinkId, frame: Frame) {
+        self.links[id].control.push_back(frame);
+        self.activate(id);
+    }
+
+    #[inline]
+    pub(crate) fn free_credit(&mut self, id: LinkId, currency: Currency, cost: usize) {
+        match self.links.get_mut(id).map(|link| link.accounts[currency].free(cost)) {
+            Some(false) => {}
+            Some(true) => self.activate(id),
+            None => {
+                self.banks[currency].free_orphan(cost);
+                self.feed_hungry();
+            }
+        }
+    }
+
+    pub(crate) fn on_starved(&mut self, id: LinkId, currency: Currency, amount: usize) {
+        let account = &mut self.links[id].accounts[currency];
+        self.banks[currency].relieve(account, amount);
+        if account.is_hungry() && !self.hungry.contains(&id) {
+            self.hungry.push(id);
+        }
+        self.activate(id);
+    }
+
+    /// The budget has got something back: offers it to the peers that are waiting.
+    pub(crate) fn feed_hungry(&mut self) {
+        for id in std::mem::take(&mut self.hungry) {
+            let Some(link) = self.links.get_mut(id) else { continue };
+            let mut hungry = false;
+            for currency in Currency::ALL {
+                if link.accounts[currency].is_hungry() {
+                    self.banks[currency].reconsider(&mut link.accounts[currency]);
+                    hungry |= link.accounts[currency].is_hungry();
+                }
+            }
+            if hungry {
+                self.hungry.push(id);
+            }
+            self.activate(id);
+        }
+    }
+}

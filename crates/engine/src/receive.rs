@@ -1,0 +1,292 @@
+//! Receives of every sort, and their pairing with messages.
+
+use ripstop_memory::{Scatter, Span, SpanMut};
+
+use crate::completion::{Cause, Completion, Failure, Kind, Reporter};
+use crate::engine::Engine;
+use crate::inbox::{Content, Holder, MessageId};
+use crate::limits::RECEIVES_MAX;
+use crate::matching::{Envelope, Selector};
+use crate::operations::{OpId, Operation, Receive, Role, Ticket, Work};
+use crate::post::{Options, PostError};
+use crate::wire::Frame;
+
+/// What a peek does with the message that it finds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peek {
+    /// Leaves it for any receive.
+    Look,
+    /// Keeps it for [`Engine::receive_claimed`] or [`Engine::discard_claimed`] with the same context.
+    Claim,
+    /// Drops it.
+    Discard,
+}
+
+#[inline]
+fn describe(completion: &mut Completion, envelope: &Envelope) {
+    completion.len = envelope.len;
+    completion.tag = envelope.label.tag.unwrap_or(0);
+    completion.data = envelope.label.data;
+    completion.source = Some(envelope.source);
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Receives the oldest message that the selector takes, now or when it comes.
+    #[inline(always)]
+    pub fn receive(&mut self, selector: Selector, buffer: Scatter, options: Options) -> Result<(), PostError> {
+        let ticket = Ticket::new(Kind::Receive { tagged: selector.tag.is_some() }, options);
+        let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
+        match self.inbox.find(&selector) {
+            Some(message) => self.take(id, message),
+            None => self.posted.insert(id, &selector, order),
+        }
+        Ok(())
+    }
+
+    /// Packs messages into one buffer, each reported as a [`Kind::Part`], until less than `min_free` is
+    /// left or the next does not fit.
+    pub fn receive_many(
+        &mut self,
+        selector: Selector,
+        buffer: SpanMut<'static>,
+        min_free: usize,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
+        let (id, order) = self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
+        self.posted.insert(id, &selector, order);
+        // No other posted receive takes a waiting message, so each one offered comes to this buffer.
+        while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) = self.operations.find_receive(id)
+            && let Some(message) = self.inbox.find(&selector)
+        {
+            self.offer(message);
+        }
+        Ok(())
+    }
+
+    /// Ends at once, describing the oldest waiting message that the selector takes, or with
+    /// [`Cause::NoMessage`].
+    pub fn peek(&mut self, selector: Selector, action: Peek, options: Options) -> Result<(), PostError> {
+        if action == Peek::Claim && self.inbox.claims.contains_key(&options.context) {
+            return Err(PostError::Invalid("that context has already claimed a message"));
+        }
+        let ticket = Ticket::new(Kind::Peek { tagged: selector.tag.is_some() }, options);
+        let Some(message) = self.inbox.find(&selector) else {
+            self.finish(ticket, |completion| {
+                completion.tag = selector.tag.unwrap_or(0);
+                completion.failure = Some(Failure::certain(Cause::NoMessage));
+            });
+            return Ok(());
+        };
+        let envelope = self.inbox.messages[message].envelope;
+        self.finish(ticket, |completion| describe(completion, &envelope));
+        match action {
+            Peek::Look => {}
+            Peek::Claim => {
+                self.inbox.hand(message, Holder::Claim);
+                self.inbox.claims.insert(options.context, message);
+            }
+            Peek::Discard => self.discard(message),
+        }
+        Ok(())
+    }
+
+    /// Receives the message that a peek with the same context claimed.
+    pub fn receive_claimed(&mut self, buffer: Scatter, options: Options) -> Result<(), PostError> {
+        let (message, envelope) = self.claimed(options.context)?;
+        let selector = Selector { tag: envelope.label.tag, ..Selector::default() };
+        let ticket = Ticket::new(Kind::Receive { tagged: selector.tag.is_some() }, options);
+        let (id, _) = self.accept_receive(ticket, selector, buffer, Role::Claim)?;
+        self.inbox.claims.remove(&options.context);
+        self.take(id, message);
+        Ok(())
+    }
+
+    /// Drops the message that a peek with the same context claimed.
+    pub fn discard_claimed(&mut self, options: Options) -> Result<(), PostError> {
+        let (message, envelope) = self.claimed(options.context)?;
+        self.inbox.claims.remove(&options.context);
+        let ticket = Ticket::new(Kind::Peek { tagged: envelope.label.tag.is_some() }, options);
+        self.finish(ticket, |completion| describe(completion, &envelope));
+        self.discard(message);
+        Ok(())
+    }
+
+    fn claimed(&self, context: u64) -> Result<(MessageId, Envelope), PostError> {
+        let message = self.inbox.claims.get(&context).ok_or(PostError::Invalid("that context has claimed no message"))?;
+        Ok((*message, self.inbox.messages[*message].envelope))
+    }
+
+    #[inline(always)]
+    fn accept_receive(
+        &mut self,
+        ticket: Ticket,
+        selector: Selector,
+        buffer: Scatter,
+        role: Role,
+    ) -> Result<(OpId, u64), PostError> {
+        if self.operations.receives() >= RECEIVES_MAX {
+            return Err(PostError::Full);
+        }
+        Ok(self.operations.insert(ticket, Work::Receive(Receive { buffer, selector, role, taking: None })))
+    }
+
+    /// The receive for a message, no longer posted. Of a multi-receive buffer it is a new part.
+    #[inline(always)]
+    pub(crate) fn match_posted(&mut self, envelope: &Envelope) -> Option<OpId> {
+        loop {
+            let id = self.posted.find(envelope, |id| &self.operations.receive(id).selector)?;
+            let receive = self.operations.receive(id);
+            if let Role::Single = receive.role {
+                self.posted.remove(id, &receive.selector);
+                return Some(id);
+            }
+            if let part @ Some(_) = self.carve(id, envelope.len) {
+                return part;
+            }
+        }
+    }
+
+    /// Makes a part of a multi-receive buffer, or closes the buffer if the message is better off in the
+    /// next. Only a message too long for a whole buffer is truncated.
+    fn carve(&mut self, parent: OpId, len: usize) -> Option<OpId> {
+        let Receive { buffer, selector, role: Role::Multi { used, min_free, parts, .. }, .. } =
+            self.operations.receive_mut(parent)
+        else {
+            unreachable!("only single receives and multi-receive buffers are posted")
+        };
+        let (rest, selector) = (buffer.at(*used), *selector);
+        if len > rest.len() && *used > 0 {
+            self.close_multi(parent);
+            return None;
+        }
+        let place = rest.take(len);
+        *used += place.len();
+        *parts += 1;
+        if rest.len() - place.len() < *min_free {
+            self.close_multi(parent);
+        }
+        let ticket = self.operations.get(parent)?.ticket.part(selector.tag.is_some());
+        let part = Receive { buffer: place.into(), selector, role: Role::Part { parent }, taking: None };
+        Some(self.operations.insert(ticket, Work::Receive(part)).0)
+    }
+
+    fn close_multi(&mut self, id: OpId) {
+        self.unpost(id);
+        self.release_if_unused(id);
+    }
+
+    /// Takes a receive out of the posted ones, if it is among them.
+    pub(crate) fn unpost(&mut self, id: OpId) {
+        let Receive { selector, role, taking, .. } = self.operations.receive_mut(id);
+        let posted = match role {
+            Role::Single => taking.is_none(),
+            Role::Multi { open, .. } => std::mem::replace(open, false),
+            Role::Claim | Role::Part { .. } => false,
+        };
+        if posted {
+            self.posted.remove(id, selector);
+        }
+    }
+
+    fn release_if_unused(&mut self, id: OpId) {
+        if let Role::Multi { open: false, parts: 0, .. } = self.operations.receive(id).role {
+            self.end_receive(id, |_, completion| completion.silent = false);
+        }
+    }
+
+    /// Gives a message to the oldest receive that takes it, or leaves it waiting in its place.
+    pub(crate) fn offer(&mut self, message: MessageId) {
+        let envelope = self.inbox.messages[message].envelope;
+        match self.match_posted(&envelope) {
+            Some(receive) => self.take(receive, message),
+            None => self.inbox.hand(message, Holder::Waiting),
+        }
+    }
+
+    /// Pairs a receive that is not posted with a message.
+    pub(crate) fn take(&mut self, receive: OpId, id: MessageId) {
+        self.inbox.hand(id, Holder::Receive(receive));
+        let taker = self.operations.receive_mut(receive);
+        taker.taking = Some(id);
+        let message = &mut self.inbox.messages[id];
+        let envelope = message.envelope;
+        match &mut message.content {
+            Content::Whole(bytes) => {
+                taker.buffer.copy_from(Span::from(bytes.as_slice()));
+                self.deliver(receive, &envelope, Span::EMPTY);
+                self.dispose(id);
+            }
+            Content::Arriving { stash, arrived } => {
+                if let Some(bytes) = stash.take_if(|_| taker.buffer.len() >= envelope.len) {
+                    taker.buffer.copy_from(Span::from(&bytes[..*arrived]));
+                }
+            }
+            &mut Content::Announced { send } => self.pull(receive, id, send),
+            &mut Content::Lost(failure) => {
+                self.fail_receive(receive, failure);
+                self.dispose(id);
+            }
+        }
+    }
+
+    /// Ends a receive with its message. `payload` is the body, unless that is already in place.
+    #[inline(always)]
+    pub(crate) fn deliver(&mut self, id: OpId, envelope: &Envelope, payload: Span<'_>) {
+        self.end_receive(id, |receive, completion| {
+            receive.buffer.copy_from(payload);
+            describe(completion, envelope);
+            if let Some(overflow @ 1..) = envelope.len.checked_sub(receive.buffer.len()) {
+                (completion.len, completion.overflow) = (envelope.len - overflow, overflow);
+                completion.failure = Some(Failure::certain(Cause::Truncated));
+            }
+        });
+    }
+
+    /// Ends a receive that is neither posted nor holding a message.
+    pub(crate) fn fail_receive(&mut self, id: OpId, failure: Failure) {
+        self.end_receive(id, |receive, completion| {
+            completion.tag = receive.selector.tag.unwrap_or(0);
+            completion.failure = Some(failure);
+        });
+    }
+
+    #[inline(always)]
+    fn end_receive(&mut self, id: OpId, describe: impl FnOnce(&Receive, &mut Completion)) {
+        let Some(Operation { ticket, work: Work::Receive(receive), .. }) = self.operations.remove(id) else {
+            unreachable!("a live receive")
+        };
+        self.finish(ticket, |completion| {
+            if let Role::Part { .. } = receive.role {
+                completion.place = receive.buffer.at(0).as_ptr().addr();
+            }
+            describe(&receive, completion);
+        });
+        if let Role::Part { parent } = receive.role {
+            self.part_ended(parent);
+        }
+    }
+
+    pub(crate) fn part_ended(&mut self, parent: OpId) {
+        if let Role::Multi { parts, .. } = &mut self.operations.receive_mut(parent).role {
+            *parts -= 1;
+        }
+        self.release_if_unused(parent);
+    }
+
+    /// Disposes of a message that has served its purpose, telling a sender that still holds it.
+    pub(crate) fn consume(&mut self, id: MessageId) {
+        let message = &self.inbox.messages[id];
+        if let Content::Announced { send } = message.content {
+            self.queue_control(message.link, Frame::Done { send });
+        }
+        self.dispose(id);
+    }
+
+    fn discard(&mut self, id: MessageId) {
+        match self.inbox.messages[id].content {
+            Content::Arriving { .. } => self.inbox.hand(id, Holder::Nobody),
+            _ => self.consume(id),
+        }
+    }
+}

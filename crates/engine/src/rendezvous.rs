@@ -1,0 +1,178 @@
+//! Messages that are announced first and pulled once a receive matches them.
+//!
+//! The sender keeps the message until `Done`, so a cancelled receive can leave it to the next one,
+//! which pulls it again from the start.
+
+use ripstop_memory::{Span, SpanMut};
+
+use crate::completion::{Cause, Failure, Reporter};
+use crate::credit::Currency;
+use crate::engine::{Engine, Sink, Step, Violation};
+use crate::inbox::{Content, MessageId};
+use crate::link::{LinkId, PullInflow};
+use crate::matching::Envelope;
+use crate::operations::{OpId, Stage, Transmit};
+use crate::wire::{Frame, Label, Lane};
+
+/// The sender's side.
+impl<R: Reporter> Engine<R> {
+    pub(crate) fn announce(&mut self, sink: &mut impl Sink, id: LinkId, op: OpId, label: Label, len: usize) -> Step {
+        let link = &mut self.links[id];
+        if !link.afford(Currency::Announcements, 1) {
+            return Step::Idle;
+        }
+        if !sink.send(id, &Frame::Announce { label, len, send: op.to_wire() }.encode(), Span::EMPTY) {
+            return Step::Blocked;
+        }
+        link.purses[Currency::Announcements].credit -= 1;
+        link.announced += 1;
+        let transmit = self.operations.transmit(op).expect("a queued operation");
+        transmit.stage = Stage::Announced { listed: false, receive: 0, wanted: 0 };
+        Step::Advanced
+    }
+
+    /// The send that a peer names, if it is still announced, and to that peer.
+    fn announced_send(&mut self, id: LinkId, op: OpId) -> Option<&mut Transmit> {
+        let transmit = self.operations.transmit(op)?;
+        (transmit.link == id && matches!(transmit.stage, Stage::Announced { .. })).then_some(transmit)
+    }
+
+    pub(crate) fn on_pull(&mut self, id: LinkId, send: u64, receive: u64, len: usize) -> Result<(), Violation> {
+        let op = OpId::from_wire(send);
+        let Some(transmit) = self.announced_send(id, op) else { return Ok(()) };
+        if len > transmit.body.len() {
+            return Err(Violation("a pull beyond the end of a message"));
+        }
+        let before = std::mem::replace(&mut transmit.stage, Stage::Announced { listed: true, receive, wanted: len });
+        let link = &mut self.links[id];
+        if matches!(before, Stage::Announced { listed: false, .. }) {
+            link.pulled.push_back(op);
+        } else if link.pulled.front() == Some(&op) {
+            link.pull_sent = None;
+        }
+        self.activate(id);
+        Ok(())
+    }
+
+    /// Writes one frame or chunk of the pull lane.
+    #[inline]
+    pub(crate) fn write_pulled(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
+        let link = &mut self.links[id];
+        let Some(&op) = link.pulled.front() else { return Step::Idle };
+        if let Some(Transmit { body, stage: Stage::Announced { listed, receive, wanted }, .. }) =
+            self.operations.transmit(op)
+        {
+            match link.pull_sent {
+                None if *wanted > 0 => {
+                    let begun = sink.send(id, &Frame::Begin { receive: *receive, len: *wanted }.encode(), Span::EMPTY);
+                    link.pull_sent = begun.then_some(0);
+                    return Step::from_sent(begun);
+                }
+                Some(sent) if sent < *wanted => {
+                    let taken = sink.push(id, Lane::Pull, body.at(sent).take(*wanted - sent));
+                    link.pull_sent = Some(sent + taken);
+                    return Step::from_sent(taken > 0);
+                }
+                _ => *listed = false,
+            }
+        }
+        link.pulled.pop_front();
+        link.pull_sent = None;
+        Step::Advanced
+    }
+
+    pub(crate) fn on_done(&mut self, id: LinkId, send: u64) {
+        let op = OpId::from_wire(send);
+        if self.announced_send(id, op).is_some() {
+            self.links[id].announced -= 1;
+            self.end_transmit(op, None);
+            self.activate(id);
+        }
+    }
+}
+
+/// The receiver's side.
+impl<R: Reporter> Engine<R> {
+    pub(crate) fn on_announce(&mut self, id: LinkId, label: Label, len: usize, send: u64) -> Result<(), Violation> {
+        if self.inbox.announced.contains_key(&(id, send)) {
+            return Err(Violation("one announcement twice"));
+        }
+        let link = &mut self.links[id];
+        link.accounts[Currency::Announcements].charge(1)?;
+        let envelope = Envelope { source: link.peer, label, len };
+        let message = self.admit(id, envelope, Content::Announced { send });
+        self.inbox.announced.insert((id, send), message);
+        self.offer(message);
+        Ok(())
+    }
+
+    /// Asks for as much of a message as the receive that has taken it can hold.
+    pub(crate) fn pull(&mut self, receive: OpId, message: MessageId, send: u64) {
+        match self.pull_len(receive, message) {
+            0 => self.finish_pull(receive, message),
+            len => {
+                let link = self.inbox.messages[message].link;
+                self.queue_control(link, Frame::Pull { send, receive: receive.to_wire(), len });
+            }
+        }
+    }
+
+    /// Takes a pull back. One that has not left is simply dropped, which bounds the control queue.
+    pub(crate) fn stop_pull(&mut self, id: LinkId, send: u64, receive: OpId) {
+        let control = &mut self.links[id].control;
+        let unsent = |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == receive.to_wire());
+        match control.iter().rposition(unsent) {
+            Some(index) => drop(control.remove(index)),
+            None => self.queue_control(id, Frame::Pull { send, receive: 0, len: 0 }),
+        }
+    }
+
+    fn pull_len(&self, receive: OpId, message: MessageId) -> usize {
+        self.inbox.messages[message].envelope.len.min(self.operations.receive(receive).buffer.len())
+    }
+
+    pub(crate) fn on_begin(&mut self, id: LinkId, receive: u64, len: usize) -> Result<(), Violation> {
+        let receive = OpId::from_wire(receive);
+        let taking = self.operations.find_receive(receive).and_then(|receive| receive.taking);
+        let message = taking.filter(|&message| {
+            let message = &self.inbox.messages[message];
+            message.link == id && matches!(message.content, Content::Announced { .. })
+        });
+        if message.is_some_and(|message| len != self.pull_len(receive, message)) {
+            return Err(Violation("more or less than was pulled"));
+        }
+        self.links[id].pull_inflow = PullInflow { receive, message: message.unwrap_or_default(), landed: 0, len };
+        Ok(())
+    }
+
+    pub(crate) fn on_pull_chunk(&mut self, id: LinkId, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Violation> {
+        let PullInflow { receive, message, landed, len } = self.links[id].pull_inflow;
+        if landed == len {
+            return Err(Violation("bytes that were not pulled"));
+        }
+        let taker = self.operations.find_receive(receive).filter(|receive| receive.taking == Some(message));
+        let place = taker.map(|taker| taker.buffer.at(landed).take(len - landed));
+        let landed = landed
+            + match place {
+                Some(place) => fill(place),
+                None => self.swallow(len - landed, fill),
+            };
+        self.links[id].pull_inflow.landed = landed;
+        if landed == len && place.is_some() {
+            self.finish_pull(receive, message);
+        }
+        Ok(())
+    }
+
+    fn finish_pull(&mut self, receive: OpId, message: MessageId) {
+        let envelope = self.inbox.messages[message].envelope;
+        self.deliver(receive, &envelope, Span::EMPTY);
+        self.consume(message);
+    }
+
+    pub(crate) fn on_withdraw(&mut self, id: LinkId, send: u64) {
+        if let Some(&message) = self.inbox.announced.get(&(id, send)) {
+            self.forget_message(message, Failure::certain(Cause::NoMessage));
+        }
+    }
+}

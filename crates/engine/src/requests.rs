@@ -1,0 +1,151 @@
+//! The request lane, outbound: operations leave in posting order, each as one frame and perhaps a stream.
+
+use ripstop_memory::Span;
+
+use crate::answers::Awaited;
+use crate::completion::Reporter;
+use crate::credit::Currency;
+use crate::engine::{Engine, Sink, Step};
+use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
+use crate::link::{Link, LinkId, Outflow, Standing};
+use crate::operations::{Body, OpId, Request, Stage};
+use crate::post::Level;
+use crate::wire::{Frame, Label, Lane};
+
+/// Writes an eager message's frame, if there is credit and room for it.
+#[inline(always)]
+pub(crate) fn write_eager(
+    sink: &mut impl Sink,
+    id: LinkId,
+    link: &mut Link,
+    label: Label,
+    len: usize,
+    payload: Span<'_>,
+    confirm: bool,
+) -> bool {
+    let credit = &mut link.purses[Currency::Bytes].credit;
+    let Some(rest) = credit.checked_sub(len + MESSAGE_OVERHEAD) else { return false };
+    let sent = sink.send(id, &Frame::Message { label, len, confirm }.encode(), payload);
+    if sent {
+        *credit = rest;
+    }
+    sent
+}
+
+/// The payload of a request's frame: the whole body if it fits, or else nothing.
+#[inline]
+fn payload<'a>(body: &'a Body, scratch: &'a mut Vec<u8>) -> Span<'a> {
+    match body {
+        _ if body.len() > FRAME_PAYLOAD_MAX => Span::EMPTY,
+        Body::Lent(pieces) if pieces.contiguous().is_none() => {
+            scratch.resize(pieces.len(), 0);
+            pieces.copy_to(scratch);
+            Span::from(scratch.as_slice())
+        }
+        _ => body.at(0),
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Writes one frame or chunk of the lane.
+    #[inline]
+    pub(crate) fn write_request(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
+        let link = &mut self.links[id];
+        if let Some(outflow) = link.outflow {
+            return self.write_body(sink, id, outflow);
+        }
+        if let Standing::Retiring { synced: synced @ false, .. } = &mut link.standing {
+            let awaited = Awaited::nothing();
+            if link.answer_window < awaited.cost() {
+                return Step::Idle;
+            }
+            if !sink.send(id, &Frame::Sync.encode(), Span::EMPTY) {
+                return Step::Blocked;
+            }
+            *synced = true;
+            link.await_answer(awaited);
+            return Step::Advanced;
+        }
+        let Some(&op) = link.requests.front() else { return Step::Idle };
+        let step = if self.operations.get(op).is_some() {
+            self.issue(sink, id, op, false)
+        } else {
+            link.cancelled_requests -= 1;
+            Step::Advanced
+        };
+        if step == Step::Advanced {
+            self.links[id].requests.pop_front();
+        }
+        step
+    }
+
+    /// Writes an operation's frame. `Idle` means that it waits for credit or for answers.
+    #[inline]
+    pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: OpId, inject: bool) -> Step {
+        let link = &mut self.links[id];
+        let transmit = self.operations.transmit(op).expect("a queued operation");
+        let len = transmit.body.len();
+        let awaited = Awaited::new(op, transmit.result.len());
+        let frame = match transmit.request {
+            Request::Message { label, level } => {
+                let eager = level != Level::Matched
+                    && (len <= FRAME_PAYLOAD_MAX || len <= sink.eager_max(id))
+                    && link.afford(Currency::Bytes, len + MESSAGE_OVERHEAD);
+                if eager {
+                    let confirm = level == Level::Delivered || link.standing != Standing::Established;
+                    Frame::Message { label, len, confirm }
+                } else if inject && level != Level::Matched {
+                    return Step::Idle;
+                } else {
+                    return self.announce(sink, id, op, label, len);
+                }
+            }
+            Request::Write { remote, data } => Frame::Write { remote, len, data },
+            Request::Read { remote } => Frame::Read { remote, len: transmit.result.len() },
+            Request::Atomic { remote, len, atomic, fetch, data } => Frame::Atomic { remote, len, atomic, fetch, data },
+        };
+        let answered = !matches!(frame, Frame::Message { confirm: false, .. });
+        if answered && link.answer_window < awaited.cost() {
+            return Step::Idle;
+        }
+
+        let payload = payload(&transmit.body, &mut self.scratch);
+        let sent = match frame {
+            Frame::Message { label, len, confirm } => write_eager(sink, id, link, label, len, payload, confirm),
+            _ => sink.send(id, &frame.encode(), payload),
+        };
+        if !sent {
+            return Step::Blocked;
+        }
+        transmit.stage = Stage::Issued;
+        if answered {
+            link.await_answer(awaited);
+        }
+        if len > FRAME_PAYLOAD_MAX {
+            link.outflow = Some(Outflow { op, sent: 0, awaited: answered });
+        } else if inject || !answered {
+            sink.owe(id);
+            if !answered {
+                self.end_transmit(op, None);
+            }
+        }
+        Step::Advanced
+    }
+
+    fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
+        let link = &mut self.links[id];
+        let Some(transmit) = self.operations.transmit(outflow.op) else {
+            let sent = sink.send(id, &Frame::Cut.encode(), Span::EMPTY);
+            link.outflow.take_if(|_| sent);
+            return Step::from_sent(sent);
+        };
+        let taken = sink.push(id, Lane::Request, transmit.body.at(outflow.sent));
+        outflow.sent += taken;
+        link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
+        if link.outflow.is_none() && !outflow.awaited {
+            sink.owe(id);
+            self.end_transmit(outflow.op, None);
+        }
+        Step::from_sent(taken > 0)
+    }
+}

@@ -1,0 +1,199 @@
+//! The frames of the protocol and their encoding.
+//!
+//! A header is four words. The first holds the frame's kind (8 bits), flags (4), an atomic's datatype
+//! (4) and operator (8), and a length (40); the meaning of the other three depends on the kind.
+
+use ripstop_memory::{Atomic, Datatype, Operator};
+
+use crate::completion::Denial;
+use crate::credit::Currency;
+use crate::engine::Violation;
+use crate::regions::Remote;
+
+/// An encoded frame, less its payload.
+pub type Header = [u64; 4];
+
+/// The three streams that one direction of a link may have open at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// The body of an eager message or a write.
+    Request,
+    /// The bytes of a read.
+    Answer,
+    /// The body of an announced message.
+    Pull,
+}
+
+impl TryFrom<u8> for Lane {
+    type Error = Violation;
+
+    #[inline]
+    fn try_from(number: u8) -> Result<Self, Violation> {
+        let lanes = [Lane::Request, Lane::Answer, Lane::Pull];
+        lanes.get(usize::from(number)).copied().ok_or(Violation("a chunk in an unknown lane"))
+    }
+}
+
+/// What a message says about itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Label {
+    /// Tagged and untagged messages never match each other's receives.
+    pub tag: Option<u64>,
+    /// A word for the receiver's completion.
+    pub data: Option<u64>,
+}
+
+/// A decoded header. `send` and `receive` are handles of operations, chosen by their owners.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Frame {
+    // Requests keep their posting order. A body that is not in the frame follows as a stream.
+    Message { label: Label, len: usize, confirm: bool },
+    Announce { label: Label, len: usize, send: u64 },
+    Write { remote: Remote, len: usize, data: Option<u64> },
+    Read { remote: Remote, len: usize },
+    Atomic { remote: Remote, len: usize, atomic: Atomic, fetch: bool, data: Option<u64> },
+    /// Asks only for an answer, which proves that all before it has been taken.
+    Sync,
+    /// The stream in the request lane ends early.
+    Cut,
+
+    // Answers come in the order of their requests, so they name none. A long read's is its stream.
+    Ack { count: usize },
+    Reply,
+    Deny { denial: Denial },
+
+    // Control frames wait for nothing.
+    /// The read that is the link's `ordinal`th answered request is no longer wanted.
+    Abandon { ordinal: u64 },
+    /// Asks for the first `len` bytes of an announced message; 0 takes an earlier pull back.
+    Pull { send: u64, receive: u64, len: usize },
+    /// Opens the stream that a pull asked for, ending any stream before it in that lane.
+    Begin { receive: u64, len: usize },
+    Done { send: u64 },
+    Withdraw { send: u64 },
+    Grant { currency: Currency, amount: usize },
+    Starved { currency: Currency, amount: usize },
+}
+
+mod kind {
+    pub const MESSAGE: u8 = 1;
+    pub const ANNOUNCE: u8 = 2;
+    pub const WRITE: u8 = 3;
+    pub const READ: u8 = 4;
+    pub const ATOMIC: u8 = 5;
+    pub const SYNC: u8 = 6;
+    pub const CUT: u8 = 7;
+    pub const ACK: u8 = 8;
+    pub const REPLY: u8 = 9;
+    pub const DENY: u8 = 10;
+    pub const ABANDON: u8 = 11;
+    pub const PULL: u8 = 12;
+    pub const BEGIN: u8 = 13;
+    pub const DONE: u8 = 14;
+    pub const WITHDRAW: u8 = 15;
+    pub const GRANT: u8 = 16;
+    pub const STARVED: u8 = 17;
+}
+
+const HAS_TAG: u64 = 1 << 8;
+const HAS_DATA: u64 = 1 << 9;
+const CONFIRM: u64 = 1 << 10;
+const FETCH: u64 = 1 << 11;
+const DATATYPE_SHIFT: u32 = 12;
+const OPERATOR_SHIFT: u32 = 16;
+const LEN_SHIFT: u32 = 24;
+
+impl Frame {
+    #[inline(always)]
+    pub(crate) fn encode(self) -> Header {
+        let flag = |bit, set: bool| if set { bit } else { 0 };
+        let word = |kind: u8, len: usize| u64::from(kind) | (len as u64) << LEN_SHIFT;
+        let labelled = |first, Label { tag, data }, last| {
+            let first = first | flag(HAS_TAG, tag.is_some()) | flag(HAS_DATA, data.is_some());
+            [first, tag.unwrap_or(0), data.unwrap_or(0), last]
+        };
+        let aimed = |first, Remote { key, address }, data: Option<u64>| {
+            [first | flag(HAS_DATA, data.is_some()), key, data.unwrap_or(0), address]
+        };
+        match self {
+            Frame::Message { label, len, confirm } => {
+                labelled(word(kind::MESSAGE, len) | flag(CONFIRM, confirm), label, 0)
+            }
+            Frame::Announce { label, len, send } => labelled(word(kind::ANNOUNCE, len), label, send),
+            Frame::Write { remote, len, data } => aimed(word(kind::WRITE, len), remote, data),
+            Frame::Read { remote, len } => aimed(word(kind::READ, len), remote, None),
+            Frame::Atomic { remote, len, atomic, fetch, data } => {
+                let what = (atomic.datatype() as u64) << DATATYPE_SHIFT | (atomic.operator() as u64) << OPERATOR_SHIFT;
+                aimed(word(kind::ATOMIC, len) | what | flag(FETCH, fetch), remote, data)
+            }
+            Frame::Sync => [word(kind::SYNC, 0), 0, 0, 0],
+            Frame::Cut => [word(kind::CUT, 0), 0, 0, 0],
+            Frame::Ack { count } => [word(kind::ACK, count), 0, 0, 0],
+            Frame::Reply => [word(kind::REPLY, 0), 0, 0, 0],
+            Frame::Deny { denial } => [word(kind::DENY, 0), denial as u64, 0, 0],
+            Frame::Abandon { ordinal } => [word(kind::ABANDON, 0), ordinal, 0, 0],
+            Frame::Pull { send, receive, len } => [word(kind::PULL, len), send, receive, 0],
+            Frame::Begin { receive, len } => [word(kind::BEGIN, len), receive, 0, 0],
+            Frame::Done { send } => [word(kind::DONE, 0), send, 0, 0],
+            Frame::Withdraw { send } => [word(kind::WITHDRAW, 0), send, 0, 0],
+            Frame::Grant { currency, amount } => [word(kind::GRANT, amount), currency as u64, 0, 0],
+            Frame::Starved { currency, amount } => [word(kind::STARVED, amount), currency as u64, 0, 0],
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn decode(&[first, a, b, c]: &Header) -> Result<Frame, Violation> {
+        let has = |bit| first & bit != 0;
+        let len = (first >> LEN_SHIFT) as usize;
+        let data = has(HAS_DATA).then_some(b);
+        let label = Label { tag: has(HAS_TAG).then_some(a), data };
+        let remote = Remote { key: a, address: c };
+        Ok(match first as u8 {
+            kind::MESSAGE => Frame::Message { label, len, confirm: has(CONFIRM) },
+            kind::ANNOUNCE => Frame::Announce { label, len, send: c },
+            kind::WRITE => Frame::Write { remote, len, data },
+            kind::READ => Frame::Read { remote, len },
+            kind::ATOMIC => {
+                let datatype = pick(Datatype::ALL, first >> DATATYPE_SHIFT & 0xf)?;
+                let operator = pick(Operator::ALL, first >> OPERATOR_SHIFT & 0xff)?;
+                let atomic = Atomic::new(operator, datatype).ok_or(Violation("an undefined atomic"))?;
+                Frame::Atomic { remote, len, atomic, fetch: has(FETCH), data }
+            }
+            kind::SYNC => Frame::Sync,
+            kind::CUT => Frame::Cut,
+            kind::ACK => Frame::Ack { count: len },
+            kind::REPLY => Frame::Reply,
+            kind::DENY => Frame::Deny { denial: pick(Denial::ALL, a)? },
+            kind::ABANDON => Frame::Abandon { ordinal: a },
+            kind::PULL => Frame::Pull { send: a, receive: b, len },
+            kind::BEGIN => Frame::Begin { receive: a, len },
+            kind::DONE => Frame::Done { send: a },
+            kind::WITHDRAW => Frame::Withdraw { send: a },
+            kind::GRANT => Frame::Grant { currency: pick(&Currency::ALL, a)?, amount: len },
+            kind::STARVED => Frame::Starved { currency: pick(&Currency::ALL, a)?, amount: len },
+            _ => return Err(Violation("a frame of an unknown kind")),
+        })
+    }
+}
+
+fn pick<T: Copy>(values: &[T], number: u64) -> Result<T, Violation> {
+    values.get(number as usize).copied().ok_or(Violation("an unknown number in a header"))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::chains::tests::seeded(4096))]
+
+        #[test]
+        fn whatever_decodes_survives_a_round_trip(kind in 0..20u64, first: u64, a in 0..8u64, b: u64, c: u64) {
+            if let Ok(frame) = Frame::decode(&[first & !0xe000ff | kind, a, b, c]) {
+                prop_assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Applying an operator to memory, one indivisible step per element.
+
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use crate::arithmetic::{Complex, Datatype, Element, Operator};
+use crate::span::{Span, SpanMut};
+
+const _: () = assert!(cfg!(target_endian = "little"), "elements travel in the host's byte order");
+
+/// Serialises updates that the processor cannot make in one step: wide or misaligned elements.
+static WIDE: Mutex<()> = Mutex::new(());
+
+/// An operator and a type of element that it is defined for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Atomic {
+    operator: Operator,
+    datatype: Datatype,
+}
+
+impl Atomic {
+    /// `None` if the operator means nothing for the type.
+    #[inline]
+    pub fn new(operator: Operator, datatype: Datatype) -> Option<Self> {
+        datatype.supports(operator).then_some(Atomic { operator, datatype })
+    }
+
+    /// The operator.
+    pub fn operator(self) -> Operator {
+        self.operator
+    }
+
+    /// The type of the elements.
+    pub fn datatype(self) -> Datatype {
+        self.datatype
+    }
+
+    /// Updates every whole element of `target`. `inputs` holds the operands and then the comparands.
+    /// The old values go to `previous`, as far as it has room.
+    pub fn apply(self, target: SpanMut<'_>, inputs: Span<'_>, previous: SpanMut<'_>) {
+        let apply = match self.datatype {
+            Datatype::I8 => apply::<i8>,
+            Datatype::U8 => apply::<u8>,
+            Datatype::I16 => apply::<i16>,
+            Datatype::U16 => apply::<u16>,
+            Datatype::I32 => apply::<i32>,
+            Datatype::U32 => apply::<u32>,
+            Datatype::I64 => apply::<i64>,
+            Datatype::U64 => apply::<u64>,
+            Datatype::I128 => apply::<i128>,
+            Datatype::U128 => apply::<u128>,
+            Datatype::F32 => apply::<f32>,
+            Datatype::F64 => apply::<f64>,
+            Datatype::ComplexF32 => apply::<Complex<f32>>,
+            Datatype::ComplexF64 => apply::<Complex<f64>>,
+        };
+        apply(self.operator, target, inputs, previous);
+    }
+}
+
+fn apply<T: Element>(operator: Operator, target: SpanMut<'_>, inputs: Span<'_>, previous: SpanMut<'_>) {
+    let size = size_of::<T>();
+    let native = size <= 8 && target.as_ptr().addr().is_multiple_of(size);
+    let _serial = (!native).then(|| WIDE.lock().unwrap_or_else(PoisonError::into_inner));
+    for offset in (0..target.len() / size).map(|index| index * size) {
+        let operand = load::<T>(inputs.skip(offset));
+        let comparand = load::<T>(inputs.skip(target.len() + offset));
+        // A value that stays is not written back, so a read works on read-only memory.
+        let update = |old| Some(operator.evaluate::<T>(old, operand, comparand)).filter(|&new| new != old);
+        let element = target.skip(offset);
+        macro_rules! exchange {
+            ($atomic:ty) => {{
+                // SAFETY: the element lies within the span and is aligned to its size.
+                let cell = unsafe { <$atomic>::from_ptr(element.as_ptr().cast()) };
+                let step = |old| update(u128::from(old)).map(|new| new as _);
+                let (Ok(old) | Err(old)) = cell.fetch_update(Ordering::AcqRel, Ordering::Acquire, step);
+                u128::from(old)
+            }};
+        }
+        let old = match size {
+            1 if native => exchange!(AtomicU8),
+            2 if native => exchange!(AtomicU16),
+            4 if native => exchange!(AtomicU32),
+            8 if native => exchange!(AtomicU64),
+            _ => {
+                let old = load::<T>(element.as_span());
+                if let Some(new) = update(old) {
+                    store::<T>(element, new);
+                }
+                old
+            }
+        };
+        store::<T>(previous.skip(offset), old);
+    }
+}
+
+/// The element at the start of `from`, or zero if there is none.
+#[inline]
+fn load<T>(from: Span<'_>) -> u128 {
+    let mut bytes = [0; 16];
+    if from.len() >= size_of::<T>() {
+        SpanMut::from(&mut bytes[..size_of::<T>()]).copy_from(from);
+    }
+    u128::from_le_bytes(bytes)
+}
+
+#[inline]
+fn store<T>(to: SpanMut<'_>, bits: u128) {
+    if to.len() >= size_of::<T>() {
+        to.copy_from(Span::from(&bits.to_le_bytes()[..size_of::<T>()]));
+    }
+}

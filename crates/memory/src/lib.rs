@@ -1,0 +1,18 @@
+//! The fence around raw memory.
+//!
+//! A caller lends ripstop memory that Rust references cannot describe: it may be uninitialised, two
+//! operations may share it, and its owner may read it while a peer writes. [`Span`] and [`SpanMut`]
+//! stand for such memory. Making one from a pointer is `unsafe`; everything after that is
+//! bounds-checked, so the crates above need no `unsafe` to move data.
+
+mod arithmetic;
+#[allow(unsafe_code)]
+mod atomic;
+mod segments;
+#[allow(unsafe_code)]
+mod span;
+
+pub use arithmetic::{Datatype, Operator};
+pub use atomic::Atomic;
+pub use segments::{Gather, Scatter};
+pub use span::{Span, SpanMut};

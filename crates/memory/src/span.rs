@@ -1,0 +1,182 @@
+//! Contiguous ranges of memory that are only ever copied, never referenced.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+/// Bytes that may be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *const u8,
+    len: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+/// Bytes that may be read and written. Like `&[Cell<u8>]`, it can be copied.
+#[derive(Clone, Copy, Debug)]
+pub struct SpanMut<'a> {
+    start: *mut u8,
+    len: usize,
+    memory: PhantomData<&'a mut [u8]>,
+}
+
+/// A span of lent memory that may move between threads with the operation that holds it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lent<S>(pub(crate) S);
+
+// SAFETY: a `Lent` only sits in a `Gather` or `Scatter`, which reaches the memory by raw copies alone;
+// which thread makes them does not matter to the lender.
+unsafe impl<S> Send for Lent<S> {}
+
+impl<'a> Span<'a> {
+    /// No bytes.
+    pub const EMPTY: Span<'static> = Span { start: ptr::dangling(), len: 0, memory: PhantomData };
+
+    /// # Safety
+    /// `len` bytes at `start` must stay readable for as long as the span or a copy of it is used.
+    /// For memory lent to an operation, that is until the operation ends.
+    #[inline]
+    pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
+        Span { start, len, memory: PhantomData }
+    }
+
+    /// The first byte's address, for system calls.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// What follows the first `count` bytes, if anything.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        Span { start: self.start.wrapping_add(count), len: self.len - count, ..self }
+    }
+
+    /// The first `count` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, count: usize) -> Self {
+        Span { len: count.min(self.len), ..self }
+    }
+
+    /// Copies the bytes to the end of `out`.
+    #[inline]
+    pub fn append_to(self, out: &mut Vec<u8>) {
+        out.reserve(self.len);
+        // SAFETY: the span is readable, and the copy initialises the room just reserved.
+        unsafe {
+            copy(self.start, out.as_mut_ptr().add(out.len()), self.len);
+            out.set_len(out.len() + self.len);
+        }
+    }
+
+    /// A copy of the bytes.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
+        bytes
+    }
+}
+
+impl<'a> SpanMut<'a> {
+    /// No bytes.
+    pub const EMPTY: SpanMut<'static> = SpanMut { start: ptr::dangling_mut(), len: 0, memory: PhantomData };
+
+    /// # Safety
+    /// As [`Span::from_raw`], and the bytes must be writable too if anything is copied into them.
+    #[inline]
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        SpanMut { start, len, memory: PhantomData }
+    }
+
+    /// The first byte's address, for system calls.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    /// The same bytes, for reading.
+    #[inline]
+    pub fn as_span(self) -> Span<'a> {
+        Span { start: self.start, len: self.len, memory: PhantomData }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// What follows the first `count` bytes, if anything.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        SpanMut { start: self.start.wrapping_add(count), len: self.len - count, ..self }
+    }
+
+    /// The first `count` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, count: usize) -> Self {
+        SpanMut { len: count.min(self.len), ..self }
+    }
+
+    /// Copies as much of `source` as fits, and returns how much that was.
+    #[inline]
+    pub fn copy_from(self, source: Span<'_>) -> usize {
+        let len = self.len.min(source.len);
+        // SAFETY: both spans cover at least `len` bytes.
+        unsafe { copy(source.start, self.start, len) };
+        len
+    }
+}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Span { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        SpanMut { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+/// `memmove`, without the call for the sizes of a scalar or two.
+///
+/// # Safety
+/// `len` bytes must be readable at `from` and writable at `to`.
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    type Word = std::mem::MaybeUninit<u64>;
+    // SAFETY: the two words lie within `len`, and both are read before either is written.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let first = from.cast::<Word>().read_unaligned();
+            let last = from.add(len - 8).cast::<Word>().read_unaligned();
+            to.cast::<Word>().write_unaligned(first);
+            to.add(len - 8).cast::<Word>().write_unaligned(last);
+        } else if len != 0 {
+            ptr::copy(from, to, len);
+        }
+    }
+}
