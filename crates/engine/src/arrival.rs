@@ -32,8 +32,10 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
         let link = &mut self.links[id];
-        if link.standing == Standing::Unheard {
-            link.standing = Standing::Established;
+        match link.standing {
+            Standing::Unheard => link.standing = Standing::Established,
+            Standing::Closing => return Ok(()),
+            Standing::Established | Standing::Retiring { .. } => {}
         }
         match Frame::decode(header)? {
             Frame::Message { label, len, confirm } => self.on_message(id, label, len, confirm, payload),
@@ -99,7 +101,9 @@ impl<R: Reporter> Engine<R> {
         lane: Lane,
         fill: impl FnOnce(SpanMut<'_>) -> usize,
     ) -> Result<(), Violation> {
-        match (lane, &self.links[id].inflow) {
+        let link = &self.links[id];
+        match (lane, &link.inflow) {
+            _ if link.standing == Standing::Closing => drop(self.swallow(usize::MAX, fill)),
             (Lane::Request, &Some(Inflow::Message { message, confirm })) => {
                 self.on_message_chunk(id, message, confirm, fill);
             }

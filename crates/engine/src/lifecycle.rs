@@ -112,8 +112,10 @@ impl<R: Reporter> Engine<R> {
         }
         self.feed_hungry();
         let entry = &mut self.peers[peer];
-        entry.route.take_if(|route| *route == id);
         entry.links.retain(|other| *other != id);
+        if entry.route == Some(id) {
+            entry.route = entry.links.last().copied();
+        }
         if entry.links.is_empty() && ending != Ending::Goodbye {
             let directed = |receive: &Receive| {
                 receive.selector.source == Some(peer) && !matches!(receive.role, Role::Part { .. })
@@ -136,14 +138,14 @@ impl<R: Reporter> Engine<R> {
 
     /// Discards every operation and message, and gives up all lent memory. What is left in
     /// [`Engine::backlog`] after [`Engine::transmit`] is acknowledgements that peers are owed.
-    /// From here on the driver may call only those two and [`Engine::handle_ending`].
+    /// From here on the driver may not post or accept, and what arrives is dropped.
     pub fn close(&mut self) {
         self.operations = Operations::default();
         self.posted = Posted::new();
         self.inbox = Inbox::new();
         self.hungry.clear();
         for link in self.links.values_mut() {
-            link.standing = Standing::Established;
+            link.standing = Standing::Closing;
             link.control.retain(|frame| matches!(frame, Frame::Done { .. }));
             link.requests.clear();
             link.pulled.clear();

@@ -69,6 +69,8 @@ pub(crate) enum Standing {
     /// The peer dialled at the same time and its link is the one to keep. Ours acknowledges every
     /// send, so that it can be dropped without loss or reordering as soon as nothing is open on it.
     Retiring { successor: LinkId, synced: bool },
+    /// The endpoint is closing: what arrives is dropped.
+    Closing,
 }
 
 #[derive(Clone, Copy)]

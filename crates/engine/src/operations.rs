@@ -75,6 +75,7 @@ pub(crate) struct Transmit {
     pub body: Body,
     /// Where a read or a fetch lands.
     pub result: Scatter,
+    pub fence: bool,
     pub stage: Stage,
 }
 

@@ -24,6 +24,8 @@ pub struct Options {
     pub inject: bool,
     /// How far a send must get before it ends. RMA and atomics always wait for delivery.
     pub level: Level,
+    /// It does not leave, and so nor does any later one, until all earlier ones to that peer have ended.
+    pub fence: bool,
 }
 
 /// How far a send has got when it succeeds.
@@ -82,6 +84,7 @@ impl<R: Reporter> Engine<R> {
             && let Some(payload) = body.contiguous().filter(|payload| payload.len() <= FRAME_PAYLOAD_MAX)
             && let link = &mut self.links[id]
             && options.level == Level::Sent
+            && !options.fence
             && link.standing == Standing::Established
             && link.is_clear()
             && write_eager(sink, id, link, label, payload.len(), payload, false)
@@ -171,7 +174,7 @@ impl<R: Reporter> Engine<R> {
             return Err(PostError::Full);
         }
         let id = self.route(sink, peer);
-        let transmit = Transmit { link: id, request, body, result, stage: Stage::Queued };
+        let transmit = Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
         let (op, _) = self.operations.insert(Ticket::new(kind, options), Work::Transmit(transmit));
         let clear = self.links[id].is_clear();
         let mut outcome = Ok(());

@@ -84,6 +84,9 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: OpId, inject: bool) -> Step {
         let link = &mut self.links[id];
         let transmit = self.operations.transmit(op).expect("a queued operation");
+        if transmit.fence && (!link.awaiting.is_empty() || link.announced > 0) {
+            return Step::Idle;
+        }
         let len = transmit.body.len();
         let awaited = Awaited::new(op, transmit.result.len());
         let frame = match transmit.request {

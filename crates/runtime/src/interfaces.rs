@@ -1,0 +1,106 @@
+//! Which of the host's addresses an endpoint should use.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::path::Path;
+
+pub use ripstop_transport::interfaces::Interface;
+
+use crate::Settings;
+
+/// Why no interface can be offered.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum InterfaceError {
+    #[error("cannot list the network interfaces: {0}")]
+    List(#[from] std::io::Error),
+    #[error("FI_TCP_IFACE={name}: no such interface is up and has an address; there are: {}", .known.join(", "))]
+    Unknown { name: String, known: Vec<String> },
+    #[error("no network interface is up, not even loopback; try `ip link set lo up`")]
+    AllDown,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    DefaultRoute,
+    Ordinary,
+    /// It usually leads to this host's containers.
+    Bridge,
+    Tunnel,
+    Loopback,
+}
+
+/// The addresses that the settings allow, best first; within an interface, IPv4 comes first.
+pub fn usable(settings: &Settings) -> Result<Vec<Interface>, InterfaceError> {
+    let mut all = ripstop_transport::interfaces::list()?;
+    // A link-local address means nothing without its scope, which differs from host to host.
+    all.retain(|interface| !matches!(interface.address, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    match &settings.interface {
+        Some(name) if all.iter().any(|interface| interface.name == *name) => {
+            all.retain(|interface| interface.name == *name);
+        }
+        Some(name) => {
+            let mut known: Vec<String> = all.into_iter().map(|interface| interface.name).collect();
+            known.sort();
+            known.dedup();
+            return Err(InterfaceError::Unknown { name: name.clone(), known });
+        }
+        None => all.retain(|interface| interface.running),
+    }
+    let routed = default_routes();
+    all.sort_by_cached_key(|interface| (rank(interface, &routed), interface.address.is_ipv6()));
+    if all.is_empty() { Err(InterfaceError::AllDown) } else { Ok(all) }
+}
+
+fn rank(interface: &Interface, routed: &[String]) -> Rank {
+    let device = Path::new("/sys/class/net").join(&interface.name);
+    let named = |prefixes: &[&str]| prefixes.iter().any(|prefix| interface.name.starts_with(prefix));
+    if interface.address.is_loopback() || interface.name == "lo" {
+        Rank::Loopback
+    } else if interface.point_to_point || device.join("tun_flags").exists() || named(&["tun", "tap", "wg"]) {
+        Rank::Tunnel
+    } else if routed.contains(&interface.name) {
+        Rank::DefaultRoute
+    } else if device.join("bridge").exists() || named(&["br", "docker", "virbr"]) {
+        Rank::Bridge
+    } else {
+        Rank::Ordinary
+    }
+}
+
+/// The interfaces with a default route.
+fn default_routes() -> Vec<String> {
+    let mut names = Vec::new();
+    // Each table's columns of the interface's name and of the route's mask or prefix length.
+    for (table, name, mask) in [("route", 0, 7), ("ipv6_route", 9, 1)] {
+        let text = std::fs::read_to_string(Path::new("/proc/thread-self/net").join(table)).unwrap_or_default();
+        for columns in text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
+            if columns.get(mask).is_some_and(|mask| mask.bytes().all(|digit| digit == b'0')) {
+                names.extend(columns.get(name).map(|name| name.to_string()));
+            }
+        }
+    }
+    names
+}
+
+/// The local address that the kernel would use to reach `destination`. No packet is sent.
+pub fn source_for(destination: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr = if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((destination, 9)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// The interface's network, such as `10.1.0.0/16`.
+pub fn network(interface: &Interface) -> String {
+    let first: IpAddr = match interface.address {
+        IpAddr::V4(ip) => Ipv4Addr::from(ip.to_bits() & !u32::MAX.unbounded_shr(interface.prefix_len)).into(),
+        IpAddr::V6(ip) => Ipv6Addr::from(ip.to_bits() & !u128::MAX.unbounded_shr(interface.prefix_len)).into(),
+    };
+    format!("{first}/{}", interface.prefix_len)
+}
+
+/// Whether a socket can be bound to `address` by way of this interface.
+pub fn owns(interface: &Interface, address: IpAddr) -> bool {
+    let both_loopback = interface.address.is_loopback() && address.is_loopback();
+    interface.address == address || (both_loopback && interface.address.is_ipv4() == address.is_ipv4())
+}

@@ -1,0 +1,23 @@
+//! An engine driven by its transports.
+//!
+//! An [`Endpoint`] binds an address, picks the best path to each peer, and makes progress when asked.
+//! It has no lock and no thread of its own: whoever owns it decides how it is shared. A [`Waiter`] sleeps
+//! until any of several endpoints has work.
+
+#![forbid(unsafe_code)]
+
+mod endpoint;
+pub mod interfaces;
+mod network;
+pub mod pace;
+pub mod settings;
+mod summary;
+mod wait;
+
+pub use endpoint::{BindError, Endpoint};
+pub use ripstop_transport::handshake::JobKey;
+pub use ripstop_transport::process::{Birth, lock, random, spawn};
+pub use settings::Settings;
+pub use wait::Waiter;
+
+const _: () = assert!(ripstop_engine::limits::FRAME_PAYLOAD_MAX <= ripstop_transport::PAYLOAD_MAX);

@@ -1,0 +1,272 @@
+//! Letting in the links that peers dial. Until its handshake is done, a connection is only a visitor.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use ripstop_engine::{Engine, Reporter};
+use ripstop_transport::greeter::{self, Greeter};
+use ripstop_transport::handshake::{Acceptor, Identity, Next, Refusal};
+use ripstop_transport::poller::{EVENTS_MAX, Interest, has_hung_up};
+use ripstop_transport::process::{Fd, is_shortage};
+use ripstop_transport::{Closed, shm, tcp};
+use slotmap::SlotMap;
+
+use super::dial::RETRY;
+use super::ports::Listeners;
+use super::sockets::Token;
+use super::{Link, Network, Path};
+
+/// A visitor that overstays is told to dial again, so a stopped peer loses nothing by these limits.
+const VISIT_MAX: Duration = Duration::from_secs(5);
+const VISITORS_MAX: usize = 256;
+
+/// A shortage is logged again only after this long without one.
+const SHORTAGE_MEMORY: Duration = Duration::from_secs(60);
+
+slotmap::new_key_type! {
+    pub(super) struct VisitorId;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Door {
+    Shm,
+    Tcp,
+}
+
+pub(super) struct Reception {
+    /// Gone once the endpoint is closing.
+    listeners: Option<Listeners>,
+    visitors: SlotMap<VisitorId, Visitor>,
+    /// Proven links whose welcome could not be sent yet, for too many descriptors in flight.
+    unwelcomed: Vec<(Path, Identity)>,
+    /// The listeners are out of the poller until the timer runs.
+    paused: bool,
+    last_shortage: Option<Instant>,
+}
+
+struct Visitor {
+    socket: Fd,
+    door: Door,
+    greeter: Greeter,
+    acceptor: Acceptor,
+    deadline: Instant,
+    /// It is out of the poller until the timer runs.
+    paused: bool,
+}
+
+impl Reception {
+    pub(super) fn new(listeners: Listeners) -> Self {
+        let (visitors, unwelcomed) = Default::default();
+        Reception { listeners: Some(listeners), visitors, unwelcomed, paused: false, last_shortage: None }
+    }
+}
+
+impl Network {
+    fn listener(&self, door: Door) -> Option<BorrowedFd<'_>> {
+        let listeners = self.reception.listeners.as_ref()?;
+        match door {
+            Door::Shm => listeners.shm.as_ref().map(Fd::as_fd),
+            Door::Tcp => self.settings.transports.tcp.then(|| listeners.tcp.as_fd()),
+        }
+    }
+
+    pub(super) fn open_doors(&mut self) -> io::Result<()> {
+        for door in [Door::Shm, Door::Tcp] {
+            if let Some(listener) = self.listener(door) {
+                self.poller.watch(listener, Token::Door(door).into(), Interest::Read)?;
+            }
+        }
+        self.reception.paused = false;
+        Ok(())
+    }
+
+    /// Leaves dials waiting in the kernel for a while.
+    fn pause_doors(&mut self) {
+        [Door::Shm, Door::Tcp].into_iter().filter_map(|door| self.listener(door)).for_each(|fd| self.poller.forget(fd));
+        self.reception.paused = true;
+        self.wake_at(Instant::now() + RETRY);
+    }
+
+    pub(crate) fn stop_accepting(&mut self) {
+        self.reception.listeners = None;
+        self.reception.visitors.clear();
+        self.reception.unwelcomed.clear();
+    }
+
+    pub(super) fn note_shortage(&mut self, problem: &dyn std::fmt::Display) {
+        let now = Instant::now();
+        if self.reception.last_shortage.replace(now).is_none_or(|last| now - last > SHORTAGE_MEMORY) {
+            log::error!("{} must make new links wait: {problem}", self.me.address);
+        }
+    }
+
+    pub(super) fn answer_door<R: Reporter>(&mut self, engine: &mut Engine<R>, door: Door) {
+        for _ in 0..EVENTS_MAX {
+            if !engine.can_accept() {
+                self.note_shortage(&"unreceived messages from departed peers fill RIPSTOP_RECEIVE_BUDGET");
+                return self.pause_doors();
+            }
+            match self.listener(door).map_or(Ok(None), greeter::accept) {
+                Ok(Some(socket)) => self.add_visitor(engine, socket, door),
+                Ok(None) => return,
+                Err(error) => {
+                    self.note_shortage(&error);
+                    // Silent strangers must not hold the descriptors that real peers need.
+                    self.expire_oldest_visitor(|visitor| !visitor.paused && visitor.deadline - VISIT_MAX + 10 * RETRY < Instant::now());
+                    return self.pause_doors();
+                }
+            }
+        }
+    }
+
+    fn add_visitor<R: Reporter>(&mut self, engine: &mut Engine<R>, socket: Fd, door: Door) {
+        if door == Door::Shm && !shm::is_same_user(&socket) {
+            return;
+        }
+        if self.reception.visitors.len() >= VISITORS_MAX {
+            self.expire_oldest_visitor(|_| true);
+        }
+        let (greeter, acceptor, deadline) = (Greeter::default(), Acceptor::default(), Instant::now() + VISIT_MAX);
+        let id = self.reception.visitors.insert(Visitor { socket, door, greeter, acceptor, deadline, paused: true });
+        self.hear_visitor(engine, id);
+    }
+
+    fn expire_oldest_visitor(&mut self, eligible: impl Fn(&Visitor) -> bool) {
+        let visitors = self.reception.visitors.iter().filter(|(_, visitor)| eligible(visitor));
+        if let Some((oldest, _)) = visitors.min_by_key(|(_, visitor)| visitor.deadline) {
+            self.refuse(oldest, Refusal::Expired);
+        }
+    }
+
+    /// Takes a visitor's greetings as far as they have come.
+    pub(super) fn hear_visitor<R: Reporter>(&mut self, engine: &mut Engine<R>, id: VisitorId) {
+        let Some(visitor) = self.reception.visitors.get_mut(id) else { return };
+        let key = self.settings.key.as_ref();
+        match visitor.greeter.receive(&visitor.socket) {
+            Ok(None) => {}
+            Ok(Some(greeting)) => match visitor.acceptor.receive(&greeting, self.me, key) {
+                // If this fails the visitor has hung up, which the next read finds.
+                Ok(Next::Send(challenge)) => drop(greeter::send(&visitor.socket, &challenge, &[])),
+                Ok(Next::Open(identity)) => return self.open_link(engine, id, identity),
+                Err(refusal) => return self.refuse(id, refusal),
+            },
+            Err(error) if is_shortage(&error) => return self.pause_visitor(id, &error),
+            Err(_) => return drop(self.reception.visitors.remove(id)),
+        }
+        let deadline = visitor.deadline;
+        if std::mem::take(&mut visitor.paused)
+            && let Err(error) = self.poller.watch(&visitor.socket, Token::Visitor(id).into(), Interest::Read)
+        {
+            return self.pause_visitor(id, &error);
+        }
+        self.wake_at(deadline);
+    }
+
+    fn pause_visitor(&mut self, id: VisitorId, error: &io::Error) {
+        let visitor = &mut self.reception.visitors[id];
+        visitor.paused = true;
+        self.poller.forget(&visitor.socket);
+        self.note_shortage(error);
+        // More visitors would take the very descriptors that this one waits for.
+        self.pause_doors();
+    }
+
+    fn refuse(&mut self, id: VisitorId, refusal: Refusal) {
+        let Some(Visitor { socket, .. }) = self.reception.visitors.remove(id) else { return };
+        let origin = rustix::net::getpeername(&socket).ok().flatten().and_then(|any| SocketAddr::try_from(any).ok());
+        let origin = origin.map_or_else(|| "a local process".into(), |address| address.to_string());
+        let level = if refusal == Refusal::Expired { log::Level::Warn } else { log::Level::Error };
+        log::log!(level, "{} refused {origin}: {refusal}", self.me.address);
+        let _ = greeter::send(&socket, &refusal.to_bytes(), &[]);
+    }
+
+    fn open_link<R: Reporter>(&mut self, engine: &mut Engine<R>, id: VisitorId, identity: Identity) {
+        let Some(Visitor { socket, door, greeter, .. }) = self.reception.visitors.remove(id) else { return };
+        self.poller.forget(&socket);
+        let path = match door {
+            Door::Tcp => Path::Tcp(tcp::Link::accept(socket, identity.address, self.settings.peer_timeout)),
+            Door::Shm => match shm::Link::accept(socket, &greeter.descriptors) {
+                Ok(link) => Path::Shm(link),
+                Err((socket, error)) => {
+                    log::error!("{} cannot map the shared memory of {}: {error}", self.me.address, identity.address);
+                    return drop(greeter::send(&socket, &Refusal::Path.to_bytes(), &[]));
+                }
+            },
+        };
+        drop(greeter);
+        self.welcome(engine, path, identity);
+    }
+
+    fn welcome<R: Reporter>(&mut self, engine: &mut Engine<R>, mut path: Path, identity: Identity) {
+        let welcome = Acceptor::welcome(self.me);
+        match (&mut path, &self.home) {
+            (Path::Tcp(link), _) => link.greet(&welcome),
+            // A dialer that has gone may still have left messages, so other errors do not stop us.
+            (Path::Shm(link), Some(home)) => match greeter::send(&*link, &welcome, &[home.as_fd()]) {
+                Err(error) if is_shortage(&error) && !has_hung_up(&*link) => {
+                    log::warn!("{} must wait to welcome {}: {error}", self.me.address, identity.address);
+                    self.reception.unwelcomed.push((path, identity));
+                    return self.wake_at(Instant::now() + RETRY);
+                }
+                _ => {}
+            },
+            _ => return,
+        }
+
+        // The word of a dialer that has already gone is old news, and displaces nothing.
+        let current = identity.address != self.me.address && !path.socket().is_some_and(has_hung_up);
+        if current {
+            self.end_superseded(engine, identity);
+        }
+        let id = engine.accept(identity.address, current && identity.address < self.me.address);
+        let link = self.links.insert(id, identity.address, path);
+        (link.accepted, link.incarnation) = (true, identity.incarnation);
+        if let Path::Tcp(_) = link.path {
+            self.remotes.wrote(link);
+        }
+        let watched = link.path.socket().map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
+        self.established(id);
+        match watched {
+            Some(Err(error)) => {
+                self.note_shortage(&error);
+                self.end(engine, id, Closed::Lost);
+            }
+            _ => self.on_socket(engine, id),
+        }
+    }
+
+    /// A new dial proves the end of any link to an earlier holder of the address, and of one that this
+    /// holder dialled before, even if that end has not reached us.
+    fn end_superseded<R: Reporter>(&mut self, engine: &mut Engine<R>, identity: Identity) {
+        for id in engine.peers().links(identity.address).to_vec() {
+            let &mut Link { dial: None, accepted, incarnation, .. } = self.links.live(id) else { continue };
+            if accepted || incarnation != identity.incarnation {
+                while self.read_remote(engine, id) {}
+                if self.links.get(id).is_some() {
+                    self.on_socket(engine, id);
+                }
+                if self.links.get(id).is_some() {
+                    self.end(engine, id, Closed::Lost);
+                }
+            }
+        }
+    }
+
+    pub(super) fn tend_reception<R: Reporter>(&mut self, engine: &mut Engine<R>, now: Instant) {
+        if self.reception.paused && self.open_doors().is_err() {
+            self.pause_doors();
+        }
+        for (path, identity) in std::mem::take(&mut self.reception.unwelcomed) {
+            self.welcome(engine, path, identity);
+        }
+        for id in self.reception.visitors.keys().collect::<Vec<_>>() {
+            // We may be the one that was stopped, so an overdue visitor gets a hearing first.
+            self.hear_visitor(engine, id);
+            if self.reception.visitors.get(id).is_some_and(|visitor| visitor.deadline <= now && !visitor.paused) {
+                self.refuse(id, Refusal::Expired);
+            }
+        }
+    }
+}

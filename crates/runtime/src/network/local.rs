@@ -1,0 +1,120 @@
+//! Polling shared-memory links: a few busy ones directly, and all the others through the doorbell.
+
+use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_transport::shm::Home;
+
+use super::{Delivery, Link, Network, Path};
+
+/// Each costs an empty poll about a nanosecond; the doorbell costs a message two more cache misses.
+const WATCHED_MAX: usize = 16;
+
+impl Network {
+    #[inline(always)]
+    pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
+        let mut found = false;
+        let mut position = 0;
+        while let Some(&index) = self.watched.get(position) {
+            position += 1;
+            if let Some(Link { path: Path::Shm(path), id, .. }) = self.links.at(index) {
+                if path.is_ready() {
+                    let id = *id;
+                    found |= self.drain(engine, id);
+                } else {
+                    path.grant_wish();
+                }
+            }
+        }
+        if self.home.as_ref().is_some_and(Home::has_rung) {
+            self.answer_doorbell(engine);
+            found = true;
+        }
+        found
+    }
+
+    /// Delivers a ring's worth of records, and returns whether anything happened.
+    fn drain<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) -> bool {
+        let Link { path: Path::Shm(path), lively, .. } = self.links.live(id) else { return false };
+        *lively = true;
+        path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }).unwrap_or_else(|closed| {
+            self.end(engine, id, closed);
+            true
+        })
+    }
+
+    fn answer_doorbell<R: Reporter>(&mut self, engine: &mut Engine<R>) {
+        let mut bits = std::mem::take(&mut self.schedule.events);
+        bits.clear();
+        if let Some(home) = &self.home {
+            home.take_rings(|bit| bits.push(bit as u64));
+        }
+        for &bit in &bits {
+            for index in (bit as usize..self.links.0.len()).step_by(Home::BELL_BITS) {
+                if let Some(&mut Link { id, dial: None, path: Path::Shm(_), .. }) = self.links.at(index) {
+                    self.visit(engine, id);
+                }
+            }
+        }
+        self.schedule.events = bits;
+    }
+
+    /// Polls a link that has called for attention, and watches it from now on if there is room.
+    pub(super) fn visit<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
+        let Link { path: Path::Shm(path), .. } = self.links.live(id) else { return };
+        if self.watched.len() < WATCHED_MAX && !self.watched.contains(&id.index()) {
+            path.watch();
+            self.watched.push(id.index());
+        }
+        self.drain(engine, id);
+        if !self.watched.contains(&id.index()) {
+            self.look_away(id.index());
+        }
+    }
+
+    /// The socket is readable: a wake-up, or the end.
+    pub(super) fn on_local_socket<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
+        let Link { path: Path::Shm(path), .. } = self.links.live(id) else { return };
+        // Checked first: once the peer is gone, one poll takes all that it wrote.
+        let alive = path.check_socket();
+        self.visit(engine, id);
+        if let (Err(closed), Some(_)) = (alive, self.links.get(id)) {
+            self.end(engine, id, closed);
+        }
+    }
+
+    /// Leaves a link to the doorbell, ringing for it ourselves if it has records already.
+    fn look_away(&mut self, index: usize) {
+        if let (Some(Link { path: Path::Shm(path), .. }), Some(home)) = (self.links.at(index), &self.home)
+            && !path.look_away(index % Home::BELL_BITS)
+        {
+            home.remind(index % Home::BELL_BITS);
+        }
+    }
+
+    /// Returns `false` if a link has news.
+    pub(super) fn look_away_from_all(&mut self) -> bool {
+        while let Some(index) = self.watched.pop() {
+            self.look_away(index);
+        }
+        self.home.as_ref().is_none_or(Home::fall_asleep)
+    }
+
+    /// Every few milliseconds of polling: makes room among the watched links, and in the pool.
+    pub(super) fn review_local(&mut self) {
+        // While there is plenty of room, a link is as well off watched as not.
+        let crowded = self.watched.len() > WATCHED_MAX / 4;
+        for position in (0..self.watched.len()).rev() {
+            let index = self.watched[position];
+            if self.links.at(index).is_some_and(|link| !std::mem::take(&mut link.lively)) && crowded {
+                self.watched.swap_remove(position);
+                self.look_away(index);
+            }
+        }
+        if let Some(home) = self.home.as_mut().filter(|home| home.is_low()) {
+            for link in self.links.iter() {
+                if let Path::Shm(path) = &mut link.path {
+                    path.reclaim(home);
+                }
+            }
+        }
+    }
+}

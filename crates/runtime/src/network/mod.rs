@@ -1,0 +1,362 @@
+//! An endpoint's links: the table of them, and the engine's way into it.
+
+mod accept;
+mod dial;
+mod local;
+mod ports;
+mod remote;
+mod sockets;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink};
+use ripstop_memory::{Span, SpanMut};
+use ripstop_transport::handshake::Identity;
+use ripstop_transport::poller::{Interest, Poller, Timer};
+use ripstop_transport::process::random;
+use ripstop_transport::{Closed, Receiver, shm, tcp};
+
+use self::accept::Reception;
+use self::dial::{Dial, Dials};
+use self::remote::Remotes;
+use self::sockets::{Schedule, Token};
+use crate::Settings;
+use crate::summary::{Count, Summary};
+
+/// An unexpected eager message costs an extra copy, and an announced one a round trip. These are about
+/// where the two are equal on each path.
+const SHM_EAGER_MAX: usize = 64 << 10;
+const TCP_EAGER_MAX: usize = 256 << 10;
+
+pub(crate) struct Network {
+    me: Identity,
+    settings: Settings,
+    links: Links,
+    home: Option<shm::Home>,
+    /// The shared-memory links that are polled without being rung for, by index.
+    watched: Vec<usize>,
+    remotes: Remotes,
+    dials: Dials,
+    reception: Reception,
+    poller: Poller,
+    timer: Timer,
+    /// When the timer goes off.
+    alarm: Option<Instant>,
+    schedule: Schedule,
+    summary: Arc<Summary>,
+}
+
+/// By [`LinkId::index`].
+#[derive(Default)]
+struct Links(Vec<Option<Box<Link>>>);
+
+struct Link {
+    id: LinkId,
+    peer: SocketAddr,
+    path: Path,
+    /// Until the peer has welcomed us.
+    dial: Option<Box<Dial>>,
+    incarnation: u64,
+    /// The peer dialled it.
+    accepted: bool,
+    /// Shared memory: it has delivered something since the watched links were last reviewed.
+    lively: bool,
+    /// TCP: which of the lists in [`Remotes`] it is on, and whether its socket is full.
+    unflushed: bool,
+    monitored: bool,
+    stalled: bool,
+}
+
+#[allow(clippy::large_enum_variant, reason = "the link is boxed, and a second pointer would cost a miss")]
+enum Path {
+    /// A dial that waits for its next attempt, or has failed.
+    None,
+    Shm(shm::Link),
+    Tcp(tcp::Link),
+}
+
+impl Path {
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Path::None => None,
+            Path::Shm(link) => Some(link.as_fd()),
+            Path::Tcp(link) => Some(link.as_fd()),
+        }
+    }
+}
+
+impl Links {
+    fn insert(&mut self, id: LinkId, peer: SocketAddr, path: Path) -> &mut Link {
+        if self.0.len() <= id.index() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+        let (accepted, lively, unflushed, monitored, stalled) = Default::default();
+        let link = Link { id, peer, path, dial: None, incarnation: 0, accepted, lively, unflushed, monitored, stalled };
+        self.0[id.index()].insert(Box::new(link))
+    }
+
+    #[inline]
+    fn at(&mut self, index: usize) -> Option<&mut Link> {
+        self.0.get_mut(index)?.as_deref_mut()
+    }
+
+    /// For an id that may be stale.
+    fn get(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.at(id.index()).filter(|link| link.id == id)
+    }
+
+    #[inline]
+    fn live(&mut self, id: LinkId) -> &mut Link {
+        self.at(id.index()).expect("the engine's links are in the table")
+    }
+
+    fn iter(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.0.iter_mut().filter_map(Option::as_deref_mut)
+    }
+}
+
+/// Passes one link's frames to the engine.
+struct Delivery<'a, R> {
+    engine: &'a mut Engine<R>,
+    link: LinkId,
+    received: &'a Count,
+}
+
+impl<R: Reporter> Receiver for Delivery<'_, R> {
+    #[inline(always)]
+    fn frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed> {
+        self.received.add(payload.len());
+        self.engine.handle_frame(self.link, header, payload).map_err(|violation| Closed::Broken(violation.0))
+    }
+
+    #[inline]
+    fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
+        let counted = |place: SpanMut<'_>| {
+            let filled = fill(place);
+            self.received.add(filled);
+            filled
+        };
+        let handled = Lane::try_from(lane).and_then(|lane| self.engine.handle_chunk(self.link, lane, counted));
+        handled.map_err(|violation| Closed::Broken(violation.0))
+    }
+}
+
+impl Network {
+    pub(crate) fn bind(address: SocketAddr, settings: &Settings) -> io::Result<Self> {
+        let (poller, timer) = (Poller::new()?, Timer::new()?);
+        poller.watch(&timer, Token::Timer.into(), Interest::Read)?;
+        let home = settings.transports.shm.then(shm::Home::new).transpose()?;
+        let (address, listeners) = ports::bind(address, settings)?;
+        let mut network = Network {
+            me: Identity { address, incarnation: u64::from_ne_bytes(random()) },
+            settings: settings.clone(),
+            links: Links::default(),
+            home,
+            watched: Vec::new(),
+            remotes: Remotes::default(),
+            dials: Dials::default(),
+            reception: Reception::new(listeners),
+            poller,
+            timer,
+            alarm: None,
+            schedule: Schedule::default(),
+            summary: Summary::new(settings.summary),
+        };
+        network.open_doors()?;
+        Ok(network)
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.me.address
+    }
+
+    pub(crate) fn peer_timeout(&self) -> Duration {
+        self.settings.peer_timeout
+    }
+
+    /// Delivers what has arrived. Sockets are looked at only as often as they are likely to matter.
+    #[inline(always)]
+    pub(crate) fn poll<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
+        self.flush();
+        let found = self.poll_local(engine);
+        if self.schedule.is_due(found, &self.remotes) { self.poll_sockets(engine, found) | found } else { found }
+    }
+
+    pub(crate) fn poll_all<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
+        self.schedule.hurry();
+        self.poll(engine)
+    }
+
+    /// Arranges for the poller to become readable on any news, including room on the `backlog` links.
+    /// Returns `false` if there is some already.
+    pub(crate) fn fall_asleep(&mut self, backlog: &[LinkId]) -> bool {
+        self.schedule.hurry();
+        let mut quiet = self.look_away_from_all() && !self.dials.has_failures();
+        for &id in backlog {
+            match self.links.get(id) {
+                Some(Link { dial: None, path: Path::Shm(link), .. }) => quiet &= link.want_room(),
+                Some(Link { dial: None, path: Path::Tcp(_), .. }) => self.set_stalled(id, true),
+                _ => {}
+            }
+        }
+        quiet
+    }
+
+    /// A measure of what must still leave before the endpoint may close; 0 if nothing must.
+    pub(crate) fn debt(&mut self) -> u64 {
+        let debts = self.links.iter().map(|link| match (&link.dial, &link.path) {
+            (Some(dial), path) if dial.is_withholding(path) => 1,
+            (_, Path::Tcp(link)) => link.debt(),
+            _ => 0,
+        });
+        debts.sum()
+    }
+
+    pub(crate) fn say_goodbye(&mut self) {
+        self.links.iter().for_each(Link::say_goodbye);
+        self.summary.print();
+    }
+
+    /// Notes a link that has finished its handshake.
+    fn established(&mut self, id: LinkId) {
+        let link = self.links.live(id);
+        let (tally, name) = match link.path {
+            Path::Shm(_) => (&self.summary.shm, "shm"),
+            _ => (&self.summary.tcp, "tcp"),
+        };
+        log::debug!("{} has a link to {} over {name}", self.me.address, link.peer);
+        self.summary.note_peer(tally, link.peer);
+        self.dials.forgive(link.peer);
+        self.remotes.count += usize::from(matches!(link.path, Path::Tcp(_)));
+    }
+
+    fn end<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId, closed: Closed) {
+        let (me, peer) = (self.me.address, self.links.live(id).peer);
+        match closed {
+            Closed::Goodbye => log::debug!("{me} closed its link to {peer}: {closed}"),
+            Closed::Lost => log::warn!("{me} lost its link to {peer}: {closed}"),
+            Closed::Broken(_) => log::error!("{me} dropped its link to {peer}: {closed}"),
+        }
+        self.remove(id);
+        engine.handle_ending(id, if closed == Closed::Goodbye { Ending::Goodbye } else { Ending::Lost });
+    }
+
+    fn remove(&mut self, id: LinkId) {
+        let link = self.links.live(id);
+        self.remotes.count -= usize::from(link.dial.is_none() && matches!(link.path, Path::Tcp(_)));
+        self.drop_path(id);
+        self.watched.retain(|&index| index != id.index());
+        self.links.0[id.index()] = None;
+    }
+
+    fn drop_path(&mut self, id: LinkId) {
+        let link = self.links.live(id);
+        link.stalled = false;
+        let path = std::mem::replace(&mut link.path, Path::None);
+        if let Some(socket) = path.socket() {
+            self.poller.forget(socket);
+        }
+        if let (Path::Shm(link), Some(home)) = (path, &mut self.home) {
+            link.close(home);
+        }
+    }
+
+    /// Writes a frame to whatever path the link has.
+    #[inline(always)]
+    fn write(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        let link = self.links.live(id);
+        match (&mut link.path, &mut self.home) {
+            (Path::Shm(path), Some(home)) => {
+                let sent = path.send(home, header, payload);
+                if sent {
+                    path.notify();
+                    self.summary.shm.sent.add(payload.len());
+                }
+                sent
+            }
+            _ => self.write_remote(id, header, payload),
+        }
+    }
+}
+
+impl Link {
+    fn say_goodbye(&mut self) {
+        match &mut self.path {
+            Path::None => {}
+            Path::Shm(link) => link.say_goodbye(),
+            Path::Tcp(_) if self.dial.as_ref().is_some_and(|dial| !dial.may_send_frames()) => {}
+            Path::Tcp(link) => link.say_goodbye(),
+        }
+    }
+}
+
+impl Sink for Network {
+    fn dial(&mut self, id: LinkId, address: SocketAddr) {
+        self.start_dial(id, address);
+    }
+
+    #[inline(always)]
+    fn send(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        match self.links.live(id).dial {
+            None => self.write(id, header, payload),
+            Some(_) => self.send_early(id, header, payload),
+        }
+    }
+
+    fn push(&mut self, id: LinkId, lane: Lane, bytes: Span<'_>) -> usize {
+        let link = self.links.live(id);
+        match (&mut link.path, &mut self.home) {
+            // Only frames are kept for another attempt, so streams wait for the welcome.
+            _ if link.dial.is_some() => 0,
+            (Path::Shm(path), Some(home)) => {
+                let taken = path.push(home, lane as u8, bytes);
+                if taken > 0 {
+                    path.notify();
+                    self.summary.shm.sent.add(taken);
+                }
+                taken
+            }
+            (Path::Tcp(path), _) => {
+                let taken = path.push(lane as u8, bytes);
+                self.summary.tcp.sent.add(taken);
+                self.remotes.wrote(link);
+                taken
+            }
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn owe(&mut self, id: LinkId) {
+        let link = self.links.live(id);
+        if let Path::Tcp(path) = &link.path {
+            path.owe();
+        }
+        if let Some(dial) = &mut link.dial {
+            dial.owed = true;
+        }
+    }
+
+    fn eager_max(&self, id: LinkId) -> usize {
+        match self.links.0[id.index()].as_deref() {
+            Some(Link { dial: None, path: Path::Shm(_), .. }) => SHM_EAGER_MAX,
+            Some(Link { dial: None, path: Path::Tcp(_), .. }) => TCP_EAGER_MAX,
+            _ => 0,
+        }
+    }
+
+    fn hang_up(&mut self, id: LinkId) {
+        self.links.live(id).say_goodbye();
+        self.remove(id);
+    }
+}
+
+impl AsFd for Network {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

@@ -1,0 +1,54 @@
+//! Taking an address. The TCP port is always held, even without TCP, since that is what makes the name
+//! of the shared-memory socket unique.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+
+use ripstop_transport::process::{Fd, random};
+use ripstop_transport::{shm, tcp};
+
+use crate::Settings;
+
+pub(super) struct Listeners {
+    /// Bound, and listening if TCP is allowed.
+    pub tcp: Fd,
+    pub shm: Option<Fd>,
+}
+
+pub(super) fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(SocketAddr, Listeners)> {
+    let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+    if address.ip().is_unspecified() {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "peers cannot dial a wildcard address"));
+    }
+    let Some(ports) = settings.ports().filter(|_| address.port() == 0) else {
+        return bind_exactly(address, settings);
+    };
+    // Ranks that start together would otherwise all fight over each port in turn.
+    let skipped = usize::from(u16::from_ne_bytes(random())) % ports.len();
+    for port in ports.clone().cycle().skip(skipped).take(ports.len()) {
+        match bind_exactly(SocketAddr::new(address.ip(), port), settings) {
+            Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {}
+            bound => return bound,
+        }
+    }
+    let (lowest, highest) = ports.into_inner();
+    let problem = format!("no port is free from {lowest} (FI_TCP_PORT_LOW_RANGE) to {highest} (FI_TCP_PORT_HIGH_RANGE)");
+    Err(io::Error::new(ErrorKind::AddrInUse, problem))
+}
+
+fn bind_exactly(address: SocketAddr, settings: &Settings) -> io::Result<(SocketAddr, Listeners)> {
+    let tcp = tcp::bind(address)?;
+    let address = tcp::local_address(&tcp)?;
+    // Shared memory first: a local peer that found only TCP would stay on it.
+    let shm = match settings.transports.shm.then(|| shm::listen(address)).transpose() {
+        Err(error) if error.kind() == ErrorKind::AddrInUse && settings.transports.tcp => {
+            log::warn!("another process holds the shared-memory name of {address}; local peers will use TCP");
+            None
+        }
+        listener => listener?,
+    };
+    if settings.transports.tcp {
+        tcp::listen(&tcp)?;
+    }
+    Ok((address, Listeners { tcp, shm }))
+}

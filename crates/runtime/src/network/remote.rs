@@ -1,0 +1,162 @@
+//! Flushing, reading and monitoring TCP links.
+
+use std::time::{Duration, Instant};
+
+use ripstop_engine::{Engine, Header, LinkId, Reporter};
+use ripstop_memory::Span;
+use ripstop_transport::Closed;
+use ripstop_transport::poller::Interest;
+use ripstop_transport::tcp::{Health, Staging};
+
+use super::sockets::Token;
+use super::{Delivery, Link, Network, Path};
+
+/// How often a link with data in flight is checked for a silent host.
+const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
+
+/// For this many polls after TCP traffic, more is expected.
+const WARMTH: u32 = 4096;
+
+#[derive(Default)]
+pub(super) struct Remotes {
+    /// How many are established.
+    pub count: usize,
+    /// Those written to since the last poll.
+    unflushed: Vec<LinkId>,
+    /// The one that the current post wrote to.
+    written: Option<LinkId>,
+    /// Those that may have data in flight.
+    monitored: Vec<LinkId>,
+    /// Counts down the polls since any was used.
+    pub warmth: u32,
+    /// The last one to deliver, and how many times in a row it was that one.
+    pub favourite: Option<(LinkId, u32)>,
+    staging: Staging,
+}
+
+impl Remotes {
+    #[inline]
+    pub(super) fn wrote(&mut self, link: &mut Link) {
+        self.written = Some(link.id);
+        if !std::mem::replace(&mut link.unflushed, true) {
+            self.unflushed.push(link.id);
+        }
+    }
+}
+
+impl Network {
+    pub(super) fn write_remote(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        let link = self.links.live(id);
+        let Path::Tcp(path) = &mut link.path else { return false };
+        let sent = path.send(header, payload);
+        self.summary.tcp.sent.add(if sent { payload.len() } else { 0 });
+        self.remotes.wrote(link);
+        sent
+    }
+
+    /// After a post, which may be one of a burst.
+    #[inline(always)]
+    pub(crate) fn posted(&mut self) {
+        if let Some(id) = self.remotes.written {
+            self.posted_on(id);
+        }
+    }
+
+    fn posted_on(&mut self, id: LinkId) {
+        self.remotes.written = None;
+        if let Some(Link { path: Path::Tcp(path), .. }) = self.links.get(id) {
+            path.posted();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn flush(&mut self) {
+        if !self.remotes.unflushed.is_empty() {
+            self.flush_links();
+        }
+    }
+
+    fn flush_links(&mut self) {
+        self.remotes.written = None;
+        while let Some(id) = self.remotes.unflushed.pop() {
+            let Some(link) = self.links.get(id) else { continue };
+            link.unflushed = false;
+            let Path::Tcp(path) = &mut link.path else { continue };
+            // A stalled peer is no reason to keep looking at sockets.
+            if !link.stalled {
+                self.remotes.warmth = WARMTH;
+            }
+            let full = !path.flush();
+            if !std::mem::replace(&mut link.monitored, true) {
+                self.remotes.monitored.push(id);
+                self.wake_at(Instant::now() + HEALTH_INTERVAL);
+            }
+            if full {
+                self.set_stalled(id, true);
+            }
+        }
+    }
+
+    /// A full socket is left alone until the kernel says that it has room.
+    pub(super) fn set_stalled(&mut self, id: LinkId, stalled: bool) {
+        let link = self.links.live(id);
+        if std::mem::replace(&mut link.stalled, stalled) != stalled
+            && let Some(socket) = link.path.socket()
+        {
+            let interest = if stalled { Interest::ReadWrite } else { Interest::Read };
+            // Changing what a watched descriptor is watched for allocates nothing, so it cannot fail.
+            let _ = self.poller.watch(socket, Token::Link(id.index()).into(), interest);
+        }
+    }
+
+    /// The socket has an event, which may be that it has room.
+    pub(super) fn resume(&mut self, id: LinkId) {
+        if let Link { path: Path::Tcp(path), stalled: true, .. } = self.links.live(id) {
+            let full = !path.resume();
+            self.remotes.warmth = WARMTH;
+            self.set_stalled(id, full);
+        }
+    }
+
+    /// Returns whether anything happened.
+    pub(super) fn read_remote<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) -> bool {
+        let Some(Link { path: Path::Tcp(path), dial: None, .. }) = self.links.get(id) else { return false };
+        let mut delivery = Delivery { engine, link: id, received: &self.summary.tcp.received };
+        match path.poll(&mut self.remotes.staging, &mut delivery) {
+            Ok(false) => return false,
+            Ok(true) => {
+                let streak = self.remotes.favourite.filter(|&(last, _)| last == id).map_or(0, |(_, streak)| streak);
+                self.remotes.favourite = Some((id, streak.saturating_add(1)));
+                self.remotes.warmth = WARMTH;
+            }
+            Err(closed) => self.end(engine, id, closed),
+        }
+        true
+    }
+
+    /// Ends the links whose hosts have gone silent.
+    pub(super) fn check_health<R: Reporter>(&mut self, engine: &mut Engine<R>, now: Instant) {
+        for id in std::mem::take(&mut self.remotes.monitored) {
+            let Some(link) = self.links.get(id) else { continue };
+            let health = match &mut link.path {
+                // A dial that has not connected has a deadline of its own.
+                Path::Tcp(path) if !path.has_connected() => Health::Busy,
+                Path::Tcp(path) => path.check_health(),
+                _ => Health::Idle,
+            };
+            match health {
+                Health::Idle => link.monitored = false,
+                Health::Busy => self.remotes.monitored.push(id),
+                Health::Silent => {
+                    while self.read_remote(engine, id) {}
+                    if self.links.get(id).is_some() {
+                        self.end(engine, id, Closed::Lost);
+                    }
+                }
+            }
+        }
+        if !self.remotes.monitored.is_empty() {
+            self.wake_at(now + HEALTH_INTERVAL);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Looking at sockets and the timer, which costs a system call and so is rationed.
+
+use std::time::Instant;
+
+use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_transport::poller::coarse_tick;
+use slotmap::{Key, KeyData};
+
+use super::accept::{Door, VisitorId};
+use super::remote::Remotes;
+use super::{Link, Network, Path};
+use crate::pace;
+
+/// With no TCP traffic, sockets are looked at once in this many polls, and whenever the coarse clock
+/// has ticked, for programs that poll rarely.
+const POLLS_PER_LOOK: u32 = 8192;
+/// A thread that has been idle this long can spare the time to look at quiet TCP links on every poll.
+const IDLE_ENOUGH: u32 = 1024;
+/// While shared memory has work, busy TCP links get one poll in this many.
+const BUSY_TURN: u32 = 8;
+/// A link that has delivered this many times in a row is read without asking the poller first, which
+/// saves its next message a system call. Other sockets then get one poll in as many.
+const FAVOURITE_STREAK: u32 = 8;
+
+/// What a descriptor in the poller is.
+#[derive(Clone, Copy)]
+pub(super) enum Token {
+    Timer,
+    Door(Door),
+    Link(usize),
+    Visitor(VisitorId),
+}
+
+// A slot map's key always has a version in its upper half.
+impl From<Token> for u64 {
+    fn from(token: Token) -> u64 {
+        match token {
+            Token::Timer => 0,
+            Token::Door(Door::Shm) => 1,
+            Token::Door(Door::Tcp) => 2,
+            Token::Link(index) => 3 + index as u64,
+            Token::Visitor(visitor) => visitor.data().as_ffi(),
+        }
+    }
+}
+
+impl From<u64> for Token {
+    fn from(number: u64) -> Token {
+        match number {
+            0 => Token::Timer,
+            1 => Token::Door(Door::Shm),
+            2 => Token::Door(Door::Tcp),
+            3..=0xffff_ffff => Token::Link(number as usize - 3),
+            _ => Token::Visitor(KeyData::from_ffi(number).into()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    /// Since the poller was last asked.
+    polls: u32,
+    tick: u64,
+    /// Kept to spare an allocation.
+    pub events: Vec<u64>,
+}
+
+impl Schedule {
+    /// Makes the next poll ask the poller.
+    pub(super) fn hurry(&mut self) {
+        self.polls = POLLS_PER_LOOK;
+    }
+
+    #[inline(always)]
+    pub(super) fn is_due(&mut self, found_local: bool, remotes: &Remotes) -> bool {
+        self.polls += 1;
+        if self.polls >= POLLS_PER_LOOK {
+            return true;
+        }
+        if found_local && !self.polls.is_multiple_of(BUSY_TURN) {
+            return false;
+        }
+        remotes.warmth > 0 || (remotes.count > 0 && pace::idleness() > IDLE_ENOUGH) || coarse_tick() != self.tick
+    }
+}
+
+impl Network {
+    pub(super) fn poll_sockets<R: Reporter>(&mut self, engine: &mut Engine<R>, found_local: bool) -> bool {
+        pace::spend(pace::SYSTEM_CALL);
+        self.remotes.warmth = self.remotes.warmth.saturating_sub(1);
+        let tick = coarse_tick();
+        if std::mem::replace(&mut self.schedule.tick, tick) != tick {
+            self.review_local();
+        } else if let Some((id, FAVOURITE_STREAK..)) = self.remotes.favourite
+            && self.schedule.polls < FAVOURITE_STREAK
+            && !found_local
+        {
+            return self.read_remote(engine, id);
+        }
+        self.schedule.polls = 0;
+
+        let mut events = std::mem::take(&mut self.schedule.events);
+        self.poller.ready(&mut events);
+        for &event in &events {
+            match event.into() {
+                Token::Timer => self.tend(engine),
+                Token::Door(door) => self.answer_door(engine, door),
+                Token::Visitor(visitor) => self.hear_visitor(engine, visitor),
+                Token::Link(index) => {
+                    if let Some(&mut Link { id, .. }) = self.links.at(index) {
+                        self.on_socket(engine, id);
+                    }
+                }
+            }
+        }
+        let found = !events.is_empty();
+        self.schedule.events = events;
+        if found {
+            // One event is often the first of several: the rest of a handshake, or of a long list.
+            self.schedule.polls = if self.remotes.warmth > 0 { 0 } else { POLLS_PER_LOOK };
+        }
+        let failed = self.report_failed_dials(engine);
+        self.flush();
+        found || failed
+    }
+
+    pub(super) fn on_socket<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
+        self.resume(id);
+        match self.links.live(id) {
+            Link { dial: Some(_), .. } => self.hear_acceptor(engine, id),
+            Link { path: Path::Shm(_), .. } => self.on_local_socket(engine, id),
+            _ => drop(self.read_remote(engine, id)),
+        }
+    }
+
+    /// Has [`Network::tend`] run no later than `time`.
+    pub(super) fn wake_at(&mut self, time: Instant) {
+        if self.alarm.is_none_or(|alarm| time < alarm) {
+            self.alarm = Some(time);
+            self.timer.set(Some(time.saturating_duration_since(Instant::now())));
+        }
+    }
+
+    /// Everything that waits for a time. Each part sets the timer again if it still does.
+    fn tend<R: Reporter>(&mut self, engine: &mut Engine<R>) {
+        self.alarm = None;
+        self.timer.set(None);
+        let now = Instant::now();
+        self.tend_dials(engine, now);
+        self.tend_reception(engine, now);
+        self.check_health(engine, now);
+    }
+}

@@ -1,0 +1,69 @@
+//! Giving up the core when polling finds nothing, so that more ranks than cores still run well.
+//!
+//! Idleness is the thread's, not a queue's: a program may poll an idle queue beside a busy one.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+/// Idleness is counted in empty polls of shared memory, about 10 ns each. A system call is this many.
+pub(crate) const SYSTEM_CALL: u32 = 24;
+
+/// With the core to ourselves a yield only delays the next message, so it is a rare probe.
+const CALM_INTERVAL: u32 = 2048;
+/// With others waiting for the core, the peer that we wait for is likely to be one of them.
+const CROWDED_INTERVAL: u32 = 16;
+/// A yield that takes this long ran somebody else.
+const SWITCH: Duration = Duration::from_nanos(2000);
+/// The scheduler ignores some yields, so it takes this many quick ones to believe that the core is ours.
+const CROWDED_MEMORY: u32 = 32;
+
+struct Pace {
+    idleness: Cell<u32>,
+    yielded_at: Cell<u32>,
+    crowded: Cell<u32>,
+}
+
+thread_local! {
+    static PACE: Pace = const { Pace { idleness: Cell::new(0), yielded_at: Cell::new(0), crowded: Cell::new(0) } };
+}
+
+/// How long this thread has polled in vain.
+#[inline]
+pub(crate) fn idleness() -> u32 {
+    PACE.with(|pace| pace.idleness.get())
+}
+
+#[inline]
+pub(crate) fn spend(cost: u32) {
+    PACE.with(|pace| pace.idleness.set(pace.idleness.get().saturating_add(cost)));
+}
+
+/// Call after each round of polling, with no lock held, saying whether it found anything.
+#[inline]
+pub fn polled(found: bool) {
+    PACE.with(|pace| {
+        if found {
+            pace.idleness.set(0);
+            pace.yielded_at.set(0);
+            return;
+        }
+        let idleness = pace.idleness.get().saturating_add(1);
+        pace.idleness.set(idleness);
+        let interval = if pace.crowded.get() > 0 { CROWDED_INTERVAL } else { CALM_INTERVAL };
+        if idleness - pace.yielded_at.get() >= interval {
+            pace.give_way();
+        }
+    });
+}
+
+impl Pace {
+    #[cold]
+    fn give_way(&self) {
+        let start = Instant::now();
+        std::thread::yield_now();
+        let switched = start.elapsed() >= SWITCH;
+        self.crowded.set(if switched { CROWDED_MEMORY } else { self.crowded.get().saturating_sub(1) });
+        self.idleness.set(self.idleness.get().min(u32::MAX / 2));
+        self.yielded_at.set(self.idleness.get());
+    }
+}

@@ -1,0 +1,73 @@
+//! `RIPSTOP_SUMMARY`: what went over each path.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use ripstop_transport::process::{AtExit, at_exit, lock};
+use rustc_hash::FxHashSet;
+
+/// One endpoint's counts. The exit handler may read them while the endpoint is in use.
+#[derive(Default)]
+pub(crate) struct Summary {
+    pub shm: Tally,
+    pub tcp: Tally,
+    /// It is wanted, and has not been printed.
+    due: AtomicBool,
+}
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub sent: Count,
+    pub received: Count,
+    peers: Mutex<FxHashSet<SocketAddr>>,
+}
+
+/// Payload bytes. Only one thread at a time adds to it, so adding needs no locked instruction.
+#[derive(Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    #[inline]
+    pub(crate) fn add(&self, bytes: usize) {
+        self.0.store(self.0.load(Relaxed) + bytes as u64, Relaxed);
+    }
+}
+
+impl Summary {
+    pub(crate) fn new(wanted: bool) -> Arc<Self> {
+        let summary = Arc::new(Summary { due: wanted.into(), ..Summary::default() });
+        if wanted {
+            at_exit(Arc::downgrade(&summary) as _);
+        }
+        summary
+    }
+
+    /// The set of peers only grows, so it is kept only if it will be printed.
+    pub(crate) fn note_peer(&self, tally: &Tally, peer: SocketAddr) {
+        if self.due.load(Relaxed) {
+            lock(&tally.peers).insert(peer);
+        }
+    }
+
+    pub(crate) fn print(&self) {
+        if !self.due.swap(false, Relaxed) {
+            return;
+        }
+        for (path, tally) in [("shm", &self.shm), ("tcp", &self.tcp)] {
+            let (peers, sent, received) = (lock(&tally.peers).len(), tally.sent.0.load(Relaxed), tally.received.0.load(Relaxed));
+            if peers > 0 || sent > 0 {
+                // One write, so that the lines of several ranks do not mix.
+                let line = format!("ripstop: {path} peers={peers} sent={sent} received={received}\n");
+                let _ = std::io::stderr().write_all(line.as_bytes());
+            }
+        }
+    }
+}
+
+impl AtExit for Summary {
+    fn at_exit(&self) {
+        self.print();
+    }
+}

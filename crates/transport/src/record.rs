@@ -1,0 +1,76 @@
+//! The unit of both the ring and the TCP stream: a whole number of 64-byte lines.
+//!
+//! The first line holds a prefix word, a frame's header, and a payload of up to 24 bytes. A longer
+//! payload, and any chunk, starts on the second line.
+
+use crate::Closed;
+
+/// The longest payload of a frame.
+pub const PAYLOAD_MAX: usize = 4096;
+
+pub(crate) const LINE: usize = 64;
+pub(crate) const HEADER_END: usize = 40;
+pub(crate) const SHORT_PAYLOAD_MAX: usize = LINE - HEADER_END;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Frame,
+    Chunk,
+    /// On a ring: the rest of this lap is empty.
+    Wrap,
+    /// On TCP: the link is being closed on purpose.
+    Goodbye,
+}
+
+/// A record's first word: `stamp`, `kind` (7 bits) and `pooled` (1), `lane`, `lead`, and `len` (32).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Prefix {
+    pub kind: Kind,
+    pub len: usize,
+    pub lane: u8,
+    /// On a ring: the payload is in the sender's pool.
+    pub pooled: bool,
+    /// On TCP: padding before a chunk's bytes.
+    pub lead: u8,
+}
+
+impl Prefix {
+    #[inline]
+    pub(crate) fn new(kind: Kind, len: usize) -> Self {
+        Prefix { kind, len, lane: 0, pooled: false, lead: 0 }
+    }
+
+    /// The lowest byte is left for the ring's stamp.
+    #[inline]
+    pub(crate) fn encode(self) -> u64 {
+        (self.kind as u64) << 8
+            | u64::from(self.pooled) << 15
+            | u64::from(self.lane) << 16
+            | u64::from(self.lead) << 24
+            | (self.len as u64) << 32
+    }
+
+    #[inline]
+    pub(crate) fn decode(word: u64) -> Result<Self, Closed> {
+        let len = (word >> 32) as usize;
+        let kind = match word >> 8 & 0x7f {
+            0 if len <= PAYLOAD_MAX => Kind::Frame,
+            1 => Kind::Chunk,
+            2 => Kind::Wrap,
+            3 => Kind::Goodbye,
+            _ => return Err(Closed::Broken("a malformed record")),
+        };
+        Ok(Prefix { kind, len, pooled: word & 1 << 15 != 0, lane: (word >> 16) as u8, lead: (word >> 24) as u8 })
+    }
+
+    /// Where the payload starts, from the start of the record.
+    #[inline]
+    pub(crate) fn payload_offset(self) -> usize {
+        if self.kind == Kind::Frame && self.len <= SHORT_PAYLOAD_MAX { HEADER_END } else { LINE + usize::from(self.lead) }
+    }
+
+    #[inline]
+    pub(crate) fn size(self) -> usize {
+        if self.pooled { LINE } else { (self.payload_offset() + self.len).next_multiple_of(LINE) }
+    }
+}

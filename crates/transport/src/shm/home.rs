@@ -1,0 +1,123 @@
+//! What an endpoint shares with all its local peers: its doorbell, and the pool that it sends bulk from.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use ripstop_memory::{Span, SpanMut};
+
+use super::bell::{self, Bell};
+use super::mapping::{self, Mapping};
+use crate::Closed;
+use crate::process::Fd;
+
+/// Small enough that the receiver's copy of one chunk overlaps the sender's copy of the next.
+pub(crate) const CHUNK_LEN: usize = 16 << 10;
+/// Only the chunks that have been used cost memory.
+const CHUNKS: usize = 1024;
+/// Enough in flight to keep both copies busy, and few enough to stay in cache.
+const SHARE_MAX: usize = 32;
+
+/// A multiple of every page size.
+const POOL_OFFSET: usize = 64 << 10;
+const POOL_LEN: usize = CHUNKS * CHUNK_LEN;
+
+/// An endpoint's own home.
+pub struct Home {
+    file: Fd,
+    bell: Bell,
+    pool: Mapping<POOL_LEN>,
+    /// Chunks that have come back. The last is the likeliest to be in cache.
+    recycled: Vec<u16>,
+    /// This chunk and those after it have never been used.
+    fresh: usize,
+}
+
+impl Home {
+    /// How many doorbell bits there are. A link's bit is its index modulo this.
+    pub const BELL_BITS: usize = bell::BITS;
+
+    /// Makes one.
+    pub fn new() -> io::Result<Self> {
+        let file = mapping::create("ripstop-home", POOL_OFFSET + POOL_LEN)?;
+        let (bell, pool) = (Bell(Mapping::new(&file, 0)?), Mapping::new(&file, POOL_OFFSET)?);
+        Ok(Home { file, bell, pool, recycled: Vec::new(), fresh: 0 })
+    }
+
+    /// Whether any quiet link has news.
+    #[inline]
+    pub fn has_rung(&self) -> bool {
+        self.bell.has_rung()
+    }
+
+    /// Lists the bits that have been rung, and clears them.
+    pub fn take_rings(&self, rung: impl FnMut(usize)) {
+        self.bell.take(rung);
+    }
+
+    /// Rings our own doorbell, to come back to a link.
+    pub fn remind(&self, bit: usize) {
+        self.bell.ring(bit);
+    }
+
+    /// Has quiet links wake us through their sockets. Returns `false` if one has news already.
+    pub fn fall_asleep(&self) -> bool {
+        self.bell.fall_asleep()
+    }
+
+    /// Whether idle links should be made to give their chunks back.
+    pub fn is_low(&self) -> bool {
+        self.share() < SHARE_MAX
+    }
+
+    /// How many chunks one link may hold. It shrinks as the pool empties, so stopped peers cannot drain it.
+    #[inline]
+    pub(crate) fn share(&self) -> usize {
+        (self.recycled.len() + CHUNKS - self.fresh).div_ceil(8).min(SHARE_MAX)
+    }
+
+    #[inline]
+    pub(crate) fn has_recycled(&self) -> bool {
+        !self.recycled.is_empty()
+    }
+
+    /// A free chunk. There is one while the share is not zero.
+    #[inline]
+    pub(crate) fn take_chunk(&mut self) -> (u16, SpanMut<'_>) {
+        let chunk = self.recycled.pop().unwrap_or_else(|| {
+            self.fresh += 1;
+            self.fresh as u16 - 1
+        });
+        (chunk, self.pool.span_mut(usize::from(chunk) * CHUNK_LEN, CHUNK_LEN))
+    }
+
+    #[inline]
+    pub(crate) fn recycle(&mut self, chunk: u16) {
+        self.recycled.push(chunk);
+    }
+}
+
+impl AsFd for Home {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// A peer's home.
+pub(crate) struct Neighbour {
+    pub bell: Bell,
+    pool: Mapping<POOL_LEN, false>,
+}
+
+impl Neighbour {
+    pub(crate) fn map(file: &Fd) -> io::Result<Self> {
+        Ok(Neighbour { bell: Bell(Mapping::new(file, 0)?), pool: Mapping::new(file, POOL_OFFSET)? })
+    }
+
+    #[inline]
+    pub(crate) fn chunk(&self, chunk: usize, len: usize) -> Result<Span<'_>, Closed> {
+        if chunk >= CHUNKS || len > CHUNK_LEN {
+            return Err(Closed::Broken("a chunk outside its pool"));
+        }
+        Ok(self.pool.span(chunk * CHUNK_LEN, len))
+    }
+}

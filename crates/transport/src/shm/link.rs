@@ -1,0 +1,252 @@
+//! A link over a pair of rings.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use ripstop_memory::Span;
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+
+use super::home::{CHUNK_LEN, Home, Neighbour};
+use super::mapping::{self, Mapping};
+use super::ring::{Attention, Consumer, PAIR_LEN, Pair, Producer, Record, SLOTS};
+use crate::handshake::Bytes;
+use crate::process::Fd;
+use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
+
+/// Longer payloads go through the pool, to leave the ring for many messages.
+const IN_RING_MAX: usize = 512;
+
+/// A link may keep this many chunks that may have been read, before it looks.
+const LENT_UNCHECKED: usize = 4;
+
+/// Frames whose [`early_cost`]s add up to this fit a new link of any transport.
+pub const EARLY_MAX: usize = (SLOTS - 1) * LINE;
+
+/// The room that a frame with this much payload takes on a new link.
+pub fn early_cost(len: usize) -> usize {
+    Prefix::new(Kind::Frame, len).size()
+}
+
+/// One end of a link.
+pub struct Link {
+    pair: Pair,
+    producer: Producer,
+    consumer: Consumer,
+    /// Unknown to the dialer until it is welcomed.
+    neighbour: Option<Neighbour>,
+    /// Our pool chunks that the peer may be reading, each with the count at which it no longer is.
+    lent: VecDeque<(u64, u16)>,
+    socket: Fd,
+}
+
+impl Link {
+    fn new(socket: Fd, pair: Pair, half: usize, neighbour: Option<Neighbour>) -> Self {
+        let (producer, consumer) = (Producer::new(half), Consumer::new(1 - half));
+        Link { pair, producer, consumer, neighbour, lent: VecDeque::new(), socket }
+    }
+
+    /// Makes the pair and sends it with `hello`. The link takes frames at once.
+    pub fn dial(socket: Fd, home: &Home, hello: &Bytes) -> io::Result<Self> {
+        let file = mapping::create("ripstop-pair", PAIR_LEN)?;
+        let pair = Mapping::new(&file, 0)?;
+        greeter::send(&socket, hello, &[file.as_fd(), home.as_fd()])?;
+        Ok(Link::new(socket, pair, 0, None))
+    }
+
+    /// Maps the home that came with the welcome.
+    pub fn welcomed(&mut self, descriptors: &[Fd]) -> io::Result<()> {
+        let [home] = descriptors else { return Err(io::ErrorKind::InvalidData.into()) };
+        self.neighbour = Some(Neighbour::map(home)?);
+        Ok(())
+    }
+
+    /// Maps what came with a hello. On failure the socket is given back, for a refusal.
+    pub fn accept(socket: Fd, descriptors: &[Fd]) -> Result<Self, (Fd, io::Error)> {
+        let mapped = match descriptors {
+            [pair, home] => Mapping::new(pair, 0).and_then(|pair| Ok((pair, Neighbour::map(home)?))),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        };
+        match mapped {
+            Ok((pair, neighbour)) => Ok(Link::new(socket, pair, 1, Some(neighbour))),
+            Err(error) => Err((socket, error)),
+        }
+    }
+
+    /// Writes a frame, if there is room. [`Link::notify`] must follow.
+    #[inline(always)]
+    pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
+        assert!(payload.len() <= PAYLOAD_MAX);
+        let prefix = Prefix::new(Kind::Frame, payload.len());
+        if payload.len() > IN_RING_MAX && self.may_borrow(home) {
+            return self.write_pooled(home, prefix, header, payload);
+        }
+        self.write_in_ring(prefix, header, payload)
+    }
+
+    /// Writes the start of `bytes` as a chunk, and returns how much. [`Link::notify`] must follow.
+    pub fn push(&mut self, home: &mut Home, lane: u8, bytes: Span<'_>) -> usize {
+        let pooled = bytes.len() > IN_RING_MAX && self.may_borrow(home);
+        // The peer is about to give a chunk back, and that is quicker than the ring.
+        if !pooled && bytes.len() > IN_RING_MAX && !self.lent.is_empty() {
+            return 0;
+        }
+        let bytes = bytes.take(if pooled { CHUNK_LEN } else { PAYLOAD_MAX });
+        let prefix = Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) };
+        let written = match pooled {
+            true => self.write_pooled(home, prefix, &[0; 4], bytes),
+            false => self.write_in_ring(prefix, &[0; 4], bytes),
+        };
+        if written { bytes.len() } else { 0 }
+    }
+
+    #[inline(always)]
+    fn write_in_ring(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
+        let room = self.producer.reserve(&self.pair, prefix.size() / LINE);
+        if room {
+            self.producer.write(&self.pair, prefix, header, payload, 0);
+        }
+        room
+    }
+
+    fn may_borrow(&mut self, home: &mut Home) -> bool {
+        if self.lent.len() >= home.share() {
+            self.reclaim(home);
+        }
+        self.lent.len() < home.share()
+    }
+
+    fn write_pooled(&mut self, home: &mut Home, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
+        if !self.producer.reserve(&self.pair, 1) {
+            return false;
+        }
+        let (chunk, place) = home.take_chunk();
+        place.copy_from(payload);
+        self.producer.write(&self.pair, Prefix { pooled: true, ..prefix }, header, Span::EMPTY, chunk.into());
+        self.lent.push_back((self.producer.produced(), chunk));
+        // Now rather than before the next copy, where its cache miss would delay that message.
+        if self.lent.len() >= LENT_UNCHECKED && !home.has_recycled() {
+            self.reclaim(home);
+        }
+        true
+    }
+
+    /// Takes back the chunks that the peer has read.
+    pub fn reclaim(&mut self, home: &mut Home) {
+        if !self.lent.is_empty() {
+            let consumed = self.producer.refresh(&self.pair);
+            while let Some((_, chunk)) = self.lent.pop_front_if(|(until, _)| *until <= consumed) {
+                home.recycle(chunk);
+            }
+        }
+    }
+
+    /// Tells the peer of what has been written, unless it is watching.
+    #[inline]
+    pub fn notify(&self) {
+        match self.producer.attention(&self.pair) {
+            Attention::Watching => {}
+            attention => self.call(attention),
+        }
+    }
+
+    #[cold]
+    fn call(&self, attention: Attention) {
+        if let (Attention::Doorbell(bit), Some(neighbour)) = (attention, &self.neighbour)
+            && !neighbour.bell.ring(bit)
+        {
+            return;
+        }
+        // A full socket has wake-ups waiting already, and a closed one shows when it is read.
+        let _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+    }
+
+    /// Whether a poll would do anything.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.consumer.is_ready(&self.pair)
+    }
+
+    /// Delivers up to a ring's worth of records, and returns whether there were any.
+    #[inline(always)]
+    pub fn poll(&mut self, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        let mut count = 0;
+        while count < SLOTS
+            && let Some(Record { prefix, header, place }) = self.consumer.next(&self.pair)?
+        {
+            count += 1;
+            let payload = match &self.neighbour {
+                Some(neighbour) if prefix.pooled => neighbour.chunk(place, prefix.len)?,
+                _ => self.pair.span(place, prefix.len),
+            };
+            match prefix.kind {
+                Kind::Frame => receiver.frame(&header, payload)?,
+                Kind::Chunk => deliver_chunk(receiver, prefix.lane, payload)?,
+                Kind::Wrap => {}
+                Kind::Goodbye => return Err(Closed::Broken("a malformed record")),
+            }
+            // The sender is likely to be waiting for this chunk.
+            if prefix.pooled {
+                self.consumer.commit(&self.pair);
+            }
+        }
+        if count > 0 {
+            self.consumer.commit(&self.pair);
+        }
+        self.grant_wish();
+        Ok(count > 0)
+    }
+
+    /// Wakes a peer that sleeps until we have made room. A poll that finds nothing must still do this.
+    #[inline]
+    pub fn grant_wish(&self) {
+        if self.consumer.take_wish(&self.pair) {
+            self.call(Attention::Unknown);
+        }
+    }
+
+    /// From now on we poll this link without being told.
+    pub fn watch(&self) {
+        self.consumer.watch(&self.pair);
+    }
+
+    /// From now on the peer rings `bit` of our doorbell. Returns `false` if records came in before that.
+    pub fn look_away(&self, bit: usize) -> bool {
+        self.consumer.look_away(&self.pair, bit);
+        self.grant_wish();
+        !self.is_ready()
+    }
+
+    /// Asks the peer to wake us when it has made room. Returns `false` if it already has made some.
+    pub fn want_room(&mut self) -> bool {
+        self.producer.want_room(&self.pair)
+    }
+
+    /// For when the socket is readable: takes the wake-ups, and says if the peer is gone. The ring must
+    /// be polled after this, whatever it returns.
+    pub fn check_socket(&self) -> Result<(), Closed> {
+        match rustix::io::read(&self.socket, &mut [0; 256]) {
+            Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
+            _ if self.consumer.heard_goodbye(&self.pair) => Err(Closed::Goodbye),
+            _ => Err(Closed::Lost),
+        }
+    }
+
+    /// Makes the coming hang-up a goodbye.
+    pub fn say_goodbye(&self) {
+        self.producer.say_goodbye(&self.pair);
+    }
+
+    /// Ends a link whose peer has no more use for our chunks: it is gone, broken, or has read them all.
+    pub fn close(self, home: &mut Home) {
+        self.lent.iter().for_each(|&(_, chunk)| home.recycle(chunk));
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,75 @@
+//! Memory shared with a process that may write anything to it, or die, at any moment.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::ptr::{self, NonNull};
+pub(crate) use std::sync::atomic::{AtomicU64, fence};
+
+use ripstop_memory::{Span, SpanMut};
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+
+use crate::process::Fd;
+
+/// Makes a zeroed memory file whose size can never change.
+pub(crate) fn create(name: &str, len: usize) -> io::Result<Fd> {
+    let file = Fd::open(|| rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    rustix::fs::ftruncate(&file, len as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// `LEN` bytes of a memory file. It is reached through atomics and spans, never through references.
+pub(crate) struct Mapping<const LEN: usize, const WRITABLE: bool = true>(NonNull<u8>);
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl<const LEN: usize, const WRITABLE: bool> Send for Mapping<LEN, WRITABLE> {}
+
+impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
+    pub(crate) fn new(file: impl AsFd, offset: usize) -> io::Result<Self> {
+        // A file that could shrink would let its owner crash us with SIGBUS.
+        let sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || (rustix::fs::fstat(&file)?.st_size as usize) < offset + LEN {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let protection = if WRITABLE { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe { rustix::mm::mmap(ptr::null_mut(), LEN, protection, MapFlags::SHARED, file, offset as u64) }?;
+        Ok(Mapping(NonNull::new(start.cast()).expect("a mapping is never at zero")))
+    }
+
+    /// Those of the `len` bytes at `offset` that lie within the mapping.
+    #[inline]
+    pub(crate) fn span(&self, offset: usize, len: usize) -> Span<'_> {
+        // SAFETY: the whole mapping is readable while it is borrowed.
+        unsafe { Span::from_raw(self.0.as_ptr(), LEN) }.skip(offset).take(len)
+    }
+}
+
+impl<const LEN: usize> Mapping<LEN> {
+    #[inline]
+    pub(crate) fn span_mut(&self, offset: usize, len: usize) -> SpanMut<'_> {
+        // SAFETY: the whole mapping is writable while it is borrowed.
+        unsafe { SpanMut::from_raw(self.0.as_ptr(), LEN) }.skip(offset).take(len)
+    }
+
+    /// The `N` words that start at word number `index`.
+    #[inline]
+    pub(crate) fn words<const N: usize>(&self, index: usize) -> &[AtomicU64; N] {
+        assert!(index <= LEN / 8 - N);
+        // SAFETY: they lie within the mapping, which is page-aligned, and any bits are a valid value.
+        unsafe { self.0.cast::<AtomicU64>().add(index).cast().as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn word(&self, index: usize) -> &AtomicU64 {
+        &self.words::<1>(index)[0]
+    }
+}
+
+impl<const LEN: usize, const WRITABLE: bool> Drop for Mapping<LEN, WRITABLE> {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), LEN) };
+    }
+}

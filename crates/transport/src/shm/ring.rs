@@ -1,0 +1,253 @@
+//! One direction of a pair: a ring of 64-byte slots with one producer and one consumer.
+//!
+//! The consumer polls the next slot itself, so a short message costs one cache line. A slot is ready
+//! when its first byte is the stamp of the current lap. Each side keeps its position privately: nothing
+//! that the other writes is used as an index.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use ripstop_memory::Span;
+
+use super::mapping::{AtomicU64, Mapping, fence};
+use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::{Closed, Header};
+
+/// Six pages, so that with the peer's doorbell a pair stays within 32 KiB.
+pub(crate) const PAIR_LEN: usize = 24 << 10;
+pub(crate) type Pair = Mapping<PAIR_LEN>;
+
+const LINE_WORDS: usize = LINE / 8;
+const HALF_WORDS: usize = PAIR_LEN / 2 / 8;
+
+// The words before the slots. `CONSUMED` changes often, so it is two lines from the others.
+const CONSUMED: usize = 0;
+/// 0 before the link is accepted, then `WATCHED`, or one more than the doorbell bit to ring.
+const ATTENTION: usize = 2 * LINE_WORDS;
+const WANTS_ROOM: usize = ATTENTION + 1;
+const GOODBYE: usize = ATTENTION + 2;
+const FIRST_SLOT: usize = 4 * LINE_WORDS;
+
+pub(crate) const SLOTS: usize = (HALF_WORDS - FIRST_SLOT) / LINE_WORDS;
+const WATCHED: u64 = u64::MAX;
+
+// The longest record must fit on one side of any position.
+const _: () = assert!(2 * (1 + PAYLOAD_MAX / LINE) < SLOTS);
+
+/// How the consumer wants to hear of new records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Attention {
+    Watching,
+    Doorbell(usize),
+    /// It has not said yet.
+    Unknown,
+}
+
+/// A place in one of the pair's two rings.
+#[derive(Clone, Copy)]
+struct Position {
+    /// The ring's first word.
+    base: usize,
+    slot: usize,
+    /// Alternates between 1 and 2, so that zeroed memory is never ready.
+    stamp: u8,
+    /// Slots passed since the start.
+    count: u64,
+}
+
+impl Position {
+    fn start(half: usize) -> Self {
+        Position { base: half * HALF_WORDS, slot: 0, stamp: 1, count: 0 }
+    }
+
+    #[inline]
+    fn word(self) -> usize {
+        self.base + FIRST_SLOT + self.slot * LINE_WORDS
+    }
+
+    #[inline]
+    fn after(self, slots: usize) -> Self {
+        let count = self.count + slots as u64;
+        match self.slot + slots {
+            SLOTS => Position { slot: 0, stamp: self.stamp ^ 3, count, ..self },
+            slot => Position { slot, count, ..self },
+        }
+    }
+}
+
+pub(crate) struct Producer {
+    at: Position,
+    /// The consumer's count when we last looked.
+    consumed: u64,
+    /// The slots whose first word is not the previous lap's prefix, and so might pass for a stamp.
+    dirty: [bool; SLOTS],
+}
+
+impl Producer {
+    pub(crate) fn new(half: usize) -> Self {
+        Producer { at: Position::start(half), consumed: 0, dirty: [false; SLOTS] }
+    }
+
+    #[inline]
+    pub(crate) fn produced(&self) -> u64 {
+        self.at.count
+    }
+
+    /// Reads the consumer's count, which costs a cache miss if it has moved.
+    #[inline]
+    pub(crate) fn refresh(&mut self, pair: &Pair) -> u64 {
+        // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
+        let claimed = pair.word(self.at.base + CONSUMED).load(Acquire);
+        self.consumed = claimed.clamp(self.consumed, self.at.count);
+        self.consumed
+    }
+
+    /// One slot more than asked for stays free, for `publish` to clean.
+    #[inline]
+    fn has_room(&mut self, pair: &Pair, slots: usize) -> bool {
+        let end = self.at.count + slots as u64;
+        end < self.consumed + SLOTS as u64 || end < self.refresh(pair) + SLOTS as u64
+    }
+
+    /// Makes room for a record of this many slots in one piece, if the consumer is far enough along.
+    #[inline]
+    pub(crate) fn reserve(&mut self, pair: &Pair, slots: usize) -> bool {
+        let to_end = SLOTS - self.at.slot;
+        if slots > to_end {
+            if !self.has_room(pair, to_end + slots) {
+                return false;
+            }
+            self.publish(pair, Prefix::new(Kind::Wrap, 0), to_end);
+        }
+        self.has_room(pair, slots)
+    }
+
+    /// Writes a record into reserved room. `chunk` is where a pooled payload is.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, pair: &Pair, prefix: Prefix, header: &Header, payload: Span<'_>, chunk: u64) {
+        let line: &[AtomicU64; 6] = pair.words(self.at.word());
+        if prefix.pooled {
+            line[5].store(chunk, Relaxed);
+        } else {
+            pair.span_mut(self.at.word() * 8 + prefix.payload_offset(), prefix.len).copy_from(payload);
+        }
+        for (word, value) in line[1..].iter().zip(header) {
+            word.store(*value, Relaxed);
+        }
+        self.publish(pair, prefix, prefix.size() / LINE);
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, pair: &Pair, prefix: Prefix, slots: usize) {
+        let (at, next) = (self.at, self.at.after(slots));
+        if slots > 1 {
+            self.dirty[at.slot + 1..at.slot + slots].fill(true);
+        }
+        if std::mem::take(&mut self.dirty[next.slot]) {
+            pair.word(next.word()).store(0, Relaxed);
+        }
+        // Release: pairs with the acquire in `Consumer::peek`.
+        pair.word(at.word()).store(prefix.encode() | u64::from(at.stamp), Release);
+        self.at = next;
+    }
+
+    /// After publishing: how to tell the consumer.
+    #[inline]
+    pub(crate) fn attention(&self, pair: &Pair) -> Attention {
+        // Pairs with the fence in `Consumer::look_away`: it sees our record, or we see that it left.
+        fence(SeqCst);
+        match pair.word(self.at.base + ATTENTION).load(Relaxed) {
+            WATCHED => Attention::Watching,
+            0 => Attention::Unknown,
+            bit => Attention::Doorbell(bit as usize - 1),
+        }
+    }
+
+    /// Asks to be told when the consumer moves on. Returns `false` if it already has.
+    pub(crate) fn want_room(&mut self, pair: &Pair) -> bool {
+        pair.word(self.at.base + WANTS_ROOM).store(1, Relaxed);
+        // Pairs with the fence in `Consumer::look_away`: it sees the wish, or we see its count.
+        fence(SeqCst);
+        self.consumed == { self }.refresh(pair)
+    }
+
+    pub(crate) fn say_goodbye(&self, pair: &Pair) {
+        pair.word(self.at.base + GOODBYE).store(1, Release);
+    }
+}
+
+/// A record's first line, copied out of shared memory and checked.
+pub(crate) struct Record {
+    pub prefix: Prefix,
+    pub header: Header,
+    /// The pool chunk of a pooled payload, or else the payload's offset in the pair.
+    pub place: usize,
+}
+
+pub(crate) struct Consumer {
+    at: Position,
+}
+
+impl Consumer {
+    pub(crate) fn new(half: usize) -> Self {
+        Consumer { at: Position::start(half) }
+    }
+
+    /// The next slot's prefix, if it has been published.
+    #[inline]
+    fn peek(&self, pair: &Pair) -> Option<u64> {
+        // Acquire: pairs with the release in `Producer::publish`.
+        Some(pair.word(self.at.word()).load(Acquire)).filter(|&word| word as u8 == self.at.stamp)
+    }
+
+    #[inline]
+    pub(crate) fn is_ready(&self, pair: &Pair) -> bool {
+        self.peek(pair).is_some()
+    }
+
+    /// The next record. Its payload stays in place until `commit`.
+    #[inline(always)]
+    pub(crate) fn next(&mut self, pair: &Pair) -> Result<Option<Record>, Closed> {
+        let Some(word) = self.peek(pair) else { return Ok(None) };
+        let prefix = Prefix::decode(word)?;
+        let to_end = SLOTS - self.at.slot;
+        let slots = if prefix.kind == Kind::Wrap { to_end } else { prefix.size() / LINE };
+        if slots > to_end {
+            return Err(Closed::Broken("a record that overruns its ring"));
+        }
+        let line: &[AtomicU64; 6] = pair.words(self.at.word());
+        let header = std::array::from_fn(|index| line[1 + index].load(Relaxed));
+        let place =
+            if prefix.pooled { line[5].load(Relaxed) as usize } else { self.at.word() * 8 + prefix.payload_offset() };
+        self.at = self.at.after(slots);
+        Ok(Some(Record { prefix, header, place }))
+    }
+
+    /// Gives back the slots and pool chunks of all records so far.
+    #[inline]
+    pub(crate) fn commit(&self, pair: &Pair) {
+        // Release: pairs with the acquire in `Producer::refresh`.
+        pair.word(self.at.base + CONSUMED).store(self.at.count, Release);
+    }
+
+    /// Whether the producer has asked to hear of room. A wish that this misses is seen after
+    /// `look_away`, or by the next poll.
+    #[inline]
+    pub(crate) fn take_wish(&self, pair: &Pair) -> bool {
+        let wish = pair.word(self.at.base + WANTS_ROOM);
+        wish.load(Relaxed) != 0 && wish.swap(0, Relaxed) != 0
+    }
+
+    pub(crate) fn watch(&self, pair: &Pair) {
+        pair.word(self.at.base + ATTENTION).store(WATCHED, Relaxed);
+    }
+
+    /// Has the producer ring `bit` from now on. The ring must be looked at once more after this.
+    pub(crate) fn look_away(&self, pair: &Pair, bit: usize) {
+        pair.word(self.at.base + ATTENTION).store(bit as u64 + 1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub(crate) fn heard_goodbye(&self, pair: &Pair) -> bool {
+        pair.word(self.at.base + GOODBYE).load(Acquire) != 0
+    }
+}

@@ -1,0 +1,39 @@
+//! The Unix socket by which local peers find an endpoint.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::process::Fd;
+
+fn open(address: SocketAddr) -> io::Result<(Fd, SocketAddrUnix)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = Fd::open(|| rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None))?;
+    Ok((socket, SocketAddrUnix::new_abstract_name(format!("ripstop/{address}").as_bytes())?))
+}
+
+/// Listens under the name of `address`, whose TCP port the caller holds.
+pub fn listen(address: SocketAddr) -> io::Result<Fd> {
+    let (socket, name) = open(address)?;
+    rustix::net::bind(&socket, &name)?;
+    rustix::net::listen(&socket, i32::MAX)?;
+    Ok(socket)
+}
+
+/// Connects to the endpoint at `address`, if it is on this host and this user's.
+/// `WouldBlock` means that it has too many dials waiting.
+pub fn connect(address: SocketAddr) -> io::Result<Option<Fd>> {
+    let (socket, name) = open(address)?;
+    match rustix::net::connect(&socket, &name) {
+        Ok(()) => Ok(is_same_user(&socket).then_some(socket)),
+        Err(error @ rustix::io::Errno::AGAIN) => Err(error.into()),
+        Err(_) => Ok(None),
+    }
+}
+
+/// Whether the other end is a process of our own user. Nobody else is shown our memory.
+pub fn is_same_user(socket: impl AsFd) -> bool {
+    crate::sys::peer_user(socket.as_fd()).is_ok_and(|user| user == rustix::process::geteuid().as_raw())
+}

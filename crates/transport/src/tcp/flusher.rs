@@ -1,0 +1,94 @@
+//! The background thread that writes an outbox if its endpoint never calls again.
+//!
+//! It touches only sockets and outboxes, never an engine or a caller's memory.
+
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::wire::Wire;
+use crate::poller::Signal;
+use crate::process::{self, lock, registry};
+
+/// How long deferred bytes wait.
+const TICK_MIN: Duration = Duration::from_micros(100);
+/// Each look takes the core from the program, so looks grow rarer while it flushes for itself.
+const TICK_MAX: Duration = Duration::from_millis(1);
+
+pub(crate) struct Flusher {
+    arrivals: Mutex<Vec<Weak<Wire>>>,
+    signal: Signal,
+}
+
+/// A wire on the thread's list, and its count of deferrals at the last look.
+struct Entry(Weak<Wire>, u64);
+
+impl Flusher {
+    /// The process's flusher, started now if there is none.
+    pub(super) fn get() -> io::Result<Arc<Flusher>> {
+        if let Some(flusher) = registry().flusher.clone() {
+            return Ok(flusher);
+        }
+        let flusher = Arc::new(Flusher { arrivals: Mutex::default(), signal: Signal::new()? });
+        let mut registry = registry();
+        if registry.flusher.is_none() {
+            let own = flusher.clone();
+            process::spawn("ripstop-flush", move || own.run())?;
+            registry.flusher = Some(flusher.clone());
+        }
+        Ok(registry.flusher.clone().expect("just set"))
+    }
+
+    pub(super) fn enlist(&self, wire: &Arc<Wire>) {
+        lock(&self.arrivals).push(Arc::downgrade(wire));
+        self.nudge();
+    }
+
+    /// Has the thread look at its list again, and so let go of a closed link's socket.
+    pub(super) fn nudge(&self) {
+        self.signal.raise();
+    }
+
+    fn run(&self) {
+        let mut entries: Vec<Entry> = Vec::new();
+        let mut blocked: Vec<Arc<Wire>> = Vec::new();
+        let mut tick = TICK_MIN;
+        loop {
+            if entries.len() == blocked.len() {
+                self.sleep(&blocked);
+                tick = TICK_MIN;
+            }
+            blocked.clear();
+            std::thread::sleep(tick);
+            self.signal.clear();
+            entries.extend(lock(&self.arrivals).drain(..).map(|wire| Entry(wire, 0)));
+            let mut needed = false;
+            entries.retain_mut(|Entry(wire, seen)| {
+                let Some(wire) = wire.upgrade() else { return false };
+                let mut outbox = wire.outbox();
+                let busy = std::mem::replace(seen, outbox.deferrals) != outbox.deferrals;
+                needed |= !busy && outbox.len() > 0;
+                let drained = outbox.flush(&wire.socket);
+                outbox.listed = busy || !drained;
+                let listed = outbox.listed;
+                drop(outbox);
+                if !drained {
+                    blocked.push(wire);
+                }
+                listed
+            });
+            tick = if needed { TICK_MIN } else { TICK_MAX.min(2 * tick) };
+        }
+    }
+
+    /// Until there is a new wire, or room in a socket.
+    fn sleep(&self, blocked: &[Arc<Wire>]) {
+        let mut fds: Vec<_> = blocked.iter().map(|wire| PollFd::new(&wire.socket, PollFlags::OUT)).collect();
+        fds.push(PollFd::new(&self.signal, PollFlags::IN));
+        if rustix::event::poll(&mut fds, None).is_err() {
+            std::thread::sleep(TICK_MAX);
+        }
+    }
+}

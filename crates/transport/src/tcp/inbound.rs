@@ -1,0 +1,145 @@
+//! Turning a TCP stream back into frames and chunks.
+
+use std::os::fd::BorrowedFd;
+
+use ripstop_memory::Span;
+use rustix::io::Errno;
+
+use crate::record::{HEADER_END, Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::{Closed, Receiver, deliver_chunk, sys};
+
+const STAGING_LEN: usize = 64 << 10;
+/// The first read may meet a long chunk, whose bytes would then be copied twice.
+const FIRST_READ_MAX: usize = 2 * PAYLOAD_MAX + 4 * LINE;
+/// With this much of a chunk to come, it is read straight into its place.
+const DIRECT_MIN: usize = 2048;
+/// How far a direct read goes past its chunk: enough for the records that open the next one.
+const LOOKAHEAD: usize = 5 * LINE;
+/// Reads per poll, so that one busy link cannot starve the others.
+const READS_MAX: usize = 16;
+
+/// Where bytes land before it is known what they are. One serves all of an endpoint's links.
+#[derive(Default)]
+pub struct Staging(Vec<u8>);
+
+impl Staging {
+    /// Aligned like the records in the stream, which is what makes the kernel's copy fast.
+    fn bytes(&mut self) -> &mut [u8] {
+        if self.0.is_empty() {
+            self.0 = vec![0; STAGING_LEN + LINE];
+        }
+        let start = self.0.as_ptr().align_offset(LINE);
+        &mut self.0[start..start + STAGING_LEN]
+    }
+}
+
+/// Where in a record the stream stopped.
+#[derive(Default)]
+pub(super) struct Inbound {
+    /// The start of a frame, or of a chunk's first line.
+    partial: Vec<u8>,
+    /// Of a chunk: the padding before its bytes, the bytes, and the padding after, still to come.
+    lead: usize,
+    left: usize,
+    trail: usize,
+    lane: u8,
+}
+
+fn received(result: rustix::io::Result<usize>) -> Result<usize, Closed> {
+    match result {
+        Ok(len @ 1..) => Ok(len),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        _ => Err(Closed::Lost),
+    }
+}
+
+impl Inbound {
+    /// Delivers what the socket has, and returns whether it had anything.
+    pub(super) fn poll(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        staging: &mut Staging,
+        receiver: &mut impl Receiver,
+    ) -> Result<bool, Closed> {
+        let staging = staging.bytes();
+        for reads in 0..READS_MAX {
+            let (got, asked) = if self.left >= DIRECT_MIN && self.lead == 0 {
+                self.read_direct(socket, staging, receiver)?
+            } else {
+                let kept = self.partial.len();
+                let end = if reads == 0 { FIRST_READ_MAX } else { STAGING_LEN };
+                let room = &mut staging[kept..end];
+                let got = received(rustix::net::recv(socket, room, rustix::net::RecvFlags::empty()).map(|(len, _)| len))?;
+                if got > 0 {
+                    staging[..kept].copy_from_slice(&self.partial);
+                    self.parse(&staging[..kept + got], receiver)?;
+                }
+                (got, end - kept)
+            };
+            if got < asked {
+                return Ok(reads > 0 || got > 0);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Returns how many bytes came, and how many could have.
+    fn read_direct(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        staging: &mut [u8],
+        receiver: &mut impl Receiver,
+    ) -> Result<(usize, usize), Closed> {
+        let (mut outcome, mut landed, mut asked) = (Ok(0), 0, 0);
+        receiver.chunk(self.lane, |place| {
+            let place = place.take(self.left);
+            let beyond = if place.len() == self.left { LOOKAHEAD } else { 0 };
+            outcome = received(sys::receive_into(socket, place, &mut staging[..beyond]));
+            (landed, asked) = (outcome.unwrap_or(0).min(place.len()), place.len() + beyond);
+            landed
+        })?;
+        let got = outcome?;
+        self.left -= landed;
+        self.parse(&staging[..got - landed], receiver)?;
+        Ok((got, asked))
+    }
+
+    fn parse(&mut self, mut bytes: &[u8], receiver: &mut impl Receiver) -> Result<(), Closed> {
+        self.partial.clear();
+        loop {
+            if self.lead + self.left + self.trail > 0 {
+                let mut take = |count: &mut usize| {
+                    let taken = bytes.split_off(..bytes.len().min(*count)).unwrap_or_default();
+                    *count -= taken.len();
+                    taken
+                };
+                let [_, body, _] = [take(&mut self.lead), take(&mut self.left), take(&mut self.trail)];
+                deliver_chunk(receiver, self.lane, body.into())?;
+            }
+            let Some(line) = bytes.first_chunk::<LINE>() else { break };
+            let (words, _) = line[..HEADER_END].as_chunks::<8>();
+            let word = |index: usize| u64::from_le_bytes(words[index]);
+            let prefix = Prefix::decode(word(0))?;
+            match prefix.kind {
+                Kind::Frame if !prefix.pooled => {
+                    let Some(record) = bytes.split_off(..prefix.size()) else { break };
+                    let payload = Span::from(&record[prefix.payload_offset()..][..prefix.len]);
+                    receiver.frame(&[word(1), word(2), word(3), word(4)], payload)?;
+                }
+                Kind::Chunk if !prefix.pooled => {
+                    (self.lane, self.lead, self.left) = (prefix.lane, prefix.lead.into(), prefix.len);
+                    self.trail = prefix.size() - prefix.payload_offset() - prefix.len;
+                    bytes = &bytes[LINE..];
+                }
+                Kind::Goodbye => return Err(Closed::Goodbye),
+                _ => return Err(Closed::Broken("a malformed record")),
+            }
+        }
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.partial.shrink_to_fit();
+    }
+}

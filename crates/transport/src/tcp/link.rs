@@ -1,0 +1,225 @@
+//! A link over one socket, and the policy for when its outbox is written.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ripstop_memory::Span;
+
+use super::flusher::Flusher;
+use super::inbound::{Inbound, Staging};
+use super::socket;
+use super::wire::{Outbox, Wire};
+use crate::handshake::Bytes;
+use crate::process::{self, Fd};
+use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::{Closed, Header, Receiver, sys};
+
+/// This many posts since the last poll leave at once; a longer burst is coalesced.
+const PROMPT_POSTS: u32 = 2;
+/// An outbox this full is written before it takes more.
+const OUTBOX_MAX: usize = 60 << 10;
+/// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
+const COPIED_CHUNK_MAX: usize = 16 << 10;
+/// The most that other frames wait behind, and that the outbox may have to keep of a chunk.
+const CHUNK_MAX: usize = 512 << 10;
+
+/// What the kernel knows of a link that has been written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// All has been acknowledged. The kernel's own probes watch it from here.
+    Idle,
+    /// Bytes are in flight or waiting for the peer to read, and its host answers.
+    Busy,
+    /// The peer's host has not answered for the whole timeout.
+    Silent,
+}
+
+/// One end of a link.
+pub struct Link {
+    wire: Arc<Wire>,
+    inbound: Inbound,
+    /// The length of the stream so far, kept here so that [`Link::owe`] needs no lock.
+    end: u64,
+    posts: u32,
+    flusher: Option<Arc<Flusher>>,
+}
+
+impl Link {
+    fn new(socket: Fd, peer: SocketAddr, timeout: Duration) -> Self {
+        socket::tune(&socket, peer, timeout);
+        let wire = Arc::new(Wire::new(socket, timeout));
+        process::at_exit(Arc::downgrade(&wire) as _);
+        Link { wire, inbound: Inbound::default(), end: 0, posts: 0, flusher: None }
+    }
+
+    /// Starts to connect. The link takes greetings and frames at once. `timeout` is how long the peer's
+    /// host may stay silent.
+    pub fn dial(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        Ok(Link::new(socket::connect(address)?, address, timeout))
+    }
+
+    /// Takes over a socket whose handshake is done.
+    pub fn accept(socket: Fd, peer: SocketAddr, timeout: Duration) -> Self {
+        Link::new(socket, peer, timeout)
+    }
+
+    /// Queues a greeting. Like frames, it needs a flush.
+    pub fn greet(&mut self, greeting: &Bytes) {
+        let mut outbox = self.wire.outbox();
+        outbox.append_raw(greeting);
+        self.end = outbox.end();
+    }
+
+    /// Queues a frame, if there is room. [`Link::posted`] or [`Link::flush`] must follow.
+    #[inline]
+    pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
+        assert!(payload.len() <= PAYLOAD_MAX);
+        self.append(Prefix::new(Kind::Frame, payload.len()), header, payload)
+    }
+
+    #[inline]
+    fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
+        let mut outbox = self.wire.outbox();
+        if outbox.len() >= OUTBOX_MAX && (outbox.blocked || !outbox.flush(&self.wire.socket)) {
+            return false;
+        }
+        outbox.append(prefix, header, payload);
+        self.end = outbox.end();
+        true
+    }
+
+    /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow, as for frames.
+    pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> usize {
+        let bytes = bytes.take(CHUNK_MAX);
+        // The kernel's copies are twice as fast when the stream and the memory are aligned alike.
+        let lead = (bytes.as_ptr().addr() % LINE) as u8;
+        let prefix = Prefix { lane, lead, ..Prefix::new(Kind::Chunk, bytes.len()) };
+        let taken = if bytes.len() <= COPIED_CHUNK_MAX {
+            self.append(prefix, &[0; 4], bytes)
+        } else {
+            let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());
+            let taken = !outbox.blocked && outbox.write_through(socket, prefix, bytes);
+            self.end = outbox.end();
+            taken
+        };
+        if taken { bytes.len() } else { 0 }
+    }
+
+    /// All that the link has taken must arrive, even if the caller closes, exits or never calls again.
+    #[inline]
+    pub fn owe(&self) {
+        self.wire.owed.store(self.end, Relaxed);
+    }
+
+    /// After a post: writes now, or leaves it to the next flush or, failing that, to the flusher.
+    #[inline]
+    pub fn posted(&mut self) {
+        self.posts += 1;
+        let mut outbox = self.wire.outbox();
+        if self.posts <= PROMPT_POSTS && !outbox.blocked {
+            outbox.flush(&self.wire.socket);
+        }
+        if outbox.len() > 0 {
+            defer(&self.wire, &mut outbox, &mut self.flusher);
+        }
+    }
+
+    /// Writes what the kernel will take, ending any burst. Returns `false` if the socket is full: the
+    /// link then makes no more attempts of its own until [`Link::resume`].
+    pub fn flush(&mut self) -> bool {
+        self.posts = 0;
+        let mut outbox = self.wire.outbox();
+        if !outbox.blocked {
+            outbox.flush(&self.wire.socket);
+        }
+        if outbox.blocked && self.wire.owed.load(Relaxed) > outbox.written {
+            defer(&self.wire, &mut outbox, &mut self.flusher);
+        }
+        !outbox.blocked
+    }
+
+    /// For when a full socket may have room again. Flushes.
+    pub fn resume(&mut self) -> bool {
+        self.wire.outbox().blocked = false;
+        self.flush()
+    }
+
+    /// Delivers what has arrived, and returns whether anything had.
+    pub fn poll(&mut self, staging: &mut Staging, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        self.inbound.poll(self.wire.socket.as_fd(), staging, receiver)
+    }
+
+    /// Whether the kernel has taken any byte, which it does only once the connection is made.
+    pub fn has_connected(&self) -> bool {
+        self.wire.outbox().written > 0
+    }
+
+    /// Why writing failed. A write takes the socket's error with it, so a read may not see it.
+    pub fn write_error(&self) -> Option<io::Error> {
+        self.wire.outbox().error.map(Into::into)
+    }
+
+    /// Tells a silent host from a slow peer: a stopped process's kernel still answers window probes.
+    pub fn check_health(&mut self) -> Health {
+        let mut outbox = self.wire.outbox();
+        if outbox.len() == 0 && sys::unacknowledged(self.as_fd()).is_ok_and(|bytes| bytes == 0) {
+            outbox.trim();
+            self.inbound.trim();
+            return Health::Idle;
+        }
+        let silent = sys::tcp_info(self.as_fd()).is_ok_and(|info| {
+            let quiet = Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
+            quiet >= self.wire.patience && (info.tcpi_retransmits > 0 || info.tcpi_probes > 1)
+        });
+        if silent { Health::Silent } else { Health::Busy }
+    }
+
+    /// Flushes, and returns how many owed bytes the peer's kernel has still to take.
+    pub fn debt(&self) -> u64 {
+        self.wire.debt()
+    }
+
+    /// Makes the coming hang-up a goodbye, if the socket has room to say so.
+    pub fn say_goodbye(&mut self) {
+        let mut outbox = self.wire.outbox();
+        outbox.append(Prefix::new(Kind::Goodbye, 0), &[0; 4], Span::EMPTY);
+        outbox.flush(&self.wire.socket);
+    }
+}
+
+/// Leaves an outbox to the flusher. With no thread to be had, it is written now.
+#[inline]
+fn defer(wire: &Arc<Wire>, outbox: &mut Outbox, flusher: &mut Option<Arc<Flusher>>) {
+    outbox.deferrals += 1;
+    if outbox.listed {
+        return;
+    }
+    *flusher = flusher.take().or_else(|| Flusher::get().ok());
+    match flusher {
+        Some(flusher) => {
+            outbox.listed = true;
+            flusher.enlist(wire);
+        }
+        None => drop(outbox.flush(&wire.socket)),
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.wire.socket.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // The flusher may hold the socket open for a moment yet; the peer must not wait for that.
+        if let Some(flusher) = &self.flusher {
+            let _ = rustix::net::shutdown(&self.wire.socket, rustix::net::Shutdown::Write);
+            flusher.nudge();
+        }
+    }
+}

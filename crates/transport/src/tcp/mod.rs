@@ -1,0 +1,15 @@
+//! Links over non-blocking TCP sockets.
+//!
+//! A system call costs as much as fifty short messages, so frames collect in an outbox and leave
+//! together. Long chunks go straight between the caller's memory and the kernel.
+
+mod flusher;
+mod inbound;
+mod link;
+mod socket;
+mod wire;
+
+pub(crate) use flusher::Flusher;
+pub use inbound::Staging;
+pub use link::{Health, Link};
+pub use socket::{bind, listen, local_address};
