@@ -43,7 +43,12 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
-    fn handle_other_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
+    fn handle_other_frame(
+        &mut self,
+        id: LinkId,
+        header: &Header,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
         let link = &mut self.links[id];
         match Frame::decode(header)? {
             Frame::Message { .. } => unreachable!("messages are dispatched first"),
@@ -185,7 +190,9 @@ impl<R: Reporter> Engine<R> {
         };
         *arrived += fill(match direct {
             Some(buffer) => buffer.at(*arrived).take(envelope.len - *arrived),
-            None => SpanMut::from(&mut stash.get_or_insert_with(|| Bytes::from_elem(0, envelope.len))[*arrived..]),
+            None => {
+                SpanMut::from(&mut stash.get_or_insert_with(|| Bytes::from_elem(0, envelope.len))[*arrived..])
+            }
         });
         if *arrived < envelope.len {
             return;
@@ -197,7 +204,9 @@ impl<R: Reporter> Engine<R> {
             self.conclude(id, Ok(()));
         }
         match holder {
-            Holder::Waiting | Holder::Claim => self.inbox.messages[message_id].content = Content::Whole(bytes),
+            Holder::Waiting | Holder::Claim => {
+                self.inbox.messages[message_id].content = Content::Whole(bytes)
+            }
             Holder::Nobody => self.dispose(message_id),
             Holder::Receive(receive) => {
                 self.deliver(receive, &envelope, Span::from(bytes.as_slice()));

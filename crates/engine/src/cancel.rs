@@ -23,7 +23,10 @@ impl<R: Reporter> Engine<R> {
     fn cancel_transmit(&mut self, op: OpId) {
         let transmit = self.operations.transmit(op).expect("a live operation");
         let (id, stage) = (transmit.link, transmit.stage);
-        self.end_transmit(op, Some(Failure { cause: Cause::Cancelled, outcome_unknown: stage != Stage::Queued }));
+        self.end_transmit(
+            op,
+            Some(Failure { cause: Cause::Cancelled, outcome_unknown: stage != Stage::Queued }),
+        );
         let link = &mut self.links[id];
         match stage {
             Stage::Queued => {
@@ -78,7 +81,9 @@ impl<R: Reporter> Engine<R> {
         let message = &mut self.inbox.messages[id];
         match &mut message.content {
             Content::Arriving { stash: stash @ None, arrived } => {
-                taker.buffer.copy_to(&mut stash.insert(Bytes::from_elem(0, message.envelope.len))[..*arrived]);
+                taker
+                    .buffer
+                    .copy_to(&mut stash.insert(Bytes::from_elem(0, message.envelope.len))[..*arrived]);
             }
             &mut Content::Announced { send } => {
                 let link = message.link;

@@ -188,7 +188,8 @@ impl<R: Reporter> Engine<R> {
             if self.write_control(sink, id, advanced) == Step::Blocked {
                 return Step::Blocked;
             }
-            let steps = [self.write_answer(sink, id), self.write_request(sink, id), self.write_pulled(sink, id)];
+            let steps =
+                [self.write_answer(sink, id), self.write_request(sink, id), self.write_pulled(sink, id)];
             if steps.contains(&Step::Advanced) {
                 *advanced = true;
             } else if steps.contains(&Step::Blocked) {

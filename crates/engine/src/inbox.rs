@@ -33,9 +33,14 @@ pub(crate) type Bytes = SmallVec<[u8; 32]>;
 pub(crate) enum Content {
     Whole(Bytes),
     /// An eager message whose stream is under way. With no stash, it lands in its receive's buffer.
-    Arriving { stash: Option<Bytes>, arrived: usize },
+    Arriving {
+        stash: Option<Bytes>,
+        arrived: usize,
+    },
     /// The sender still has the body.
-    Announced { send: u64 },
+    Announced {
+        send: u64,
+    },
     /// It was claimed and will never arrive. The claim learns why when it asks for the body.
     Lost(Failure),
 }

@@ -57,7 +57,8 @@ impl<R: Reporter> Engine<R> {
     }
 
     fn add_link(&mut self, peer: PeerId, standing: Standing) -> LinkId {
-        let id = self.links.insert(Link::new(peer, standing, Each::new(|currency| self.banks[currency].open())));
+        let id =
+            self.links.insert(Link::new(peer, standing, Each::new(|currency| self.banks[currency].open())));
         self.peers[peer].links.push(id);
         id
     }
@@ -95,8 +96,12 @@ impl<R: Reporter> Engine<R> {
         let receiving = link.accounts[Currency::Announcements].is_in_use() || link.inflow.is_some();
 
         if self.operations.transmits() > 0 {
-            for op in self.operations.select(|op| matches!(&op.work, Work::Transmit(transmit) if transmit.link == id)) {
-                let left = self.operations.transmit(op).is_some_and(|transmit| transmit.stage != Stage::Queued);
+            for op in self
+                .operations
+                .select(|op| matches!(&op.work, Work::Transmit(transmit) if transmit.link == id))
+            {
+                let left =
+                    self.operations.transmit(op).is_some_and(|transmit| transmit.stage != Stage::Queued);
                 self.end_transmit(op, Some(failure(left)));
             }
         }
@@ -120,7 +125,9 @@ impl<R: Reporter> Engine<R> {
             let directed = |receive: &Receive| {
                 receive.selector.source == Some(peer) && !matches!(receive.role, Role::Part { .. })
             };
-            for op in self.operations.select(|op| matches!(&op.work, Work::Receive(receive) if directed(receive))) {
+            for op in
+                self.operations.select(|op| matches!(&op.work, Work::Receive(receive) if directed(receive)))
+            {
                 self.abort_receive(op, Failure::certain(cause));
             }
         }
@@ -129,7 +136,8 @@ impl<R: Reporter> Engine<R> {
 
     fn unfinished_messages(&self, id: LinkId) -> Vec<MessageId> {
         let messages = self.inbox.messages.iter().filter(|(_, message)| {
-            message.link == id && matches!(message.content, Content::Arriving { .. } | Content::Announced { .. })
+            message.link == id
+                && matches!(message.content, Content::Arriving { .. } | Content::Announced { .. })
         });
         let mut messages: Vec<_> = messages.map(|(id, message)| (message.order, id)).collect();
         messages.sort_unstable();

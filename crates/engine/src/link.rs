@@ -68,7 +68,10 @@ pub(crate) enum Standing {
     Established,
     /// The peer dialled at the same time and its link is the one to keep. Ours acknowledges every
     /// send, so that it can be dropped without loss or reordering as soon as nothing is open on it.
-    Retiring { successor: LinkId, synced: bool },
+    Retiring {
+        successor: LinkId,
+        synced: bool,
+    },
     /// The endpoint is closing: what arrives is dropped.
     Closing,
 }
@@ -132,7 +135,8 @@ impl Link {
         let purse = &mut self.purses[currency];
         let affordable = purse.credit >= amount;
         if !affordable && !std::mem::replace(&mut purse.asked, true) {
-            self.control.retain(|frame| !matches!(frame, Frame::Starved { currency: old, .. } if *old == currency));
+            self.control
+                .retain(|frame| !matches!(frame, Frame::Starved { currency: old, .. } if *old == currency));
             self.control.push_back(Frame::Starved { currency, amount });
         }
         affordable

@@ -67,7 +67,8 @@ impl Selector {
     #[inline]
     pub(crate) fn accepts(&self, envelope: &Envelope) -> bool {
         let masked = |tag: Option<u64>| tag.map(|tag| tag | self.ignore);
-        masked(self.tag) == masked(envelope.label.tag) && self.source.is_none_or(|peer| peer == envelope.source)
+        masked(self.tag) == masked(envelope.label.tag)
+            && self.source.is_none_or(|peer| peer == envelope.source)
     }
 }
 
@@ -164,7 +165,8 @@ impl<K: Key> Unexpected<K> {
             if self.indexes.len() == INDEXES_MAX {
                 self.indexes.remove(0);
             }
-            let entries = waiting.filter_map(|(key, order)| Some((key, class.hash_of(envelope(key))?, order)));
+            let entries =
+                waiting.filter_map(|(key, order)| Some((key, class.hash_of(envelope(key))?, order)));
             self.indexes.push((class, Chains::of(entries)));
             self.indexes.len() - 1
         });

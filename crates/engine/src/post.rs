@@ -93,7 +93,8 @@ impl<R: Reporter> Engine<R> {
             self.finish(Ticket::new(kind, options), |_| {});
             return Ok(());
         }
-        let body = match options.inject && options.level == Level::Matched && body.len() <= FRAME_PAYLOAD_MAX {
+        let body = match options.inject && options.level == Level::Matched && body.len() <= FRAME_PAYLOAD_MAX
+        {
             true => Body::copy_of(body, &Gather::EMPTY),
             false => Body::Lent(body.clone()),
         };
@@ -127,7 +128,14 @@ impl<R: Reporter> Engine<R> {
         options: Options,
     ) -> Result<(), PostError> {
         let buffers = (Body::Lent(Gather::EMPTY), result.clone());
-        self.post(sink, peer, Kind::Read, Request::Read { remote }, buffers, Options { inject: false, ..options })
+        self.post(
+            sink,
+            peer,
+            Kind::Read,
+            Request::Read { remote },
+            buffers,
+            Options { inject: false, ..options },
+        )
     }
 
     /// Applies an atomic to a peer's region. Its inputs together, and its result, must each fit a frame.
@@ -151,7 +159,8 @@ impl<R: Reporter> Engine<R> {
         if len * inputs.max(1) > FRAME_PAYLOAD_MAX {
             return Err(PostError::TooLong);
         }
-        let body = if inputs == 2 { Body::copy_of(operands, comparands) } else { Body::Lent(operands.clone()) };
+        let body =
+            if inputs == 2 { Body::copy_of(operands, comparands) } else { Body::Lent(operands.clone()) };
         let fetch = result.is_some();
         let buffers = (body, result.clone().unwrap_or(Scatter::EMPTY));
         let request = Request::Atomic { remote, len, atomic, fetch, data };
@@ -167,14 +176,17 @@ impl<R: Reporter> Engine<R> {
         (body, result): (Body, Scatter),
         options: Options,
     ) -> Result<(), PostError> {
-        if body.len() > if options.inject { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX } || result.len() > TRANSFER_MAX {
+        if body.len() > if options.inject { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
+            || result.len() > TRANSFER_MAX
+        {
             return Err(PostError::TooLong);
         }
         if self.operations.transmits() >= TRANSMITS_MAX {
             return Err(PostError::Full);
         }
         let id = self.route(sink, peer);
-        let transmit = Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
+        let transmit =
+            Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
         let (op, _) = self.operations.insert(Ticket::new(kind, options), Work::Transmit(transmit));
         let clear = self.links[id].is_clear();
         let mut outcome = Ok(());

@@ -33,7 +33,12 @@ fn describe(completion: &mut Completion, envelope: &Envelope) {
 impl<R: Reporter> Engine<R> {
     /// Receives the oldest message that the selector takes, now or when it comes.
     #[inline(always)]
-    pub fn receive(&mut self, selector: Selector, buffer: Scatter, options: Options) -> Result<(), PostError> {
+    pub fn receive(
+        &mut self,
+        selector: Selector,
+        buffer: Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
         let ticket = Ticket::new(Kind::Receive { tagged: selector.tag.is_some() }, options);
         let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
         match self.inbox.find(&selector) {
@@ -53,10 +58,12 @@ impl<R: Reporter> Engine<R> {
         options: Options,
     ) -> Result<(), PostError> {
         let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
-        let (id, order) = self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
+        let (id, order) =
+            self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
         self.posted.insert(id, &selector, order);
         // No other posted receive takes a waiting message, so each one offered comes to this buffer.
-        while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) = self.operations.find_receive(id)
+        while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
+            self.operations.find_receive(id)
             && let Some(message) = self.inbox.find(&selector)
         {
             self.offer(message);
@@ -113,7 +120,11 @@ impl<R: Reporter> Engine<R> {
     }
 
     fn claimed(&self, context: u64) -> Result<(MessageId, Envelope), PostError> {
-        let message = self.inbox.claims.get(&context).ok_or(PostError::Invalid("that context has claimed no message"))?;
+        let message = self
+            .inbox
+            .claims
+            .get(&context)
+            .ok_or(PostError::Invalid("that context has claimed no message"))?;
         Ok((*message, self.inbox.messages[*message].envelope))
     }
 

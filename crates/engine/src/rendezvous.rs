@@ -16,7 +16,14 @@ use crate::wire::{Frame, Label, Lane};
 
 /// The sender's side.
 impl<R: Reporter> Engine<R> {
-    pub(crate) fn announce(&mut self, sink: &mut impl Sink, id: LinkId, op: OpId, label: Label, len: usize) -> Step {
+    pub(crate) fn announce(
+        &mut self,
+        sink: &mut impl Sink,
+        id: LinkId,
+        op: OpId,
+        label: Label,
+        len: usize,
+    ) -> Step {
         let link = &mut self.links[id];
         if !link.afford(Currency::Announcements, 1) {
             return Step::Idle;
@@ -37,13 +44,20 @@ impl<R: Reporter> Engine<R> {
         (transmit.link == id && matches!(transmit.stage, Stage::Announced { .. })).then_some(transmit)
     }
 
-    pub(crate) fn on_pull(&mut self, id: LinkId, send: u64, receive: u64, len: usize) -> Result<(), Violation> {
+    pub(crate) fn on_pull(
+        &mut self,
+        id: LinkId,
+        send: u64,
+        receive: u64,
+        len: usize,
+    ) -> Result<(), Violation> {
         let op = OpId::from_wire(send);
         let Some(transmit) = self.announced_send(id, op) else { return Ok(()) };
         if len > transmit.body.len() {
             return Err(Violation("a pull beyond the end of a message"));
         }
-        let before = std::mem::replace(&mut transmit.stage, Stage::Announced { listed: true, receive, wanted: len });
+        let before =
+            std::mem::replace(&mut transmit.stage, Stage::Announced { listed: true, receive, wanted: len });
         let link = &mut self.links[id];
         if matches!(before, Stage::Announced { listed: false, .. }) {
             link.pulled.push_back(op);
@@ -64,7 +78,11 @@ impl<R: Reporter> Engine<R> {
         {
             match link.pull_sent {
                 None if *wanted > 0 => {
-                    let begun = sink.send(id, &Frame::Begin { receive: *receive, len: *wanted }.encode(), Span::EMPTY);
+                    let begun = sink.send(
+                        id,
+                        &Frame::Begin { receive: *receive, len: *wanted }.encode(),
+                        Span::EMPTY,
+                    );
                     link.pull_sent = begun.then_some(0);
                     return Step::from_sent(begun);
                 }
@@ -93,7 +111,13 @@ impl<R: Reporter> Engine<R> {
 
 /// The receiver's side.
 impl<R: Reporter> Engine<R> {
-    pub(crate) fn on_announce(&mut self, id: LinkId, label: Label, len: usize, send: u64) -> Result<(), Violation> {
+    pub(crate) fn on_announce(
+        &mut self,
+        id: LinkId,
+        label: Label,
+        len: usize,
+        send: u64,
+    ) -> Result<(), Violation> {
         if self.inbox.announced.contains_key(&(id, send)) {
             return Err(Violation("one announcement twice"));
         }
@@ -120,7 +144,8 @@ impl<R: Reporter> Engine<R> {
     /// Takes a pull back. One that has not left is simply dropped, which bounds the control queue.
     pub(crate) fn stop_pull(&mut self, id: LinkId, send: u64, receive: OpId) {
         let control = &mut self.links[id].control;
-        let unsent = |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == receive.to_wire());
+        let unsent =
+            |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == receive.to_wire());
         match control.iter().rposition(unsent) {
             Some(index) => drop(control.remove(index)),
             None => self.queue_control(id, Frame::Pull { send, receive: 0, len: 0 }),
@@ -141,11 +166,16 @@ impl<R: Reporter> Engine<R> {
         if message.is_some_and(|message| len != self.pull_len(receive, message)) {
             return Err(Violation("more or less than was pulled"));
         }
-        self.links[id].pull_inflow = PullInflow { receive, message: message.unwrap_or_default(), landed: 0, len };
+        self.links[id].pull_inflow =
+            PullInflow { receive, message: message.unwrap_or_default(), landed: 0, len };
         Ok(())
     }
 
-    pub(crate) fn on_pull_chunk(&mut self, id: LinkId, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Violation> {
+    pub(crate) fn on_pull_chunk(
+        &mut self,
+        id: LinkId,
+        fill: impl FnOnce(SpanMut<'_>) -> usize,
+    ) -> Result<(), Violation> {
         let PullInflow { receive, message, landed, len } = self.links[id].pull_inflow;
         if landed == len {
             return Err(Violation("bytes that were not pulled"));

@@ -105,7 +105,9 @@ impl<R: Reporter> Engine<R> {
             }
             Request::Write { remote, data } => Frame::Write { remote, len, data },
             Request::Read { remote } => Frame::Read { remote, len: transmit.result.len() },
-            Request::Atomic { remote, len, atomic, fetch, data } => Frame::Atomic { remote, len, atomic, fetch, data },
+            Request::Atomic { remote, len, atomic, fetch, data } => {
+                Frame::Atomic { remote, len, atomic, fetch, data }
+            }
         };
         let answered = !matches!(frame, Frame::Message { confirm: false, .. });
         if answered && link.answer_window < awaited.cost() {
@@ -114,7 +116,9 @@ impl<R: Reporter> Engine<R> {
 
         let payload = payload(&transmit.body, &mut self.scratch);
         let sent = match frame {
-            Frame::Message { label, len, confirm } => write_eager(sink, id, link, label, len, payload, confirm),
+            Frame::Message { label, len, confirm } => {
+                write_eager(sink, id, link, label, len, payload, confirm)
+            }
             _ => sink.send(id, &frame.encode(), payload),
         };
         if !sent {

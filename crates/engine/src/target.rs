@@ -20,7 +20,14 @@ pub(crate) struct Landing {
 
 impl<R: Reporter> Engine<R> {
     #[inline]
-    pub(crate) fn on_write(&mut self, id: LinkId, remote: Remote, len: usize, data: Option<u64>, payload: Span<'_>) {
+    pub(crate) fn on_write(
+        &mut self,
+        id: LinkId,
+        remote: Remote,
+        len: usize,
+        data: Option<u64>,
+        payload: Span<'_>,
+    ) {
         let checked = self.permit(remote, len, Access { read: false, write: true }, data);
         if len > FRAME_PAYLOAD_MAX {
             let place = checked.map(|(_, cursor)| cursor);
@@ -34,8 +41,14 @@ impl<R: Reporter> Engine<R> {
         self.conclude(id, outcome);
     }
 
-    pub(crate) fn on_write_chunk(&mut self, id: LinkId, mut landing: Landing, fill: impl FnOnce(SpanMut<'_>) -> usize) {
-        let memory = landing.place.and_then(|cursor| self.regions.resolve(&cursor).ok_or(Denial::Interrupted));
+    pub(crate) fn on_write_chunk(
+        &mut self,
+        id: LinkId,
+        mut landing: Landing,
+        fill: impl FnOnce(SpanMut<'_>) -> usize,
+    ) {
+        let memory =
+            landing.place.and_then(|cursor| self.regions.resolve(&cursor).ok_or(Denial::Interrupted));
         let landed = match memory {
             Ok(memory) => fill(memory),
             Err(_) => self.swallow(landing.left, fill),
@@ -48,7 +61,8 @@ impl<R: Reporter> Engine<R> {
         self.links[id].inflow = (landing.left > 0).then_some(Inflow::Write(landing));
         if landing.left == 0 {
             let Landing { place, len, data, .. } = landing;
-            let outcome = place.map(|cursor| self.report_access(id, Kind::RemoteWrite, cursor.key, len, data));
+            let outcome =
+                place.map(|cursor| self.report_access(id, Kind::RemoteWrite, cursor.key, len, data));
             self.conclude(id, outcome);
         }
     }
@@ -114,6 +128,9 @@ impl<R: Reporter> Engine<R> {
     #[inline]
     pub(crate) fn report_access(&mut self, id: LinkId, kind: Kind, key: u64, len: usize, data: Option<u64>) {
         let source = Some(self.links[id].peer);
-        self.reporter.report(&Completion { len, data, source, ..Completion::of(key, kind, data.is_none()) }, &self.peers);
+        self.reporter.report(
+            &Completion { len, data, source, ..Completion::of(key, kind, data.is_none()) },
+            &self.peers,
+        );
     }
 }

@@ -47,32 +47,76 @@ pub struct Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
     // Requests keep their posting order. A body that is not in the frame follows as a stream.
-    Message { label: Label, len: usize, confirm: bool },
-    Announce { label: Label, len: usize, send: u64 },
-    Write { remote: Remote, len: usize, data: Option<u64> },
-    Read { remote: Remote, len: usize },
-    Atomic { remote: Remote, len: usize, atomic: Atomic, fetch: bool, data: Option<u64> },
+    Message {
+        label: Label,
+        len: usize,
+        confirm: bool,
+    },
+    Announce {
+        label: Label,
+        len: usize,
+        send: u64,
+    },
+    Write {
+        remote: Remote,
+        len: usize,
+        data: Option<u64>,
+    },
+    Read {
+        remote: Remote,
+        len: usize,
+    },
+    Atomic {
+        remote: Remote,
+        len: usize,
+        atomic: Atomic,
+        fetch: bool,
+        data: Option<u64>,
+    },
     /// Asks only for an answer, which proves that all before it has been taken.
     Sync,
     /// The stream in the request lane ends early.
     Cut,
 
     // Answers come in the order of their requests, so they name none. A long read's is its stream.
-    Ack { count: usize },
+    Ack {
+        count: usize,
+    },
     Reply,
-    Deny { denial: Denial },
+    Deny {
+        denial: Denial,
+    },
 
     // Control frames wait for nothing.
     /// The read that is the link's `ordinal`th answered request is no longer wanted.
-    Abandon { ordinal: u64 },
+    Abandon {
+        ordinal: u64,
+    },
     /// Asks for the first `len` bytes of an announced message; 0 takes an earlier pull back.
-    Pull { send: u64, receive: u64, len: usize },
+    Pull {
+        send: u64,
+        receive: u64,
+        len: usize,
+    },
     /// Opens the stream that a pull asked for, ending any stream before it in that lane.
-    Begin { receive: u64, len: usize },
-    Done { send: u64 },
-    Withdraw { send: u64 },
-    Grant { currency: Currency, amount: usize },
-    Starved { currency: Currency, amount: usize },
+    Begin {
+        receive: u64,
+        len: usize,
+    },
+    Done {
+        send: u64,
+    },
+    Withdraw {
+        send: u64,
+    },
+    Grant {
+        currency: Currency,
+        amount: usize,
+    },
+    Starved {
+        currency: Currency,
+        amount: usize,
+    },
 }
 
 mod kind {
@@ -123,7 +167,8 @@ impl Frame {
             Frame::Write { remote, len, data } => aimed(word(kind::WRITE, len), remote, data),
             Frame::Read { remote, len } => aimed(word(kind::READ, len), remote, None),
             Frame::Atomic { remote, len, atomic, fetch, data } => {
-                let what = (atomic.datatype() as u64) << DATATYPE_SHIFT | (atomic.operator() as u64) << OPERATOR_SHIFT;
+                let what = (atomic.datatype() as u64) << DATATYPE_SHIFT
+                    | (atomic.operator() as u64) << OPERATOR_SHIFT;
                 aimed(word(kind::ATOMIC, len) | what | flag(FETCH, fetch), remote, data)
             }
             Frame::Sync => [word(kind::SYNC, 0), 0, 0, 0],

@@ -106,7 +106,9 @@ impl Scatter {
     pub fn copy_from(&self, source: Span<'_>) -> usize {
         match &self.0 {
             Segments::One(only) => only.0.copy_from(source),
-            Segments::Many(all) => all.iter().fold(0, |done, span| done + span.0.copy_from(source.skip(done))),
+            Segments::Many(all) => {
+                all.iter().fold(0, |done, span| done + span.0.copy_from(source.skip(done)))
+            }
         }
     }
 

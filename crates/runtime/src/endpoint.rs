@@ -86,7 +86,13 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::send`].
     #[inline(always)]
-    pub fn send(&mut self, peer: PeerId, label: Label, body: &Gather, options: Options) -> Result<(), PostError> {
+    pub fn send(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        body: &Gather,
+        options: Options,
+    ) -> Result<(), PostError> {
         let posted = self.engine.send(&mut self.network, peer, label, body, options);
         self.after_transmit(posted)
     }
@@ -107,7 +113,13 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::read`].
     #[inline]
-    pub fn read(&mut self, peer: PeerId, remote: Remote, result: &Scatter, options: Options) -> Result<(), PostError> {
+    pub fn read(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        result: &Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
         let posted = self.engine.read(&mut self.network, peer, remote, result, options);
         self.after_transmit(posted)
     }
@@ -127,7 +139,12 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::receive`].
     #[inline(always)]
-    pub fn receive(&mut self, selector: Selector, buffer: Scatter, options: Options) -> Result<(), PostError> {
+    pub fn receive(
+        &mut self,
+        selector: Selector,
+        buffer: Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
         let posted = self.engine.receive(selector, buffer, options);
         self.after_receive(posted)
     }

@@ -72,7 +72,8 @@ fn default_routes() -> Vec<String> {
     let mut names = Vec::new();
     // Each table's columns of the interface's name and of the route's mask or prefix length.
     for (table, name, mask) in [("route", 0, 7), ("ipv6_route", 9, 1)] {
-        let text = std::fs::read_to_string(Path::new("/proc/thread-self/net").join(table)).unwrap_or_default();
+        let text =
+            std::fs::read_to_string(Path::new("/proc/thread-self/net").join(table)).unwrap_or_default();
         for columns in text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
             if columns.get(mask).is_some_and(|mask| mask.bytes().all(|digit| digit == b'0')) {
                 names.extend(columns.get(name).map(|name| name.to_string()));
@@ -84,7 +85,8 @@ fn default_routes() -> Vec<String> {
 
 /// The local address that the kernel would use to reach `destination`. No packet is sent.
 pub fn source_for(destination: IpAddr) -> Option<IpAddr> {
-    let any: IpAddr = if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr =
+        if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).ok()?;
     socket.connect((destination, 9)).ok()?;
     Some(socket.local_addr().ok()?.ip())
@@ -94,7 +96,9 @@ pub fn source_for(destination: IpAddr) -> Option<IpAddr> {
 pub fn network(interface: &Interface) -> String {
     let first: IpAddr = match interface.address {
         IpAddr::V4(ip) => Ipv4Addr::from(ip.to_bits() & !u32::MAX.unbounded_shr(interface.prefix_len)).into(),
-        IpAddr::V6(ip) => Ipv6Addr::from(ip.to_bits() & !u128::MAX.unbounded_shr(interface.prefix_len)).into(),
+        IpAddr::V6(ip) => {
+            Ipv6Addr::from(ip.to_bits() & !u128::MAX.unbounded_shr(interface.prefix_len)).into()
+        }
     };
     format!("{first}/{}", interface.prefix_len)
 }

@@ -169,7 +169,9 @@ pub const VARIABLES: &[Variable] = &[
         apply: |settings, text| {
             settings.highest_port = port(text)?;
             match (settings.lowest_port, settings.highest_port) {
-                (Some(lowest), Some(highest)) if highest < lowest => Err("is below FI_TCP_PORT_LOW_RANGE".into()),
+                (Some(lowest), Some(highest)) if highest < lowest => {
+                    Err("is below FI_TCP_PORT_LOW_RANGE".into())
+                }
                 _ => Ok(()),
             }
         },
@@ -192,13 +194,17 @@ impl Settings {
     /// The ports to choose from, if they are limited.
     pub(crate) fn ports(&self) -> Option<RangeInclusive<u16>> {
         let highest = self.highest_port.unwrap_or(u16::MAX);
-        self.lowest_port.or(self.highest_port).map(|_| self.lowest_port.unwrap_or(highest.min(1024))..=highest)
+        self.lowest_port
+            .or(self.highest_port)
+            .map(|_| self.lowest_port.unwrap_or(highest.min(1024))..=highest)
     }
 }
 
 fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value);
-    chosen.ok_or_else(|| format!("expected one of {}", choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ")))
+    chosen.ok_or_else(|| {
+        format!("expected one of {}", choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", "))
+    })
 }
 
 fn switch(text: &str) -> Result<bool, String> {
@@ -217,11 +223,20 @@ fn transports(text: &str) -> Result<Transports, String> {
             _ => return Err(format!("unknown transport \"{name}\"; expected a list out of shm, tcp")),
         }
     }
-    if chosen.shm || chosen.tcp { Ok(chosen) } else { Err("names no transport that this build has: shm, tcp".into()) }
+    if chosen.shm || chosen.tcp {
+        Ok(chosen)
+    } else {
+        Err("names no transport that this build has: shm, tcp".into())
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok().filter(|seconds| (1.0..=86_400.0).contains(seconds));
+    let seconds = text
+        .strip_suffix('s')
+        .unwrap_or(text)
+        .parse()
+        .ok()
+        .filter(|seconds| (1.0..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 1 to 86400".into())
 }
 
@@ -234,8 +249,11 @@ fn bytes(text: &str) -> Result<usize, String> {
         "G" => Some(30),
         _ => None,
     };
-    let bytes = digits.parse::<usize>().ok().zip(shift).and_then(|(count, shift)| count.checked_mul(1 << shift));
-    bytes.filter(|bytes| (16 << 10..=512 << 30).contains(bytes)).ok_or_else(|| "expected a size from 16K to 512G".into())
+    let bytes =
+        digits.parse::<usize>().ok().zip(shift).and_then(|(count, shift)| count.checked_mul(1 << shift));
+    bytes
+        .filter(|bytes| (16 << 10..=512 << 30).contains(bytes))
+        .ok_or_else(|| "expected a size from 16K to 512G".into())
 }
 
 /// 0 means no limit, as it does for libfabric.

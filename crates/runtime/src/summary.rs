@@ -56,7 +56,8 @@ impl Summary {
             return;
         }
         for (path, tally) in [("shm", &self.shm), ("tcp", &self.tcp)] {
-            let (peers, sent, received) = (lock(&tally.peers).len(), tally.sent.0.load(Relaxed), tally.received.0.load(Relaxed));
+            let (peers, sent, received) =
+                (lock(&tally.peers).len(), tally.sent.0.load(Relaxed), tally.received.0.load(Relaxed));
             if peers > 0 || sent > 0 {
                 // One write, so that the lines of several ranks do not mix.
                 let line = format!("ripstop: {path} peers={peers} sent={sent} received={received}\n");

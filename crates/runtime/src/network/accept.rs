@@ -84,7 +84,10 @@ impl Network {
 
     /// Leaves dials waiting in the kernel for a while.
     fn pause_doors(&mut self) {
-        [Door::Shm, Door::Tcp].into_iter().filter_map(|door| self.listener(door)).for_each(|fd| self.poller.forget(fd));
+        [Door::Shm, Door::Tcp]
+            .into_iter()
+            .filter_map(|door| self.listener(door))
+            .for_each(|fd| self.poller.forget(fd));
         self.reception.paused = true;
         self.wake_at(Instant::now() + RETRY);
     }
@@ -114,7 +117,9 @@ impl Network {
                 Err(error) => {
                     self.note_shortage(&error);
                     // Silent strangers must not hold the descriptors that real peers need.
-                    self.expire_oldest_visitor(|visitor| !visitor.paused && visitor.deadline - VISIT_MAX + 10 * RETRY < Instant::now());
+                    self.expire_oldest_visitor(|visitor| {
+                        !visitor.paused && visitor.deadline - VISIT_MAX + 10 * RETRY < Instant::now()
+                    });
                     return self.pause_doors();
                 }
             }
@@ -128,8 +133,16 @@ impl Network {
         if self.reception.visitors.len() >= VISITORS_MAX {
             self.expire_oldest_visitor(|_| true);
         }
-        let (greeter, acceptor, deadline) = (Greeter::default(), Acceptor::default(), Instant::now() + VISIT_MAX);
-        let id = self.reception.visitors.insert(Visitor { socket, door, greeter, acceptor, deadline, paused: true });
+        let (greeter, acceptor, deadline) =
+            (Greeter::default(), Acceptor::default(), Instant::now() + VISIT_MAX);
+        let id = self.reception.visitors.insert(Visitor {
+            socket,
+            door,
+            greeter,
+            acceptor,
+            deadline,
+            paused: true,
+        });
         self.hear_visitor(engine, id);
     }
 
@@ -175,7 +188,8 @@ impl Network {
 
     fn refuse(&mut self, id: VisitorId, refusal: Refusal) {
         let Some(Visitor { socket, .. }) = self.reception.visitors.remove(id) else { return };
-        let origin = rustix::net::getpeername(&socket).ok().flatten().and_then(|any| SocketAddr::try_from(any).ok());
+        let origin =
+            rustix::net::getpeername(&socket).ok().flatten().and_then(|any| SocketAddr::try_from(any).ok());
         let origin = origin.map_or_else(|| "a local process".into(), |address| address.to_string());
         let level = if refusal == Refusal::Expired { log::Level::Warn } else { log::Level::Error };
         log::log!(level, "{} refused {origin}: {refusal}", self.me.address);
@@ -190,7 +204,11 @@ impl Network {
             Door::Shm => match shm::Link::accept(socket, &greeter.descriptors) {
                 Ok(link) => Path::Shm(link),
                 Err((socket, error)) => {
-                    log::error!("{} cannot map the shared memory of {}: {error}", self.me.address, identity.address);
+                    log::error!(
+                        "{} cannot map the shared memory of {}: {error}",
+                        self.me.address,
+                        identity.address
+                    );
                     return drop(greeter::send(&socket, &Refusal::Path.to_bytes(), &[]));
                 }
             },
@@ -226,7 +244,10 @@ impl Network {
         if let Path::Tcp(_) = link.path {
             self.remotes.wrote(link);
         }
-        let watched = link.path.socket().map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
+        let watched = link
+            .path
+            .socket()
+            .map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
         self.established(id);
         match watched {
             Some(Err(error)) => {
@@ -264,7 +285,12 @@ impl Network {
         for id in self.reception.visitors.keys().collect::<Vec<_>>() {
             // We may be the one that was stopped, so an overdue visitor gets a hearing first.
             self.hear_visitor(engine, id);
-            if self.reception.visitors.get(id).is_some_and(|visitor| visitor.deadline <= now && !visitor.paused) {
+            if self
+                .reception
+                .visitors
+                .get(id)
+                .is_some_and(|visitor| visitor.deadline <= now && !visitor.paused)
+            {
                 self.refuse(id, Refusal::Expired);
             }
         }

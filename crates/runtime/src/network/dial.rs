@@ -158,7 +158,9 @@ impl Network {
         {
             match shm::Link::dial(socket, home, hello) {
                 Ok(link) => return Ok(Path::Shm(link)),
-                Err(error) if is_shortage(&error) && (!tcp_allowed || dial.started.elapsed() < SHM_PATIENCE) => {
+                Err(error)
+                    if is_shortage(&error) && (!tcp_allowed || dial.started.elapsed() < SHM_PATIENCE) =>
+                {
                     return Err(error);
                 }
                 Err(error) => log::warn!("cannot share memory with {peer}: {error}"),
@@ -168,7 +170,8 @@ impl Network {
             let problem = "it takes no shared-memory link from us, and RIPSTOP_TRANSPORTS leaves out tcp";
             return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
         }
-        if let Some(&(_, until)) = self.dials.backoffs.get(&peer).filter(|(_, until)| *until > Instant::now()) {
+        if let Some(&(_, until)) = self.dials.backoffs.get(&peer).filter(|(_, until)| *until > Instant::now())
+        {
             self.retry_at(id, until);
             return Ok(Path::None);
         }
@@ -274,7 +277,8 @@ impl Network {
     fn fail_unconnected(&mut self, id: LinkId, error: &io::Error) {
         use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
         log::warn!("{} cannot reach {}: {error}", self.me.address, self.links.live(id).peer);
-        let refused = matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof);
+        let refused =
+            matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof);
         self.fail(id, if refused { Ending::Refused } else { Ending::Unreachable });
     }
 

@@ -35,10 +35,12 @@ impl Network {
     fn drain<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) -> bool {
         let Link { path: Path::Shm(path), lively, .. } = self.links.live(id) else { return false };
         *lively = true;
-        path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }).unwrap_or_else(|closed| {
-            self.end(engine, id, closed);
-            true
-        })
+        path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }).unwrap_or_else(
+            |closed| {
+                self.end(engine, id, closed);
+                true
+            },
+        )
     }
 
     fn answer_doorbell<R: Reporter>(&mut self, engine: &mut Engine<R>) {

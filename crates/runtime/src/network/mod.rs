@@ -95,7 +95,18 @@ impl Links {
             self.0.resize_with(id.index() + 1, || None);
         }
         let (accepted, lively, unflushed, monitored, stalled) = Default::default();
-        let link = Link { id, peer, path, dial: None, incarnation: 0, accepted, lively, unflushed, monitored, stalled };
+        let link = Link {
+            id,
+            peer,
+            path,
+            dial: None,
+            incarnation: 0,
+            accepted,
+            lively,
+            unflushed,
+            monitored,
+            stalled,
+        };
         self.0[id.index()].insert(Box::new(link))
     }
 
@@ -140,7 +151,8 @@ impl<R: Reporter> Receiver for Delivery<'_, R> {
             self.received.add(filled);
             filled
         };
-        let handled = Lane::try_from(lane).and_then(|lane| self.engine.handle_chunk(self.link, lane, counted));
+        let handled =
+            Lane::try_from(lane).and_then(|lane| self.engine.handle_chunk(self.link, lane, counted));
         handled.map_err(|violation| Closed::Broken(violation.0))
     }
 }
@@ -183,7 +195,11 @@ impl Network {
     pub(crate) fn poll<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         self.flush();
         let found = self.poll_local(engine);
-        if self.schedule.is_due(found, &self.remotes) { self.poll_sockets(engine, found) | found } else { found }
+        if self.schedule.is_due(found, &self.remotes) {
+            self.poll_sockets(engine, found) | found
+        } else {
+            found
+        }
     }
 
     pub(crate) fn poll_all<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {

@@ -32,7 +32,9 @@ pub(super) fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(Sock
         }
     }
     let (lowest, highest) = ports.into_inner();
-    let problem = format!("no port is free from {lowest} (FI_TCP_PORT_LOW_RANGE) to {highest} (FI_TCP_PORT_HIGH_RANGE)");
+    let problem = format!(
+        "no port is free from {lowest} (FI_TCP_PORT_LOW_RANGE) to {highest} (FI_TCP_PORT_HIGH_RANGE)"
+    );
     Err(io::Error::new(ErrorKind::AddrInUse, problem))
 }
 

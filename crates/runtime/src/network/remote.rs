@@ -125,7 +125,8 @@ impl Network {
         match path.poll(&mut self.remotes.staging, &mut delivery) {
             Ok(false) => return false,
             Ok(true) => {
-                let streak = self.remotes.favourite.filter(|&(last, _)| last == id).map_or(0, |(_, streak)| streak);
+                let streak =
+                    self.remotes.favourite.filter(|&(last, _)| last == id).map_or(0, |(_, streak)| streak);
                 self.remotes.favourite = Some((id, streak.saturating_add(1)));
                 self.remotes.warmth = WARMTH;
             }

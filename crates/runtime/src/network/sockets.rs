@@ -80,7 +80,9 @@ impl Schedule {
         if found_local && !self.polls.is_multiple_of(BUSY_TURN) {
             return false;
         }
-        remotes.warmth > 0 || (remotes.count > 0 && pace::idleness() > IDLE_ENOUGH) || coarse_tick() != self.tick
+        remotes.warmth > 0
+            || (remotes.count > 0 && pace::idleness() > IDLE_ENOUGH)
+            || coarse_tick() != self.tick
     }
 }
 

@@ -1,0 +1,68 @@
+//! The library that this executable carries, and the file that it is put in.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, iter};
+
+use anyhow::bail;
+
+const CONTENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libfabric.so"));
+const NAME: &str = "libfabric.so.1";
+
+/// The absolute path of `libfabric.so.1`, which is written first if it is missing or stale.
+pub fn path() -> anyhow::Result<PathBuf> {
+    let mut problems = Vec::new();
+    for (root, directory) in places() {
+        match install(&root, &root.join(directory)) {
+            Ok(path) => return Ok(path),
+            Err(error) => problems.push(format!("{}: {error}", root.display())),
+        }
+    }
+    bail!("found nowhere to put {NAME} ({}); set XDG_CACHE_HOME to a writable directory", problems.join("; "))
+}
+
+/// Directories of ours, best first, each with the library's directory within it.
+fn places() -> impl Iterator<Item = (PathBuf, &'static str)> {
+    const VERSIONED: &str = concat!(env!("CARGO_PKG_VERSION"), "-", env!("LIBRARY_HASH"));
+    // In cargo's build directory one file follows each rebuild, instead of copies piling up in a cache.
+    let beside = env::current_exe().ok().map(|exe| exe.with_file_name("lib"));
+    let beside = beside.filter(|lib| lib.with_file_name(".fingerprint").is_dir());
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = absolute("XDG_CACHE_HOME")
+        .or_else(|| Some(absolute("HOME").filter(|home| home.is_dir())?.join(".cache")));
+    let private = format!("ripstop-{}", rustix::process::geteuid().as_raw());
+    let temporary =
+        absolute("TMPDIR").into_iter().chain(iter::once("/tmp".into())).map(move |root| root.join(&private));
+    let shared = cache.map(|cache| cache.join("ripstop")).into_iter().chain(temporary);
+    beside.map(|root| (root, "")).into_iter().chain(shared.map(|root| (root, VERSIONED)))
+}
+
+fn install(root: &Path, directory: &Path) -> io::Result<PathBuf> {
+    let path = directory.join(NAME);
+    if path.to_str().is_none_or(|text| text.contains([' ', ':'])) {
+        return Err(io::Error::other("LD_PRELOAD cannot name a path with a space or a colon"));
+    }
+    let create = |directory| DirBuilder::new().recursive(true).mode(0o755).create(directory);
+    create(root)?;
+    // Whoever can replace the file can run code as us. The command's own owner can do that anyway.
+    let (metadata, exe) = (fs::symlink_metadata(root)?, env::current_exe().and_then(fs::metadata));
+    let trusted = metadata.uid() == rustix::process::geteuid().as_raw()
+        || exe.is_ok_and(|exe| exe.uid() == metadata.uid());
+    if !trusted || (metadata.is_dir() && metadata.mode() & 0o002 != 0) {
+        return Err(io::Error::other("another user could change it"));
+    }
+    if rustix::fs::statvfs(root)?.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC) {
+        return Err(io::Error::other("its file system is mounted noexec"));
+    }
+    if !fs::read(&path).is_ok_and(|present| present == CONTENT) {
+        // Renamed into place, so that ranks which start together each see a whole file.
+        create(directory)?;
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        file.write_all(CONTENT)?;
+        file.as_file().set_permissions(Permissions::from_mode(0o755))?;
+        file.persist(&path)?;
+    }
+    Ok(path)
+}

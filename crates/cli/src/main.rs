@@ -1,0 +1,80 @@
+//! The `ripstop` command.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod info;
+mod key;
+mod library;
+mod run;
+mod table;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A libfabric in which every operation ends exactly once, and one peer's failure stays that peer's.
+#[derive(Parser)]
+#[command(name = "ripstop", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program, or a whole MPI job, on ripstop instead of libfabric
+    Run {
+        /// The program and its arguments, such as `mpiexec -n 4 ./app`
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Print the path of libfabric.so.1
+    Lib,
+    /// List what the library offers on this host, and the settings in effect
+    Info,
+    /// Measure latency, message rate and bandwidth between two local processes
+    Bench(bench::Options),
+    /// Write a new job key, for RIPSTOP_KEY_FILE
+    Key {
+        /// The file to make; it must not exist
+        file: PathBuf,
+    },
+    /// One of the benchmark's two processes
+    #[command(hide = true)]
+    BenchWorker(bench::worker::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run { command } => run::run(&command),
+        Command::Lib => library::path().and_then(|path| Ok(writeln!(io::stdout(), "{}", path.display())?)),
+        Command::Info => info::print(),
+        Command::Bench(options) => bench::run(&options),
+        Command::Key { file } => key::create(&file),
+        Command::BenchWorker(options) => bench::worker::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as with `ripstop info | head`.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::FAILURE
+        }
+        Err(error) => {
+            eprintln!("ripstop: {error:#}");
+            error.downcast_ref::<run::NotStarted>().map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
+        }
+    }
+}
+
+/// The settings, once they are known to be usable on this host.
+fn checked_settings() -> anyhow::Result<ripstop_runtime::Settings> {
+    let settings = ripstop_runtime::Settings::from_env()?;
+    ripstop_runtime::interfaces::usable(&settings)?;
+    Ok(settings)
+}

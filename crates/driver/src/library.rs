@@ -1,0 +1,137 @@
+//! Loading a libfabric, and asking what it offers.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::Path;
+use std::ptr;
+
+use ripstop_abi::*;
+
+use crate::{Error, Result};
+
+/// Old enough for the libfabric of any current distribution.
+const API_VERSION: u32 = version(1, 17);
+
+type GetInfo =
+    unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
+
+/// A `libfabric.so.1`, which stays loaded until the process ends.
+#[derive(Clone, Copy)]
+pub struct Library {
+    getinfo: GetInfo,
+    dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+    freeinfo: unsafe extern "C" fn(*mut fi_info),
+    strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+    tostr: unsafe extern "C" fn(In, u32) -> *const c_char,
+    pub(crate) fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, Opaque) -> c_int,
+}
+
+/// One entry of `fi_getinfo`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Offer {
+    pub provider: String,
+    pub endpoint_type: String,
+    pub domain: String,
+    pub address: String,
+    pub capabilities: String,
+}
+
+/// A list from the library.
+pub(crate) struct Info(pub *mut fi_info, Library);
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: the list is the library's, and nothing refers to it any more.
+        unsafe { (self.1.freeinfo)(self.0) };
+    }
+}
+
+/// # Safety
+/// The pointer is null or a C string.
+unsafe fn text(pointer: *const c_char) -> String {
+    // SAFETY: as the caller promises.
+    if pointer.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+    }
+}
+
+impl Library {
+    /// Loads a file that the user vouches is a libfabric.
+    pub fn open(path: &Path) -> Result<Self> {
+        // SAFETY: a libfabric has these functions with these types, and it is never unloaded.
+        unsafe {
+            let library = Box::leak(Box::new(libloading::Library::new(path)?));
+            Ok(Library {
+                getinfo: *library.get("fi_getinfo")?,
+                dupinfo: *library.get("fi_dupinfo")?,
+                freeinfo: *library.get("fi_freeinfo")?,
+                strerror: *library.get("fi_strerror")?,
+                tostr: *library.get("fi_tostr")?,
+                fabric: *library.get("fi_fabric")?,
+            })
+        }
+    }
+
+    /// Turns a negative result into an error.
+    #[inline]
+    pub(crate) fn check(&self, call: &'static str, result: isize) -> Result<usize> {
+        // SAFETY: it takes any number, and returns a C string.
+        result
+            .try_into()
+            .map_err(|_| Error::Call { call, reason: unsafe { text((self.strerror)(-result as c_int)) } })
+    }
+
+    fn get_info(&self, node: Option<&str>, hints: *const fi_info) -> Result<Info> {
+        let node = node.and_then(|node| CString::new(node).ok());
+        let (name, flags) = node.as_ref().map_or((ptr::null(), 0), |node| (node.as_ptr(), FI_SOURCE));
+        let mut list = ptr::null_mut();
+        // SAFETY: the hints are null or the library's own.
+        let result = unsafe { (self.getinfo)(API_VERSION, name, ptr::null(), flags, hints, &mut list) };
+        self.check("fi_getinfo", result as isize).map(|_| Info(list, *self))
+    }
+
+    /// What it lists when it is given no hints.
+    pub fn offers(&self) -> Result<Vec<Offer>> {
+        let list = self.get_info(None, ptr::null())?;
+        // SAFETY: every entry has all its attributes, and `fi_tostr` is given what each type names.
+        unsafe {
+            let show = |value: In, kind| text((self.tostr)(value, kind));
+            let entries = std::iter::successors(list.0.as_ref(), |entry| entry.next.as_ref());
+            let offers = entries.map(|entry| {
+                let all = show(ptr::from_ref(entry).cast(), FI_TYPE_INFO);
+                Offer {
+                    provider: text((*entry.fabric_attr).prov_name),
+                    endpoint_type: show((&raw const (*entry.ep_attr).r#type).cast(), FI_TYPE_EP_TYPE),
+                    domain: text((*entry.domain_attr).name),
+                    address: all
+                        .lines()
+                        .find_map(|line| line.trim().strip_prefix("src_addr: "))
+                        .unwrap_or("")
+                        .into(),
+                    capabilities: show((&raw const entry.caps).cast(), FI_TYPE_CAPS),
+                }
+            });
+            Ok(offers.collect())
+        }
+    }
+
+    /// The entries for an unconnected endpoint at `node` with these capabilities.
+    pub(crate) fn find(&self, provider: &str, node: Option<&str>, caps: u64) -> Result<Info> {
+        let provider = CString::new(provider).unwrap_or_default();
+        // SAFETY: the library allocates every attribute, and frees the name with them.
+        let hints = unsafe {
+            let hints = Info((self.dupinfo)(ptr::null()), *self);
+            let info = hints.0.as_mut().expect("memory for the hints");
+            info.caps = caps;
+            (*info.ep_attr).r#type = FI_EP_RDM;
+            ((*info.tx_attr).msg_order, (*info.rx_attr).msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);
+            (*info.domain_attr).mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+            (*info.domain_attr).threading = FI_THREAD_DOMAIN;
+            (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
+            hints
+        };
+        self.get_info(node, hints.0)
+    }
+}

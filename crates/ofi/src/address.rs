@@ -1,0 +1,127 @@
+//! Addresses in the forms that callers use: socket structures, strings, and node and service names.
+
+use std::ffi::CStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+
+use ripstop_abi::*;
+
+const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
+const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
+/// Mercury rebuilds the names of the `shm` provider with this scheme.
+const TEXT_SCHEME: &str = "fi_shm://";
+
+/// How an address is laid out in the caller's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// A `sockaddr_in` or a `sockaddr_in6`.
+    Socket,
+    /// A string, padded with zeros to one length, since MPI needs all names to be equally long.
+    Text,
+}
+
+impl Format {
+    pub fn of(addr_format: u32) -> Option<Format> {
+        match addr_format {
+            FI_FORMAT_UNSPEC | FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6 | FI_SOCKADDR_IP => {
+                Some(Format::Socket)
+            }
+            FI_ADDR_STR => Some(Format::Text),
+            _ => None,
+        }
+    }
+
+    pub fn number(self, address: IpAddr) -> u32 {
+        match (self, address) {
+            (Format::Text, _) => FI_ADDR_STR,
+            (Format::Socket, IpAddr::V4(_)) => FI_SOCKADDR_IN,
+            (Format::Socket, IpAddr::V6(_)) => FI_SOCKADDR_IN6,
+        }
+    }
+
+    pub fn encode(self, address: SocketAddr) -> Vec<u8> {
+        let head = |family: i32| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
+        let (mut bytes, len) = match (self, address.ip()) {
+            (Format::Text, _) => (self.describe(address).into_bytes(), FI_NAME_MAX),
+            (Format::Socket, IpAddr::V4(ip)) => ([&head(libc::AF_INET)[..], &ip.octets()].concat(), IPV4_LEN),
+            (Format::Socket, IpAddr::V6(ip)) => {
+                ([&head(libc::AF_INET6)[..], &[0; 4], &ip.octets()].concat(), IPV6_LEN)
+            }
+        };
+        bytes.resize(len, 0);
+        bytes
+    }
+
+    pub fn describe(self, address: SocketAddr) -> String {
+        match (self, address) {
+            (Format::Text, _) => format!("{TEXT_SCHEME}{address}"),
+            (Format::Socket, SocketAddr::V4(_)) => format!("fi_sockaddr_in://{address}"),
+            (Format::Socket, SocketAddr::V6(_)) => format!("fi_sockaddr_in6://{address}"),
+        }
+    }
+
+    /// The address that `bytes` start with, if it is one.
+    pub fn decode(self, bytes: &[u8]) -> Option<SocketAddr> {
+        if self == Format::Text {
+            return parse_uri(str::from_utf8(bytes.split(|&byte| byte == 0).next()?).ok()?);
+        }
+        let ([family, port], _) = bytes.first_chunk::<4>()?.as_chunks::<2>() else { return None };
+        let ip = match u16::from_ne_bytes(*family).into() {
+            libc::AF_INET if bytes.len() >= IPV4_LEN => {
+                Ipv4Addr::from(*bytes[4..].first_chunk::<4>()?).into()
+            }
+            libc::AF_INET6 if bytes.len() >= IPV6_LEN => {
+                Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?).into()
+            }
+            _ => return None,
+        };
+        Some(SocketAddr::new(ip, u16::from_be_bytes(*port)))
+    }
+
+    /// The bytes of the address at `start`. One of no known family is taken to be as long as `like`.
+    ///
+    /// # Safety
+    /// An address of this format lies at `start`, for as long as the bytes are used.
+    pub unsafe fn bytes_at<'a>(self, start: *const u8, like: IpAddr) -> &'a [u8] {
+        // SAFETY: the address says how long it is.
+        unsafe {
+            let len = match self {
+                Format::Text => CStr::from_ptr(start.cast()).count_bytes() + 1,
+                Format::Socket => match start.cast::<u16>().read_unaligned().into() {
+                    libc::AF_INET => IPV4_LEN,
+                    libc::AF_INET6 => IPV6_LEN,
+                    _ if like.is_ipv4() => IPV4_LEN,
+                    _ => IPV6_LEN,
+                },
+            };
+            std::slice::from_raw_parts(start, len)
+        }
+    }
+}
+
+/// Takes any scheme, as in `fi_sockaddr_in://10.0.0.1:4000`, with or without the port.
+fn parse_uri(uri: &str) -> Option<SocketAddr> {
+    let (_, rest) = uri.split_once("://")?;
+    rest.parse().ok().or_else(|| Some(SocketAddr::new(rest.trim_matches(['[', ']']).parse().ok()?, 0)))
+}
+
+pub fn parse_port(service: &str) -> Result<u16, String> {
+    service.parse().map_err(|_| format!("the service \"{service}\" is not a port number"))
+}
+
+/// Every address of a node, IPv4 first. `numeric` forbids asking the resolver.
+pub fn resolve(node: &str, service: Option<&str>, numeric: bool) -> Result<Vec<SocketAddr>, String> {
+    let port = service.map(parse_port).transpose()?;
+    let literal = parse_uri(node).or_else(|| Some(SocketAddr::new(node.parse().ok()?, 0)));
+    let mut addresses: Vec<SocketAddr> = match literal {
+        Some(address) => vec![address],
+        None if numeric || node.contains("://") => {
+            return Err(format!("the node \"{node}\" is not an IP address"));
+        }
+        None => {
+            (node, 0).to_socket_addrs().map_err(|error| format!("the node \"{node}\": {error}"))?.collect()
+        }
+    };
+    addresses.iter_mut().for_each(|address| address.set_port(port.unwrap_or(address.port())));
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    Ok(addresses)
+}

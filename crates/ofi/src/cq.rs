@@ -1,0 +1,282 @@
+//! Completion queues. Reading one makes progress on its endpoints and collects their entries.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::mem::offset_of;
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+};
+
+use ripstop_abi::*;
+use ripstop_runtime::{lock, pace};
+
+use crate::call::{self, Error, Result, check_flags, int, invalid, non_null, read, ssize};
+use crate::domain::Domain;
+use crate::members::Members;
+use crate::object::{Class, Object, Shared};
+use crate::outlets::Entry;
+use crate::strerror::queue_strerror;
+
+pub struct Cq {
+    pub domain: Shared<Domain>,
+    pub members: Members,
+    format: u32,
+    /// Entries whose endpoints have closed, and how many.
+    orphans: Mutex<VecDeque<Entry>>,
+    orphan_count: AtomicUsize,
+    signalled: AtomicBool,
+}
+
+impl Class for Cq {
+    type Header = fid_cq;
+    const CLASS: usize = FI_CLASS_CQ;
+
+    unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
+        // SAFETY: the contract.
+        unsafe { this.members.control(command, argument) }
+    }
+}
+
+/// The caller's arrays, as far as they have been filled.
+struct Harvest {
+    format: u32,
+    entries: Out,
+    /// May be null.
+    sources: *mut fi_addr_t,
+    room: usize,
+    count: usize,
+    /// What stopped it, where entries are left.
+    met_error: bool,
+    has_more: bool,
+}
+
+impl Harvest {
+    /// # Safety
+    /// The arrays have `room` elements.
+    #[inline(always)]
+    unsafe fn take_from(&mut self, queue: &mut VecDeque<Entry>) {
+        while let Some(entry) = queue.front() {
+            if entry.error != 0 || self.count == self.room {
+                self.met_error |= entry.error != 0;
+                self.has_more = true;
+                return;
+            }
+            macro_rules! copy_as {
+                ($format:ty) => {
+                    self.entries
+                        .cast::<$format>()
+                        .add(self.count)
+                        .write(ptr::from_ref(entry).cast::<$format>().read())
+                };
+            }
+            // SAFETY: there is room, and each format is a prefix of `Entry`.
+            unsafe {
+                match self.format {
+                    FI_CQ_FORMAT_TAGGED => copy_as!(fi_cq_tagged_entry),
+                    FI_CQ_FORMAT_DATA => copy_as!(fi_cq_data_entry),
+                    FI_CQ_FORMAT_MSG => copy_as!(fi_cq_msg_entry),
+                    _ => copy_as!(fi_cq_entry),
+                }
+                if !self.sources.is_null() {
+                    self.sources.add(self.count).write(entry.source);
+                }
+            }
+            self.count += 1;
+            queue.pop_front();
+        }
+    }
+}
+
+impl Cq {
+    pub fn adopt(&self, entries: &mut VecDeque<Entry>) {
+        self.with_orphans(|orphans| orphans.append(entries));
+        self.members.wake();
+    }
+
+    #[cold]
+    fn with_orphans(&self, work: impl FnOnce(&mut VecDeque<Entry>)) {
+        let mut orphans = lock(&self.orphans);
+        work(&mut orphans);
+        self.orphan_count.store(orphans.len(), SeqCst);
+    }
+
+    /// # Safety
+    /// The arrays are null or have `room` elements.
+    #[inline(always)]
+    unsafe fn read(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> Result<usize> {
+        if room > 0 {
+            non_null(entries)?;
+        }
+        let mut harvest = Harvest {
+            format: self.format,
+            entries,
+            sources,
+            room,
+            count: 0,
+            met_error: false,
+            has_more: false,
+        };
+        if self.orphan_count.load(Relaxed) > 0 {
+            // SAFETY: as the caller promises.
+            self.with_orphans(|orphans| unsafe { harvest.take_from(orphans) });
+        }
+        let mut moved = false;
+        let healthy = self.members.each(
+            #[inline(always)]
+            |state| {
+                moved |= state.poll(self.members.waiter.as_deref());
+                // SAFETY: as the caller promises.
+                unsafe { harvest.take_from(state.runtime.reporter().entries_for(self)) };
+            },
+        );
+        pace::polled(moved || harvest.count > 0 || harvest.has_more);
+        match harvest {
+            Harvest { count: count @ 1.., .. } => Ok(count),
+            Harvest { met_error: true, .. } => Err(Error(FI_EAVAIL)),
+            Harvest { has_more: true, .. } => Ok(0),
+            _ => healthy.and(Err(Error(FI_EAGAIN))),
+        }
+    }
+
+    fn arm(&self) -> Result<bool> {
+        let quiet = self.members.arm(|state| state.runtime.reporter().entries_for(self).is_empty())?;
+        Ok(quiet && self.orphan_count.load(SeqCst) == 0)
+    }
+
+    pub fn try_wait(&self) -> Result<bool> {
+        self.members.prepare();
+        self.arm()
+    }
+}
+
+static OPS: fi_ops_cq = fi_ops_cq {
+    size: size_of::<fi_ops_cq>(),
+    read: read_entries,
+    readfrom,
+    readerr,
+    sread,
+    sreadfrom,
+    signal,
+    strerror: queue_strerror,
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let (domain, given) = (Object::<Domain>::of(domain), read(attr)?);
+        check_flags(given.flags, FI_AFFINITY)?;
+        if given.format > FI_CQ_FORMAT_TAGGED || given.wait_cond > FI_CQ_COND_THRESHOLD {
+            return Err(invalid("an unknown format or wait condition for a completion queue"));
+        }
+        let (members, format) = (Members::new(given.wait_obj, domain.locking)?, given.format);
+        let (orphans, orphan_count, signalled) = Default::default();
+        let cq = Cq { domain: domain.share(), members, format, orphans, orphan_count, signalled };
+        Object::open(out, context, |fid| fid_cq { fid, ops: &OPS }, cq)
+    })
+}
+
+unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) -> isize {
+    // SAFETY: the contract.
+    unsafe { readfrom(cq, entries, room, ptr::null_mut()) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn readfrom(cq: *mut fid_cq, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
+    // SAFETY: the contract.
+    ssize(|| unsafe { Object::<Cq>::of(cq).read(entries, room, sources) })
+}
+
+unsafe extern "C" fn sread(
+    cq: *mut fid_cq,
+    entries: Out,
+    room: usize,
+    condition: In,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the contract.
+    unsafe { sreadfrom(cq, entries, room, ptr::null_mut(), condition, timeout) }
+}
+
+/// A threshold is only a hint, and is ignored.
+unsafe extern "C" fn sreadfrom(
+    pointer: *mut fid_cq,
+    entries: Out,
+    room: usize,
+    sources: *mut fi_addr_t,
+    _: In,
+    timeout: c_int,
+) -> isize {
+    const NOTHING: isize = -FI_EAGAIN as isize;
+    // SAFETY: the contract.
+    call::or(-FI_EOTHER as isize, || unsafe {
+        let cq = Object::<Cq>::of(pointer);
+        if !cq.members.can_block() {
+            return -invalid("fi_cq_sread needs a queue with a wait object").0 as isize;
+        }
+        let signalled = || cq.signalled.load(SeqCst) && cq.signalled.swap(false, SeqCst);
+        let attempt =
+            || Some(readfrom(pointer, entries, room, sources)).filter(|&read| read != NOTHING || signalled());
+        let arm = || cq.arm() == Ok(true) && !cq.signalled.load(SeqCst);
+        cq.members.wait(call::timeout(timeout), attempt, arm).unwrap_or(NOTHING)
+    })
+}
+
+unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
+    int(|| {
+        // SAFETY: the contract.
+        let cq = unsafe { Object::<Cq>::of(cq) };
+        cq.signalled.store(true, SeqCst);
+        cq.members.wake();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+    ssize(|| {
+        // SAFETY: the contract.
+        let (cq, out) = (unsafe { Object::<Cq>::of(cq) }, non_null(out)?);
+        let mut found = None;
+        let mut look = |queue: &mut VecDeque<Entry>| {
+            found = found.or_else(|| queue.pop_front_if(|entry| entry.error != 0))
+        };
+        cq.with_orphans(&mut look);
+        let healthy = cq.members.each(|state| look(state.runtime.reporter().entries_for(cq)));
+        let Some(entry) = found else { return healthy.and(Err(Error(FI_EAGAIN))) };
+
+        let api_version = cq.domain.fabric.api_version;
+        let len = match api_version {
+            _ if api_version >= version(1, 20) => size_of::<fi_cq_err_entry>(),
+            _ if api_version >= version(1, 5) => offset_of!(fi_cq_err_entry, src_addr),
+            _ => offset_of!(fi_cq_err_entry, err_data_size),
+        };
+        // SAFETY: the contract: the caller's entry is as long as its API version makes it.
+        unsafe {
+            // There is no error data. A buffer that the caller gave for it stays where it is.
+            let lent = api_version >= version(1, 5) && (*out).err_data_size > 0;
+            let whole = fi_cq_err_entry {
+                op_context: entry.context as Opaque,
+                flags: entry.flags,
+                len: entry.len,
+                buf: entry.place as Opaque,
+                data: entry.data,
+                tag: entry.tag,
+                olen: entry.overflow,
+                err: entry.error,
+                prov_errno: entry.prov_errno,
+                err_data: if lent { (*out).err_data } else { ptr::null_mut() },
+                err_data_size: 0,
+                src_addr: entry.source,
+            };
+            ptr::copy_nonoverlapping((&raw const whole).cast::<u8>(), out.cast(), len);
+        }
+        Ok(1)
+    })
+}

@@ -1,0 +1,172 @@
+//! The domain: one interface, a threading level, and the regions that its endpoints expose.
+
+use std::ffi::c_int;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use ripstop_abi::*;
+use ripstop_engine::Region;
+use ripstop_runtime::{JobKey, Settings, lock};
+use rustc_hash::FxHashMap;
+
+use crate::address::Format;
+use crate::call::{
+    Error, Result, array, check_flags, complain, int, invalid, non_null, text, unsupported, write,
+};
+use crate::endpoint::{self, Core};
+use crate::fabric::Fabric;
+use crate::guarded::Locking;
+use crate::info::alloc::{Layout, Parts};
+use crate::info::usable_interfaces;
+use crate::object::{Class, Object, Shared};
+use crate::progress::ProgressThread;
+use crate::{av, counter, cq, eq, mr};
+
+pub struct Domain {
+    /// Declared first, so that it stops before anything else goes.
+    pub progress: Option<ProgressThread>,
+    pub fabric: Shared<Fabric>,
+    pub settings: Settings,
+    /// For endpoints whose info names no address.
+    pub address: IpAddr,
+    pub format: Format,
+    pub locking: Locking,
+    pub virtual_addresses: bool,
+    pub chooses_keys: bool,
+    pub exposure: Mutex<Exposure>,
+    eq: Mutex<Option<Shared<eq::Eq>>>,
+}
+
+/// Each endpoint has its own copy of the regions, so that serving a peer takes no lock of the domain's.
+#[derive(Default)]
+pub struct Exposure {
+    pub regions: FxHashMap<u64, Region>,
+    pub endpoints: Vec<Arc<Core>>,
+}
+
+impl Class for Domain {
+    type Header = fid_domain;
+    const CLASS: usize = FI_CLASS_DOMAIN;
+
+    /// Every control operation is done when it returns, so the queue gets no events of ours.
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+        check_flags(flags, 0)?;
+        // SAFETY: the contract.
+        *lock(&this.eq) = Some(unsafe { Object::<eq::Eq>::checked(other) }?.share());
+        Ok(())
+    }
+
+    unsafe fn control(_: &Object<Self>, command: c_int, argument: Opaque) -> Result {
+        match command {
+            // SAFETY: the contract.
+            FI_MAP_RAW_MR => unsafe {
+                let raw = *non_null(argument.cast::<fi_mr_map_raw>())?;
+                let key = array(raw.raw_key, raw.key_size)?
+                    .try_into()
+                    .map_err(|_| invalid("a raw key has 8 bytes"))?;
+                write(raw.key, u64::from_ne_bytes(key))
+            },
+            FI_UNMAP_KEY => Ok(()),
+            _ => Err(Error(FI_ENOSYS)),
+        }
+    }
+}
+
+static OPS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: av::open,
+    cq_open: cq::open,
+    endpoint: endpoint::open,
+    scalable_ep: unsupported,
+    cntr_open: counter::open,
+    poll_open: unsupported,
+    stx_ctx: unsupported,
+    srx_ctx: unsupported,
+    query_atomic: endpoint::atomic::query,
+    query_collective: unsupported,
+    endpoint2: endpoint::open_with_flags,
+};
+
+/// # Safety
+/// `start` is null or has `len` bytes.
+pub unsafe fn job_key(start: *const u8, len: usize) -> Result<Option<JobKey>> {
+    match len {
+        0 => Ok(None),
+        FI_AV_AUTH_KEY => Err(complain(FI_ENOSYS, "keys in address vectors are not supported")),
+        // SAFETY: as the caller promises.
+        _ => Ok(Some(JobKey::new(unsafe { array(start, len) }?))),
+    }
+}
+
+/// # Safety
+/// The source address in `info` is null or as long as it says.
+pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<std::net::SocketAddr>> {
+    if info.src_addr.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: as the caller promises.
+    let bytes = unsafe { array(info.src_addr.cast::<u8>(), info.src_addrlen) }?;
+    format.decode(bytes).map(Some).ok_or_else(|| invalid("src_addr is not an address in the domain's format"))
+}
+
+/// The address of the interface that `info` means.
+unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<IpAddr> {
+    // SAFETY: the contract.
+    let (source, name) = unsafe { (source_address(&parts.info, format)?, text(parts.domain.name)) };
+    if let Some(source) = source.filter(|source| !source.ip().is_unspecified()) {
+        return Ok(source.ip());
+    }
+    let name = name.filter(|_| format == Format::Socket);
+    let suitable = usable_interfaces(settings)?.into_iter().find(|interface| {
+        let wrong_family = if interface.address.is_ipv4() { FI_SOCKADDR_IN6 } else { FI_SOCKADDR_IN };
+        parts.info.addr_format != wrong_family && name.as_ref().is_none_or(|name| *name == interface.name)
+    });
+    let unknown = || complain(FI_ENODEV, format_args!("no usable interface for the domain {name:?}"));
+    suitable.map(|interface| interface.address).ok_or_else(unknown)
+}
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    unsafe { open_with_flags(fabric, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn open_with_flags(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    flags: u64,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        check_flags(flags, 0)?;
+        let fabric = Object::<Fabric>::of(fabric);
+        let parts = Parts::read(non_null(info)?, Layout::at_least(fabric.api_version));
+        let (attr, format) = (&parts.domain, fabric.provider.format);
+        let key = job_key(attr.auth_key, attr.auth_key_size)?.or_else(|| fabric.settings.key.clone());
+        let settings = Settings { key, ..fabric.settings.clone() };
+        let automatic = attr.data_progress == FI_PROGRESS_AUTO || settings.auto_progress;
+        let domain = Domain {
+            address: interface_address(&parts, format, &settings)?,
+            progress: automatic.then(ProgressThread::start).transpose()?,
+            fabric: fabric.share(),
+            settings,
+            format,
+            locking: if attr.threading == FI_THREAD_DOMAIN && !automatic {
+                Locking::Callers
+            } else {
+                Locking::Ours
+            },
+            virtual_addresses: attr.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0,
+            chooses_keys: attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0,
+            exposure: Mutex::default(),
+            eq: Mutex::default(),
+        };
+        Object::open(out, context, |fid| fid_domain { fid, ops: &OPS, mr: &mr::OPS }, domain)
+    })
+}

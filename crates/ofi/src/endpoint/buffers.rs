@@ -1,0 +1,63 @@
+//! The caller's buffers, as spans for the engine.
+
+use ripstop_abi::*;
+use ripstop_memory::{Gather, Scatter, Span, SpanMut};
+
+use crate::call::{Result, array, invalid};
+use crate::info::offer::IOV_LIMIT;
+
+/// A buffer as a call describes it. Lengths count elements, which are bytes except in atomics.
+#[derive(Clone, Copy)]
+pub enum Buffer {
+    One(In, usize),
+    Many(*const iovec, usize),
+}
+
+impl Buffer {
+    pub const NONE: Buffer = Buffer::One(std::ptr::null(), 0);
+
+    /// An `fi_ioc` is laid out as an `iovec` is.
+    pub fn elements(segments: *const fi_ioc, count: usize) -> Self {
+        Buffer::Many(segments.cast(), count)
+    }
+
+    /// # Safety
+    /// The contract: the memory is lent, for reading, until its operation ends.
+    #[inline(always)]
+    pub unsafe fn gather(self, element: usize) -> Result<Gather> {
+        // SAFETY: as the caller promises.
+        unsafe { self.lend(element, |start, len| Span::from_raw(start, len)) }
+    }
+
+    /// # Safety
+    /// The contract: the memory is lent, for writing, until its operation ends.
+    #[inline(always)]
+    pub unsafe fn scatter(self, element: usize) -> Result<Scatter> {
+        // SAFETY: as the caller promises.
+        unsafe { self.lend(element, |start, len| SpanMut::from_raw(start, len)) }
+    }
+
+    #[inline(always)]
+    unsafe fn lend<S, T: From<S> + FromIterator<S>>(
+        self,
+        element: usize,
+        span: impl Fn(*mut u8, usize) -> S,
+    ) -> Result<T> {
+        // The bound keeps a sum of segments from overflowing.
+        let checked = |start: In, count: usize| match count.checked_mul(element) {
+            Some(len) if len <= isize::MAX as usize / IOV_LIMIT && (len == 0 || !start.is_null()) => {
+                Ok(span(start.cast_mut().cast(), len))
+            }
+            _ => Err(invalid("a buffer is NULL, or impossibly long")),
+        };
+        match self {
+            Buffer::One(start, count) => checked(start, count).map(T::from),
+            Buffer::Many(_, count) if count > IOV_LIMIT => Err(invalid("more segments than iov_limit")),
+            // SAFETY: the contract.
+            Buffer::Many(segments, count) => match unsafe { array(segments, count) }? {
+                [only] => checked(only.iov_base, only.iov_len).map(T::from),
+                all => all.iter().map(|segment| checked(segment.iov_base, segment.iov_len)).collect(),
+            },
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! `fi_msg` and `fi_tagged`. Every call is one of two, with its arguments arranged differently.
+
+use ripstop_abi::*;
+use ripstop_engine::{Label, Options, Peek, Selector};
+
+use super::buffers::Buffer::{self, Many, One};
+use super::state::Flags::{self, Defaults, Given, Inject};
+use super::state::{Post, State, post};
+use super::table::{NO_CONTEXT, calls, with_message};
+use crate::call::{Result, complain, invalid};
+use crate::outlets::Side;
+
+#[inline(always)]
+unsafe fn send(
+    ep: Ep,
+    buffer: Buffer,
+    to: fi_addr_t,
+    tag: Option<u64>,
+    data: u64,
+    flags: Flags,
+    context: Opaque,
+) -> isize {
+    // SAFETY: the contract.
+    unsafe {
+        post(
+            ep,
+            Side::Transmit,
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let (body, peer) = (buffer.gather(1)?, state.peer(to)?);
+                Ok(state.runtime.send(peer, Label { tag, data: post.data(data) }, &body, post.options)?)
+            },
+        )
+    }
+}
+
+#[inline(always)]
+unsafe fn receive(
+    ep: Ep,
+    buffer: Buffer,
+    from: fi_addr_t,
+    tag: Option<u64>,
+    ignore: u64,
+    flags: Flags,
+    context: Opaque,
+) -> isize {
+    // An endpoint's default of FI_MULTI_RECV is for its untagged receives.
+    let by_default = matches!(flags, Defaults(_));
+    let special =
+        FI_PEEK | FI_CLAIM | FI_DISCARD | if tag.is_some() && by_default { 0 } else { FI_MULTI_RECV };
+    // SAFETY: the contract.
+    unsafe {
+        post(
+            ep,
+            Side::Receive,
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                // A claimed message is found by its context, and callers leave anything in the address.
+                let directed =
+                    state.directed && from != FI_ADDR_UNSPEC && post.flags & (FI_PEEK | FI_CLAIM) != FI_CLAIM;
+                let selector =
+                    Selector { source: if directed { Some(state.peer(from)?) } else { None }, tag, ignore };
+                match post.flags & special {
+                    0 => Ok(state.runtime.receive(selector, buffer.scatter(1)?, post.options)?),
+                    special => receive_specially(state, selector, buffer, Post { flags: special, ..post }),
+                }
+            },
+        )
+    }
+}
+
+#[inline(never)]
+unsafe fn receive_specially(state: &mut State, selector: Selector, buffer: Buffer, post: Post) -> Result {
+    const PEEK_AND_CLAIM: u64 = FI_PEEK | FI_CLAIM;
+    const PEEK_AND_DISCARD: u64 = FI_PEEK | FI_DISCARD;
+    const CLAIM_AND_DISCARD: u64 = FI_CLAIM | FI_DISCARD;
+    // A peek's entry is its whole result.
+    let (options, reported) = (post.options, Options { silent: false, ..post.options });
+    // SAFETY: the contract.
+    let lent = || unsafe { buffer.scatter(1) };
+    let posted = match post.flags {
+        FI_PEEK => state.runtime.peek(selector, Peek::Look, reported),
+        PEEK_AND_CLAIM => state.runtime.peek(selector, Peek::Claim, reported),
+        PEEK_AND_DISCARD => state.runtime.peek(selector, Peek::Discard, reported),
+        CLAIM_AND_DISCARD => state.runtime.discard_claimed(options),
+        FI_CLAIM => state.runtime.receive_claimed(lent()?, options),
+        FI_MULTI_RECV if selector.tag.is_none() => {
+            let buffer = lent()?;
+            if buffer.at(0).len() < buffer.len() {
+                return Err(invalid("a multi-receive buffer has one segment"));
+            }
+            state.runtime.receive_many(selector, buffer.at(0), state.min_multi_recv, options)
+        }
+        _ => return Err(complain(FI_EBADFLAGS, "those flags do not go together in this receive")),
+    };
+    Ok(posted?)
+}
+
+calls! {
+    pub static UNTAGGED: fi_ops_msg = {
+        recv(ep: Ep, buf: Out, len: usize, _desc: Opaque, from: u64, context: Opaque) =>
+            receive(ep, One(buf, len), from, None, 0, Defaults(0), context);
+        recvv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, context: Opaque) =>
+            receive(ep, Many(iov, count), from, None, 0, Defaults(0), context);
+        recvmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, |it| {
+            receive(ep, Many(it.msg_iov, it.iov_count), it.addr, None, 0, Given(flags), it.context)
+        });
+        send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, context: Opaque) =>
+            send(ep, One(buf, len), to, None, 0, Defaults(0), context);
+        sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, context: Opaque) =>
+            send(ep, Many(iov, count), to, None, 0, Defaults(0), context);
+        sendmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, |it| {
+            send(ep, Many(it.msg_iov, it.iov_count), it.addr, None, it.data, Given(flags), it.context)
+        });
+        inject(ep: Ep, buf: In, len: usize, to: u64) =>
+            send(ep, One(buf, len), to, None, 0, Inject(0), NO_CONTEXT);
+        senddata(ep: Ep, buf: In, len: usize, _desc: Opaque, data: u64, to: u64, context: Opaque) =>
+            send(ep, One(buf, len), to, None, data, Defaults(FI_REMOTE_CQ_DATA), context);
+        injectdata(ep: Ep, buf: In, len: usize, data: u64, to: u64) =>
+            send(ep, One(buf, len), to, None, data, Inject(FI_REMOTE_CQ_DATA), NO_CONTEXT);
+    }
+}
+
+calls! {
+    pub static TAGGED: fi_ops_tagged = {
+        recv(ep: Ep, buf: Out, len: usize, _desc: Opaque, from: u64, tag: u64, ignore: u64, context: Opaque) =>
+            receive(ep, One(buf, len), from, Some(tag), ignore, Defaults(0), context);
+        recvv(
+            ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, tag: u64, ignore: u64,
+            context: Opaque
+        ) => receive(ep, Many(iov, count), from, Some(tag), ignore, Defaults(0), context);
+        recvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, |it| {
+            receive(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.ignore, Given(flags), it.context)
+        });
+        send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, tag: u64, context: Opaque) =>
+            send(ep, One(buf, len), to, Some(tag), 0, Defaults(0), context);
+        sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, tag: u64, context: Opaque) =>
+            send(ep, Many(iov, count), to, Some(tag), 0, Defaults(0), context);
+        sendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, |it| {
+            send(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.data, Given(flags), it.context)
+        });
+        inject(ep: Ep, buf: In, len: usize, to: u64, tag: u64) =>
+            send(ep, One(buf, len), to, Some(tag), 0, Inject(0), NO_CONTEXT);
+        senddata(ep: Ep, buf: In, len: usize, _desc: Opaque, data: u64, to: u64, tag: u64, context: Opaque) =>
+            send(ep, One(buf, len), to, Some(tag), data, Defaults(FI_REMOTE_CQ_DATA), context);
+        injectdata(ep: Ep, buf: In, len: usize, data: u64, to: u64, tag: u64) =>
+            send(ep, One(buf, len), to, Some(tag), data, Inject(FI_REMOTE_CQ_DATA), NO_CONTEXT);
+    }
+}

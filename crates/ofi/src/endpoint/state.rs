@@ -1,0 +1,229 @@
+//! What an endpoint keeps under its lock, and the steps that every post begins with.
+
+use std::sync::Arc;
+
+use ripstop_abi::*;
+use ripstop_engine::{Level, Options, PeerId, Reporter};
+use ripstop_runtime::Waiter;
+
+use super::Endpoint;
+use crate::av::Av;
+use crate::call::{Error, Result, complain, ssize};
+use crate::eq::Eq;
+use crate::guarded::{Guarded, Locking};
+use crate::object::{Object, Shared};
+use crate::outlets::{Outlets, Side};
+
+/// The default for `FI_OPT_MIN_MULTI_RECV`.
+const MIN_MULTI_RECV: usize = 16 << 10;
+
+/// Flags that ask for what is not offered. Others that mean nothing to a call are ignored.
+const REFUSED_FLAGS: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
+
+/// The part of an endpoint that its queues, its domain and its address vector refer to. It is empty
+/// once the endpoint has closed.
+pub struct Core(Guarded<Option<Box<State>>>);
+
+pub struct State {
+    pub runtime: ripstop_runtime::Endpoint<Outlets>,
+    /// The peer for each `fi_addr_t` that has been used.
+    peers: Vec<Option<PeerId>>,
+    /// By [`Side`].
+    pub sides: [SideState; 2],
+    pub directed: bool,
+    /// The program has polled since the progress thread last looked.
+    pub polled: bool,
+    enabled: bool,
+    pub min_multi_recv: usize,
+    pub av: Option<Shared<Av>>,
+    pub eq: Option<Shared<Eq>>,
+}
+
+pub struct SideState {
+    /// For the calls that take no flags.
+    pub defaults: u64,
+    /// `FI_COMPLETION`, unless completions are selective.
+    pub implied: u64,
+    /// The endpoint is enabled, and something would hear of an operation.
+    open: bool,
+}
+
+/// Where a post's flags come from.
+#[derive(Clone, Copy)]
+pub enum Flags {
+    /// The endpoint's defaults, and these.
+    Defaults(u64),
+    Given(u64),
+    /// An inject call, which has these and never a completion.
+    Inject(u64),
+}
+
+/// A post's flags, and what they mean to the engine.
+#[derive(Clone, Copy)]
+pub struct Post {
+    pub flags: u64,
+    pub options: Options,
+}
+
+impl Post {
+    #[inline(always)]
+    pub fn data(self, data: u64) -> Option<u64> {
+        (self.flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
+    }
+}
+
+impl Core {
+    pub(super) fn new(state: State, locking: Locking) -> Arc<Self> {
+        Arc::new(Core(Guarded::new(Some(Box::new(state)), locking)))
+    }
+
+    #[inline(always)]
+    pub fn with<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.0.with(
+            #[inline(always)]
+            |state| work(state.as_mut().ok_or(Error(FI_EOPBADSTATE))?),
+        )
+    }
+
+    /// Does nothing if the endpoint has closed.
+    #[inline(always)]
+    pub fn if_open(&self, work: impl FnOnce(&mut State)) -> Result {
+        self.0.with(
+            #[inline(always)]
+            |state| {
+                state.as_deref_mut().map(work);
+                Ok(())
+            },
+        )
+    }
+
+    /// Nor if it has failed, after which it touches no memory either.
+    pub fn visit(&self, work: impl FnOnce(&mut State)) {
+        let _ = self.if_open(work);
+    }
+
+    pub(super) fn take(&self) -> Option<Box<State>> {
+        self.0.salvage()
+    }
+}
+
+impl State {
+    pub(super) fn new(runtime: ripstop_runtime::Endpoint<Outlets>, caps: u64, defaults: [u64; 2]) -> Self {
+        State {
+            runtime,
+            peers: Vec::new(),
+            sides: defaults.map(|defaults| SideState { defaults, implied: FI_COMPLETION, open: false }),
+            directed: caps & FI_DIRECTED_RECV != 0,
+            polled: false,
+            enabled: false,
+            min_multi_recv: MIN_MULTI_RECV,
+            av: None,
+            eq: None,
+        }
+    }
+
+    pub(super) fn is_enabled(&self) -> bool {
+        self.enabled
+    }
+
+    pub(super) fn enable(&mut self) {
+        self.enabled = true;
+        for side in [Side::Transmit, Side::Receive] {
+            self.sides[side as usize].open = self.runtime.reporter().hears(side);
+        }
+    }
+
+    /// Progress that the program asked for.
+    #[inline(always)]
+    pub fn poll(&mut self, reader: Option<&Waiter>) -> bool {
+        self.polled = true;
+        self.runtime.progress(reader)
+    }
+
+    #[inline(always)]
+    pub fn peer(&mut self, index: fi_addr_t) -> Result<PeerId> {
+        match self.peers.get(index as usize) {
+            Some(&Some(peer)) => Ok(peer),
+            _ => self.look_up(index),
+        }
+    }
+
+    #[cold]
+    fn look_up(&mut self, index: fi_addr_t) -> Result<PeerId> {
+        let address = self.av.as_ref().ok_or(Error(FI_ENOAV))?.address(index)?;
+        if self.peers.len() <= index as usize {
+            self.peers.resize(index as usize + 1, None);
+        }
+        Ok(*self.peers[index as usize].insert(self.runtime.hold_peer(address)))
+    }
+
+    /// The address has left the address vector.
+    pub fn forget(&mut self, index: fi_addr_t) {
+        if let Some(peer) = self.peers.get_mut(index as usize).and_then(Option::take) {
+            self.runtime.release_peer(peer);
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, flags: u64) -> Error {
+        match self.enabled {
+            false => complain(FI_EOPBADSTATE, "the endpoint is not enabled"),
+            true if flags & REFUSED_FLAGS != 0 => {
+                complain(FI_EBADFLAGS, "triggers, multicast and commit are not offered")
+            }
+            true => complain(FI_ENOCQ, "the endpoint has no queue or counter for this direction"),
+        }
+    }
+}
+
+/// Runs one post: checks the endpoint's state and the flags, and then has `work` convert and call.
+///
+/// # Safety
+/// `ep` is an open endpoint.
+#[inline(always)]
+pub unsafe fn post(
+    ep: Ep,
+    side: Side,
+    flags: Flags,
+    context: Opaque,
+    work: impl FnOnce(&mut State, Post) -> Result,
+) -> isize {
+    // SAFETY: as the caller promises.
+    let endpoint = unsafe { Object::<Endpoint>::of(ep) };
+    ssize(
+        #[inline(always)]
+        || {
+            endpoint.core.with(
+                #[inline(always)]
+                |state| {
+                    let own = &state.sides[side as usize];
+                    let flags = match flags {
+                        Flags::Defaults(extra) => own.defaults | own.implied | extra,
+                        Flags::Given(given) => own.implied | given,
+                        Flags::Inject(extra) => FI_INJECT | extra,
+                    };
+                    if !own.open || flags & REFUSED_FLAGS != 0 {
+                        return Err(state.refuse(flags));
+                    }
+                    if !state.runtime.reporter().has_room() {
+                        return Err(Error(FI_EAGAIN));
+                    }
+                    let has = |wanted| flags & wanted != 0;
+                    let level = match () {
+                        () if has(FI_MATCH_COMPLETE) => Level::Matched,
+                        () if has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Delivered,
+                        () => Level::Sent,
+                    };
+                    let (silent, inject, fence) = (!has(FI_COMPLETION), has(FI_INJECT), has(FI_FENCE));
+                    work(
+                        state,
+                        Post {
+                            flags,
+                            options: Options { context: context as u64, silent, inject, level, fence },
+                        },
+                    )
+                },
+            )
+        },
+    )
+}

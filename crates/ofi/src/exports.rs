@@ -1,0 +1,92 @@
+//! The library's symbols, each in every version that libfabric 2.6 has.
+//!
+//! rustc cannot version a symbol, so each is a stub in assembly that jumps to the Rust function.
+
+use std::ffi::{c_char, c_int};
+
+use ripstop_abi::*;
+
+use crate::variadic::variadic_stub;
+use crate::{fabric, info, logging, params, strerror, tostr};
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! jump {
+    () => {
+        "jmp {target}"
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! jump {
+    () => {
+        "b {target}"
+    };
+}
+
+/// `@@` marks the version that new programs link to.
+macro_rules! export {
+    ($stub:ident: $($name:ident $at:literal $node:literal => $target:expr;)*) => {$(
+        std::arch::global_asm!(
+            ".pushsection .text",
+            ".p2align 4",
+            concat!(".globl ", stringify!($name), ".", $node),
+            concat!(".type ", stringify!($name), ".", $node, ", %function"),
+            concat!(stringify!($name), ".", $node, ":"),
+            $stub!(),
+            concat!(".symver ", stringify!($name), ".", $node, ", ", stringify!($name), $at, "FABRIC_", $node),
+            ".popsection",
+            target = sym $target,
+        );
+    )*};
+}
+
+/// The calls that take an `fi_info`, whose size depends on the version that the caller linked to.
+macro_rules! export_info_calls {
+    ($($at:literal $node:literal $layout:literal),*) => {$(
+        export! { jump:
+            fi_getinfo $at $node => info::fi_getinfo::<$layout>;
+            fi_dupinfo $at $node => info::alloc::fi_dupinfo::<$layout>;
+            fi_freeinfo $at $node => info::alloc::fi_freeinfo::<$layout>;
+        }
+    )*};
+}
+
+export_info_calls!("@" "1.0" 0, "@" "1.1" 1, "@" "1.2" 2, "@" "1.3" 3, "@" "1.7" 7, "@" "1.8" 8, "@@" "1.9" 9);
+
+export! { jump:
+    fi_fabric "@" "1.0" => fabric::fi_fabric_1_0;
+    fi_fabric "@@" "1.1" => fabric::fi_fabric;
+    fi_fabric2 "@@" "1.8" => fabric::fi_fabric2;
+    fi_version "@@" "1.0" => fi_version;
+    fi_strerror "@@" "1.0" => strerror::fi_strerror;
+    fi_tostr "@@" "1.0" => tostr::fi_tostr;
+    fi_tostr_r "@@" "1.4" => tostr::fi_tostr_r;
+    fi_open "@@" "1.5" => fi_open;
+    fi_log_enabled "@@" "1.0" => logging::fi_log_enabled;
+    fi_log_ready "@@" "1.6" => logging::fi_log_ready;
+    fi_param_get "@@" "1.0" => params::fi_param_get;
+    fi_getparams "@@" "1.0" => params::fi_getparams;
+    fi_freeparams "@@" "1.0" => params::fi_freeparams;
+}
+
+export! { variadic_stub:
+    fi_log "@@" "1.0" => logging::fi_log;
+    fi_param_define "@@" "1.0" => params::fi_param_define;
+}
+
+extern "C" fn fi_version() -> u32 {
+    info::API_VERSION
+}
+
+/// We cache no registrations, so there is no `mr_cache` to open.
+extern "C" fn fi_open(
+    _: u32,
+    _: *const c_char,
+    _: Opaque,
+    _: usize,
+    _: u64,
+    _: *mut *mut fid,
+    _: Opaque,
+) -> c_int {
+    -FI_ENOSYS
+}

@@ -1,0 +1,200 @@
+//! `fi_getinfo`: an entry for each provider name and interface that the hints allow.
+
+pub mod alloc;
+pub mod offer;
+mod places;
+pub mod providers;
+
+use std::ffi::{CString, c_char, c_int};
+use std::ptr;
+
+use ripstop_abi::*;
+use ripstop_runtime::Settings;
+use ripstop_runtime::interfaces::{self, Interface};
+
+use self::alloc::{Layout, Parts};
+use self::offer::Mismatch;
+use self::places::{Ends, Place};
+use self::providers::{PROVIDERS, Provider};
+use crate::address::Format;
+use crate::call::{Error, Result, complain, int, non_null, text, write};
+use crate::{logging, tostr};
+
+pub const API_VERSION: u32 = version(2, 6);
+
+const PROVIDER_VERSION: u32 = {
+    let (Ok(major), Ok(minor)) = (
+        u32::from_str_radix(env!("CARGO_PKG_VERSION_MAJOR"), 10),
+        u32::from_str_radix(env!("CARGO_PKG_VERSION_MINOR"), 10),
+    ) else {
+        panic!("cargo's versions are numbers")
+    };
+    version(major, minor)
+};
+
+pub unsafe extern "C" fn fi_getinfo<const MINOR: u32>(
+    api_version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    out: *mut *mut fi_info,
+) -> c_int {
+    // SAFETY: the contract, and the symbol's version tells how much of the hints there is.
+    int(|| unsafe {
+        let settings = logging::settings(FI_ENODATA);
+        write(non_null(out)?, ptr::null_mut())?;
+        if api_version > API_VERSION {
+            return Err(complain(FI_ENOSYS, "the program asks for a newer API than 2.6"));
+        }
+        let (settings, hints) = (settings?, Parts::read(hints, Layout::of(MINOR)));
+        let (providers, usable) = (allowed_providers(&settings)?, usable_interfaces(&settings)?);
+        let entries = if flags & FI_PROV_ATTR_ONLY != 0 {
+            providers.iter().map(|provider| allocate(Parts::zeroed(), provider, None)).collect()
+        } else {
+            let found = Ends::new(text(node).as_deref(), text(service).as_deref(), flags, &hints.info)
+                .and_then(|ends| {
+                    let offer = offer::negotiate(&hints, api_version, settings.auto_progress)?;
+                    entries(&hints, offer, providers, ends.places(&usable, hints.info.addr_format)?)
+                });
+            found.map_err(|mismatch| {
+                complain(FI_ENODATA, format_args!("fi_getinfo offers nothing: {mismatch}"))
+            })?
+        };
+        let first = entries.into_iter().rev().fold(ptr::null_mut(), |next, entry: *mut fi_info| {
+            (*entry).next = next;
+            entry
+        });
+        write(out, first)
+    })
+}
+
+fn allowed_providers(settings: &Settings) -> Result<Vec<&'static Provider>> {
+    let filter = settings.providers.as_deref().unwrap_or("^");
+    let allowed: Vec<_> = PROVIDERS.iter().filter(|provider| provider.passes(filter)).collect();
+    if allowed.is_empty() {
+        log::error!("FI_PROVIDER={filter}: leaves none of this library's providers: {}", providers::names());
+        return Err(Error(FI_ENODATA));
+    }
+    Ok(allowed)
+}
+
+pub fn usable_interfaces(settings: &Settings) -> Result<Vec<Interface>> {
+    interfaces::usable(settings).map_err(|error| {
+        log::error!("{error}");
+        Error(FI_ENODATA)
+    })
+}
+
+/// Keeps the candidates that suit a hint, or says what they offered instead.
+fn narrow<T>(
+    candidates: &mut Vec<T>,
+    (hint, asked): (&str, &dyn std::fmt::Display),
+    suits: impl Fn(&T) -> bool,
+    offers: impl Fn(&T) -> String,
+) -> std::result::Result<(), Mismatch> {
+    if !candidates.iter().any(&suits) {
+        let mut offered: Vec<String> = candidates.iter().map(offers).collect();
+        offered.sort();
+        offered.dedup();
+        return Err(format!("{hint} asks for {asked}, and we offer {}", offered.join(", ")));
+    }
+    candidates.retain(suits);
+    Ok(())
+}
+
+/// The names of an entry's fabric and domain.
+fn names(provider: &Provider, place: &Place) -> (String, String) {
+    match provider.format {
+        Format::Text => (provider.name.into(), provider.name.into()),
+        Format::Socket => (interfaces::network(&place.interface), place.interface.name.clone()),
+    }
+}
+
+/// # Safety
+/// The pointers in `hints` and `offer` are valid.
+unsafe fn entries(
+    hints: &Parts,
+    offer: Parts,
+    mut providers: Vec<&'static Provider>,
+    mut places: Vec<Place>,
+) -> std::result::Result<Vec<*mut fi_info>, Mismatch> {
+    // SAFETY: as the caller promises.
+    let [provider, fabric, domain] =
+        [hints.fabric.prov_name, hints.fabric.name, hints.domain.name].map(|name| unsafe { text(name) });
+    if let Some(name) = provider {
+        narrow(
+            &mut providers,
+            ("fabric_attr->prov_name", &name),
+            |it| it.answers_to(&name),
+            |it| it.name.into(),
+        )?;
+    }
+    if let asked @ 1.. = hints.ep.protocol {
+        let name = |protocol| tostr::protocol(protocol);
+        narrow(
+            &mut providers,
+            ("ep_attr->protocol", &name(asked)),
+            |it| it.protocol == asked,
+            |it| name(it.protocol),
+        )?;
+    }
+    if let asked @ 1.. = hints.info.addr_format {
+        let name = |format| tostr::name(format, ADDRESS_FORMATS);
+        let offers = |it: &&Provider| name(it.format.number(places[0].source.ip()));
+        narrow(
+            &mut providers,
+            ("addr_format", &name(asked)),
+            |it| Some(it.format) == Format::of(asked),
+            offers,
+        )?;
+    }
+    if (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM != 0 {
+        narrow(&mut places, ("caps", &"FI_REMOTE_COMM"), |it| it.remote, |it| it.interface.name.clone())?;
+    }
+    let mut pairs = Vec::new();
+    for provider in providers {
+        // A provider that is not named after its interface is listed once.
+        let listed = if provider.format == Format::Text { 1 } else { places.len() };
+        pairs.extend(places[..listed].iter().map(|place| (provider, place)));
+    }
+    if let Some(name) = fabric {
+        let own = |&(provider, place): &(&Provider, &Place)| names(provider, place).0;
+        narrow(&mut pairs, ("fabric_attr->name", &name), |pair| own(pair) == name, own)?;
+    }
+    if let Some(name) = domain {
+        let own = |&(provider, place): &(&Provider, &Place)| names(provider, place).1;
+        narrow(&mut pairs, ("domain_attr->name", &name), |pair| own(pair) == name, own)?;
+    }
+    // SAFETY: as the caller promises.
+    Ok(pairs.into_iter().map(|(provider, place)| unsafe { allocate(offer, provider, Some(place)) }).collect())
+}
+
+/// # Safety
+/// The keys that `entry` points to are valid.
+unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>) -> *mut fi_info {
+    let string = |text: String| CString::new(text).expect("names have no zero bytes");
+    let name = string(provider.name.into());
+    (entry.fabric.prov_name, entry.fabric.prov_version) = (name.as_ptr().cast_mut(), PROVIDER_VERSION);
+    entry.ep.protocol = provider.protocol;
+    let Some(place) = place else {
+        // SAFETY: the name lives until this returns.
+        return unsafe { entry.allocate() };
+    };
+    let (fabric, domain) = names(provider, place);
+    let (fabric, domain) = (string(fabric), string(domain));
+    (entry.fabric.name, entry.domain.name) = (fabric.as_ptr().cast_mut(), domain.as_ptr().cast_mut());
+    entry.info.addr_format = provider.format.number(place.source.ip());
+    let mut source = provider.format.encode(place.source);
+    (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());
+    let mut destination = place.destination.map(|address| provider.format.encode(address));
+    if let Some(bytes) = &mut destination {
+        (entry.info.dest_addr, entry.info.dest_addrlen) = (bytes.as_mut_ptr().cast(), bytes.len());
+    }
+    if !place.remote {
+        entry.info.caps &= !FI_REMOTE_COMM;
+        entry.domain.caps &= !FI_REMOTE_COMM;
+    }
+    // SAFETY: the names and addresses live until this returns.
+    unsafe { entry.allocate() }
+}

@@ -1,0 +1,204 @@
+//! What we offer, and how hints narrow it. Everything here works in every combination.
+
+use ripstop_abi::*;
+use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRANSMITS_MAX};
+
+use super::alloc::Parts;
+use crate::tostr::{bits, name};
+
+/// Local segments in one operation.
+pub const IOV_LIMIT: usize = 16;
+/// Queues grow up to the engine's limits; callers that size their own pools by ours are told this much.
+const QUEUE_SIZE: usize = 16 << 10;
+/// Objects are limited only by memory and descriptors.
+const OBJECTS: usize = 1 << 16;
+
+const MESSAGES: u64 = FI_MSG | FI_TAGGED;
+const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
+const MESSAGE_SIDES: u64 = FI_SEND | FI_RECV;
+const ONE_SIDED_SIDES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+
+/// Given when no capability is asked for. MPICH asks for all of these back, so they cost nothing.
+const DEFAULT_CAPS: u64 = MESSAGES | ONE_SIDED | FI_DIRECTED_RECV | FI_FENCE | FI_RMA_EVENT;
+const ALL_CAPS: u64 =
+    DEFAULT_CAPS | MESSAGE_SIDES | ONE_SIDED_SIDES | REACH | FI_MULTI_RECV | FI_SOURCE | FI_REMOTE_CQ_DATA;
+const TX_CAPS: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
+const RX_CAPS: u64 = ALL_CAPS & !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | REACH | FI_REMOTE_CQ_DATA);
+
+pub const TX_FLAGS: u64 = FI_COMPLETION
+    | FI_INJECT
+    | FI_INJECT_COMPLETE
+    | FI_TRANSMIT_COMPLETE
+    | FI_DELIVERY_COMPLETE
+    | FI_MATCH_COMPLETE;
+pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+
+/// Requests to one peer are taken in posting order, whatever their kinds.
+const ALL_ORDERS: u64 = 0xff << 32 | 0x1ff;
+
+/// Why nothing is offered, in words that name the hint.
+pub type Mismatch = String;
+
+fn subset(hint: &str, asked: u64, offered: u64, names: &[Names]) -> Result<(), Mismatch> {
+    match asked & !offered {
+        0 => Ok(()),
+        lacking => Err(format!(
+            "{hint} asks for [{}], and we offer [{}]",
+            bits(lacking, names),
+            bits(offered, names)
+        )),
+    }
+}
+
+fn one_of(hint: &str, asked: u32, offered: &[u32], names: Names) -> Result<u32, Mismatch> {
+    match asked {
+        0 => Ok(offered[0]),
+        _ if offered.contains(&asked) => Ok(asked),
+        _ => {
+            let offered: Vec<String> = offered.iter().map(|&value| name(value, names)).collect();
+            Err(format!("{hint} asks for {}, and we offer {}", name(asked, names), offered.join(", ")))
+        }
+    }
+}
+
+/// Sets each field of the offer to our limit, unless the hint asks for more.
+macro_rules! limits {
+    ($offer:ident, $hints:ident: $($part:ident . $field:ident = $limit:expr),* $(,)?) => {$(
+        $offer.$part.$field = $limit;
+        if $hints.$part.$field > $offer.$part.$field {
+            let hint = concat!(stringify!($part), "_attr->", stringify!($field));
+            return Err(format!("{hint} asks for {}, and we offer {}", $hints.$part.$field, $offer.$part.$field));
+        }
+    )*};
+}
+
+fn capabilities(hints: &Parts) -> Result<u64, Mismatch> {
+    for (hint, asked, offered) in [
+        ("caps", hints.info.caps, ALL_CAPS),
+        ("tx_attr->caps", hints.tx.caps, ALL_CAPS),
+        ("rx_attr->caps", hints.rx.caps, ALL_CAPS),
+        ("domain_attr->caps", hints.domain.caps, REACH | FI_DIRECTED_RECV),
+    ] {
+        subset(hint, asked, offered, &[CAPABILITIES])?;
+    }
+    let mut caps = hints.info.caps | hints.tx.caps | hints.rx.caps;
+    if caps & (MESSAGES | ONE_SIDED) == 0 {
+        // A receive's source counts only for a caller that expects it to.
+        caps |= if caps == 0 { DEFAULT_CAPS } else { MESSAGES | ONE_SIDED };
+    }
+    for (kinds, sides) in [(MESSAGES, MESSAGE_SIDES), (ONE_SIDED, ONE_SIDED_SIDES)] {
+        if caps & kinds != 0 && hints.info.caps & sides == 0 {
+            caps |= sides;
+        }
+    }
+    Ok(caps | REACH | if caps & FI_MSG != 0 && caps & FI_RECV != 0 { FI_MULTI_RECV } else { 0 })
+}
+
+/// We need no mode. Keys that we choose cannot be guessed, so we choose them when allowed to; and a
+/// caller that is ready for virtual addresses gets them.
+fn mr_mode(asked: i32, api_version: u32) -> i32 {
+    match asked {
+        FI_MR_BASIC | FI_MR_SCALABLE => asked,
+        _ if api_version < version(1, 5) => FI_MR_SCALABLE,
+        _ if asked & FI_MR_BASIC != 0 => FI_MR_BASIC,
+        _ => asked & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY),
+    }
+}
+
+/// All that does not depend on the provider's name or the interface.
+pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> Result<Parts, Mismatch> {
+    let mut offer = Parts::zeroed();
+    let caps = capabilities(hints)?;
+    offer.info.caps = caps;
+    offer.info.handle = hints.info.handle;
+    offer.fabric.api_version = api_version;
+    offer.ep.r#type = one_of("ep_attr->type", hints.ep.r#type, &[FI_EP_RDM], ENDPOINT_TYPES)?;
+
+    let flags = &[CAPABILITIES, OPERATION_FLAGS];
+    subset("tx_attr->op_flags", hints.tx.op_flags, TX_FLAGS, flags)?;
+    subset("rx_attr->op_flags", hints.rx.op_flags, RX_FLAGS, flags)?;
+    subset("tx_attr->msg_order", hints.tx.msg_order, ALL_ORDERS, &[ORDERS])?;
+    subset("rx_attr->msg_order", hints.rx.msg_order, ALL_ORDERS, &[ORDERS])?;
+    subset("tx_attr->comp_order", hints.tx.comp_order, 0, &[ORDERS])?;
+    subset("rx_attr->comp_order", hints.rx.comp_order, 0, &[ORDERS])?;
+    (offer.tx.caps, offer.tx.op_flags, offer.tx.msg_order) = (caps & TX_CAPS, hints.tx.op_flags, ALL_ORDERS);
+    (offer.rx.caps, offer.rx.op_flags, offer.rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, ALL_ORDERS);
+
+    limits! { offer, hints:
+        tx.inject_size = FRAME_PAYLOAD_MAX,
+        tx.size = hints.tx.size.clamp(QUEUE_SIZE, TRANSMITS_MAX),
+        tx.iov_limit = IOV_LIMIT,
+        tx.rma_iov_limit = 1,
+        rx.size = hints.rx.size.clamp(QUEUE_SIZE, RECEIVES_MAX),
+        rx.iov_limit = IOV_LIMIT,
+        ep.protocol_version = 1,
+        ep.max_msg_size = TRANSFER_MAX,
+        ep.max_order_raw_size = TRANSFER_MAX,
+        // A longer read is taken from the region as it leaves, so a later write may show in it.
+        ep.max_order_war_size = FRAME_PAYLOAD_MAX,
+        ep.max_order_waw_size = TRANSFER_MAX,
+        ep.tx_ctx_cnt = 1,
+        ep.rx_ctx_cnt = 1,
+        domain.cq_data_size = 8,
+        domain.cq_cnt = OBJECTS,
+        domain.ep_cnt = OBJECTS,
+        domain.tx_ctx_cnt = OBJECTS,
+        domain.rx_ctx_cnt = OBJECTS,
+        domain.cntr_cnt = OBJECTS,
+        domain.max_ep_tx_ctx = 1,
+        domain.max_ep_rx_ctx = 1,
+        domain.max_ep_stx_ctx = 0,
+        domain.max_ep_srx_ctx = 0,
+        domain.mr_iov_limit = 1,
+        domain.mr_cnt = u32::MAX as usize,
+        domain.max_ep_auth_key = 1,
+        domain.max_group_id = 0,
+        domain.max_cntr_value = u64::MAX,
+        domain.max_err_cntr_value = u64::MAX,
+    }
+    offer.ep.mem_tag_format =
+        if hints.ep.mem_tag_format == 0 { 0xaaaa_aaaa_aaaa_aaaa } else { hints.ep.mem_tag_format };
+
+    let (asked, domain) = (&hints.domain, &mut offer.domain);
+    let threading =
+        [FI_THREAD_SAFE, FI_THREAD_FID, FI_THREAD_DOMAIN, FI_THREAD_COMPLETION, FI_THREAD_ENDPOINT];
+    let control = [FI_PROGRESS_AUTO, FI_PROGRESS_MANUAL, FI_PROGRESS_CONTROL_UNIFIED];
+    let mut progress = [FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO, FI_PROGRESS_CONTROL_UNIFIED];
+    progress.swap(0, force_auto_progress.into());
+    domain.threading = one_of("domain_attr->threading", asked.threading, &threading, THREADING_MODELS)?;
+    domain.control_progress =
+        one_of("domain_attr->control_progress", asked.control_progress, &control, PROGRESS_MODELS)?;
+    domain.data_progress = one_of("domain_attr->progress", asked.data_progress, &progress, PROGRESS_MODELS)?;
+    domain.resource_mgmt = one_of(
+        "domain_attr->resource_mgmt",
+        asked.resource_mgmt,
+        &[FI_RM_ENABLED, FI_RM_DISABLED],
+        RESOURCE_MODELS,
+    )?;
+    domain.av_type = one_of("domain_attr->av_type", asked.av_type, &[FI_AV_TABLE, FI_AV_MAP], AV_TYPES)?;
+    domain.mr_mode = mr_mode(asked.mr_mode, api_version);
+    domain.mr_key_size = 8;
+    domain.caps = REACH | asked.caps;
+
+    if asked.auth_key_size == FI_AV_AUTH_KEY {
+        return Err(
+            "domain_attr->auth_key_size asks for FI_AV_AUTH_KEY, and we offer one key per endpoint".into()
+        );
+    }
+    (domain.auth_key, domain.auth_key_size) = (asked.auth_key, asked.auth_key_size);
+    (offer.ep.auth_key, offer.ep.auth_key_size) = (hints.ep.auth_key, hints.ep.auth_key_size);
+    Ok(offer)
+}
+
+/// The capabilities of an endpoint that is opened with `info`, which the caller may have changed.
+pub fn endpoint_caps(info: &Parts) -> Result<u64, Mismatch> {
+    one_of("ep_attr->type", info.ep.r#type, &[FI_EP_RDM], ENDPOINT_TYPES)?;
+    if info.ep.tx_ctx_cnt > 1 || info.ep.rx_ctx_cnt > 1 {
+        return Err("an endpoint has one transmit and one receive context, of its own".into());
+    }
+    // `fi_getinfo` fills in the contexts' capabilities, so they may be wider than what the caller left.
+    let mut narrowed = *info;
+    (narrowed.tx.caps, narrowed.rx.caps) = (0, 0);
+    capabilities(if info.info.caps == 0 { info } else { &narrowed })
+}

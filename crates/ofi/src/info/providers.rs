@@ -1,0 +1,52 @@
+//! The names that ripstop answers to. An alias is for clients with a closed list of names: it sets what
+//! they check, and is otherwise the same engine, taking the same paths.
+
+use ripstop_abi::*;
+
+use crate::address::Format;
+
+pub struct Provider {
+    pub name: &'static str,
+    pub protocol: u32,
+    pub format: Format,
+}
+
+/// In the range that libfabric leaves to providers.
+pub const PROTOCOL: u32 = 1 << 31 | 0x7270;
+
+pub const PROVIDERS: &[Provider] = &[
+    Provider { name: "ripstop", protocol: PROTOCOL, format: Format::Socket },
+    Provider { name: "tcp", protocol: FI_PROTO_XNET, format: Format::Socket },
+    Provider { name: "shm", protocol: FI_PROTO_SHM, format: Format::Text },
+];
+
+impl Provider {
+    pub fn named(name: &str) -> Option<&'static Provider> {
+        PROVIDERS.iter().find(|provider| provider.name.eq_ignore_ascii_case(name))
+    }
+
+    fn has_layer(&self, layer: &str) -> bool {
+        self.name.split(';').any(|own| own.eq_ignore_ascii_case(layer))
+    }
+
+    /// Whether a `prov_name` hint means this one: all of its layers that are named, and none after a `^`.
+    pub fn answers_to(&self, hint: &str) -> bool {
+        hint.split(';').map(str::trim).filter(|layer| !layer.is_empty()).all(|layer| {
+            match layer.strip_prefix('^') {
+                Some(excluded) => !self.has_layer(excluded),
+                None => self.has_layer(layer),
+            }
+        })
+    }
+
+    /// Whether `FI_PROVIDER` lets it be listed.
+    pub fn passes(&self, filter: &str) -> bool {
+        let listed =
+            |list: &str| list.split(',').any(|name| !name.trim().is_empty() && self.answers_to(name));
+        filter.strip_prefix('^').map_or_else(|| listed(filter), |excluded| !listed(excluded))
+    }
+}
+
+pub fn names() -> String {
+    PROVIDERS.iter().map(|provider| provider.name).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,32 @@
+//! `libfabric.so.1`: each call checks its arguments, converts them, calls the runtime and maps the result.
+//!
+//! # Safety
+//! This crate is the fence around C. Every `unsafe extern "C"` function has one precondition, which the
+//! `SAFETY` comments call *the contract*: its caller keeps the rules of libfabric's man pages. Objects
+//! are open, pointers are null or valid for what the page says, lent buffers stay valid until their
+//! operations end, and calls are serialised as the domain's threading level demands.
+
+#![allow(unsafe_code, clippy::too_many_arguments)]
+
+mod address;
+mod av;
+mod call;
+mod counter;
+mod cq;
+mod domain;
+mod endpoint;
+mod eq;
+mod exports;
+mod fabric;
+mod guarded;
+mod info;
+mod logging;
+mod members;
+mod mr;
+mod object;
+mod outlets;
+mod params;
+mod progress;
+mod strerror;
+mod tostr;
+mod variadic;

@@ -1,0 +1,141 @@
+//! The log, on standard error. Errors are always shown, since they are the user's to fix; the rest waits
+//! for `FI_LOG_LEVEL`.
+
+use std::ffi::c_int;
+use std::hash::{BuildHasher, Hash};
+use std::io::Write;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use log::{Level, Log, Metadata, Record};
+use ripstop_abi::*;
+use ripstop_runtime::{Settings, lock};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::call::{self, Error, Result, text};
+use crate::variadic::Arguments;
+
+/// Each place in the code may log this many lines in a period.
+const BURST: u32 = 5;
+const PERIOD: Duration = Duration::from_secs(10);
+
+struct Logger(Mutex<FxHashMap<u64, Site>>);
+
+struct Site {
+    since: Instant,
+    lines: u32,
+    /// The hash of the last line, which is not repeated within the period.
+    last: u64,
+    withheld: u64,
+}
+
+static LOGGER: Logger = Logger(Mutex::new(FxHashMap::with_hasher(FxBuildHasher)));
+
+impl Logger {
+    /// How many lines were withheld before this one, or `None` if this one is too.
+    fn admit(&self, place: impl Hash, line: &str) -> Option<u64> {
+        let (now, line) = (Instant::now(), FxBuildHasher.hash_one(line));
+        let mut sites = lock(&self.0);
+        let site = sites.entry(FxBuildHasher.hash_one(place)).or_insert(Site {
+            since: now,
+            lines: 0,
+            last: 0,
+            withheld: 0,
+        });
+        if now - site.since > PERIOD {
+            (site.since, site.lines, site.last) = (now, 0, 0);
+        }
+        if site.lines == BURST || site.last == line {
+            site.withheld += 1;
+            return None;
+        }
+        (site.lines, site.last) = (site.lines + 1, line);
+        Some(std::mem::take(&mut site.withheld))
+    }
+}
+
+impl Log for Logger {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        let line = record.args().to_string();
+        match (record.level() > Level::Warn)
+            .then_some(0)
+            .or_else(|| self.admit((record.file(), record.line()), &line))
+        {
+            None => {}
+            Some(0) => emit(record.level(), &line),
+            Some(withheld) => emit(record.level(), &format!("{line} (and {withheld} like it)")),
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+fn emit(level: Level, line: &str) {
+    let line = format!("ripstop[{}] {}: {line}\n", std::process::id(), level.as_str().to_ascii_lowercase());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Reads the settings and starts the log. A bad setting is logged, and is `number` to the caller.
+pub fn settings(number: c_int) -> Result<Settings> {
+    if log::set_logger(&LOGGER).is_ok() {
+        log::set_max_level(log::LevelFilter::Error);
+    }
+    let settings = Settings::from_env().map_err(|error| {
+        log::error!("{error}");
+        Error(number)
+    })?;
+    log::set_max_level(settings.log_level);
+    Ok(settings)
+}
+
+fn level(number: u32) -> Level {
+    match number {
+        FI_LOG_WARN => Level::Warn,
+        FI_LOG_TRACE | FI_LOG_INFO => Level::Info,
+        _ => Level::Debug,
+    }
+}
+
+pub extern "C" fn fi_log_enabled(_: *const fi_provider, number: u32, _subsystem: u32) -> c_int {
+    call::or(0, || {
+        if log::max_level() == log::LevelFilter::Off {
+            let _ = settings(FI_EINVAL);
+        }
+        (level(number) <= log::max_level()).into()
+    })
+}
+
+pub unsafe extern "C" fn fi_log_ready(
+    provider: *const fi_provider,
+    number: u32,
+    subsystem: u32,
+    next: *mut u64,
+) -> c_int {
+    const INTERVAL_MS: u64 = 2000;
+    let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
+    // SAFETY: the contract.
+    match unsafe { next.as_mut() } {
+        Some(next) if fi_log_enabled(provider, number, subsystem) != 0 && now >= *next => {
+            *next = now + INTERVAL_MS;
+            1
+        }
+        _ => 0,
+    }
+}
+
+/// `fi_log(provider, level, subsystem, function, line, format, ...)`.
+pub unsafe extern "C" fn fi_log(arguments: &Arguments) {
+    // SAFETY: the contract gives the arguments these types.
+    call::or((), || unsafe {
+        let [provider, number, _, function, line, _] = arguments.named();
+        let name = (provider as *const fi_provider).as_ref().and_then(|provider| text(provider.name));
+        let (function, message) = (text(function as _).unwrap_or_default(), arguments.format(5));
+        let line =
+            format!("{}: {function}():{} {}", name.unwrap_or_default(), line as c_int, message.trim_end());
+        emit(level(number as u32), &line);
+    });
+}

@@ -1,0 +1,154 @@
+//! Memory regions. Local buffers need no registration, so only a region that peers may reach does anything.
+
+use std::collections::hash_map::Entry;
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use ripstop_abi::*;
+use ripstop_engine::Region;
+use ripstop_memory::SpanMut;
+use ripstop_runtime::{lock, random};
+
+use crate::call::{
+    Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read_prefix, write,
+};
+use crate::domain::Domain;
+use crate::object::{Class, Object, Shared, class_of};
+
+pub struct Mr {
+    domain: Shared<Domain>,
+    key: u64,
+    /// What peers call its first byte.
+    base: u64,
+    exposed: bool,
+}
+
+impl Class for Mr {
+    type Header = fid_mr;
+    const CLASS: usize = FI_CLASS_MR;
+
+    /// Every endpoint of the domain exposes it already.
+    unsafe fn bind(_: &Object<Self>, other: *mut fid, _: u64) -> Result {
+        // SAFETY: the contract.
+        if unsafe { class_of(other) }? == FI_CLASS_EP { Ok(()) } else { Err(Error(FI_ENOSYS)) }
+    }
+
+    unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
+        match command {
+            FI_ENABLE | FI_REFRESH => Ok(()),
+            // SAFETY: the contract.
+            FI_GET_RAW_MR => unsafe {
+                let raw = *non_null(argument.cast::<fi_mr_raw_attr>())?;
+                copy_out(&this.key.to_ne_bytes(), raw.raw_key.cast(), raw.key_size)?
+                    .then_some(())
+                    .ok_or(Error(FI_ETOOSMALL))?;
+                write(raw.base_addr, this.base)
+            },
+            _ => Err(Error(FI_ENOSYS)),
+        }
+    }
+}
+
+/// Taking each endpoint's lock waits out any copy that another thread has under way.
+impl Drop for Mr {
+    fn drop(&mut self) {
+        if self.exposed {
+            let mut exposure = lock(&self.domain.exposure);
+            exposure.regions.remove(&self.key);
+            exposure.endpoints.iter().for_each(|core| core.visit(|state| state.runtime.revoke(self.key)));
+        }
+    }
+}
+
+pub static OPS: fi_ops_mr = fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
+
+unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Result {
+    check_flags(flags, FI_RMA_EVENT)?;
+    non_null(out)?;
+    // SAFETY: the contract.
+    let (domain, segments) = unsafe { (Object::<Domain>::of(domain), array(attr.mr_iov, attr.iov_count)?) };
+    let (start, len) = match segments {
+        [] => (std::ptr::null_mut(), 0),
+        [only] => (only.iov_base.cast::<u8>(), only.iov_len),
+        _ => return Err(invalid("a region has one segment (mr_iov_limit)")),
+    };
+    // A peer could crash us through a region that claims all of memory.
+    if (start.is_null() && len > 0)
+        || start.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize)
+    {
+        return Err(invalid("a region must be real memory"));
+    }
+    if attr.auth_key_size > 0 {
+        return Err(complain(FI_ENOSYS, "a region cannot have a key apart from its endpoint's"));
+    }
+    let (readable, writable) = (attr.access & FI_REMOTE_READ != 0, attr.access & FI_REMOTE_WRITE != 0);
+    let base = if domain.virtual_addresses { start.addr() as u64 } else { attr.offset };
+    let key = if domain.chooses_keys { u64::from_ne_bytes(random()) >> 1 } else { attr.requested_key };
+    let exposed = readable || writable;
+    if exposed {
+        // SAFETY: the contract: the memory is lent until the region is closed, which revokes it.
+        let region = Region::new(unsafe { SpanMut::from_raw(start, len) }, base, readable, writable);
+        let mut exposure = lock(&domain.exposure);
+        let Entry::Vacant(vacant) = exposure.regions.entry(key) else {
+            return Err(complain(FI_ENOKEY, format_args!("another region has the key {key:#x}")));
+        };
+        vacant.insert(region.clone());
+        exposure
+            .endpoints
+            .iter()
+            .for_each(|core| core.visit(|state| state.runtime.expose(key, region.clone())));
+    }
+    // Some callers take a null descriptor for a failure. We never read one.
+    let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
+    // SAFETY: the contract.
+    unsafe { Object::open(out, attr.context, header, Mr { domain: domain.share(), key, base, exposed }) }
+}
+
+unsafe extern "C" fn regattr(
+    domain: *mut fid,
+    attr: *const fi_mr_attr,
+    flags: u64,
+    out: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: the contract. Fields after the key are for device memory, which is not offered.
+    int(|| unsafe {
+        let has_key = Object::<Domain>::of(domain).fabric.api_version >= version(1, 5);
+        let len = if has_key { offset_of!(fi_mr_attr, iface) } else { offset_of!(fi_mr_attr, auth_key_size) };
+        register(domain, &read_prefix(non_null(attr)?, len), flags, out)
+    })
+}
+
+unsafe extern "C" fn regv(
+    domain: *mut fid,
+    mr_iov: *const iovec,
+    iov_count: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let attr =
+            fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..std::mem::zeroed() };
+        register(domain, &attr, flags, out)
+    })
+}
+
+unsafe extern "C" fn reg(
+    domain: *mut fid,
+    start: In,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: Opaque,
+) -> c_int {
+    let segment = iovec { iov_base: start.cast_mut(), iov_len: len };
+    // SAFETY: the contract.
+    unsafe { regv(domain, &segment, 1, access, offset, key, flags, out, context) }
+}

@@ -1,0 +1,83 @@
+//! Automatic progress: a thread for each domain that has it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use ripstop_abi::FI_WAIT_FD;
+use ripstop_runtime::{Birth, pace, spawn};
+
+use crate::call::Result;
+use crate::guarded::Locking;
+use crate::members::Members;
+
+/// While the program polls for itself the thread only gets in its way, so it looks in this often.
+const STAND_ASIDE: Duration = Duration::from_millis(1);
+
+pub struct ProgressThread {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    birth: Birth,
+}
+
+struct Shared {
+    members: Members,
+    stop: AtomicBool,
+}
+
+impl ProgressThread {
+    pub fn start() -> Result<Self> {
+        let shared =
+            Arc::new(Shared { members: Members::new(FI_WAIT_FD, Locking::Ours)?, stop: false.into() });
+        let own = shared.clone();
+        Ok(ProgressThread {
+            thread: Some(spawn("ripstop-progress", move || own.run())?),
+            shared,
+            birth: Birth::here(),
+        })
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.shared.members
+    }
+}
+
+impl Shared {
+    fn run(&self) {
+        let waiter = self.members.waiter.as_deref().expect("made with one");
+        let until_the_program_polls = || {
+            let (mut moved, mut polled) = (false, false);
+            let _ = self.members.each(|state| {
+                polled |= std::mem::take(&mut state.polled);
+                moved |= state.runtime.progress(Some(waiter));
+            });
+            pace::polled(moved);
+            (polled || self.stop.load(SeqCst)).then_some(())
+        };
+        // An endpoint that has failed is no reason to keep the others awake.
+        let arm = || self.members.arm(|_| true).unwrap_or(true) && !self.stop.load(SeqCst);
+        loop {
+            waiter.wait(None, until_the_program_polls, arm);
+            waiter.prepare();
+            if self.stop.load(SeqCst) {
+                return;
+            }
+            waiter.nap(STAND_ASIDE);
+        }
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        match self.thread.take() {
+            Some(thread) if !self.birth.is_inherited() => {
+                self.shared.stop.store(true, SeqCst);
+                self.shared.members.wake();
+                let _ = thread.join();
+            }
+            // A forked child has the handle, but not the thread.
+            thread => std::mem::forget(thread),
+        }
+    }
+}
