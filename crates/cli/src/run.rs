@@ -7,7 +7,6 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use ripstop_runtime::Settings;
 use ripstop_runtime::settings::VARIABLES;
 
 /// Open MPI sends only variables with its own prefix to other hosts. Ours travel under this one, and
@@ -59,7 +58,7 @@ const DEFAULTS: &[Default] = &[
 ];
 
 /// What Open MPI 4 and 5 call the command that they start every rank through.
-const FORK_AGENTS: [&str; 2] = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_prte_fork_agent"];
+const FORK_AGENTS: [&str; 2] = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"];
 
 /// The program could not be executed.
 #[derive(Debug, thiserror::Error)]
@@ -86,8 +85,7 @@ pub fn run(command: &[OsString]) -> anyhow::Result<()> {
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]).envs(arrived.iter().cloned());
     if arrived.is_empty() {
-        // Not the interface: a launcher's host need not have the one that the ranks will use.
-        Settings::from_env()?;
+        crate::checked_settings()?;
     }
 
     let exclusive = env::var_os("RIPSTOP_TRANSPORTS").is_some_and(|value| !value.is_empty());

@@ -259,21 +259,23 @@ impl<R: Reporter> Endpoint<R> {
         self.network.fall_asleep(self.engine.backlog())
     }
 
-    fn linger(&mut self) {
+    /// Keeps going until `debt` is 0, or has not fallen for the peer timeout. Returns whether it is 0.
+    fn linger(&mut self, debt: impl Fn(&mut Self) -> u64) -> bool {
         let (mut least, mut since) = (u64::MAX, Instant::now());
         loop {
             self.transmit();
-            let debt = self.network.debt() + self.engine.backlog().len() as u64;
+            let debt = debt(self);
             if debt == 0 {
-                return;
+                return true;
             } else if debt < least {
                 (least, since) = (debt, Instant::now());
             } else if since.elapsed() > self.network.peer_timeout() {
-                return log::error!(
+                log::error!(
                     "closing {} with data undelivered: a peer has taken nothing for {:?} (RIPSTOP_PEER_TIMEOUT)",
                     self.address(),
                     self.network.peer_timeout()
                 );
+                return false;
             }
             if !self.network.poll_all(&mut self.engine) {
                 std::thread::sleep(LINGER_STEP);
@@ -307,7 +309,11 @@ impl<R: Reporter> Drop for Endpoint<R> {
         }
         self.engine.close();
         self.network.stop_accepting();
-        self.linger();
+        let written = self.linger(|this| (this.engine.backlog().len() + this.network.withholding()) as u64);
+        // Before waiting for the kernel: a peer that reads it hangs up, and so ends the wait at once.
         self.network.say_goodbye();
+        if written {
+            self.linger(|this| this.network.debt());
+        }
     }
 }

@@ -29,6 +29,11 @@ enum Rank {
     Loopback,
 }
 
+/// Every address that could be bound, whatever the settings and the state of its link.
+pub fn all() -> Vec<Interface> {
+    ripstop_transport::interfaces::list().unwrap_or_default()
+}
+
 /// The addresses that the settings allow, best first; within an interface, IPv4 comes first.
 pub fn usable(settings: &Settings) -> Result<Vec<Interface>, InterfaceError> {
     let mut all = ripstop_transport::interfaces::list()?;

@@ -111,7 +111,8 @@ pub enum Refusal {
     Path,
 }
 
-const REFUSALS: [Refusal; 5] = [Refusal::Stranger, Refusal::Version, Refusal::Key, Refusal::Expired, Refusal::Path];
+const REFUSALS: [Refusal; 5] =
+    [Refusal::Stranger, Refusal::Version, Refusal::Key, Refusal::Expired, Refusal::Path];
 
 impl Refusal {
     /// The greeting that tells the other side.
@@ -128,7 +129,13 @@ pub fn could_be_greeting(start: &[u8]) -> bool {
 impl Greeting {
     fn new(step: u8) -> Self {
         let (oldest, newest) = VERSIONS.into_inner();
-        Greeting { magic: MAGIC, oldest: oldest.into(), newest: newest.into(), step, ..Greeting::new_zeroed() }
+        Greeting {
+            magic: MAGIC,
+            oldest: oldest.into(),
+            newest: newest.into(),
+            step,
+            ..Greeting::new_zeroed()
+        }
     }
 
     fn introducing(step: u8, me: Identity, key: Option<&JobKey>) -> Self {
@@ -208,7 +215,9 @@ impl Dialer {
             (WELCOME, None) => Ok(Next::Open(greeting.identity())),
             (WELCOME, Some(_)) => Err(Refusal::Key),
             (CHALLENGE, Some(key)) => {
-                key.signer(CHALLENGE, &self.hello, &greeting).verify_slice(&greeting.proof).or(Err(Refusal::Key))?;
+                key.signer(CHALLENGE, &self.hello, &greeting)
+                    .verify_slice(&greeting.proof)
+                    .or(Err(Refusal::Key))?;
                 let proof = key.signer(PROOF, &self.hello, &greeting).finalize().into_bytes().into();
                 self.unproven = None;
                 Ok(Next::Send(Greeting { proof, ..Greeting::new(PROOF) }.to_bytes()))

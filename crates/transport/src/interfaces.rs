@@ -37,7 +37,8 @@ pub fn list() -> io::Result<Vec<Interface>> {
                     IpAddr::V4(mask) => mask.to_bits().count_ones(),
                     IpAddr::V6(mask) => mask.to_bits().count_ones(),
                 },
-                running: has(entry, libc::IFF_RUNNING),
+                // The first follows the second by up to a second.
+                running: has(entry, libc::IFF_RUNNING | libc::IFF_LOWER_UP),
                 point_to_point: has(entry, libc::IFF_POINTOPOINT),
             })
         });
@@ -57,9 +58,10 @@ unsafe fn ip_address(address: *const libc::sockaddr) -> Option<IpAddr> {
                 let bits = address.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr;
                 Some(Ipv4Addr::from(bits.to_ne_bytes()).into())
             }
-            libc::AF_INET6 => {
-                Some(Ipv6Addr::from(address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr).into())
-            }
+            libc::AF_INET6 => Some(
+                Ipv6Addr::from(address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr)
+                    .into(),
+            ),
             _ => None,
         }
     }

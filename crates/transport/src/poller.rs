@@ -49,7 +49,9 @@ impl Poller {
     /// Watches a descriptor, whether or not it was watched before.
     pub fn watch(&self, fd: impl AsFd, token: u64, interest: Interest) -> io::Result<()> {
         match epoll::add(&self.0, &fd, EventData::new_u64(token), interest.flags()) {
-            Err(rustix::io::Errno::EXIST) => epoll::modify(&self.0, fd, EventData::new_u64(token), interest.flags()),
+            Err(rustix::io::Errno::EXIST) => {
+                epoll::modify(&self.0, fd, EventData::new_u64(token), interest.flags())
+            }
             added => added,
         }
         .map_err(Into::into)

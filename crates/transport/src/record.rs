@@ -60,13 +60,23 @@ impl Prefix {
             3 => Kind::Goodbye,
             _ => return Err(Closed::Broken("a malformed record")),
         };
-        Ok(Prefix { kind, len, pooled: word & 1 << 15 != 0, lane: (word >> 16) as u8, lead: (word >> 24) as u8 })
+        Ok(Prefix {
+            kind,
+            len,
+            pooled: word & 1 << 15 != 0,
+            lane: (word >> 16) as u8,
+            lead: (word >> 24) as u8,
+        })
     }
 
     /// Where the payload starts, from the start of the record.
     #[inline]
     pub(crate) fn payload_offset(self) -> usize {
-        if self.kind == Kind::Frame && self.len <= SHORT_PAYLOAD_MAX { HEADER_END } else { LINE + usize::from(self.lead) }
+        if self.kind == Kind::Frame && self.len <= SHORT_PAYLOAD_MAX {
+            HEADER_END
+        } else {
+            LINE + usize::from(self.lead)
+        }
     }
 
     #[inline]

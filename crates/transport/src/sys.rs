@@ -21,11 +21,16 @@ pub(crate) fn send_around(
 }
 
 /// Receives into `place`, and what follows into `rest`.
-pub(crate) fn receive_into(socket: BorrowedFd<'_>, place: SpanMut<'_>, rest: &mut [u8]) -> rustix::io::Result<usize> {
+pub(crate) fn receive_into(
+    socket: BorrowedFd<'_>,
+    place: SpanMut<'_>,
+    rest: &mut [u8],
+) -> rustix::io::Result<usize> {
     // SAFETY: the span is writable, and only the kernel looks through the slice.
     let place = unsafe { slice::from_raw_parts_mut(place.as_ptr(), place.len()) };
     let mut parts = [place, rest].map(IoSliceMut::new);
-    Ok(rustix::net::recvmsg(socket, &mut parts, &mut RecvAncillaryBuffer::default(), RecvFlags::empty())?.bytes)
+    Ok(rustix::net::recvmsg(socket, &mut parts, &mut RecvAncillaryBuffer::default(), RecvFlags::empty())?
+        .bytes)
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

@@ -3,7 +3,6 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ripstop_abi::*;
-use ripstop_runtime::Settings;
 use ripstop_runtime::interfaces::{self, Interface};
 
 use super::offer::Mismatch;
@@ -65,11 +64,11 @@ impl Ends {
 
     /// One place for each interface that will do, best first. `usable` is what the settings allow.
     pub fn places(&self, usable: &[Interface], addr_format: u32) -> Result<Vec<Place>, Mismatch> {
-        // An address that the caller names, or that the route to its peer fixes, overrules the settings.
+        // An address that the caller names overrules the settings.
         let named = self.sources.iter().any(|source| !source.ip().is_unspecified());
-        let all = interfaces::usable(&Settings::default()).unwrap_or_default();
+        let others = if named { interfaces::all() } else { Vec::new() };
         let mut places: Vec<Place> = Vec::new();
-        for interface in usable.iter().chain(all.iter().filter(|_| named)) {
+        for interface in usable.iter().chain(&others) {
             let same_family = |address: &&SocketAddr| address.is_ipv4() == interface.address.is_ipv4();
             let wrong_family = if interface.address.is_ipv4() { FI_SOCKADDR_IN6 } else { FI_SOCKADDR_IN };
             let destination = self.destinations.iter().find(same_family).copied();

@@ -1,5 +1,8 @@
 //! Polling shared-memory links: a few busy ones directly, and all the others through the doorbell.
 
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
 use ripstop_engine::{Engine, LinkId, Reporter};
 use ripstop_transport::shm::Home;
 
@@ -8,12 +11,25 @@ use super::{Delivery, Link, Network, Path};
 /// Each costs an empty poll about a nanosecond; the doorbell costs a message two more cache misses.
 const WATCHED_MAX: usize = 16;
 
+/// How long after looking away from a loosely watched link it is looked at again. A store leaves its
+/// core in well under a microsecond, and at any interrupt.
+const SECOND_LOOK: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+pub(super) struct Locals {
+    /// The links that are polled without being rung for, by index.
+    pub watched: Vec<usize>,
+    /// The endpoint has slept. From then on it watches no link loosely, so waking never needs a timer.
+    sleeps: bool,
+    second_looks: VecDeque<(Instant, usize)>,
+}
+
 impl Network {
     #[inline(always)]
     pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         let mut found = false;
         let mut position = 0;
-        while let Some(&index) = self.watched.get(position) {
+        while let Some(&index) = self.locals.watched.get(position) {
             position += 1;
             if let Some(Link { path: Path::Shm(path), id, .. }) = self.links.at(index) {
                 if path.is_ready() {
@@ -62,12 +78,12 @@ impl Network {
     /// Polls a link that has called for attention, and watches it from now on if there is room.
     pub(super) fn visit<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
         let Link { path: Path::Shm(path), .. } = self.links.live(id) else { return };
-        if self.watched.len() < WATCHED_MAX && !self.watched.contains(&id.index()) {
-            path.watch();
-            self.watched.push(id.index());
+        if self.locals.watched.len() < WATCHED_MAX && !self.locals.watched.contains(&id.index()) {
+            path.watch(!self.locals.sleeps);
+            self.locals.watched.push(id.index());
         }
         self.drain(engine, id);
-        if !self.watched.contains(&id.index()) {
+        if !self.locals.watched.contains(&id.index()) {
             self.look_away(id.index());
         }
     }
@@ -92,23 +108,44 @@ impl Network {
         }
     }
 
+    fn stop_watching(&mut self, index: usize) {
+        self.look_away(index);
+        if !self.locals.sleeps {
+            let time = Instant::now() + SECOND_LOOK;
+            self.locals.second_looks.push_back((time, index));
+            self.wake_at(time);
+        }
+    }
+
+    pub(super) fn take_second_looks(&mut self, now: Instant) {
+        while let Some((_, index)) = self.locals.second_looks.pop_front_if(|(time, _)| *time <= now) {
+            if !self.locals.watched.contains(&index) && self.links.at(index).is_some_and(|link| link.dial.is_none()) {
+                self.look_away(index);
+            }
+        }
+        if let Some(&(time, _)) = self.locals.second_looks.front() {
+            self.wake_at(time);
+        }
+    }
+
     /// Returns `false` if a link has news.
     pub(super) fn look_away_from_all(&mut self) -> bool {
-        while let Some(index) = self.watched.pop() {
-            self.look_away(index);
+        while let Some(index) = self.locals.watched.pop() {
+            self.stop_watching(index);
         }
+        self.locals.sleeps = true;
         self.home.as_ref().is_none_or(Home::fall_asleep)
     }
 
     /// Every few milliseconds of polling: makes room among the watched links, and in the pool.
     pub(super) fn review_local(&mut self) {
         // While there is plenty of room, a link is as well off watched as not.
-        let crowded = self.watched.len() > WATCHED_MAX / 4;
-        for position in (0..self.watched.len()).rev() {
-            let index = self.watched[position];
+        let crowded = self.locals.watched.len() > WATCHED_MAX / 4;
+        for position in (0..self.locals.watched.len()).rev() {
+            let index = self.locals.watched[position];
             if self.links.at(index).is_some_and(|link| !std::mem::take(&mut link.lively)) && crowded {
-                self.watched.swap_remove(position);
-                self.look_away(index);
+                self.locals.watched.swap_remove(position);
+                self.stop_watching(index);
             }
         }
         if let Some(home) = self.home.as_mut().filter(|home| home.is_low()) {

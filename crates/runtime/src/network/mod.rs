@@ -22,6 +22,7 @@ use ripstop_transport::{Closed, Receiver, shm, tcp};
 
 use self::accept::Reception;
 use self::dial::{Dial, Dials};
+use self::local::Locals;
 use self::remote::Remotes;
 use self::sockets::{Schedule, Token};
 use crate::Settings;
@@ -37,8 +38,7 @@ pub(crate) struct Network {
     settings: Settings,
     links: Links,
     home: Option<shm::Home>,
-    /// The shared-memory links that are polled without being rung for, by index.
-    watched: Vec<usize>,
+    locals: Locals,
     remotes: Remotes,
     dials: Dials,
     reception: Reception,
@@ -168,7 +168,7 @@ impl Network {
             settings: settings.clone(),
             links: Links::default(),
             home,
-            watched: Vec::new(),
+            locals: Locals::default(),
             remotes: Remotes::default(),
             dials: Dials::default(),
             reception: Reception::new(listeners),
@@ -222,14 +222,17 @@ impl Network {
         quiet
     }
 
-    /// A measure of what must still leave before the endpoint may close; 0 if nothing must.
+    /// How many dials hold owed frames that no path has yet.
+    pub(crate) fn withholding(&mut self) -> usize {
+        self.links
+            .iter()
+            .filter(|link| link.dial.as_ref().is_some_and(|dial| dial.is_withholding(&link.path)))
+            .count()
+    }
+
+    /// The owed bytes that peers' kernels have still to take.
     pub(crate) fn debt(&mut self) -> u64 {
-        let debts = self.links.iter().map(|link| match (&link.dial, &link.path) {
-            (Some(dial), path) if dial.is_withholding(path) => 1,
-            (_, Path::Tcp(link)) => link.debt(),
-            _ => 0,
-        });
-        debts.sum()
+        self.links.iter().map(|link| if let Path::Tcp(path) = &link.path { path.debt() } else { 0 }).sum()
     }
 
     pub(crate) fn say_goodbye(&mut self) {
@@ -265,7 +268,7 @@ impl Network {
         let link = self.links.live(id);
         self.remotes.count -= usize::from(link.dial.is_none() && matches!(link.path, Path::Tcp(_)));
         self.drop_path(id);
-        self.watched.retain(|&index| index != id.index());
+        self.locals.watched.retain(|&index| index != id.index());
         self.links.0[id.index()] = None;
     }
 

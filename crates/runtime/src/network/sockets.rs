@@ -14,8 +14,10 @@ use crate::pace;
 /// With no TCP traffic, sockets are looked at once in this many polls, and whenever the coarse clock
 /// has ticked, for programs that poll rarely.
 const POLLS_PER_LOOK: u32 = 8192;
-/// A thread that has been idle this long can spare the time to look at quiet TCP links on every poll.
+/// A thread that has been idle this long can spare the time to look at quiet TCP links on every poll,
+/// and for new peers on one in this many.
 const IDLE_ENOUGH: u32 = 1024;
+const POLLS_PER_IDLE_LOOK: u32 = 256;
 /// While shared memory has work, busy TCP links get one poll in this many.
 const BUSY_TURN: u32 = 8;
 /// A link that has delivered this many times in a row is read without asking the poller first, which
@@ -80,9 +82,8 @@ impl Schedule {
         if found_local && !self.polls.is_multiple_of(BUSY_TURN) {
             return false;
         }
-        remotes.warmth > 0
-            || (remotes.count > 0 && pace::idleness() > IDLE_ENOUGH)
-            || coarse_tick() != self.tick
+        let worth_a_look = remotes.count > 0 || self.polls >= POLLS_PER_IDLE_LOOK;
+        remotes.warmth > 0 || (worth_a_look && pace::idleness() > IDLE_ENOUGH) || coarse_tick() != self.tick
     }
 }
 
@@ -148,6 +149,7 @@ impl Network {
         self.alarm = None;
         self.timer.set(None);
         let now = Instant::now();
+        self.take_second_looks(now);
         self.tend_dials(engine, now);
         self.tend_reception(engine, now);
         self.check_health(engine, now);

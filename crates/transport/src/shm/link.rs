@@ -208,8 +208,12 @@ impl Link {
     }
 
     /// From now on we poll this link without being told.
-    pub fn watch(&self) {
-        self.consumer.watch(&self.pair);
+    ///
+    /// Watching `loosely` spares the peer a fence per record, which would have it wait for each cache
+    /// line in turn. The price is that a record still in its store buffer when we look away rings no
+    /// bell, so the ring must be looked at again once that has surely drained.
+    pub fn watch(&self, loosely: bool) {
+        self.consumer.watch(&self.pair, loosely);
     }
 
     /// From now on the peer rings `bit` of our doorbell. Returns `false` if records came in before that.

@@ -34,7 +34,9 @@ impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
         }
         let protection = if WRITABLE { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel picks an unused address.
-        let start = unsafe { rustix::mm::mmap(ptr::null_mut(), LEN, protection, MapFlags::SHARED, file, offset as u64) }?;
+        let start = unsafe {
+            rustix::mm::mmap(ptr::null_mut(), LEN, protection, MapFlags::SHARED, file, offset as u64)
+        }?;
         Ok(Mapping(NonNull::new(start.cast()).expect("a mapping is never at zero")))
     }
 

@@ -5,6 +5,7 @@
 //! that the other writes is used as an index.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
 
 use ripstop_memory::Span;
 
@@ -21,7 +22,7 @@ const HALF_WORDS: usize = PAIR_LEN / 2 / 8;
 
 // The words before the slots. `CONSUMED` changes often, so it is two lines from the others.
 const CONSUMED: usize = 0;
-/// 0 before the link is accepted, then `WATCHED`, or one more than the doorbell bit to ring.
+/// 0 before the link is accepted, then one of the `WATCHED` values, or one more than the doorbell bit to ring.
 const ATTENTION: usize = 2 * LINE_WORDS;
 const WANTS_ROOM: usize = ATTENTION + 1;
 const GOODBYE: usize = ATTENTION + 2;
@@ -29,6 +30,7 @@ const FIRST_SLOT: usize = 4 * LINE_WORDS;
 
 pub(crate) const SLOTS: usize = (HALF_WORDS - FIRST_SLOT) / LINE_WORDS;
 const WATCHED: u64 = u64::MAX;
+const WATCHED_LOOSELY: u64 = u64::MAX - 1;
 
 // The longest record must fit on one side of any position.
 const _: () = assert!(2 * (1 + PAYLOAD_MAX / LINE) < SLOTS);
@@ -123,7 +125,14 @@ impl Producer {
 
     /// Writes a record into reserved room. `chunk` is where a pooled payload is.
     #[inline(always)]
-    pub(crate) fn write(&mut self, pair: &Pair, prefix: Prefix, header: &Header, payload: Span<'_>, chunk: u64) {
+    pub(crate) fn write(
+        &mut self,
+        pair: &Pair,
+        prefix: Prefix,
+        header: &Header,
+        payload: Span<'_>,
+        chunk: u64,
+    ) {
         let line: &[AtomicU64; 6] = pair.words(self.at.word());
         if prefix.pooled {
             line[5].store(chunk, Relaxed);
@@ -153,10 +162,15 @@ impl Producer {
     /// After publishing: how to tell the consumer.
     #[inline]
     pub(crate) fn attention(&self, pair: &Pair) -> Attention {
+        let attention = pair.word(self.at.base + ATTENTION);
+        compiler_fence(SeqCst);
+        if attention.load(Relaxed) == WATCHED_LOOSELY {
+            return Attention::Watching;
+        }
         // Pairs with the fence in `Consumer::look_away`: it sees our record, or we see that it left.
         fence(SeqCst);
-        match pair.word(self.at.base + ATTENTION).load(Relaxed) {
-            WATCHED => Attention::Watching,
+        match attention.load(Relaxed) {
+            WATCHED | WATCHED_LOOSELY => Attention::Watching,
             0 => Attention::Unknown,
             bit => Attention::Doorbell(bit as usize - 1),
         }
@@ -216,8 +230,11 @@ impl Consumer {
         }
         let line: &[AtomicU64; 6] = pair.words(self.at.word());
         let header = std::array::from_fn(|index| line[1 + index].load(Relaxed));
-        let place =
-            if prefix.pooled { line[5].load(Relaxed) as usize } else { self.at.word() * 8 + prefix.payload_offset() };
+        let place = if prefix.pooled {
+            line[5].load(Relaxed) as usize
+        } else {
+            self.at.word() * 8 + prefix.payload_offset()
+        };
         self.at = self.at.after(slots);
         Ok(Some(Record { prefix, header, place }))
     }
@@ -237,8 +254,8 @@ impl Consumer {
         wish.load(Relaxed) != 0 && wish.swap(0, Relaxed) != 0
     }
 
-    pub(crate) fn watch(&self, pair: &Pair) {
-        pair.word(self.at.base + ATTENTION).store(WATCHED, Relaxed);
+    pub(crate) fn watch(&self, pair: &Pair, loosely: bool) {
+        pair.word(self.at.base + ATTENTION).store(if loosely { WATCHED_LOOSELY } else { WATCHED }, Relaxed);
     }
 
     /// Has the producer ring `bit` from now on. The ring must be looked at once more after this.

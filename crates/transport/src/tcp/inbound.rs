@@ -69,7 +69,9 @@ impl Inbound {
                 let kept = self.partial.len();
                 let end = if reads == 0 { FIRST_READ_MAX } else { STAGING_LEN };
                 let room = &mut staging[kept..end];
-                let got = received(rustix::net::recv(socket, room, rustix::net::RecvFlags::empty()).map(|(len, _)| len))?;
+                let got = received(
+                    rustix::net::recv(socket, room, rustix::net::RecvFlags::empty()).map(|(len, _)| len),
+                )?;
                 if got > 0 {
                     staging[..kept].copy_from_slice(&self.partial);
                     self.parse(&staging[..kept + got], receiver)?;

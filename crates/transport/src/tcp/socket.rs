@@ -65,7 +65,11 @@ pub(super) fn tune(socket: &Fd, peer: SocketAddr, timeout: Duration) {
     let interval = (timeout.as_secs() / 15).max(1);
     let _ = sockopt::set_tcp_keepidle(socket, Duration::from_secs(interval));
     let _ = sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval));
-    let _ = sockopt::set_tcp_keepcnt(socket, (timeout.as_secs().div_ceil(interval) as u32).saturating_sub(1).max(1));
+    let _ = sockopt::set_tcp_keepcnt(
+        socket,
+        (timeout.as_secs().div_ceil(interval) as u32).saturating_sub(1).max(1),
+    );
     let _ = sockopt::set_socket_keepalive(socket, true);
-    let _ = crate::sys::set_longest_retry(socket.as_fd(), (timeout.as_millis() / 8).clamp(1000, 120_000) as i32);
+    let _ =
+        crate::sys::set_longest_retry(socket.as_fd(), (timeout.as_millis() / 8).clamp(1000, 120_000) as i32);
 }

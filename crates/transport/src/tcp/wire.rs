@@ -74,7 +74,8 @@ impl Outbox {
     /// Writes what the kernel will take, and returns whether that was all.
     pub(super) fn flush(&mut self, socket: &Fd) -> bool {
         if self.len() > 0 {
-            let taken = self.taken(rustix::net::send(socket, &self.bytes[self.head..], SendFlags::NOSIGNAL), self.len());
+            let taken = self
+                .taken(rustix::net::send(socket, &self.bytes[self.head..], SendFlags::NOSIGNAL), self.len());
             self.consume(taken);
         }
         self.len() == 0
@@ -145,9 +146,14 @@ impl Wire {
         const CLOSED: u8 = 7;
         let mut outbox = self.outbox();
         outbox.flush(&self.socket);
-        let alive = outbox.error.is_none() && sys::tcp_info(self.socket.as_fd()).is_ok_and(|info| info.tcpi_state != CLOSED);
+        let alive = outbox.error.is_none()
+            && sys::tcp_info(self.socket.as_fd()).is_ok_and(|info| info.tcpi_state != CLOSED);
         let in_flight = sys::unacknowledged(self.socket.as_fd()).unwrap_or(0) as u64;
-        if alive { self.owed.load(Relaxed).saturating_sub(outbox.written.saturating_sub(in_flight)) } else { 0 }
+        if alive {
+            self.owed.load(Relaxed).saturating_sub(outbox.written.saturating_sub(in_flight))
+        } else {
+            0
+        }
     }
 }
 
@@ -158,7 +164,10 @@ impl AtExit for Wire {
             if debt < least {
                 (least, since) = (debt, Instant::now());
             } else if since.elapsed() > self.patience {
-                return log::error!("exiting with {debt} bytes that a peer has not taken in {:?}", self.patience);
+                return log::error!(
+                    "exiting with {debt} bytes that a peer has not taken in {:?}",
+                    self.patience
+                );
             }
             std::thread::sleep(Duration::from_micros(200));
         }

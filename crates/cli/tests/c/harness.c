@@ -1,0 +1,342 @@
+#include "harness.h"
+#include <dirent.h>
+#include <errno.h>
+#include <malloc.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <time.h>
+
+const char *paths;
+double patience = 60;
+
+static struct { const char *name; void (*run)(void); } scenarios[128];
+static size_t scenario_count;
+
+void add_scenario(const char *name, void (*run)(void)) {
+    scenarios[scenario_count].name = name;
+    scenarios[scenario_count++].run = run;
+}
+
+void fail(const char *file, int line, const char *what, long got, long wanted) {
+    fprintf(stderr, "%s:%d: [%d] %s is %ld, not %ld\n", file, line, getpid(), what, got, wanted);
+    _exit(1);
+}
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+void pause_ms(int milliseconds) { poll(NULL, 0, milliseconds); }
+
+struct fi_info *hints_for(struct setup setup) {
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV | setup.more_caps;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->tx_attr->op_flags = hints->rx_attr->op_flags = setup.selective ? 0 : FI_COMPLETION;
+    hints->domain_attr->threading = setup.threading ? setup.threading : FI_THREAD_DOMAIN;
+    hints->domain_attr->data_progress = setup.progress;
+    hints->domain_attr->mr_mode = setup.mr_mode;
+    hints->fabric_attr->prov_name = strdup(setup.provider ? setup.provider : "ripstop");
+    if (setup.key) {
+        hints->ep_attr->auth_key = (uint8_t *)strdup(setup.key);
+        hints->ep_attr->auth_key_size = strlen(setup.key);
+    }
+    return hints;
+}
+
+static struct fid_ep *open_endpoint(struct node *node, char *name, uint64_t selective) {
+    struct fid_ep *ep;
+    MUST(fi_endpoint(node->domain, node->info, &ep, NULL));
+    MUST(fi_ep_bind(ep, &node->av->fid, 0));
+    MUST(fi_ep_bind(ep, &node->cq->fid, FI_TRANSMIT | FI_RECV | selective));
+    if (node->local) MUST(fi_ep_bind(ep, &node->local->fid, FI_SEND | FI_READ | FI_WRITE));
+    if (node->remote) MUST(fi_ep_bind(ep, &node->remote->fid, FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE));
+    MUST(fi_enable(ep));
+    memset(name, 0, FI_NAME_MAX);
+    MUST(fi_getname(&ep->fid, name, &(size_t){FI_NAME_MAX}));
+    return ep;
+}
+
+struct fid_ep *add_endpoint(struct node *node, char *name) { return open_endpoint(node, name, 0); }
+
+struct node *open_node(struct setup setup) {
+    struct node *node = calloc(1, sizeof *node);
+    struct fi_info *hints = hints_for(setup);
+    char port[16];
+    sprintf(port, "%d", setup.port);
+    MUST(fi_getinfo(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
+    fi_freeinfo(hints);
+    MUST(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
+    MUST(fi_domain(node->fabric, node->info, &node->domain, NULL));
+    MUST(fi_av_open(node->domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &node->av, NULL));
+    struct fi_cq_attr cq = {.format = FI_CQ_FORMAT_TAGGED, .size = 4, .wait_obj = setup.wait};
+    MUST(fi_cq_open(node->domain, &cq, &node->cq, NULL));
+    if (setup.counters) {
+        MUST(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &node->local, NULL));
+        MUST(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &node->remote, NULL));
+    }
+    node->ep = open_endpoint(node, node->name, setup.selective ? FI_SELECTIVE_COMPLETION : 0);
+    return node;
+}
+
+void close_node(struct node *node) {
+    void *all[] = {node->ep, node->local, node->remote, node->cq, node->av, node->domain, node->fabric};
+    for (size_t i = 0; i < COUNT(all); i++)
+        if (all[i]) MUST(fi_close(all[i]));
+    fi_freeinfo(node->info);
+    free(node);
+}
+
+fi_addr_t insert(struct node *node, const void *name) {
+    fi_addr_t addr;
+    EXPECT(fi_av_insert(node->av, name, 1, &addr, 0, NULL), 1);
+    return addr;
+}
+
+int port_of(const void *name) { return ntohs(((const struct sockaddr_in *)name)->sin_port); }
+
+void swap_names(struct node *me, struct peer *peer) {
+    put(peer, me->name, sizeof me->name);
+    get(NULL, peer, peer->name, sizeof peer->name);
+    peer->addr = insert(me, peer->name);
+}
+
+struct peer start(struct node *me, body *run, struct setup setup) {
+    static int started;
+    int ends[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    struct peer peer = {.pid = fork(), .channel = ends[0]};
+    CHECK(peer.pid >= 0);
+    started++;
+    if (peer.pid) {
+        close(ends[1]);
+        if (me) swap_names(me, &peer);
+        return peer;
+    }
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    close(ends[0]);
+    if (!strcmp(paths, "mixed") && started % 2) setenv("RIPSTOP_TRANSPORTS", "tcp", 1);
+    peer = (struct peer){.pid = getppid(), .channel = ends[1]};
+    struct node *own = me ? open_node(setup) : NULL;
+    if (own) swap_names(own, &peer);
+    run(own, &peer);
+    if (own) close_node(own);
+    exit(0);
+}
+
+void finish(struct node *me, struct peer *peer) {
+    int status;
+    UNTIL(me, waitpid(peer->pid, &status, WNOHANG) == peer->pid);
+    EXPECT(status, 0);
+    close(peer->channel);
+}
+
+void kill_peer(struct peer *peer) {
+    int status;
+    MUST(kill(peer->pid, SIGKILL));
+    EXPECT(waitpid(peer->pid, &status, 0), peer->pid);
+    CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+    close(peer->channel);
+}
+
+void stop_peer(struct peer *peer) {
+    int status;
+    MUST(kill(peer->pid, SIGSTOP));
+    EXPECT(waitpid(peer->pid, &status, WUNTRACED), peer->pid);
+    CHECK(WIFSTOPPED(status));
+}
+
+void resume_peer(struct peer *peer) { MUST(kill(peer->pid, SIGCONT)); }
+
+void put(struct peer *peer, const void *bytes, size_t length) { EXPECT(write(peer->channel, bytes, length), length); }
+
+bool has_spoken(struct peer *peer) { return poll(&(struct pollfd){peer->channel, POLLIN, 0}, 1, 0) > 0; }
+
+void get(struct node *me, struct peer *peer, void *bytes, size_t length) {
+    if (me) UNTIL(me, has_spoken(peer));
+    long got;
+    while ((got = recv(peer->channel, bytes, length, MSG_WAITALL)) < 0 && errno == EINTR) {}
+    EXPECT(got, length);
+}
+
+void tell(struct peer *peer) { put(peer, "", 1); }
+
+void hear(struct node *me, struct peer *peer) { get(me, peer, &(char){0}, 1); }
+
+void greet(struct node *me, struct peer *peer) {
+    enum { TAG = 0x9eee7 };
+    static char bytes[32 * KIB];
+    for (int round = 0; round < 48; round++) {
+        if ((getpid() < peer->pid) == round % 2) send_now(me, peer->addr, bytes, sizeof bytes, TAG);
+        else receive_now(me, peer->addr, bytes, sizeof bytes, TAG);
+    }
+    tell(peer);
+    hear(me, peer);
+}
+
+static void record(struct node *node, const struct fi_cq_err_entry *entry, fi_addr_t source) {
+    struct op *op = entry->op_context ? entry->op_context : &node->anonymous;
+    op->entry = *entry;
+    op->source = source;
+    if (node->watcher) node->watcher(entry);
+    /* A message in a multi-receive buffer has a place, and is not the buffer's ending. */
+    if (entry->buf && !(entry->flags & FI_MULTI_RECV)) op->parts++, EXPECT(op->endings, 0);
+    else if (++op->endings > 1) CHECK(op == &node->anonymous);
+}
+
+int pump(struct node *node) {
+    if (!node) return pause_ms(1), 0;
+    struct fi_cq_tagged_entry entries[16];
+    fi_addr_t sources[COUNT(entries)];
+    struct fi_cq_err_entry whole = {0};
+    long count = fi_cq_readfrom(node->cq, entries, COUNT(entries), sources);
+    if (count == -FI_EAGAIN) return 0;
+    if (count == -FI_EAVAIL) {
+        EXPECT(fi_cq_readerr(node->cq, &whole, 0), 1);
+        CHECK(whole.err > 0);
+        return record(node, &whole, FI_ADDR_NOTAVAIL), 1;
+    }
+    CHECK(count > 0);
+    for (long i = 0; i < count; i++) record(node, memcpy(&whole, &entries[i], sizeof *entries), sources[i]);
+    return count;
+}
+
+void pump_ms(struct node *node, int milliseconds) {
+    for (double end = now() + milliseconds / 1e3; now() < end;) pump(node);
+}
+
+int await(struct node *node, struct op *op) {
+    UNTIL(node, op->endings);
+    return op->entry.err;
+}
+
+void cancel(struct node *node, struct op *op) {
+    MUST(fi_cancel(&node->ep->fid, op));
+    EXPECT(await(node, op), FI_ECANCELED);
+}
+
+void send_now(struct node *me, fi_addr_t to, const void *bytes, size_t length, uint64_t tag) {
+    struct op op = {0};
+    struct fi_msg_tagged message = {&(struct iovec){(void *)bytes, length}, NULL, 1, to, tag, 0, &op, 0};
+    POST(me, fi_tsendmsg(me->ep, &message, FI_COMPLETION));
+    MUST(await(me, &op));
+}
+
+size_t receive_now(struct node *me, fi_addr_t from, void *bytes, size_t length, uint64_t tag) {
+    struct op op = {0};
+    struct fi_msg_tagged message = {&(struct iovec){bytes, length}, NULL, 1, from, tag, 0, &op, 0};
+    POST(me, fi_trecvmsg(me->ep, &message, FI_COMPLETION));
+    MUST(await(me, &op));
+    return op.entry.len;
+}
+
+void *pages(size_t length) {
+    void *start = mmap(NULL, length ? length : 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(start != MAP_FAILED);
+    return start;
+}
+
+/* Never zero, and different at offsets that differ by any power of two. */
+static unsigned char pattern(size_t offset, unsigned seed) { return 1 + (offset + seed * 7) % 251; }
+
+void *patterned(size_t length, unsigned seed) {
+    unsigned char *bytes = pages(length);
+    size_t done = 0;
+    for (; done < length && done < 251; done++) bytes[done] = pattern(done, seed);
+    for (; done < length; done *= 2) memcpy(bytes + done, bytes, done < length - done ? done : length - done);
+    return bytes;
+}
+
+bool has_pattern(const void *start, size_t length, unsigned seed) {
+    const unsigned char *bytes = start;
+    for (size_t i = 0; i < length && i < 251; i++)
+        if (bytes[i] != pattern(i, seed)) return false;
+    return length <= 251 || !memcmp(bytes, bytes + 251, length - 251);
+}
+
+bool is_all(const void *start, size_t length, unsigned char value) {
+    const unsigned char *bytes = start;
+    return !length || (bytes[0] == value && !memcmp(bytes, bytes + 1, length - 1));
+}
+
+struct fid_mr *expose(struct node *node, void *bytes, size_t length, uint64_t access, struct window *window) {
+    static uint64_t next_key = 100;
+    struct fid_mr *mr;
+    MUST(fi_mr_reg(node->domain, bytes, length, access, 0, next_key++, 0, &mr, NULL));
+    bool virtual = node->info->domain_attr->mr_mode & (FI_MR_VIRT_ADDR | FI_MR_BASIC);
+    *window = (struct window){virtual ? (uintptr_t)bytes : 0, fi_mr_key(mr)};
+    return mr;
+}
+
+void idle(struct node *me, struct peer *parent) { hear(me, parent); }
+
+void echo(struct node *me, struct peer *parent) {
+    char *bytes = pages(4 * MIB);
+    for (;;) {
+        struct op op = {0};
+        MUST(fi_trecv(me->ep, bytes, 4 * MIB, NULL, FI_ADDR_UNSPEC, ECHO_TAG, 0, &op));
+        UNTIL(me, op.endings || has_spoken(parent));
+        if (!op.endings) return cancel(me, &op), hear(NULL, parent);
+        MUST(op.entry.err);
+        send_now(me, parent->addr, bytes, op.entry.len, ECHO_TAG);
+    }
+}
+
+void check_echo(struct node *me, struct peer *peer, size_t length) {
+    static unsigned seed;
+    void *out = patterned(length, ++seed), *in = pages(length);
+    send_now(me, peer->addr, out, length, ECHO_TAG);
+    EXPECT(receive_now(me, peer->addr, in, length, ECHO_TAG), length);
+    CHECK(has_pattern(in, length, seed));
+    munmap(out, length), munmap(in, length);
+}
+
+void lender(struct node *me, struct peer *parent) {
+    struct window window;
+    struct fid_mr *mr = expose(me, patterned(LENT, 1), LENT, FI_REMOTE_READ | FI_REMOTE_WRITE, &window);
+    put(parent, &window, sizeof window);
+    echo(me, parent);
+    MUST(fi_close(&mr->fid));
+}
+
+struct window borrow(struct node *me, struct peer *peer) {
+    struct window window;
+    get(me, peer, &window, sizeof window);
+    return window;
+}
+
+void drop_privileges(void) {
+    enum { NOBODY = 65534 };
+    CHECK(!setgid(NOBODY) && !setuid(NOBODY));
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+int open_descriptors(void) {
+    DIR *directory = opendir("/proc/self/fd");
+    int count = 0;
+    while (readdir(directory)) count++;
+    closedir(directory);
+    return count;
+}
+
+size_t heap_in_use(void) {
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+int main(int argc, char **argv) {
+    for (size_t i = 0; i < scenario_count; i++) {
+        if (argc == 1) puts(scenarios[i].name);
+        if (argc != 3 || strcmp(argv[1], scenarios[i].name)) continue;
+        paths = argv[2];
+        setenv("RIPSTOP_TRANSPORTS", strcmp(paths, "mixed") ? paths : "shm,tcp", 1);
+        setenv("FI_TCP_IFACE", "lo", 1);
+        scenarios[i].run();
+        return 0;
+    }
+    return argc != 1;
+}

@@ -1,0 +1,153 @@
+/* Scenarios that use the library as any C program does, with real processes.
+ *
+ * Usage: scenarios NAME PATHS, where PATHS is shm, tcp or mixed. Under "mixed" the first process has both
+ * transports, and its peers take turns to have only tcp and both. */
+#pragma once
+#define _GNU_SOURCE
+#include <netinet/in.h>
+#include <rdma/fabric.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { KIB = 1024, MIB = 1024 * KIB };
+/* The values of prov_errno. */
+enum { NEVER_LEFT = 1, OUTCOME_UNKNOWN = 2 };
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+_Noreturn void fail(const char *file, int line, const char *what, long got, long wanted);
+static inline void expect(const char *file, int line, const char *what, long got, long wanted) {
+    if (got != wanted) fail(file, line, what, got, wanted);
+}
+#define EXPECT(got, wanted) expect(__FILE__, __LINE__, #got, (long)(got), (long)(wanted))
+#define CHECK(condition) EXPECT(!!(condition), 1)
+#define MUST(call) EXPECT(call, 0)
+
+/* Polls until the condition holds. The limit only turns a hang into a failure. */
+#define UNTIL(node, condition) ({ \
+        for (double limit_ = now() + patience; !(condition); pump(node)) \
+            if (now() > limit_) fail(__FILE__, __LINE__, "waiting for " #condition, 0, 1); \
+    })
+/* Posts, making progress for as long as there is no room. */
+#define POST(node, call) ({ long rc_; UNTIL(node, (rc_ = (call)) != -FI_EAGAIN); EXPECT(rc_, 0); })
+
+void add_scenario(const char *name, void (*run)(void));
+#define SCENARIO(name) \
+    static void name(void); \
+    __attribute__((constructor)) static void add_##name(void) { add_scenario(#name, name); } \
+    static void name(void)
+
+/* How to open a node. Zero gives what MPI uses, on loopback. */
+struct setup {
+    const char *provider, *host, *key;
+    int port, mr_mode;
+    uint64_t more_caps;
+    enum fi_progress progress;
+    enum fi_threading threading;
+    enum fi_wait_obj wait;
+    bool selective, counters;
+};
+
+/* An operation's context. Ending twice fails the scenario. */
+struct op {
+    int endings, parts;
+    struct fi_cq_err_entry entry;
+    fi_addr_t source;
+};
+
+struct node {
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_ep *ep;
+    struct fid_cntr *local, *remote;
+    /* Entries with no context: how many, and the last. */
+    struct op anonymous;
+    /* Sees every entry, if set. */
+    void (*watcher)(const struct fi_cq_err_entry *);
+    char name[FI_NAME_MAX];
+};
+
+/* Another process, and the channel to it that does not go through the library. */
+struct peer {
+    pid_t pid;
+    int channel;
+    fi_addr_t addr;
+    char name[FI_NAME_MAX];
+};
+
+/* A peer's region. */
+struct window { uint64_t base, key; };
+
+typedef void body(struct node *me, struct peer *parent);
+
+extern const char *paths;
+extern double patience;
+double now(void);
+void pause_ms(int milliseconds);
+
+struct fi_info *hints_for(struct setup setup);
+struct node *open_node(struct setup setup);
+/* Another endpoint on the node's domain, address vector and queue. */
+struct fid_ep *add_endpoint(struct node *node, char *name);
+void close_node(struct node *node);
+fi_addr_t insert(struct node *node, const void *name);
+int port_of(const void *name);
+
+/* Forks a process that runs `run` and exits. With `me`, it opens a node first and they swap names. */
+struct peer start(struct node *me, body *run, struct setup setup);
+void swap_names(struct node *me, struct peer *peer);
+/* Waits for a peer to succeed, making progress meanwhile if there is a node. */
+void finish(struct node *me, struct peer *peer);
+/* Each returns once the signal has taken effect. */
+void kill_peer(struct peer *peer);
+void stop_peer(struct peer *peer);
+void resume_peer(struct peer *peer);
+
+void put(struct peer *peer, const void *bytes, size_t length);
+/* Makes progress while it waits, unless `me` is NULL. */
+void get(struct node *me, struct peer *peer, void *bytes, size_t length);
+bool has_spoken(struct peer *peer);
+void tell(struct peer *peer);
+void hear(struct node *me, struct peer *peer);
+/* Both sides call it; afterwards their link is up and has its full credit. */
+void greet(struct node *me, struct peer *peer);
+
+/* Reads the queue once, and returns how many entries there were. */
+int pump(struct node *node);
+void pump_ms(struct node *node, int milliseconds);
+/* Waits for an ending, and returns its error number. */
+int await(struct node *node, struct op *op);
+/* For an operation that cannot have ended. */
+void cancel(struct node *node, struct op *op);
+void send_now(struct node *me, fi_addr_t to, const void *bytes, size_t length, uint64_t tag);
+size_t receive_now(struct node *me, fi_addr_t from, void *bytes, size_t length, uint64_t tag);
+
+/* Its own pages, so that `munmap` makes any later touch a crash. */
+void *pages(size_t length);
+void *patterned(size_t length, unsigned seed);
+bool has_pattern(const void *bytes, size_t length, unsigned seed);
+bool is_all(const void *bytes, size_t length, unsigned char value);
+struct fid_mr *expose(struct node *node, void *bytes, size_t length, uint64_t access, struct window *window);
+
+/* Bodies that many scenarios use. Each ends when the parent tells it to. */
+body idle;   /* makes progress */
+body echo;   /* returns each ECHO_TAG message */
+body lender; /* exposes LENT bytes of pattern 1 and sends the window */
+enum { ECHO_TAG = 0xec0, LENT = 64 * MIB };
+void check_echo(struct node *me, struct peer *peer, size_t length);
+struct window borrow(struct node *me, struct peer *peer);
+
+void drop_privileges(void);
+int open_descriptors(void);
+size_t heap_in_use(void);

@@ -1,0 +1,82 @@
+/* Scenarios in network namespaces of their own. They need root, `ip` and `nft`. */
+#include "harness.h"
+#include <sched.h>
+
+static void shell(const char *command) { MUST(system(command)); }
+
+static void leave_the_host(void) {
+    MUST(unshare(CLONE_NEWNET));
+    unsetenv("FI_TCP_IFACE");
+    shell("ip link set lo up");
+}
+
+SCENARIO(tunnels_and_bridges_rank_last) {
+    const char *expected[] = {"wire1", "wire0", "br0", "tun0", "lo"};
+    struct fi_info *hints = hints_for((struct setup){0}), *list;
+    leave_the_host();
+    /* Alone, loopback serves for remote peers too. */
+    hints->caps |= FI_REMOTE_COMM;
+    CHECK(!fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list) && !strcmp(list->domain_attr->name, "lo"));
+
+    /* A tunnel has a carrier only while something holds it, so a veth stands in by its name. */
+    shell("set -e; ip link add tun0 type veth peer name spare; ip link add br0 type bridge;"
+          "ip link add wire0 type veth peer name wire1; ip link set spare master br0; n=0;"
+          "for link in tun0 br0 wire0 wire1; do n=$((n + 1)); ip addr add 198.18.$n.1/24 dev $link; ip link set $link up; done;"
+          "ip link set spare up; ip route add default dev wire1;"
+          "while ip link show up | grep -qE 'NO-CARRIER|state DOWN'; do sleep 0.1; done");
+    hints->caps &= ~FI_REMOTE_COMM;
+    MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list));
+    for (size_t i = 0; i < COUNT(expected); i++, list = list->next) {
+        CHECK(list && !strcmp(list->domain_attr->name, expected[i]));
+        EXPECT(!(list->caps & FI_REMOTE_COMM), !strcmp(expected[i], "lo"));
+    }
+    CHECK(!list);
+}
+
+static void lend_from_afar(struct node *none, struct peer *parent) {
+    (void)none;
+    leave_the_host();
+    tell(parent), hear(NULL, parent);
+    shell("ip addr add 198.18.0.2/24 dev far && ip link set far up");
+    struct node *me = open_node((struct setup){.host = "198.18.0.2"});
+    swap_names(me, parent);
+    lender(me, parent);
+    close_node(me);
+}
+
+SCENARIO(a_silent_host_times_out_and_comes_back) {
+    enum { TIMEOUT = 4 };
+    enum { IDLE, WRITING, STOPPED_AND_FULL, NEVER_MET, SITUATIONS };
+    char command[200];
+    setenv("RIPSTOP_PEER_TIMEOUT", "4", 1);
+    leave_the_host();
+    struct peer peer = start(NULL, lend_from_afar, (struct setup){0});
+    hear(NULL, &peer);
+    sprintf(command, "ip link add near type veth peer name far netns %d", peer.pid);
+    shell(command), shell("ip addr add 198.18.0.1/24 dev near && ip link set near up");
+    tell(&peer);
+    struct node *me = open_node((struct setup){.host = "198.18.0.1"});
+    swap_names(me, &peer);
+    uint64_t key = borrow(me, &peer).key;
+    void *bytes = pages(LENT);
+
+    for (int situation = SITUATIONS; situation--;) {
+        struct op op = {0};
+        if (situation != NEVER_MET) check_echo(me, &peer, MIB);
+        if (situation == STOPPED_AND_FULL) stop_peer(&peer), MUST(fi_write(me->ep, bytes, LENT, NULL, peer.addr, 0, key, &op));
+        pump_ms(me, 300);
+        shell("nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; };"
+              "add chain inet cut out { type filter hook output priority 0; policy drop; }'");
+        double cut = now();
+        if (situation == IDLE) MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &op));
+        else if (situation != STOPPED_AND_FULL) MUST(fi_write(me->ep, bytes, LENT, NULL, peer.addr, 0, key, &op));
+        UNTIL(me, (pause_ms(1), op.endings));
+        EXPECT(op.entry.err, situation == NEVER_MET ? FI_EHOSTUNREACH : FI_ECONNRESET);
+        /* Before Linux 6.15 the probes of a full window grow rare, so only the lower bound holds everywhere. */
+        CHECK(now() - cut > TIMEOUT - 2 && (now() - cut < TIMEOUT + 2 || situation == STOPPED_AND_FULL));
+        shell("nft delete table inet cut");
+        if (situation == STOPPED_AND_FULL) resume_peer(&peer);
+    }
+    check_echo(me, &peer, MIB);
+    tell(&peer), finish(me, &peer), close_node(me);
+}

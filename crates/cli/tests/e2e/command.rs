@@ -1,0 +1,125 @@
+//! The `ripstop` command.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use crate::support::{LIBRARY, RIPSTOP, command, ripstop, run, start};
+
+#[test]
+fn bench_prints_a_figure_for_each_transport() {
+    let outcome = run(ripstop().args(["bench", "--time", "20"]).env("RIPSTOP_SUMMARY", "1")).success();
+    assert_eq!(
+        outcome.stdout.lines().next().unwrap().split_whitespace().collect::<Vec<_>>(),
+        ["size", "shm", "tcp"]
+    );
+    for (title, unit) in [("latency", "µs"), ("message rate", "M/s"), ("bandwidth", "GB/s")] {
+        let row = outcome.stdout.lines().find(|line| line.starts_with(title)).unwrap();
+        assert_eq!(row.matches(unit).count(), 2, "{row}");
+    }
+    for path in ["shm", "tcp"] {
+        let [lines, peers, sent, received] = outcome.summary(path);
+        assert!((lines, peers) == (2, 2) && sent == received && sent > 8 << 20, "{outcome:?}");
+    }
+}
+
+#[test]
+fn info_lists_providers_and_settings() {
+    let outcome = run(ripstop().arg("info").env("RIPSTOP_PEER_TIMEOUT", "7")).success();
+    let rows: Vec<String> =
+        outcome.stdout.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    for row in
+        ["ripstop FI_EP_RDM lo 127.0.0.1", "RIPSTOP_PEER_TIMEOUT 7 environment", "RIPSTOP_SUMMARY 0 default"]
+    {
+        assert!(rows.iter().any(|printed| printed == row), "{row} is not in {rows:#?}");
+    }
+}
+
+#[test]
+fn a_bad_setting_is_one_line_that_names_it() {
+    let bad = [
+        ("RIPSTOP_TRANSPORTS", "shm,pigeon"),
+        ("RIPSTOP_TRANSPORTS", ","),
+        ("RIPSTOP_SUMMARY", "maybe"),
+        ("RIPSTOP_PEER_TIMEOUT", "-1"),
+        ("RIPSTOP_PEER_TIMEOUT", "nan"),
+        ("RIPSTOP_RECEIVE_BUDGET", "99999999999G"),
+        ("RIPSTOP_PROGRESS", "fast"),
+        ("RIPSTOP_KEY_FILE", "/no/such/file"),
+        ("FI_LOG_LEVEL", "loud"),
+        ("FI_TCP_IFACE", "eth99"),
+        ("FI_TCP_PORT_LOW_RANGE", "70000"),
+    ];
+    for (name, value) in bad {
+        for arguments in [&["info"][..], &["bench"], &["run", "--", "true"]] {
+            let outcome = run(ripstop().args(arguments).env(name, value));
+            assert!(outcome.code == Some(1) && outcome.stderr.lines().count() == 1, "{outcome:?}");
+            assert!(outcome.stderr.starts_with(&format!("ripstop: {name}={value}: ")), "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn bad_arguments_are_usage_errors() {
+    for arguments in
+        [&[][..], &["fly"], &["run"], &["run", "--"], &["lib", "extra"], &["bench", "--time", "0"]]
+    {
+        let outcome = run(ripstop().args(arguments));
+        assert!(outcome.code == Some(2) && outcome.stderr.contains("help"), "{outcome:?}");
+    }
+}
+
+#[test]
+fn run_passes_on_the_status_and_keeps_the_users_variables() {
+    let script = "echo $LD_PRELOAD $OMPI_MCA_pml $OMPI_MCA_mtl/$MPIR_CVAR_NOLOCAL; exit 3";
+    let mut nested = ripstop();
+    nested
+        .args(["run", RIPSTOP, "run", "--", "sh", "-c", script])
+        .env("LD_PRELOAD", "libm.so.6")
+        .env("OMPI_MCA_pml", "ob1");
+    let outcome = run(&mut nested);
+    assert_eq!(
+        (outcome.code, outcome.stdout),
+        (Some(3), format!("libm.so.6:{} ob1 ofi/\n", LIBRARY.display()))
+    );
+    assert!(run(nested.env("RIPSTOP_TRANSPORTS", "tcp")).stdout.ends_with(" ofi/1\n"));
+
+    let missing = run(ripstop().args(["run", "--", "no-such-program"]));
+    assert!(
+        missing.code == Some(127) && missing.stderr.contains("cannot run no-such-program"),
+        "{missing:?}"
+    );
+}
+
+#[test]
+fn the_executable_alone_produces_its_library() {
+    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (copy, cache) = (directory.path().join("ripstop"), directory.path().join("cache"));
+    fs::hard_link(RIPSTOP, &copy).unwrap();
+    let together: Vec<_> =
+        (0..8).map(|_| start(command(&copy).arg("lib").env("XDG_CACHE_HOME", &cache))).collect();
+    for outcome in together.into_iter().map(|running| running.wait().success()) {
+        let path = Path::new(outcome.stdout.trim());
+        assert!(path.starts_with(&cache) && path.ends_with("libfabric.so.1"), "{outcome:?}");
+        assert!(fs::read(path).unwrap() == fs::read(&*LIBRARY).unwrap());
+    }
+    let homeless = run(command(&copy)
+        .arg("lib")
+        .env_remove("XDG_CACHE_HOME")
+        .env("HOME", "/no/such/home")
+        .env("TMPDIR", &cache));
+    assert!(Path::new(homeless.success().stdout.trim()).starts_with(&cache));
+}
+
+#[test]
+fn a_key_is_private_and_never_overwritten() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("job.key");
+    run(ripstop().arg("key").arg(&file)).success();
+    let key = fs::read(&file).unwrap();
+    assert!(run(ripstop().arg("key").arg(&file)).code == Some(1) && fs::read(&file).unwrap() == key);
+    run(ripstop().args(["bench", "--time", "1"]).env("RIPSTOP_KEY_FILE", &file)).success();
+
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
+    assert!(run(ripstop().arg("info").env("RIPSTOP_KEY_FILE", &file)).stderr.contains("chmod 600"));
+}

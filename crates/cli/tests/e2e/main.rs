@@ -1,0 +1,8 @@
+//! Tests of the whole product from outside: the command, and the library as C programs and MPIs use it.
+
+mod abi;
+mod command;
+mod mpi;
+mod scenarios;
+mod support;
+mod tools;

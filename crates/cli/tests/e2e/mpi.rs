@@ -1,0 +1,228 @@
+//! Unmodified MPIs under `ripstop run`. The summary lines must account for the payload, since an MPI
+//! that quietly took its own path would pass every other check.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use crate::support::{Outcome, RIPSTOP, artifact, command, have, ripstop, run, source};
+
+/// Where `.ci/run` puts an environment from conda-forge.
+pub fn conda(name: &str) -> PathBuf {
+    let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("ripstop/mpi").join(name)
+}
+
+struct Mpi {
+    name: &'static str,
+    built: OnceLock<PathBuf>,
+}
+
+static OPEN_MPI_4: Mpi = Mpi { name: "openmpi4", built: OnceLock::new() };
+static OPEN_MPI_5: Mpi = Mpi { name: "openmpi5", built: OnceLock::new() };
+static MPICH_5: Mpi = Mpi { name: "mpich5", built: OnceLock::new() };
+
+impl Mpi {
+    fn tool(&self, tool: &str) -> String {
+        match self.name {
+            "openmpi4" => format!("{tool}.openmpi"),
+            name => conda(name).join("bin").join(tool).to_str().unwrap().into(),
+        }
+    }
+
+    fn is_open_mpi(&self) -> bool {
+        self.name.starts_with("openmpi")
+    }
+
+    fn is_installed(&self) -> bool {
+        let header =
+            if self.name == "openmpi4" { "/usr/lib/x86_64-linux-gnu/openmpi/include/mpi.h" } else { "cc" };
+        have(&["cc", header, &self.tool("mpicc"), &self.tool("mpiexec")])
+    }
+
+    fn program(&self) -> &PathBuf {
+        self.built.get_or_init(|| {
+            artifact(&format!("check-{}", self.name), |out| {
+                let mut compiler = command(self.tool("mpicc"));
+                compiler.env("OMPI_CC", "cc").env("MPICH_CC", "cc");
+                compiler
+                    .args(["-O2", "-Wall", "-Wextra", "-Wno-stringop-overflow", "-Werror", "-o"])
+                    .arg(out);
+                let libraries = format!("-Wl,-rpath,{}", conda(self.name).join("lib").display());
+                run(compiler.arg(source("mpi/check.c")).arg(libraries)).success();
+            })
+        })
+    }
+
+    /// Adds the launcher to a command.
+    fn launch<'a>(&self, command: &'a mut Command, ranks: u64) -> &'a mut Command {
+        command.env("RIPSTOP_SUMMARY", "1").arg(self.tool("mpiexec")).args(["-n", &ranks.to_string()]);
+        if self.is_open_mpi() {
+            command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+        }
+        command
+    }
+
+    fn check(&self, transport: &str, ranks: u64, parts: &[&str]) {
+        if !self.is_installed() {
+            return;
+        }
+        for part in parts {
+            let mut job = ripstop();
+            job.args(["run", "--"]).env("RIPSTOP_TRANSPORTS", transport);
+            let outcome = run(self.launch(&mut job, ranks).arg(self.program()).arg(part)).success();
+            let [lines, _, sent, received] = outcome.summary(transport);
+            assert!(lines >= ranks && sent.min(received) >= payload(&outcome), "{part}: {outcome:?}");
+            assert_eq!(outcome.stderr.lines().count() as u64, lines, "{part}: {outcome:?}");
+        }
+    }
+
+    /// With no setting of ours, and with `ripstop run` inside the launcher.
+    fn check_inside(&self) {
+        if self.is_installed() {
+            let mut job = command("env");
+            self.launch(&mut job, 2).args([RIPSTOP, "run", "--"]).arg(self.program()).args(["all", "4"]);
+            let outcome = run(&mut job).success();
+            // MPICH keeps its own path between the ranks of one host.
+            assert_eq!(outcome.summary("shm")[2] >= payload(&outcome), self.is_open_mpi(), "{outcome:?}");
+        }
+    }
+
+    fn check_two_hosts(&self) {
+        if !self.is_installed() || !have(&["root", "ip"]) {
+            return;
+        }
+        let hosts = Hosts::new(self.name);
+        let agent = artifact(&format!("agent-{}", self.name), |out| {
+            fs::write(out, hosts.agent()).unwrap();
+            fs::set_permissions(out, fs::Permissions::from_mode(0o755)).unwrap();
+        });
+        let mut job = command("ip");
+        job.args(["netns", "exec", &hosts.names[0], RIPSTOP, "run", "--"]);
+        self.launch(job.env_remove("FI_TCP_IFACE").env("RIPSTOP_TRANSPORTS", "shm,tcp"), 4);
+        let placement = format!("{}:2,{}:2", ADDRESSES[0], ADDRESSES[1]);
+        match self.name {
+            "openmpi4" => job.args(["--host", &placement, "--mca", "plm_rsh_agent"]),
+            "openmpi5" => job.args(["--host", &placement, "--prtemca", "plm_ssh_agent"]),
+            _ => job.args([
+                "-hosts",
+                &placement,
+                "-localhost",
+                ADDRESSES[0],
+                "-launcher",
+                "rsh",
+                "-launcher-exec",
+            ]),
+        };
+        let outcome = run(job.arg(agent).arg(self.program()).args(["all", "16"])).success();
+        let ([shm_lines, shm_peers, shm_sent, _], [tcp_lines, _, tcp_sent, _]) =
+            (outcome.summary("shm"), outcome.summary("tcp"));
+        assert!(shm_lines >= 4 && tcp_lines >= 4 && shm_peers <= 2 * shm_lines, "{outcome:?}");
+        // Of the four steps round the ring of ranks, two are within a host and two are between them.
+        let payload = payload(&outcome);
+        assert!(shm_sent + tcp_sent >= payload && shm_sent.min(tcp_sent) > payload / 3, "{outcome:?}");
+    }
+}
+
+fn payload(outcome: &Outcome) -> u64 {
+    outcome.stdout.lines().find_map(|line| line.strip_prefix("payload ")).unwrap().parse().unwrap()
+}
+
+const ADDRESSES: [&str; 2] = ["198.18.0.1", "198.18.0.2"];
+
+/// Two network namespaces, joined by a veth pair.
+struct Hosts {
+    names: [String; 2],
+}
+
+impl Hosts {
+    fn new(label: &str) -> Self {
+        let hosts = Hosts {
+            names: ["near", "far"].map(|side| format!("ripstop-{}-{label}-{side}", std::process::id())),
+        };
+        let ip = |line: String| run(command("ip").args(line.split(' '))).success();
+        let [near, far] = &hosts.names;
+        hosts.names.iter().for_each(|name| drop(ip(format!("netns add {name}"))));
+        ip(format!("-n {near} link add wire type veth peer name wire netns {far}"));
+        for (name, address) in hosts.names.iter().zip(ADDRESSES) {
+            ip(format!("-n {name} addr add {address}/24 dev wire"));
+            ip(format!("-n {name} link set lo up"));
+            ip(format!("-n {name} link set wire up"));
+        }
+        while !hosts
+            .names
+            .iter()
+            .all(|name| ip(format!("-n {name} link show wire")).stdout.contains("state UP"))
+        {}
+        hosts
+    }
+
+    /// Stands in for ssh: it starts a command on the far host, under another name, with an empty environment.
+    fn agent(&self) -> String {
+        let (far, address) = (&self.names[1], ADDRESSES[1]);
+        format!(
+            "#!/bin/sh\n\
+             while [ \"$1\" != {address} ]; do shift; done; shift\n\
+             exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=\"$HOME\" \
+             ip netns exec {far} unshare --uts sh -c \"hostname far; $*\"\n"
+        )
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        for name in &self.names {
+            run(command("ip").args(["netns", "delete", name]));
+        }
+    }
+}
+
+const PARTS: &[&str] = &["point-to-point", "probes", "collectives", "one-sided"];
+
+macro_rules! tests_of {
+    ($($module:ident: $mpi:ident),*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn two_ranks_over_shm() {
+                $mpi.check("shm", 2, PARTS);
+            }
+
+            #[test]
+            fn two_ranks_over_tcp() {
+                $mpi.check("tcp", 2, PARTS);
+            }
+
+            #[test]
+            fn four_ranks_over_shm() {
+                $mpi.check("shm", 4, PARTS);
+            }
+
+            #[test]
+            fn four_ranks_over_tcp() {
+                $mpi.check("tcp", 4, PARTS);
+            }
+
+            #[test]
+            fn strided_accumulates_between_fences_on_six_ranks() {
+                $mpi.check("shm", 6, &["fences"]);
+                $mpi.check("tcp", 6, &["fences"]);
+            }
+
+            #[test]
+            fn inside_the_launcher() {
+                $mpi.check_inside();
+            }
+
+            #[test]
+            fn across_two_hosts() {
+                $mpi.check_two_hosts();
+            }
+        }
+    )*};
+}
+
+tests_of!(open_mpi_4: OPEN_MPI_4, open_mpi_5: OPEN_MPI_5, mpich_5: MPICH_5);

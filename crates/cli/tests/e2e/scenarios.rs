@@ -1,0 +1,141 @@
+//! The C scenarios in `tests/c`, each on shared memory, on TCP, and on both mixed.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::{HEADERS, LIBRARY, artifact, command, have, run, source};
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    artifact("scenarios", |out| {
+        let files = fs::read_dir(source("c")).unwrap().map(|entry| entry.unwrap().path());
+        let mut compiler = command("cc");
+        compiler.args(["-O1", "-g", "-pthread", "-Wall", "-Wextra", "-Werror"]);
+        compiler.args(["-Wno-unused-result", "-Wno-unused-value", "-Wno-int-in-bool-context"]);
+        compiler.args(files.filter(|file| file.extension().is_some_and(|extension| extension == "c")));
+        run(compiler.arg(&*LIBRARY).arg("-o").arg(out)).success();
+    })
+});
+
+fn program() -> Command {
+    let mut command = command(&*PROGRAM);
+    command.env("LD_LIBRARY_PATH", LIBRARY.parent().unwrap());
+    command
+}
+
+fn play(name: &str, paths: &str, needs: &[&str]) {
+    if have(&["cc", HEADERS]) && have(needs) {
+        let outcome = run(program().args([name, paths])).success();
+        assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
+    }
+}
+
+macro_rules! scenarios {
+    (on_every_path { $($each:ident)* } once { $($once:ident)* } in_namespaces { $($apart:ident)* }) => {
+        $(mod $each {
+            #[test]
+            fn shm() {
+                super::play(stringify!($each), "shm", &[]);
+            }
+
+            #[test]
+            fn tcp() {
+                super::play(stringify!($each), "tcp", &[]);
+            }
+
+            #[test]
+            fn mixed() {
+                super::play(stringify!($each), "mixed", &[]);
+            }
+        })*
+
+        $(#[test]
+        fn $once() {
+            play(stringify!($once), "mixed", &[]);
+        })*
+
+        $(#[test]
+        fn $apart() {
+            play(stringify!($apart), "mixed", &["root", "ip", "nft"]);
+        })*
+
+        #[test]
+        fn none_is_left_out() {
+            if have(&["cc", HEADERS]) {
+                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($once),)* $(stringify!($apart),)*]);
+                assert_eq!(run(&mut program()).success().stdout.lines().collect::<BTreeSet<_>>(), listed);
+            }
+        }
+    };
+}
+
+scenarios! {
+    on_every_path {
+        every_size_arrives
+        ipv6_works
+        the_aliases_carry_traffic
+        an_endpoint_reaches_itself
+        wildcards_take_messages_in_order
+        peek_claim_and_discard
+        a_short_receive_is_truncated
+        multi_receive_packs_messages
+        a_directed_receive_takes_only_its_peer
+        completion_levels_wait_for_what_they_name
+        many_receives_match_in_any_order
+        reads_see_earlier_writes_in_every_mr_mode
+        a_fence_holds_a_write_behind_a_long_read
+        counters_rise_once_for_each_call
+        every_atomic_computes_what_c_does
+        a_bad_key_fails_alone_and_leaks_nothing
+        two_peers_flood_each_other_with_reads
+        a_dead_peer_ends_every_operation_once
+        a_send_to_nobody_ends_in_an_error
+        a_successor_is_reached_at_the_old_address
+        a_client_is_killed_under_open_reads
+        either_side_dies_at_each_step_of_a_rendezvous
+        a_goodbye_keeps_receives_and_a_death_fails_them
+        closing_or_exiting_loses_nothing_that_was_sent
+        a_burst_arrives_though_its_sender_never_calls_again
+        a_forked_child_neither_harms_links_nor_hides_a_death
+        cancel_needs_no_help_from_a_stopped_peer
+        a_cancelled_receive_leaves_its_message_to_the_next
+        a_region_closes_under_a_transfer
+        an_endpoint_closes_with_transfers_open
+        a_storm_of_dials_with_a_third_dying
+        a_server_stays_level_as_clients_come_and_go
+        a_flood_is_held_back_and_arrives_in_order
+        stopped_receivers_do_not_hold_up_another
+        two_sides_that_dial_together_keep_one_link
+        hundreds_of_endpoints_share_a_queue_and_a_vector
+        an_ordinary_user_talks_all_to_all_with_few_descriptors
+        running_out_of_descriptors_heals_by_itself
+        a_peer_that_cannot_map_our_memory_gets_tcp_or_an_error
+        sread_sleeps_and_misses_nothing
+        the_wait_descriptor_is_ready_just_when_there_is_work
+        another_thread_can_end_a_wait
+        automatic_progress_serves_a_passive_target
+        threads_share_every_object
+        the_library_is_a_quiet_guest
+        rma_needs_no_access_to_other_processes
+        strangers_are_dropped_and_delay_nobody
+        a_send_to_a_stranger_ends_in_an_error
+        only_a_peer_with_the_key_gets_in
+        a_peer_that_stalls_in_the_handshake_is_not_condemned
+        a_stopped_peer_with_full_buffers_is_not_dead
+        every_offer_opens_and_carries_traffic
+        objects_close_in_any_order
+    }
+    once {
+        getinfo_lists_ripstop_and_then_its_aliases
+        what_is_not_built_is_not_offered
+        old_callers_have_short_structures
+        bad_arguments_are_errors
+        variadic_calls_format_their_arguments
+    }
+    in_namespaces {
+        tunnels_and_bridges_rank_last
+        a_silent_host_times_out_and_comes_back
+    }
+}
