@@ -1,127 +1,192 @@
 //! The buffer of an operation: one span, or several that count as one run of bytes.
 
-use crate::span::{Lent, Span, SpanMut};
+use std::ptr;
 
-macro_rules! segments {
-    ($(#[$doc:meta])* $name:ident of $span:ident) => {
+use crate::span::{Span, SpanMut};
+
+/// In the length word: the pointer is to a boxed list of this many spans. No span is that long.
+const LIST: usize = 1 << (usize::BITS - 1);
+
+/// Two plain words rather than an enum, so that it travels in registers.
+#[derive(Debug)]
+struct Segments {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the memory is reached by raw copies alone, and which thread makes them does not matter to
+// its lender. The list is our own.
+unsafe impl Send for Segments {}
+
+impl Segments {
+    const EMPTY: Segments = Segments { start: ptr::dangling_mut(), len: 0 };
+
+    #[inline(always)]
+    fn one(span: SpanMut<'static>) -> Self {
+        Segments { start: span.as_ptr(), len: span.len() & !LIST }
+    }
+
+    fn of(spans: impl Iterator<Item = SpanMut<'static>>) -> Self {
+        let mut spans = spans.filter(|span| !span.is_empty());
+        let first = spans.next().unwrap_or(SpanMut::EMPTY);
+        let Some(second) = spans.next() else { return Segments::one(first) };
+        let list = Box::into_raw([first, second].into_iter().chain(spans).collect::<Box<[_]>>());
+        Segments { start: list.cast(), len: list.len() | LIST }
+    }
+
+    #[inline(always)]
+    fn contiguous(&self) -> Option<SpanMut<'static>> {
+        // SAFETY: these are the parts of the span that it was made from.
+        (self.len & LIST == 0).then(|| unsafe { SpanMut::from_raw(self.start, self.len) })
+    }
+
+    fn list(&self) -> &[SpanMut<'static>] {
+        assert!(self.len & LIST != 0);
+        // SAFETY: the mark shows that these are the parts of our box.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len & !LIST) }
+    }
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.contiguous().map_or_else(|| total(self.list()), SpanMut::len)
+    }
+
+    #[inline(always)]
+    fn at(&self, offset: usize) -> SpanMut<'static> {
+        self.contiguous().map_or_else(|| piece_at(self.list(), offset), |only| only.skip(offset))
+    }
+
+    fn copy_to(&self, out: &mut [u8]) {
+        let (out, mut done) = (SpanMut::from(out), 0);
+        while let copied @ 1.. = out.skip(done).copy_from(self.at(done).as_span()) {
+            done += copied;
+        }
+    }
+}
+
+#[inline(never)]
+fn total(list: &[SpanMut<'_>]) -> usize {
+    list.iter().map(|span| span.len()).sum()
+}
+
+#[inline(never)]
+fn piece_at(list: &[SpanMut<'static>], mut offset: usize) -> SpanMut<'static> {
+    for span in list {
+        if offset < span.len() {
+            return span.skip(offset);
+        }
+        offset -= span.len();
+    }
+    SpanMut::EMPTY
+}
+
+#[inline(never)]
+fn scatter(list: &[SpanMut<'_>], source: Span<'_>) -> usize {
+    list.iter().fold(0, |done, span| done + span.copy_from(source.skip(done)))
+}
+
+impl Clone for Segments {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        self.contiguous().map_or_else(|| Segments::of(self.list().iter().copied()), Segments::one)
+    }
+}
+
+impl Drop for Segments {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.len & LIST != 0 {
+            let list = ptr::slice_from_raw_parts_mut(self.start.cast::<SpanMut<'static>>(), self.len & !LIST);
+            // SAFETY: the mark shows that these are the parts of our box.
+            drop(unsafe { Box::from_raw(list) });
+        }
+    }
+}
+
+macro_rules! buffer {
+    ($(#[$doc:meta])* $name:ident of $span:ident, by $store:expr, $view:expr) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
-        pub struct $name(Segments<$span<'static>>);
+        pub struct $name(Segments);
 
         impl $name {
             /// No bytes.
-            pub const EMPTY: Self = Self(Segments::One(Lent($span::EMPTY)));
+            pub const EMPTY: Self = Self(Segments::EMPTY);
 
             /// The length of all segments together.
-            #[inline]
+            #[inline(always)]
             pub fn len(&self) -> usize {
-                match &self.0 {
-                    Segments::One(only) => only.0.len(),
-                    Segments::Many(all) => all.iter().map(|span| span.0.len()).sum(),
-                }
+                self.0.len()
             }
 
             /// Whether there are no bytes.
-            #[inline]
+            #[inline(always)]
             pub fn is_empty(&self) -> bool {
-                self.len() == 0
+                self.0.len == 0
+            }
+
+            /// All the bytes, if they are in one piece.
+            #[inline(always)]
+            pub fn contiguous(&self) -> Option<$span<'static>> {
+                self.0.contiguous().map($view)
             }
 
             /// The contiguous bytes from `offset` on; empty only at the end.
-            #[inline]
-            pub fn at(&self, mut offset: usize) -> $span<'static> {
-                match &self.0 {
-                    Segments::One(only) => only.0.skip(offset),
-                    Segments::Many(all) => {
-                        for Lent(span) in all {
-                            if offset < span.len() {
-                                return span.skip(offset);
-                            }
-                            offset -= span.len();
-                        }
-                        $span::EMPTY
-                    }
-                }
+            #[inline(always)]
+            pub fn at(&self, offset: usize) -> $span<'static> {
+                $view(self.0.at(offset))
+            }
+
+            /// Fills `out` from the start of the buffer, as far as both reach.
+            pub fn copy_to(&self, out: &mut [u8]) {
+                self.0.copy_to(out);
+            }
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::EMPTY
             }
         }
 
         impl From<$span<'static>> for $name {
-            #[inline]
+            #[inline(always)]
             fn from(span: $span<'static>) -> Self {
-                Self(Segments::One(Lent(span)))
+                Self(Segments::one($store(span)))
             }
         }
 
         impl FromIterator<$span<'static>> for $name {
-            #[inline]
             fn from_iter<I: IntoIterator<Item = $span<'static>>>(spans: I) -> Self {
-                let mut spans = spans.into_iter().filter(|span| !span.is_empty());
-                let first = spans.next().unwrap_or($span::EMPTY);
-                match spans.next() {
-                    None => first.into(),
-                    Some(second) => {
-                        Self(Segments::Many([first, second].into_iter().chain(spans).map(Lent).collect()))
-                    }
-                }
+                Self(Segments::of(spans.into_iter().map($store)))
             }
         }
     };
 }
 
-#[derive(Clone, Debug)]
-enum Segments<S> {
-    One(Lent<S>),
-    Many(Box<[Lent<S>]>),
+#[inline(always)]
+fn never_written(span: Span<'static>) -> SpanMut<'static> {
+    // SAFETY: a `Gather` gives its spans out only for reading.
+    unsafe { SpanMut::from_raw(span.as_ptr().cast_mut(), span.len()) }
 }
 
-segments! {
+buffer! {
     /// Lent memory that an operation reads.
-    Gather of Span
+    Gather of Span, by never_written, SpanMut::as_span
 }
 
-segments! {
+buffer! {
     /// Lent memory that an operation writes.
-    Scatter of SpanMut
-}
-
-impl Gather {
-    /// All the bytes, if they are in one piece.
-    #[inline]
-    pub fn contiguous(&self) -> Option<Span<'static>> {
-        match self.0 {
-            Segments::One(only) => Some(only.0),
-            Segments::Many(_) => None,
-        }
-    }
-
-    /// Fills `out` from the start of the buffer, as far as both reach.
-    pub fn copy_to(&self, out: &mut [u8]) {
-        copy_pieces(out, |offset| self.at(offset));
-    }
+    Scatter of SpanMut, by std::convert::identity, std::convert::identity
 }
 
 impl Scatter {
     /// Copies as much of `source` as fits to the start of the buffer, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(&self, source: Span<'_>) -> usize {
-        match &self.0 {
-            Segments::One(only) => only.0.copy_from(source),
-            Segments::Many(all) => {
-                all.iter().fold(0, |done, span| done + span.0.copy_from(source.skip(done)))
-            }
+        match self.0.contiguous() {
+            Some(only) => only.copy_from(source),
+            None => scatter(self.0.list(), source),
         }
-    }
-
-    /// Fills `out` from the start of the buffer, as far as both reach.
-    pub fn copy_to(&self, out: &mut [u8]) {
-        copy_pieces(out, |offset| self.at(offset).as_span());
-    }
-}
-
-fn copy_pieces(out: &mut [u8], piece_at: impl Fn(usize) -> Span<'static>) {
-    let out = SpanMut::from(out);
-    let mut done = 0;
-    while let copied @ 1.. = out.skip(done).copy_from(piece_at(done)) {
-        done += copied;
     }
 }

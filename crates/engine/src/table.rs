@@ -1,0 +1,197 @@
+//! Slots for unfinished operations.
+//!
+//! A slot map moves its values in and out, which was a third of the cost of a short message. Here a
+//! slot keeps its value, and the next occupant sets the fields that it uses.
+
+use std::ops::{Index, IndexMut};
+
+use slotmap::{Key, KeyData};
+
+use crate::chains::{Chains, hash, slot};
+use crate::operations::Ticket;
+
+/// Up to this many slots, searching them all is quicker than keeping an index.
+const SEARCH_MAX: usize = 64;
+
+pub(crate) struct Table<K, T> {
+    slots: Vec<Slot<K, T>>,
+    /// The keys that the free slots will have next.
+    free: Vec<K>,
+    /// Made by the first cancel in a large table, so that other programs do not pay for it.
+    by_context: Option<Box<Chains<K>>>,
+}
+
+struct Slot<K, T> {
+    /// Null while the slot is free.
+    key: K,
+    ticket: Ticket,
+    /// The operation's place in posting order.
+    order: u64,
+    work: T,
+}
+
+pub(crate) fn to_wire(key: impl Key) -> u64 {
+    key.data().as_ffi()
+}
+
+#[inline(always)]
+pub(crate) fn from_wire<K: Key>(handle: u64) -> K {
+    KeyData::from_ffi(handle).into()
+}
+
+impl<K, T> Default for Table<K, T> {
+    fn default() -> Self {
+        Table { slots: Vec::new(), free: Vec::new(), by_context: None }
+    }
+}
+
+impl<K: Key, T: Default> Table<K, T> {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// Takes a slot. Its work is whatever the last occupant left.
+    #[inline(always)]
+    pub(crate) fn occupy(&mut self, ticket: Ticket, order: u64) -> (K, &mut T) {
+        let key = self.free.pop().unwrap_or_else(|| self.add_slot());
+        if let Some(index) = &mut self.by_context {
+            index_context(index, key, ticket.context(), order);
+        }
+        let slot = &mut self.slots[slot(key)];
+        (slot.key, slot.ticket, slot.order) = (key, ticket, order);
+        (key, &mut slot.work)
+    }
+
+    #[cold]
+    fn add_slot(&mut self) -> K {
+        self.slots.push(Slot { key: K::null(), ticket: Ticket::SPENT, order: 0, work: T::default() });
+        from_wire(self.slots.len() as u64 - 1)
+    }
+
+    /// Frees a slot, if the key is live. Its work can be read until the next `occupy`.
+    #[inline(always)]
+    pub(crate) fn vacate(&mut self, key: K) -> Option<(Ticket, &T)> {
+        let slot = self.slots.get_mut(slot(key)).filter(|slot| slot.key == key)?;
+        slot.key = K::null();
+        // A key's version is its upper half, and is odd.
+        self.free.push(from_wire(to_wire(key).wrapping_add(2 << 32)));
+        if let Some(index) = &mut self.by_context {
+            forget_context(index, key);
+        }
+        Some((std::mem::replace(&mut slot.ticket, Ticket::SPENT), &slot.work))
+    }
+
+    #[inline(always)]
+    fn slot(&self, key: K) -> Option<&Slot<K, T>> {
+        self.slots.get(slot(key)).filter(|slot| slot.key == key)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, key: K) -> Option<&T> {
+        self.slot(key).map(|slot| &slot.work)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, key: K) -> Option<&mut T> {
+        self.slots.get_mut(slot(key)).filter(|slot| slot.key == key).map(|slot| &mut slot.work)
+    }
+
+    pub(crate) fn ticket(&self, key: K) -> &Ticket {
+        &self.slot(key).expect("a live operation").ticket
+    }
+
+    pub(crate) fn order(&self, key: K) -> u64 {
+        self.slot(key).expect("a live operation").order
+    }
+
+    fn live(&self) -> impl Iterator<Item = &Slot<K, T>> {
+        self.slots.iter().filter(|slot| !slot.key.is_null())
+    }
+
+    /// The operations that `wanted` picks, in posting order.
+    pub(crate) fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<K> {
+        let mut keys: Vec<K> = self.live().filter(|slot| wanted(&slot.work)).map(|slot| slot.key).collect();
+        keys.sort_unstable_by_key(|&key| self.order(key));
+        keys
+    }
+
+    /// The oldest operation that a cancel of this context could mean, and its order.
+    pub(crate) fn with_context(&mut self, context: u64) -> Option<(K, u64)> {
+        if self.slots.len() <= SEARCH_MAX {
+            let matching = self.live().filter(|slot| slot.ticket.answers_to(context));
+            return matching.map(|slot| (slot.key, slot.order)).min_by_key(|&(_, order)| order);
+        }
+        if self.by_context.is_none() {
+            let entries = self.live().map(|slot| (slot.key, hash(slot.ticket.context(), 0), slot.order));
+            self.by_context = Some(Box::new(Chains::of(entries)));
+        }
+        self.by_context.as_ref()?.find(hash(context, 0), |key| self.ticket(key).answers_to(context))
+    }
+}
+
+#[inline(never)]
+fn index_context<K: Key>(index: &mut Chains<K>, key: K, context: u64, order: u64) {
+    index.insert(key, hash(context, 0), order);
+}
+
+#[inline(never)]
+fn forget_context<K: Key>(index: &mut Chains<K>, key: K) {
+    index.remove(key);
+}
+
+/// For a key of our own, which is never stale.
+impl<K: Key, T: Default> Index<K> for Table<K, T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, key: K) -> &T {
+        self.get(key).expect("a live operation")
+    }
+}
+
+impl<K: Key, T: Default> IndexMut<K> for Table<K, T> {
+    #[inline(always)]
+    fn index_mut(&mut self, key: K) -> &mut T {
+        self.get_mut(key).expect("a live operation")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use slotmap::DefaultKey;
+
+    use super::*;
+    use crate::{Kind, Options};
+
+    proptest! {
+        #![proptest_config(crate::chains::tests::seeded(64))]
+
+        #[test]
+        fn agrees_with_a_list(steps in prop::collection::vec((0..5, 0..40u64), 0..600)) {
+            let mut table = Table::<DefaultKey, u64>::default();
+            let (mut live, mut ended) = (Vec::new(), Vec::new());
+            for (order, (action, context)) in (1..).zip(steps) {
+                let oldest = live.iter().position(|&(_, _, own)| own == context);
+                match (action, oldest) {
+                    (0, _) => prop_assert_eq!(table.with_context(context), oldest.map(|at| live[at]).map(|(key, order, _)| (key, order))),
+                    (1, Some(at)) => {
+                        let (key, order, _) = live.remove(at);
+                        let (ticket, &work) = table.vacate(key).unwrap();
+                        prop_assert_eq!((ticket.context(), work), (context, order));
+                        ended.push(key);
+                    }
+                    _ => {
+                        let (key, work) = table.occupy(Ticket::new(Kind::Send, Options { context, ..Options::default() }), order);
+                        *work = order;
+                        live.push((key, order, context));
+                    }
+                }
+                prop_assert_eq!(table.len(), live.len());
+            }
+            prop_assert_eq!(table.select(|_| true), live.iter().map(|entry| entry.0).collect::<Vec<_>>());
+            prop_assert!(ended.into_iter().all(|key| table.get(key).is_none() && table.vacate(key).is_none()));
+        }
+    }
+}
