@@ -8,26 +8,26 @@ use crate::completion::{Cause, Denial, Failure, Kind, Reporter};
 use crate::engine::{Engine, Sink, Step, Violation};
 use crate::limits::{ANSWER_OVERHEAD, ANSWER_WINDOW, FRAME_PAYLOAD_MAX};
 use crate::link::{Link, LinkId, Standing};
-use crate::operations::OpId;
+use crate::operations::TransmitId;
 use crate::regions::Cursor;
 use crate::wire::{Frame, Lane};
 
 /// A request that the peer will answer. It outlives a cancelled operation, to keep the count.
 #[derive(Clone, Copy)]
 pub(crate) struct Awaited {
-    pub op: OpId,
+    pub op: TransmitId,
     /// The bytes that the answer will bring.
     pub len: usize,
 }
 
 impl Awaited {
     #[inline]
-    pub(crate) fn new(op: OpId, len: usize) -> Self {
+    pub(crate) fn new(op: TransmitId, len: usize) -> Self {
         Awaited { op, len }
     }
 
     pub(crate) fn nothing() -> Self {
-        Awaited::new(OpId::default(), 0)
+        Awaited::new(TransmitId::default(), 0)
     }
 
     #[inline]
@@ -43,7 +43,7 @@ impl Awaited {
 }
 
 impl Link {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn await_answer(&mut self, awaited: Awaited) {
         self.answer_window -= awaited.cost();
         self.awaiting.push_back(awaited);
@@ -82,7 +82,7 @@ impl Answers {
         self.queue.push_back(answer);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn conclude(&mut self, outcome: Result<(), Denial>) {
         match (outcome, self.queue.back_mut()) {
             (Ok(()), Some(Answer::Acks(count))) if *count < ANSWER_WINDOW => {
@@ -148,10 +148,9 @@ impl<R: Reporter> Engine<R> {
                 let taken = sink.push(id, Lane::Answer, bytes.as_span());
                 cursor.advance(taken);
                 if cursor.left == 0 {
-                    let key = cursor.key;
                     answers.queue.pop_front();
                     sink.owe(id);
-                    self.report_access(id, Kind::RemoteRead, key, 0, None);
+                    self.report_access(id, Kind::RemoteRead, 0, None);
                 }
                 return Step::from_sent(taken > 0);
             }
@@ -171,7 +170,7 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn on_ack(&mut self, id: LinkId, count: usize) -> Result<(), Violation> {
         for _ in 0..count {
             let op = self.take_awaited(id, Some(0))?;
-            self.end_transmit(op, None);
+            self.complete_transmit(op, Span::EMPTY);
         }
         Ok(())
     }
@@ -179,17 +178,14 @@ impl<R: Reporter> Engine<R> {
     #[inline]
     pub(crate) fn on_reply(&mut self, id: LinkId, payload: Span<'_>) -> Result<(), Violation> {
         let op = self.take_awaited(id, Some(payload.len()))?;
-        if let Some(transmit) = self.operations.transmit(op) {
-            transmit.result.copy_from(payload);
-        }
-        self.end_transmit(op, None);
+        self.complete_transmit(op, payload);
         Ok(())
     }
 
     pub(crate) fn on_deny(&mut self, id: LinkId, denial: Denial) -> Result<(), Violation> {
         let op = self.take_awaited(id, None)?;
         let outcome_unknown = denial == Denial::Interrupted;
-        self.end_transmit(op, Some(Failure { cause: Cause::Denied(denial), outcome_unknown }));
+        self.fail_transmit(op, Failure { cause: Cause::Denied(denial), outcome_unknown });
         Ok(())
     }
 
@@ -203,21 +199,21 @@ impl<R: Reporter> Engine<R> {
         let Awaited { op, len } = awaited.ok_or(Violation("bytes that no read asked for"))?;
         let before = link.answer_landed;
         let landed = before
-            + match self.operations.transmit(op) {
+            + match self.operations.transmits.get_mut(op) {
                 Some(transmit) => fill(transmit.result.at(before)),
                 None => self.swallow(len - before, fill),
             };
         self.links[id].answer_landed = landed;
         if landed == len {
             self.take_awaited(id, None)?;
-            self.end_transmit(op, None);
+            self.complete_transmit(op, Span::EMPTY);
         }
         Ok(())
     }
 
     /// The request that an answer is for. A success in one frame must be of the `len` asked for.
-    #[inline]
-    fn take_awaited(&mut self, id: LinkId, len: Option<usize>) -> Result<OpId, Violation> {
+    #[inline(always)]
+    fn take_awaited(&mut self, id: LinkId, len: Option<usize>) -> Result<TransmitId, Violation> {
         let link = &mut self.links[id];
         let awaited = link.awaiting.pop_front().ok_or(Violation("an answer to nothing"))?;
         if len.is_some_and(|len| len != awaited.len) {

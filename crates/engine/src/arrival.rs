@@ -9,6 +9,7 @@ use crate::inbox::{Bytes, Content, Holder, MessageId};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::link::{Inflow, Link, LinkId, Standing};
 use crate::matching::Envelope;
+use crate::operations::{ReceiveId, Role};
 use crate::wire::{Frame, Header, Label, Lane};
 
 /// How much of an unwanted stream is dropped at a time.
@@ -28,37 +29,42 @@ fn check_request(link: &Link, body: usize, payload: Span<'_>) -> Result<(), Viol
 
 impl<R: Reporter> Engine<R> {
     /// Takes a frame from a live link. The payload may be changing under a peer's hands: it is only
-    /// ever copied.
+    /// ever copied, and is no longer than [`FRAME_PAYLOAD_MAX`].
     #[inline(always)]
     pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        match Frame::decode_plain_message(header) {
+            Some(label)
+                if link.standing == Standing::Established
+                    && link.inflow.is_none()
+                    && Frame::len(header) == payload.len() =>
+            {
+                self.on_short_message(id, label, payload)
+            }
+            _ => self.handle_any_frame(id, *header, payload),
+        }
+    }
+
+    #[inline(never)]
+    fn handle_any_frame(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> Result<(), Violation> {
         let link = &mut self.links[id];
         match link.standing {
             Standing::Unheard => link.standing = Standing::Established,
             Standing::Closing => return Ok(()),
             Standing::Established | Standing::Retiring { .. } => {}
         }
-        match Frame::decode(header)? {
-            Frame::Message { label, len, confirm } => self.on_message(id, label, len, confirm, payload),
-            _ => self.handle_other_frame(id, header, payload),
-        }
-    }
-
-    fn handle_other_frame(
-        &mut self,
-        id: LinkId,
-        header: &Header,
-        payload: Span<'_>,
-    ) -> Result<(), Violation> {
-        let link = &mut self.links[id];
-        match Frame::decode(header)? {
-            Frame::Message { .. } => unreachable!("messages are dispatched first"),
-            Frame::Announce { label, len, send } => {
-                check_request(link, 0, payload)?;
-                self.on_announce(id, label, len, send)?;
+        match Frame::decode(&header)? {
+            Frame::Message { label, len, confirm } => {
+                check_request(link, len, payload)?;
+                self.on_message(id, label, len, confirm, payload)?;
             }
             Frame::Write { remote, len, data } => {
                 check_request(link, len, payload)?;
                 self.on_write(id, remote, len, data, payload);
+            }
+            Frame::Announce { label, len, send } => {
+                check_request(link, 0, payload)?;
+                self.on_announce(id, label, len, send)?;
             }
             Frame::Read { remote, len } => {
                 check_request(link, 0, payload)?;
@@ -126,7 +132,7 @@ impl<R: Reporter> Engine<R> {
         fill(SpanMut::from(self.scratch.as_mut_slice()))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn on_message(
         &mut self,
         id: LinkId,
@@ -135,38 +141,74 @@ impl<R: Reporter> Engine<R> {
         confirm: bool,
         payload: Span<'_>,
     ) -> Result<(), Violation> {
-        let link = &mut self.links[id];
-        check_request(link, len, payload)?;
-        link.accounts[Currency::Bytes].charge(len + MESSAGE_OVERHEAD)?;
-        let envelope = Envelope { source: link.peer, label, len };
-        if len > FRAME_PAYLOAD_MAX {
-            self.open_message(id, envelope, confirm);
+        if len <= FRAME_PAYLOAD_MAX {
+            self.on_short_message(id, label, payload)?;
+            if confirm {
+                self.conclude(id, Ok(()));
+            }
             return Ok(());
         }
-        match self.match_posted(&envelope) {
-            Some(receive) => {
-                self.deliver(receive, &envelope, payload);
-                self.free_credit(id, Currency::Bytes, len + MESSAGE_OVERHEAD);
+        let link = &mut self.links[id];
+        link.accounts[Currency::Bytes].charge(len + MESSAGE_OVERHEAD)?;
+        let envelope = Envelope { source: link.peer, label, len };
+        let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 });
+        self.links[id].inflow = Some(Inflow::Message { message, confirm });
+        self.offer(message);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn on_short_message(&mut self, id: LinkId, label: Label, payload: Span<'_>) -> Result<(), Violation> {
+        let (link, receives) = (&mut self.links[id], &mut self.operations.receives);
+        let (account, cost) = (&mut link.accounts[Currency::Bytes], payload.len() + MESSAGE_OVERHEAD);
+        account.charge(cost)?;
+        let envelope = Envelope { source: link.peer, label, len: payload.len() };
+        let taken = self.posted.take(
+            &envelope,
+            #[inline(always)]
+            |id| &receives[id].selector,
+        );
+        match taken.filter(|&id| matches!(receives[id].role, Role::Single)).and_then(|id| receives.vacate(id))
+        {
+            Some((ticket, receive)) => {
+                ticket.redeem(
+                    &mut self.reporter,
+                    &self.peers,
+                    #[inline(always)]
+                    |completion| receive.fill(completion, &envelope, payload),
+                );
+                if account.free(cost) {
+                    self.activate(id);
+                }
             }
-            None => self.hold_message(id, envelope, payload),
-        }
-        if confirm {
-            self.conclude(id, Ok(()));
+            None => self.place_message(id, taken, label.tag, label.data, payload),
         }
         Ok(())
     }
 
-    fn hold_message(&mut self, id: LinkId, envelope: Envelope, payload: Span<'_>) {
+    /// For a short message that matched a multi-receive buffer, or nothing. The label comes in parts:
+    /// passed whole, it would live on the stack on the fast path too.
+    #[inline(never)]
+    fn place_message(
+        &mut self,
+        id: LinkId,
+        taken: Option<ReceiveId>,
+        tag: Option<u64>,
+        data: Option<u64>,
+        payload: Span<'_>,
+    ) {
+        let envelope =
+            Envelope { source: self.links[id].peer, label: Label { tag, data }, len: payload.len() };
+        if let Some(receive) =
+            taken.and_then(|buffer| self.carve(buffer, envelope.len).or_else(|| self.match_posted(&envelope)))
+        {
+            self.deliver(receive, &envelope, payload);
+            return self.free_credit(id, Currency::Bytes, envelope.len + MESSAGE_OVERHEAD);
+        }
         let mut bytes = Bytes::from_elem(0, payload.len());
         SpanMut::from(bytes.as_mut_slice()).copy_from(payload);
         let message = self.admit(id, envelope, Content::Whole(bytes));
         self.inbox.hand(message, Holder::Waiting);
-    }
-
-    fn open_message(&mut self, id: LinkId, envelope: Envelope, confirm: bool) {
-        let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 });
-        self.links[id].inflow = Some(Inflow::Message { message, confirm });
-        self.offer(message);
     }
 
     fn on_message_chunk(
@@ -184,7 +226,7 @@ impl<R: Reporter> Engine<R> {
         // A receive that is too short cannot give the message back if it is cancelled, so it is stashed.
         let direct = match holder {
             Holder::Receive(receive) if stash.is_none() => {
-                Some(&self.operations.receive(receive).buffer).filter(|buffer| buffer.len() >= envelope.len)
+                Some(&self.operations.receives[receive].buffer).filter(|buffer| buffer.len() >= envelope.len)
             }
             _ => None,
         };

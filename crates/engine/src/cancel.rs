@@ -3,7 +3,8 @@
 use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
 use crate::inbox::{Bytes, Content, Holder, MessageId};
-use crate::operations::{OpId, Receive, Role, Stage, Work};
+use crate::operations::{ReceiveId, Role, Stage, TransmitId};
+use crate::table::to_wire;
 use crate::wire::Frame;
 
 impl<R: Reporter> Engine<R> {
@@ -12,28 +13,34 @@ impl<R: Reporter> Engine<R> {
     /// A receive gives back the message that it had begun to take. A message that the peer has only
     /// part of is taken back; a write stops where it is.
     pub fn cancel(&mut self, context: u64) -> bool {
-        let Some(id) = self.operations.with_context(context) else { return false };
-        match self.operations.find_receive(id) {
-            Some(_) => self.abort_receive(id, Failure::certain(Cause::Cancelled)),
-            None => self.cancel_transmit(id),
+        match (
+            self.operations.transmits.with_context(context),
+            self.operations.receives.with_context(context),
+        ) {
+            (None, None) => return false,
+            (Some((id, order)), receive) if receive.is_none_or(|(_, other)| order < other) => {
+                self.cancel_transmit(id)
+            }
+            (_, receive) => {
+                receive
+                    .into_iter()
+                    .for_each(|(id, _)| self.abort_receive(id, Failure::certain(Cause::Cancelled)));
+            }
         }
         true
     }
 
-    fn cancel_transmit(&mut self, op: OpId) {
-        let transmit = self.operations.transmit(op).expect("a live operation");
+    fn cancel_transmit(&mut self, op: TransmitId) {
+        let transmit = &mut self.operations.transmits[op];
         let (id, stage) = (transmit.link, transmit.stage);
-        self.end_transmit(
-            op,
-            Some(Failure { cause: Cause::Cancelled, outcome_unknown: stage != Stage::Queued }),
-        );
+        self.fail_transmit(op, Failure { cause: Cause::Cancelled, outcome_unknown: stage != Stage::Queued });
         let link = &mut self.links[id];
         match stage {
             Stage::Queued => {
                 // Stale entries are swept in batches, so that cancelling many is not quadratic.
                 link.cancelled_requests += 1;
                 if 2 * link.cancelled_requests > link.requests.len() {
-                    link.requests.retain(|&queued| self.operations.get(queued).is_some());
+                    link.requests.retain(|&queued| self.operations.transmits.get(queued).is_some());
                     link.cancelled_requests = 0;
                 }
             }
@@ -46,25 +53,26 @@ impl<R: Reporter> Engine<R> {
             }
             Stage::Announced { .. } => {
                 link.announced -= 1;
-                link.control.push_back(Frame::Withdraw { send: op.to_wire() });
+                link.control.push_back(Frame::Withdraw { send: to_wire(op) });
             }
         }
         self.activate(id);
     }
 
     /// Fails a receive in any state. The messages that it was taking go to other receives.
-    pub(crate) fn abort_receive(&mut self, id: OpId, failure: Failure) {
+    pub(crate) fn abort_receive(&mut self, id: ReceiveId, failure: Failure) {
         self.unpost(id);
-        let parts = match self.operations.receive(id).role {
-            Role::Multi { parts: 1.., .. } => self.operations.select(
-                |op| matches!(op.work, Work::Receive(Receive { role: Role::Part { parent }, .. }) if parent == id),
-            ),
+        let parts = match self.operations.receives[id].role {
+            Role::Multi { parts: 1.., .. } => self
+                .operations
+                .receives
+                .select(|part| matches!(part.role, Role::Part { parent } if parent == id)),
             _ => Vec::new(),
         };
         let mut messages: Vec<MessageId> = self.let_go(id).into_iter().collect();
         for part in parts {
             messages.extend(self.let_go(part));
-            self.operations.remove(part);
+            self.operations.receives.vacate(part);
         }
         self.fail_receive(id, failure);
         messages.sort_unstable_by_key(|&message| self.inbox.messages[message].order);
@@ -74,8 +82,8 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Parts a receive from its message, so that the message no longer depends on the buffer.
-    fn let_go(&mut self, receive: OpId) -> Option<MessageId> {
-        let taker = self.operations.receive_mut(receive);
+    fn let_go(&mut self, receive: ReceiveId) -> Option<MessageId> {
+        let taker = &mut self.operations.receives[receive];
         let id = taker.taking.take()?;
         self.inbox.hand(id, Holder::Nobody);
         let message = &mut self.inbox.messages[id];
@@ -107,19 +115,16 @@ impl<R: Reporter> Engine<R> {
             Holder::Receive(receive) => receive,
         };
         self.dispose(id);
-        let taker = self.operations.receive_mut(receive);
+        let taker = &mut self.operations.receives[receive];
         taker.taking = None;
-        let selector = taker.selector;
         match (taker.role, failure.cause) {
-            (Role::Single, Cause::NoMessage) => match self.inbox.find(&selector) {
-                Some(message) => self.take(receive, message),
-                None => {
-                    let order = self.operations.get(receive).expect("a live receive").order;
-                    self.posted.insert(receive, &selector, order);
+            (Role::Single, Cause::NoMessage) => {
+                if !self.take_waiting(receive) {
+                    self.repost(receive);
                 }
-            },
+            }
             (Role::Part { parent }, Cause::NoMessage) => {
-                self.operations.remove(receive);
+                self.operations.receives.vacate(receive);
                 self.part_ended(parent);
             }
             _ => self.fail_receive(receive, failure),

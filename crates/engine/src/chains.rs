@@ -9,7 +9,7 @@ const NIL: u32 = u32::MAX;
 const BUCKETS_MIN: usize = 16;
 
 pub(crate) struct Chains<K> {
-    /// The first and last node of each chain. There are at least as many as entries, so a chain is
+    /// The first and last node of each chain. There are at least twice as many as entries, so a chain is
     /// nearly always the entries of one hash.
     buckets: Vec<[u32; 2]>,
     /// By the slot of the entry's key.
@@ -27,16 +27,15 @@ struct Node<K> {
 }
 
 /// The position of a key's entry in its slot map.
-#[inline]
+#[inline(always)]
 pub(crate) fn slot(key: impl Key) -> usize {
     key.data().as_ffi() as u32 as usize
 }
 
-/// Spreads two words over 32 bits.
-#[inline]
+/// Fibonacci hashing. Its top bits pick the bucket, and for a run of consecutive tags they never collide.
+#[inline(always)]
 pub(crate) fn hash(a: u64, b: u64) -> u32 {
-    let product = u128::from(a ^ b.wrapping_mul(0xd6e8_feb8_6659_fd93)) * 0x9e37_79b9_7f4a_7c15;
-    ((product >> 64) as u64 ^ product as u64 >> 32) as u32
+    (a.wrapping_add(b.wrapping_mul(0xd6e8_feb8_6659_fd93)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
 }
 
 impl<K> Default for Chains<K> {
@@ -58,9 +57,9 @@ impl<K: Key> Chains<K> {
     }
 
     /// Adds an entry that is not here. It is quickest when `order` is the highest so far.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, key: K, hash: u32, order: u64) {
-        if self.len == self.buckets.len() || slot(key) >= self.nodes.len() {
+        if 2 * self.len == self.buckets.len() || slot(key) >= self.nodes.len() {
             self.grow(slot(key));
         }
         self.len += 1;
@@ -68,7 +67,7 @@ impl<K: Key> Chains<K> {
     }
 
     /// Removes an entry that is here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, key: K) {
         let Node { key: found, hash, previous, next, .. } = self.nodes[slot(key)];
         debug_assert!(found == key);
@@ -76,21 +75,25 @@ impl<K: Key> Chains<K> {
         self.join(hash, previous, next, next, previous);
     }
 
-    /// The entries with this hash and their orders, lowest order first.
-    #[inline]
-    pub(crate) fn find(&self, hash: u32) -> impl Iterator<Item = (K, u64)> {
-        let first = self.nodes.get(self.buckets[self.bucket(hash)][0] as usize);
-        std::iter::successors(first, |node| self.nodes.get(node.next as usize))
-            .filter(move |node| node.hash == hash)
-            .map(|node| (node.key, node.order))
+    /// The entry of lowest order with this hash that `accept` takes, and its order.
+    #[inline(always)]
+    pub(crate) fn find(&self, hash: u32, mut accept: impl FnMut(K) -> bool) -> Option<(K, u64)> {
+        let mut index = self.buckets[self.bucket(hash)][0];
+        while let Some(node) = self.nodes.get(index as usize) {
+            if node.hash == hash && accept(node.key) {
+                return Some((node.key, node.order));
+            }
+            index = node.next;
+        }
+        None
     }
 
-    #[inline]
+    #[inline(always)]
     fn bucket(&self, hash: u32) -> usize {
-        hash as usize & (self.buckets.len() - 1)
+        (hash as usize * self.buckets.len()) >> 32
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, key: K, hash: u32, order: u64) {
         let (mut previous, mut next) = (self.buckets[self.bucket(hash)][1], NIL);
         while let Some(later) = self.nodes.get(previous as usize).filter(|node| node.order > order) {
@@ -102,7 +105,7 @@ impl<K: Key> Chains<K> {
     }
 
     /// Makes `forward` follow `previous`, and `backward` precede `next`.
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, hash: u32, previous: u32, forward: u32, next: u32, backward: u32) {
         let bucket = self.bucket(hash);
         match self.nodes.get_mut(previous as usize) {
@@ -120,8 +123,8 @@ impl<K: Key> Chains<K> {
         if slot >= self.nodes.len() {
             self.nodes.resize((slot + 1).next_power_of_two(), Node::default());
         }
-        if self.len == self.buckets.len() {
-            let doubled = vec![[NIL; 2]; 2 * self.len];
+        if 2 * self.len == self.buckets.len() {
+            let doubled = vec![[NIL; 2]; 4 * self.len];
             for [mut index, _] in std::mem::replace(&mut self.buckets, doubled) {
                 while let Some(&node) = self.nodes.get(index as usize) {
                     self.link(node.key, node.hash, node.order);
@@ -151,17 +154,20 @@ pub(crate) mod tests {
         fn agrees_with_a_sorted_list(steps in prop::collection::vec((0..3, 0..80u32, any::<u64>()), 0..400)) {
             let mut entries = SlotMap::<DefaultKey, (u32, u64)>::new();
             let mut chains = Chains::default();
-            for (action, hash, order) in steps {
+            for (action, pick, order) in steps {
+                let hash = pick << 25;
                 if action > 0 {
                     chains.insert(entries.insert((hash, order)), hash, order);
-                } else if let Some(key) = entries.keys().nth(hash as usize) {
+                } else if let Some(key) = entries.keys().nth(pick as usize) {
                     entries.remove(key);
                     chains.remove(key);
                 }
                 let mut expected: Vec<_> =
                     entries.iter().filter(|(_, entry)| entry.0 == hash).map(|(key, entry)| (key, entry.1)).collect();
                 expected.sort_by_key(|&(_, order)| order);
-                prop_assert_eq!(chains.find(hash).collect::<Vec<_>>(), expected);
+                let mut seen = Vec::new();
+                chains.find(hash, |key| { seen.push((key, entries[key].1)); false });
+                prop_assert_eq!(seen, expected);
             }
         }
     }

@@ -16,52 +16,69 @@ pub trait Reporter {
 /// What ended or happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// A send.
-    Send {
-        /// Whether it had a tag.
-        tagged: bool,
-    },
-    /// A receive.
-    Receive {
-        /// Whether it asked for a tag.
-        tagged: bool,
-    },
-    /// A look at a message, or a discard: the length is the message's, and no byte has moved.
-    Peek {
-        /// Whether it asked for a tag.
-        tagged: bool,
-    },
+    /// An untagged send.
+    Send,
+    /// A tagged send.
+    TaggedSend,
+    /// An untagged receive.
+    Receive,
+    /// A tagged receive.
+    TaggedReceive,
+    /// A look at an untagged message, or a discard: the length is the message's, and no byte has moved.
+    Peek,
+    /// The same for a tagged message.
+    TaggedPeek,
     /// One message in a multi-receive buffer. The operation goes on.
-    Part {
-        /// Whether it asked for a tag.
-        tagged: bool,
-    },
+    Part,
     /// A multi-receive buffer, after its last part.
     MultiReceive,
     /// An RMA read.
     Read,
     /// An RMA write.
     Write,
-    /// An atomic.
-    Atomic {
-        /// Whether it asked for the old values.
-        fetch: bool,
-    },
+    /// An atomic with no result.
+    Atomic,
+    /// An atomic that asked for the old values.
+    FetchAtomic,
     /// A peer read one of our regions.
     RemoteRead,
     /// A peer wrote one of our regions.
     RemoteWrite,
     /// A peer applied an atomic to one of our regions.
-    RemoteAtomic {
-        /// Whether it asked for the old values.
-        fetch: bool,
-    },
+    RemoteAtomic,
+    /// The same, and it asked for the old values.
+    RemoteFetchAtomic,
+}
+
+impl Kind {
+    /// Every kind, at the index of its number.
+    pub const ALL: [Kind; 16] = {
+        use Kind::*;
+        [
+            Send,
+            TaggedSend,
+            Receive,
+            TaggedReceive,
+            Peek,
+            TaggedPeek,
+            Part,
+            MultiReceive,
+            Read,
+            Write,
+            Atomic,
+            FetchAtomic,
+            RemoteRead,
+            RemoteWrite,
+            RemoteAtomic,
+            RemoteFetchAtomic,
+        ]
+    };
 }
 
 /// The ending of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
-    /// The word that the operation was posted with. For what a peer did, the region's key.
+    /// The word that the operation was posted with. For what a peer did, 0.
     pub context: u64,
     /// What it was.
     pub kind: Kind,

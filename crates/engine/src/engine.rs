@@ -11,7 +11,7 @@ use crate::inbox::Inbox;
 use crate::limits::STEPS_PER_TURN;
 use crate::link::{Link, LinkId};
 use crate::matching::Posted;
-use crate::operations::{OpId, Operations};
+use crate::operations::{Operations, ReceiveId};
 use crate::peers::{PeerId, Peers};
 use crate::regions::{Region, Regions};
 use crate::wire::{Frame, Header, Lane};
@@ -62,7 +62,7 @@ pub struct Usage {
 pub struct Engine<R> {
     pub(crate) reporter: R,
     pub(crate) operations: Operations,
-    pub(crate) posted: Posted<OpId>,
+    pub(crate) posted: Posted<ReceiveId>,
     pub(crate) inbox: Inbox,
     pub(crate) regions: Regions,
     pub(crate) peers: Peers,
@@ -145,7 +145,7 @@ impl<R: Reporter> Engine<R> {
     /// What the engine holds now.
     pub fn usage(&self) -> Usage {
         Usage {
-            operations: self.operations.transmits() + self.operations.receives(),
+            operations: self.operations.transmits.len() + self.operations.receives.len(),
             messages: self.inbox.messages.len(),
             peers: self.peers.len(),
             links: self.links.len(),
@@ -251,7 +251,7 @@ impl<R: Reporter> Engine<R> {
         self.activate(id);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free_credit(&mut self, id: LinkId, currency: Currency, cost: usize) {
         match self.links.get_mut(id).map(|link| link.accounts[currency].free(cost)) {
             Some(false) => {}

@@ -10,7 +10,7 @@ use crate::engine::Engine;
 use crate::limits::MESSAGE_OVERHEAD;
 use crate::link::LinkId;
 use crate::matching::{Envelope, Selector, Unexpected};
-use crate::operations::OpId;
+use crate::operations::ReceiveId;
 
 slotmap::new_key_type! {
     pub(crate) struct MessageId;
@@ -63,7 +63,7 @@ pub(crate) enum Holder {
     /// It is among the unexpected messages.
     Waiting,
     Claim,
-    Receive(OpId),
+    Receive(ReceiveId),
 }
 
 pub(crate) struct Inbox {
@@ -85,6 +85,11 @@ impl Inbox {
             unexpected: Unexpected::new(),
             arrivals: 0,
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_unexpected(&self) -> bool {
+        !self.unexpected.is_empty()
     }
 
     /// The oldest waiting message that the selector takes.

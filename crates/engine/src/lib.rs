@@ -35,6 +35,7 @@ mod receive;
 mod regions;
 mod rendezvous;
 mod requests;
+mod table;
 mod target;
 mod wire;
 

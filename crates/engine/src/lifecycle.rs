@@ -8,7 +8,7 @@ use crate::engine::{Engine, Sink};
 use crate::inbox::{Content, Inbox, MessageId};
 use crate::link::{Link, LinkId, Standing};
 use crate::matching::Posted;
-use crate::operations::{Operations, Receive, Role, Stage, Work};
+use crate::operations::{Operations, Receive, Role, Stage};
 use crate::peers::PeerId;
 use crate::wire::Frame;
 
@@ -95,15 +95,8 @@ impl<R: Reporter> Engine<R> {
         let peer = link.peer;
         let receiving = link.accounts[Currency::Announcements].is_in_use() || link.inflow.is_some();
 
-        if self.operations.transmits() > 0 {
-            for op in self
-                .operations
-                .select(|op| matches!(&op.work, Work::Transmit(transmit) if transmit.link == id))
-            {
-                let left =
-                    self.operations.transmit(op).is_some_and(|transmit| transmit.stage != Stage::Queued);
-                self.end_transmit(op, Some(failure(left)));
-            }
+        for op in self.operations.transmits.select(|transmit| transmit.link == id) {
+            self.fail_transmit(op, failure(self.operations.transmits[op].stage != Stage::Queued));
         }
         if receiving {
             for message in self.unfinished_messages(id) {
@@ -125,9 +118,7 @@ impl<R: Reporter> Engine<R> {
             let directed = |receive: &Receive| {
                 receive.selector.source == Some(peer) && !matches!(receive.role, Role::Part { .. })
             };
-            for op in
-                self.operations.select(|op| matches!(&op.work, Work::Receive(receive) if directed(receive)))
-            {
+            for op in self.operations.receives.select(directed) {
                 self.abort_receive(op, Failure::certain(cause));
             }
         }

@@ -6,7 +6,7 @@ use crate::answers::{Answers, Awaited};
 use crate::credit::{Account, Currency, Each, Purse};
 use crate::inbox::MessageId;
 use crate::limits::ANSWER_WINDOW;
-use crate::operations::OpId;
+use crate::operations::{ReceiveId, TransmitId};
 use crate::peers::PeerId;
 use crate::target::Landing;
 use crate::wire::Frame;
@@ -35,7 +35,7 @@ pub(crate) struct Link {
 
     // What we ask of the peer.
     /// Operations that have not left, in posting order. Some may have been cancelled.
-    pub requests: VecDeque<OpId>,
+    pub requests: VecDeque<TransmitId>,
     pub cancelled_requests: usize,
     /// The request whose body is leaving.
     pub outflow: Option<Outflow>,
@@ -49,7 +49,7 @@ pub(crate) struct Link {
     /// How many of our sends are announced here.
     pub announced: usize,
     /// Announced sends that have been pulled, and how much of the first has left, once it has begun.
-    pub pulled: VecDeque<OpId>,
+    pub pulled: VecDeque<TransmitId>,
     pub pull_sent: Option<usize>,
 
     // What the peer asks of us.
@@ -78,7 +78,7 @@ pub(crate) enum Standing {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Outflow {
-    pub op: OpId,
+    pub op: TransmitId,
     pub sent: usize,
     /// The operation ends with the peer's answer rather than with the last chunk.
     pub awaited: bool,
@@ -92,7 +92,7 @@ pub(crate) enum Inflow {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PullInflow {
     /// The message's receive when the stream began. Bytes for one that has since let go are dropped.
-    pub receive: OpId,
+    pub receive: ReceiveId,
     pub message: MessageId,
     pub landed: usize,
     pub len: usize,

@@ -3,6 +3,8 @@
 //! Selectors of one *class* ignore the same tag bits and all name a source, or none does. Within a
 //! class a match is an exact lookup, and programs use few classes, so both sides are hashed by class.
 
+use std::collections::VecDeque;
+
 use slotmap::Key;
 
 use crate::chains::{Chains, hash, slot};
@@ -34,19 +36,25 @@ pub(crate) struct Envelope {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Class {
     ignore: u64,
+    /// The bits of an [`origin`] that must agree.
+    origin_mask: u64,
     tagged: bool,
-    directed: bool,
+}
+
+/// A source and whether there is a tag, as one word.
+#[inline(always)]
+fn origin(source: Option<PeerId>, tagged: bool) -> u64 {
+    (source.map_or(0, slot) as u64) << 1 | u64::from(tagged)
 }
 
 impl Class {
-    #[inline]
+    #[inline(always)]
     fn hash(self, source: Option<PeerId>, tag: Option<u64>) -> u32 {
-        let source = source.filter(|_| self.directed).map_or(0, slot);
-        hash(tag.unwrap_or(0) | self.ignore, (source as u64) << 1 | u64::from(self.tagged))
+        hash(tag.unwrap_or(0) | self.ignore, origin(source, self.tagged) & self.origin_mask)
     }
 
     /// The hash of the selectors of this class that would take the message, if any could.
-    #[inline]
+    #[inline(always)]
     fn hash_of(self, envelope: &Envelope) -> Option<u32> {
         let tag = envelope.label.tag;
         (self.tagged == tag.is_some()).then(|| self.hash(Some(envelope.source), tag))
@@ -54,17 +62,21 @@ impl Class {
 }
 
 impl Selector {
-    #[inline]
+    #[inline(always)]
     fn class(&self) -> Class {
-        Class { ignore: self.ignore, tagged: self.tag.is_some(), directed: self.source.is_some() }
+        Class {
+            ignore: self.ignore,
+            tagged: self.tag.is_some(),
+            origin_mask: if self.source.is_some() { u64::MAX } else { 1 },
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hash(&self) -> u32 {
         self.class().hash(self.source, self.tag)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn accepts(&self, envelope: &Envelope) -> bool {
         let masked = |tag: Option<u64>| tag.map(|tag| tag | self.ignore);
         masked(self.tag) == masked(envelope.label.tag)
@@ -72,49 +84,123 @@ impl Selector {
     }
 }
 
-/// The receives that wait for a message.
+/// The receives that wait for a message. Each call is given the way to look up a receive's selector.
 pub(crate) struct Posted<K> {
-    chains: Chains<K>,
-    /// Each class in use, and how many receives it has.
+    /// The newest, in posting order. Messages mostly come in that order too, so these are hashed only
+    /// when one does not.
+    recent: VecDeque<(K, u64)>,
+    hashed: Chains<K>,
+    /// Each class among the hashed, and how many receives it has.
     classes: Vec<(Class, usize)>,
 }
 
 impl<K: Key> Posted<K> {
     pub(crate) fn new() -> Self {
-        Posted { chains: Chains::default(), classes: Vec::new() }
+        Posted { recent: VecDeque::new(), hashed: Chains::default(), classes: Vec::new() }
     }
 
-    #[inline]
-    pub(crate) fn insert(&mut self, receive: K, selector: &Selector, order: u64) {
-        self.chains.insert(receive, selector.hash(), order);
-        match self.classes.iter_mut().find(|(class, _)| *class == selector.class()) {
-            Some((_, count)) => *count += 1,
-            None => self.classes.push((selector.class(), 1)),
-        }
+    /// Adds a receive that is newer than all others.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, receive: K, order: u64) {
+        self.recent.push_back((receive, order));
     }
 
-    #[inline]
-    pub(crate) fn remove(&mut self, receive: K, selector: &Selector) {
-        self.chains.remove(receive);
-        let index = self.classes.iter().position(|(class, _)| *class == selector.class());
-        let index = index.expect("a posted receive's class is in use");
-        self.classes[index].1 -= 1;
-        if self.classes[index].1 == 0 {
-            self.classes.swap_remove(index);
-        }
+    /// Adds a receive of any age.
+    pub(crate) fn insert<'a>(&mut self, receive: K, order: u64, selector: impl Fn(K) -> &'a Selector) {
+        self.recent.push_back((receive, order));
+        self.hash_recent(selector);
     }
 
-    /// The oldest receive that takes the message.
-    #[inline]
-    pub(crate) fn find<'a>(&self, envelope: &Envelope, selector: impl Fn(K) -> &'a Selector) -> Option<K> {
-        let mut oldest = (None, u64::MAX);
-        for hash in self.classes.iter().filter_map(|(class, _)| class.hash_of(envelope)) {
-            let found = self.chains.find(hash).find(|&(receive, _)| selector(receive).accepts(envelope));
-            if let Some((receive, order)) = found.filter(|&(_, order)| order < oldest.1) {
-                oldest = (Some(receive), order);
+    #[inline(never)]
+    fn hash_recent<'a>(&mut self, selector: impl Fn(K) -> &'a Selector) {
+        let mut index = 0;
+        for &(receive, order) in &self.recent {
+            let selector = selector(receive);
+            let class = selector.class();
+            if self.classes.get(index).is_none_or(|(last, _)| *last != class) {
+                index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
+                    self.classes.push((class, 0));
+                    self.classes.len() - 1
+                });
             }
+            self.classes[index].1 += 1;
+            self.hashed.insert(receive, selector.hash(), order);
         }
-        oldest.0
+        self.recent.clear();
+    }
+
+    pub(crate) fn remove<'a>(&mut self, receive: K, selector: impl Fn(K) -> &'a Selector) {
+        let class = selector(receive).class();
+        self.hash_recent(selector);
+        let index = self.classes.iter().position(|(known, _)| *known == class);
+        self.unhash(receive, index.expect("a posted receive's class is in use"));
+    }
+
+    #[inline(always)]
+    fn unhash(&mut self, receive: K, class: usize) {
+        self.hashed.remove(receive);
+        self.classes[class].1 -= 1;
+        if self.classes[class].1 == 0 {
+            self.classes.swap_remove(class);
+        }
+    }
+
+    /// Takes out the oldest receive that accepts the message.
+    #[inline(always)]
+    pub(crate) fn take<'a>(
+        &mut self,
+        envelope: &Envelope,
+        selector: impl Fn(K) -> &'a Selector + Copy,
+    ) -> Option<K> {
+        loop {
+            if let found @ Some(_) = self.take_hashed(envelope, selector) {
+                return found;
+            }
+            let &(oldest, _) = self.recent.front()?;
+            if selector(oldest).accepts(envelope) {
+                self.recent.pop_front();
+                return Some(oldest);
+            }
+            self.hash_recent(selector);
+        }
+    }
+
+    #[inline(always)]
+    fn take_hashed<'a>(&mut self, envelope: &Envelope, selector: impl Fn(K) -> &'a Selector) -> Option<K> {
+        let (receive, index) = match self.classes[..] {
+            [] => return None,
+            [(only, _)] => (
+                self.hashed
+                    .find(
+                        only.hash_of(envelope)?,
+                        #[inline(always)]
+                        |receive| selector(receive).accepts(envelope),
+                    )?
+                    .0,
+                0,
+            ),
+            _ => self.oldest_of_any_class(envelope.source, envelope.label.tag, selector)?,
+        };
+        self.unhash(receive, index);
+        Some(receive)
+    }
+
+    /// The receive and the index of its class.
+    #[inline(never)]
+    fn oldest_of_any_class<'a>(
+        &self,
+        source: PeerId,
+        tag: Option<u64>,
+        selector: impl Fn(K) -> &'a Selector,
+    ) -> Option<(K, usize)> {
+        let envelope = &Envelope { source, label: Label { tag, data: None }, len: 0 };
+        let found = self.classes.iter().enumerate().filter_map(|(index, &(class, _))| {
+            // A colliding receive of another class would be counted against the wrong one.
+            let accepts = |receive| selector(receive).class() == class && selector(receive).accepts(envelope);
+            let (receive, order) = self.hashed.find(class.hash_of(envelope)?, accepts)?;
+            Some((order, receive, index))
+        });
+        found.min_by_key(|&(order, ..)| order).map(|(_, receive, index)| (receive, index))
     }
 }
 
@@ -129,7 +215,7 @@ impl<K: Key> Unexpected<K> {
         Unexpected { indexes: Vec::new(), len: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -170,7 +256,6 @@ impl<K: Key> Unexpected<K> {
             self.indexes.push((class, Chains::of(entries)));
             self.indexes.len() - 1
         });
-        let mut candidates = self.indexes[index].1.find(selector.hash()).map(|(message, _)| message);
-        candidates.find(|&message| selector.accepts(envelope(message)))
+        Some(self.indexes[index].1.find(selector.hash(), |message| selector.accepts(envelope(message)))?.0)
     }
 }

@@ -1,37 +1,25 @@
-//! The table that owns every unfinished operation.
+//! The table that owns every unfinished operation, and its one exit.
 //!
 //! Accepting an operation makes a [`Ticket`], which cannot be copied, and reporting it consumes the
-//! ticket. Everything else names an operation by an [`OpId`], which finds nothing once it has ended.
+//! ticket. Everything else names an operation by an id, which finds nothing once it has ended.
 
 use ripstop_memory::{Atomic, Gather, Scatter, Span};
-use slotmap::{Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
-use crate::chains::{Chains, hash};
 use crate::completion::{Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::inbox::MessageId;
 use crate::link::LinkId;
 use crate::matching::Selector;
+use crate::peers::Peers;
 use crate::post::{Level, Options};
 use crate::regions::Remote;
+use crate::table::Table;
 use crate::wire::Label;
 
-/// Up to this many operations, searching them all is quicker than keeping an index.
-const SEARCH_MAX: usize = 64;
-
 slotmap::new_key_type! {
-    pub(crate) struct OpId;
-}
-
-impl OpId {
-    pub(crate) fn to_wire(self) -> u64 {
-        self.data().as_ffi()
-    }
-
-    pub(crate) fn from_wire(handle: u64) -> Self {
-        KeyData::from_ffi(handle).into()
-    }
+    pub(crate) struct TransmitId;
+    pub(crate) struct ReceiveId;
 }
 
 /// The duty to report one operation.
@@ -44,39 +32,70 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    #[inline]
-    pub(crate) fn new(kind: Kind, options: Options) -> Self {
-        let Options { context, silent, inject, .. } = options;
-        let cancellable = !(matches!(kind, Kind::Part { .. }) || inject && silent);
-        Ticket { context, kind, silent, cancellable }
+    /// What is left in a free slot.
+    pub(crate) const SPENT: Ticket =
+        Ticket { context: 0, kind: Kind::Send, silent: false, cancellable: false };
+
+    #[inline(always)]
+    pub(crate) fn new(kind: Kind, Options { context, silent, inject, .. }: Options) -> Self {
+        // An inject call has no context to be cancelled by.
+        Ticket { context, kind, silent, cancellable: !(inject && silent) }
     }
 
     /// For one message in the multi-receive buffer that this ticket is for.
-    pub(crate) fn part(&self, tagged: bool) -> Self {
-        Ticket { kind: Kind::Part { tagged }, cancellable: false, ..*self }
+    pub(crate) fn part(&self) -> Self {
+        Ticket { kind: Kind::Part, cancellable: false, ..*self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn context(&self) -> u64 {
+        self.context
+    }
+
+    pub(crate) fn answers_to(&self, context: u64) -> bool {
+        self.context == context && self.cancellable
+    }
+
+    /// The one exit. `describe` fills in what is known beyond the ticket.
+    #[inline(always)]
+    pub(crate) fn redeem(
+        self,
+        reporter: &mut impl Reporter,
+        peers: &Peers,
+        describe: impl FnOnce(&mut Completion),
+    ) {
+        let mut completion = Completion::of(self.context, self.kind, self.silent);
+        describe(&mut completion);
+        reporter.report(&completion, peers);
     }
 }
 
-pub(crate) struct Operation {
-    pub ticket: Ticket,
-    /// Its place in posting order.
-    pub order: u64,
-    pub work: Work,
+#[derive(Default)]
+pub(crate) struct Operations {
+    pub transmits: Table<TransmitId, Transmit>,
+    pub receives: Table<ReceiveId, Receive>,
+    posts: u64,
 }
 
-pub(crate) enum Work {
-    Transmit(Transmit),
-    Receive(Receive),
+impl Operations {
+    /// The next place in posting order.
+    #[inline(always)]
+    pub(crate) fn next_order(&mut self) -> u64 {
+        self.posts += 1;
+        self.posts
+    }
 }
 
+#[derive(Default)]
 pub(crate) struct Transmit {
     pub link: LinkId,
-    pub request: Request,
-    pub body: Body,
+    pub stage: Stage,
     /// Where a read or a fetch lands.
     pub result: Scatter,
+    // These are set only if the post left something to be written later.
+    pub request: Request,
+    pub body: Body,
     pub fence: bool,
-    pub stage: Stage,
 }
 
 #[derive(Clone, Copy)]
@@ -87,9 +106,21 @@ pub(crate) enum Request {
     Atomic { remote: Remote, len: usize, atomic: Atomic, fetch: bool, data: Option<u64> },
 }
 
+impl Default for Request {
+    fn default() -> Self {
+        Request::Message { label: Label::default(), level: Level::Sent }
+    }
+}
+
 pub(crate) enum Body {
     Lent(Gather),
     Copied(SmallVec<[u8; 16]>),
+}
+
+impl Default for Body {
+    fn default() -> Self {
+        Body::Lent(Gather::EMPTY)
+    }
 }
 
 impl Body {
@@ -119,9 +150,10 @@ impl Body {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Stage {
     /// In its link's queue: nothing has left.
+    #[default]
     Queued,
     /// Its frame has left. The link knows what remains: a body to stream, or an answer to wait for.
     Issued,
@@ -129,6 +161,7 @@ pub(crate) enum Stage {
     Announced { listed: bool, receive: u64, wanted: usize },
 }
 
+#[derive(Default)]
 pub(crate) struct Receive {
     pub buffer: Scatter,
     pub selector: Selector,
@@ -137,132 +170,41 @@ pub(crate) struct Receive {
     pub taking: Option<MessageId>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) enum Role {
     /// It is among the posted receives, unless it is taking a message.
+    #[default]
     Single,
     /// It takes a claimed message, and no other.
     Claim,
     /// A multi-receive buffer. It is posted while `open`, and ends when it is not and has no parts.
     Multi { used: usize, min_free: usize, parts: u32, open: bool },
     /// One message's share of a multi-receive buffer.
-    Part { parent: OpId },
-}
-
-#[derive(Default)]
-pub(crate) struct Operations {
-    table: SlotMap<OpId, Operation>,
-    /// Made by the first cancel in a large table, so that other programs do not pay for it.
-    by_context: Option<Chains<OpId>>,
-    posts: u64,
-    transmits: usize,
-}
-
-impl Operations {
-    #[inline]
-    pub(crate) fn transmits(&self) -> usize {
-        self.transmits
-    }
-
-    #[inline]
-    pub(crate) fn receives(&self) -> usize {
-        self.table.len() - self.transmits
-    }
-
-    /// Returns the operation's handle and order.
-    #[inline(always)]
-    pub(crate) fn insert(&mut self, ticket: Ticket, work: Work) -> (OpId, u64) {
-        self.posts += 1;
-        self.transmits += usize::from(matches!(work, Work::Transmit(_)));
-        let (context, order) = (ticket.context, self.posts);
-        let id = self.table.insert(Operation { ticket, order, work });
-        if let Some(index) = &mut self.by_context {
-            index.insert(id, hash(context, 0), order);
-        }
-        (id, order)
-    }
-
-    #[inline(always)]
-    pub(crate) fn remove(&mut self, id: OpId) -> Option<Operation> {
-        let operation = self.table.remove(id)?;
-        self.transmits -= usize::from(matches!(operation.work, Work::Transmit(_)));
-        if let Some(index) = &mut self.by_context {
-            index.remove(id);
-        }
-        Some(operation)
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, id: OpId) -> Option<&Operation> {
-        self.table.get(id)
-    }
-
-    #[inline]
-    pub(crate) fn transmit(&mut self, id: OpId) -> Option<&mut Transmit> {
-        match &mut self.table.get_mut(id)?.work {
-            Work::Transmit(transmit) => Some(transmit),
-            Work::Receive(_) => None,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn find_receive(&self, id: OpId) -> Option<&Receive> {
-        match &self.table.get(id)?.work {
-            Work::Receive(receive) => Some(receive),
-            Work::Transmit(_) => None,
-        }
-    }
-
-    /// For a handle of our own, which is never stale.
-    #[inline]
-    pub(crate) fn receive(&self, id: OpId) -> &Receive {
-        self.find_receive(id).expect("a live receive")
-    }
-
-    #[inline]
-    pub(crate) fn receive_mut(&mut self, id: OpId) -> &mut Receive {
-        match &mut self.table[id].work {
-            Work::Receive(receive) => receive,
-            Work::Transmit(_) => unreachable!("a live receive"),
-        }
-    }
-
-    /// The operations that `wanted` picks, in posting order.
-    pub(crate) fn select(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<OpId> {
-        let mut ids: Vec<OpId> = self.table.iter().filter(|(_, op)| wanted(op)).map(|(id, _)| id).collect();
-        ids.sort_unstable_by_key(|&id| self.table[id].order);
-        ids
-    }
-
-    /// The oldest operation with this context that its caller could mean to cancel.
-    pub(crate) fn with_context(&mut self, context: u64) -> Option<OpId> {
-        let wanted = |op: &Operation| op.ticket.context == context && op.ticket.cancellable;
-        if self.table.capacity() <= SEARCH_MAX {
-            return self.select(wanted).first().copied();
-        }
-        let entries = self.table.iter().map(|(id, op)| (id, hash(op.ticket.context, 0), op.order));
-        let index = self.by_context.get_or_insert_with(|| Chains::of(entries));
-        index.find(hash(context, 0)).map(|(id, _)| id).find(|&id| wanted(&self.table[id]))
-    }
+    Part { parent: ReceiveId },
 }
 
 impl<R: Reporter> Engine<R> {
-    /// The one exit. `describe` fills in what is known beyond the ticket.
+    /// Ends an operation that has no entry in the table.
     #[inline(always)]
     pub(crate) fn finish(&mut self, ticket: Ticket, describe: impl FnOnce(&mut Completion)) {
-        let mut completion = Completion::of(ticket.context, ticket.kind, ticket.silent);
-        describe(&mut completion);
-        self.reporter.report(&completion, &self.peers);
+        ticket.redeem(&mut self.reporter, &self.peers, describe);
     }
 
-    /// Ends a transmit operation, unless it has ended.
-    #[inline]
-    pub(crate) fn end_transmit(&mut self, id: OpId, failure: Option<Failure>) {
-        if let Some(Operation { ticket, work: Work::Transmit(transmit), .. }) = self.operations.remove(id) {
-            self.finish(ticket, |completion| match failure {
-                None => completion.len = transmit.result.len(),
-                failure => completion.failure = failure,
-            });
+    /// Ends a transmit operation in success, unless it has ended. `reply` is what remains of its result.
+    #[inline(always)]
+    pub(crate) fn complete_transmit(&mut self, id: TransmitId, reply: Span<'_>) {
+        if let Some((ticket, transmit)) = self.operations.transmits.vacate(id) {
+            if !reply.is_empty() {
+                transmit.result.copy_from(reply);
+            }
+            ticket
+                .redeem(&mut self.reporter, &self.peers, |completion| completion.len = transmit.result.len());
+        }
+    }
+
+    pub(crate) fn fail_transmit(&mut self, id: TransmitId, failure: Failure) {
+        if let Some((ticket, _)) = self.operations.transmits.vacate(id) {
+            self.finish(ticket, |completion| completion.failure = Some(failure));
         }
     }
 }

@@ -1,13 +1,15 @@
 //! Accepting sends, RMA and atomics from the caller.
 
-use ripstop_memory::{Atomic, Gather, Scatter};
+use ripstop_memory::{Atomic, Gather, Scatter, Span};
+use slotmap::SlotMap;
 
+use crate::answers::Awaited;
 use crate::completion::{Kind, Reporter};
 use crate::engine::{Engine, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX, TRANSMITS_MAX};
-use crate::link::{LinkId, Standing};
-use crate::operations::{Body, Request, Stage, Ticket, Transmit, Work};
-use crate::peers::PeerId;
+use crate::link::{Link, LinkId, Standing};
+use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
+use crate::peers::{PeerId, Peers};
 use crate::regions::Remote;
 use crate::requests::write_eager;
 use crate::wire::Label;
@@ -67,6 +69,25 @@ pub enum PostError {
     Invalid(&'static str),
 }
 
+/// The body, if it fits one frame as it is.
+#[inline(always)]
+fn short(body: &Gather) -> Option<Span<'static>> {
+    body.contiguous().filter(|payload| payload.len() <= FRAME_PAYLOAD_MAX)
+}
+
+/// The link to a peer, if a new request may go straight out on it.
+#[inline(always)]
+fn clear_link<'a>(
+    peers: &Peers,
+    links: &'a mut SlotMap<LinkId, Link>,
+    peer: PeerId,
+    options: Options,
+) -> Option<(LinkId, &'a mut Link)> {
+    let id = peers[peer].route?;
+    let link = &mut links[id];
+    (link.standing == Standing::Established && link.is_clear() && !options.fence).then_some((id, link))
+}
+
 impl<R: Reporter> Engine<R> {
     /// Sends a message.
     #[inline(always)]
@@ -78,32 +99,41 @@ impl<R: Reporter> Engine<R> {
         body: &Gather,
         options: Options,
     ) -> Result<(), PostError> {
-        let kind = Kind::Send { tagged: label.tag.is_some() };
+        let kind = if label.tag.is_some() { Kind::TaggedSend } else { Kind::Send };
         // A short message that leaves at once and waits for nothing needs no entry in the table.
-        if let Some(id) = self.peers[peer].route
-            && let Some(payload) = body.contiguous().filter(|payload| payload.len() <= FRAME_PAYLOAD_MAX)
-            && let link = &mut self.links[id]
-            && options.level == Level::Sent
-            && !options.fence
-            && link.standing == Standing::Established
-            && link.is_clear()
+        if options.level == Level::Sent
+            && let Some(payload) = short(body)
+            && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
             && write_eager(sink, id, link, label, payload.len(), payload, false)
         {
             sink.owe(id);
             self.finish(Ticket::new(kind, options), |_| {});
             return Ok(());
         }
+        self.post_message(sink, peer, kind, label, body.clone(), options)
+    }
+
+    #[inline(never)]
+    fn post_message(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        kind: Kind,
+        label: Label,
+        body: Gather,
+        options: Options,
+    ) -> Result<(), PostError> {
         let body = match options.inject && options.level == Level::Matched && body.len() <= FRAME_PAYLOAD_MAX
         {
-            true => Body::copy_of(body, &Gather::EMPTY),
-            false => Body::Lent(body.clone()),
+            true => Body::copy_of(&body, &Gather::EMPTY),
+            false => Body::Lent(body),
         };
         let request = Request::Message { label, level: options.level };
         self.post(sink, peer, kind, request, (body, Scatter::EMPTY), options)
     }
 
     /// Writes to a peer's region. With `data`, the peer gets a completion too.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         sink: &mut impl Sink,
@@ -113,12 +143,11 @@ impl<R: Reporter> Engine<R> {
         data: Option<u64>,
         options: Options,
     ) -> Result<(), PostError> {
-        let buffers = (Body::Lent(body.clone()), Scatter::EMPTY);
-        self.post(sink, peer, Kind::Write, Request::Write { remote, data }, buffers, options)
+        self.ask(sink, peer, Kind::Write, Request::Write { remote, data }, (body, &Scatter::EMPTY), options)
     }
 
     /// Reads from a peer's region.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         sink: &mut impl Sink,
@@ -127,15 +156,8 @@ impl<R: Reporter> Engine<R> {
         result: &Scatter,
         options: Options,
     ) -> Result<(), PostError> {
-        let buffers = (Body::Lent(Gather::EMPTY), result.clone());
-        self.post(
-            sink,
-            peer,
-            Kind::Read,
-            Request::Read { remote },
-            buffers,
-            Options { inject: false, ..options },
-        )
+        let options = Options { inject: false, ..options };
+        self.ask(sink, peer, Kind::Read, Request::Read { remote }, (&Gather::EMPTY, result), options)
     }
 
     /// Applies an atomic to a peer's region. Its inputs together, and its result, must each fit a frame.
@@ -159,14 +181,57 @@ impl<R: Reporter> Engine<R> {
         if len * inputs.max(1) > FRAME_PAYLOAD_MAX {
             return Err(PostError::TooLong);
         }
-        let body =
-            if inputs == 2 { Body::copy_of(operands, comparands) } else { Body::Lent(operands.clone()) };
         let fetch = result.is_some();
-        let buffers = (body, result.clone().unwrap_or(Scatter::EMPTY));
-        let request = Request::Atomic { remote, len, atomic, fetch, data };
-        self.post(sink, peer, Kind::Atomic { fetch }, request, buffers, options)
+        let kind = if fetch { Kind::FetchAtomic } else { Kind::Atomic };
+        let (request, nothing) = (Request::Atomic { remote, len, atomic, fetch, data }, Scatter::EMPTY);
+        let result = result.as_ref().unwrap_or(&nothing);
+        match inputs {
+            2 => self.post(
+                sink,
+                peer,
+                kind,
+                request,
+                (Body::copy_of(operands, comparands), result.clone()),
+                options,
+            ),
+            _ => self.ask(sink, peer, kind, request, (operands, result), options),
+        }
     }
 
+    /// Posts a request that waits for an answer. One that leaves at once, whole, need not keep its body.
+    #[inline(always)]
+    fn ask(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        kind: Kind,
+        request: Request,
+        (body, result): (&Gather, &Scatter),
+        options: Options,
+    ) -> Result<(), PostError> {
+        let mut awaited = Awaited::new(TransmitId::default(), result.len());
+        if let Some(payload) = short(body)
+            && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
+            && self.operations.transmits.len() < TRANSMITS_MAX
+            && awaited.len <= TRANSFER_MAX
+            && link.answer_window >= awaited.cost()
+            && sink.send(id, &request.frame(payload.len(), awaited.len).encode(), payload)
+        {
+            let order = self.operations.next_order();
+            let transmit;
+            (awaited.op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
+            (transmit.link, transmit.stage) = (id, Stage::Issued);
+            transmit.result = result.clone();
+            link.await_answer(awaited);
+            if options.inject {
+                sink.owe(id);
+            }
+            return Ok(());
+        }
+        self.post(sink, peer, kind, request, (Body::Lent(body.clone()), result.clone()), options)
+    }
+
+    #[inline(never)]
     fn post(
         &mut self,
         sink: &mut impl Sink,
@@ -181,18 +246,18 @@ impl<R: Reporter> Engine<R> {
         {
             return Err(PostError::TooLong);
         }
-        if self.operations.transmits() >= TRANSMITS_MAX {
+        if self.operations.transmits.len() >= TRANSMITS_MAX {
             return Err(PostError::Full);
         }
         let id = self.route(sink, peer);
-        let transmit =
-            Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
-        let (op, _) = self.operations.insert(Ticket::new(kind, options), Work::Transmit(transmit));
+        let order = self.operations.next_order();
+        let (op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
+        *transmit = Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
         let clear = self.links[id].is_clear();
         let mut outcome = Ok(());
         if !clear || self.issue(sink, id, op, options.inject) != Step::Advanced {
             if options.inject {
-                self.operations.remove(op);
+                self.operations.transmits.vacate(op);
                 outcome = Err(PostError::Full);
             } else {
                 self.links[id].requests.push_back(op);

@@ -7,7 +7,8 @@ use crate::engine::Engine;
 use crate::inbox::{Content, Holder, MessageId};
 use crate::limits::RECEIVES_MAX;
 use crate::matching::{Envelope, Selector};
-use crate::operations::{OpId, Operation, Receive, Role, Ticket, Work};
+use crate::operations::{Receive, ReceiveId, Role, Ticket};
+use crate::peers::PeerId;
 use crate::post::{Options, PostError};
 use crate::wire::Frame;
 
@@ -22,12 +23,26 @@ pub enum Peek {
     Discard,
 }
 
-#[inline]
+#[inline(always)]
 fn describe(completion: &mut Completion, envelope: &Envelope) {
     completion.len = envelope.len;
     completion.tag = envelope.label.tag.unwrap_or(0);
     completion.data = envelope.label.data;
     completion.source = Some(envelope.source);
+}
+
+impl Receive {
+    /// Takes a message's body, if that is not in place already, and says what came.
+    #[inline(always)]
+    pub(crate) fn fill(&self, completion: &mut Completion, envelope: &Envelope, payload: Span<'_>) {
+        self.buffer.copy_from(payload);
+        describe(completion, envelope);
+        if let Some(overflow @ 1..) = envelope.len.checked_sub(self.buffer.len()) {
+            std::hint::cold_path();
+            (completion.len, completion.overflow) = (envelope.len - overflow, overflow);
+            completion.failure = Some(Failure::certain(Cause::Truncated));
+        }
+    }
 }
 
 impl<R: Reporter> Engine<R> {
@@ -39,31 +54,32 @@ impl<R: Reporter> Engine<R> {
         buffer: Scatter,
         options: Options,
     ) -> Result<(), PostError> {
-        let ticket = Ticket::new(Kind::Receive { tagged: selector.tag.is_some() }, options);
+        let ticket =
+            Ticket::new(if selector.tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }, options);
         let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
-        match self.inbox.find(&selector) {
-            Some(message) => self.take(id, message),
-            None => self.posted.insert(id, &selector, order),
+        if !(self.inbox.has_unexpected() && self.take_waiting(id)) {
+            self.posted.push(id, order);
         }
         Ok(())
     }
 
-    /// Packs messages into one buffer, each reported as a [`Kind::Part`], until less than `min_free` is
+    /// Packs untagged messages into one buffer, each reported as a [`Kind::Part`], until less than `min_free` is
     /// left or the next does not fit.
     pub fn receive_many(
         &mut self,
-        selector: Selector,
+        source: Option<PeerId>,
         buffer: SpanMut<'static>,
         min_free: usize,
         options: Options,
     ) -> Result<(), PostError> {
+        let selector = Selector { source, ..Selector::default() };
         let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
         let (id, order) =
             self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
-        self.posted.insert(id, &selector, order);
+        self.posted.push(id, order);
         // No other posted receive takes a waiting message, so each one offered comes to this buffer.
         while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
-            self.operations.find_receive(id)
+            self.operations.receives.get(id)
             && let Some(message) = self.inbox.find(&selector)
         {
             self.offer(message);
@@ -77,7 +93,7 @@ impl<R: Reporter> Engine<R> {
         if action == Peek::Claim && self.inbox.claims.contains_key(&options.context) {
             return Err(PostError::Invalid("that context has already claimed a message"));
         }
-        let ticket = Ticket::new(Kind::Peek { tagged: selector.tag.is_some() }, options);
+        let ticket = Ticket::new(if selector.tag.is_some() { Kind::TaggedPeek } else { Kind::Peek }, options);
         let Some(message) = self.inbox.find(&selector) else {
             self.finish(ticket, |completion| {
                 completion.tag = selector.tag.unwrap_or(0);
@@ -102,7 +118,8 @@ impl<R: Reporter> Engine<R> {
     pub fn receive_claimed(&mut self, buffer: Scatter, options: Options) -> Result<(), PostError> {
         let (message, envelope) = self.claimed(options.context)?;
         let selector = Selector { tag: envelope.label.tag, ..Selector::default() };
-        let ticket = Ticket::new(Kind::Receive { tagged: selector.tag.is_some() }, options);
+        let ticket =
+            Ticket::new(if selector.tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }, options);
         let (id, _) = self.accept_receive(ticket, selector, buffer, Role::Claim)?;
         self.inbox.claims.remove(&options.context);
         self.take(id, message);
@@ -113,7 +130,8 @@ impl<R: Reporter> Engine<R> {
     pub fn discard_claimed(&mut self, options: Options) -> Result<(), PostError> {
         let (message, envelope) = self.claimed(options.context)?;
         self.inbox.claims.remove(&options.context);
-        let ticket = Ticket::new(Kind::Peek { tagged: envelope.label.tag.is_some() }, options);
+        let ticket =
+            Ticket::new(if envelope.label.tag.is_some() { Kind::TaggedPeek } else { Kind::Peek }, options);
         self.finish(ticket, |completion| describe(completion, &envelope));
         self.discard(message);
         Ok(())
@@ -135,21 +153,35 @@ impl<R: Reporter> Engine<R> {
         selector: Selector,
         buffer: Scatter,
         role: Role,
-    ) -> Result<(OpId, u64), PostError> {
-        if self.operations.receives() >= RECEIVES_MAX {
+    ) -> Result<(ReceiveId, u64), PostError> {
+        if self.operations.receives.len() >= RECEIVES_MAX {
             return Err(PostError::Full);
         }
-        Ok(self.operations.insert(ticket, Work::Receive(Receive { buffer, selector, role, taking: None })))
+        Ok(self.add_receive(ticket, selector, buffer, role))
+    }
+
+    /// Returns its id and its order.
+    #[inline(always)]
+    fn add_receive(
+        &mut self,
+        ticket: Ticket,
+        selector: Selector,
+        buffer: Scatter,
+        role: Role,
+    ) -> (ReceiveId, u64) {
+        let order = self.operations.next_order();
+        let (id, receive) = self.operations.receives.occupy(ticket, order);
+        (receive.selector, receive.role, receive.taking) = (selector, role, None);
+        receive.buffer = buffer;
+        (id, order)
     }
 
     /// The receive for a message, no longer posted. Of a multi-receive buffer it is a new part.
-    #[inline(always)]
-    pub(crate) fn match_posted(&mut self, envelope: &Envelope) -> Option<OpId> {
+    pub(crate) fn match_posted(&mut self, envelope: &Envelope) -> Option<ReceiveId> {
         loop {
-            let id = self.posted.find(envelope, |id| &self.operations.receive(id).selector)?;
-            let receive = self.operations.receive(id);
-            if let Role::Single = receive.role {
-                self.posted.remove(id, &receive.selector);
+            let receives = &self.operations.receives;
+            let id = self.posted.take(envelope, |id| &receives[id].selector)?;
+            if let Role::Single = receives[id].role {
                 return Some(id);
             }
             if let part @ Some(_) = self.carve(id, envelope.len) {
@@ -160,9 +192,10 @@ impl<R: Reporter> Engine<R> {
 
     /// Makes a part of a multi-receive buffer, or closes the buffer if the message is better off in the
     /// next. Only a message too long for a whole buffer is truncated.
-    fn carve(&mut self, parent: OpId, len: usize) -> Option<OpId> {
+    pub(crate) fn carve(&mut self, parent: ReceiveId, len: usize) -> Option<ReceiveId> {
+        self.repost(parent);
         let Receive { buffer, selector, role: Role::Multi { used, min_free, parts, .. }, .. } =
-            self.operations.receive_mut(parent)
+            &mut self.operations.receives[parent]
         else {
             unreachable!("only single receives and multi-receive buffers are posted")
         };
@@ -177,31 +210,36 @@ impl<R: Reporter> Engine<R> {
         if rest.len() - place.len() < *min_free {
             self.close_multi(parent);
         }
-        let ticket = self.operations.get(parent)?.ticket.part(selector.tag.is_some());
-        let part = Receive { buffer: place.into(), selector, role: Role::Part { parent }, taking: None };
-        Some(self.operations.insert(ticket, Work::Receive(part)).0)
+        let ticket = self.operations.receives.ticket(parent).part();
+        Some(self.add_receive(ticket, selector, place.into(), Role::Part { parent }).0)
     }
 
-    fn close_multi(&mut self, id: OpId) {
+    fn close_multi(&mut self, id: ReceiveId) {
         self.unpost(id);
         self.release_if_unused(id);
     }
 
+    /// Puts a receive back in its place among the posted ones.
+    pub(crate) fn repost(&mut self, id: ReceiveId) {
+        let receives = &self.operations.receives;
+        self.posted.insert(id, receives.order(id), |id| &receives[id].selector);
+    }
+
     /// Takes a receive out of the posted ones, if it is among them.
-    pub(crate) fn unpost(&mut self, id: OpId) {
-        let Receive { selector, role, taking, .. } = self.operations.receive_mut(id);
+    pub(crate) fn unpost(&mut self, id: ReceiveId) {
+        let Receive { role, taking, .. } = &mut self.operations.receives[id];
         let posted = match role {
             Role::Single => taking.is_none(),
             Role::Multi { open, .. } => std::mem::replace(open, false),
             Role::Claim | Role::Part { .. } => false,
         };
         if posted {
-            self.posted.remove(id, selector);
+            self.posted.remove(id, |id| &self.operations.receives[id].selector);
         }
     }
 
-    fn release_if_unused(&mut self, id: OpId) {
-        if let Role::Multi { open: false, parts: 0, .. } = self.operations.receive(id).role {
+    fn release_if_unused(&mut self, id: ReceiveId) {
+        if let Role::Multi { open: false, parts: 0, .. } = self.operations.receives[id].role {
             self.end_receive(id, |_, completion| completion.silent = false);
         }
     }
@@ -215,10 +253,18 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
+    /// Gives a receive that is not posted the oldest waiting message that it takes, if there is one.
+    #[inline(never)]
+    pub(crate) fn take_waiting(&mut self, receive: ReceiveId) -> bool {
+        let found = self.inbox.find(&self.operations.receives[receive].selector);
+        found.inspect(|&message| self.take(receive, message)).is_some()
+    }
+
     /// Pairs a receive that is not posted with a message.
-    pub(crate) fn take(&mut self, receive: OpId, id: MessageId) {
+    #[inline(never)]
+    pub(crate) fn take(&mut self, receive: ReceiveId, id: MessageId) {
         self.inbox.hand(id, Holder::Receive(receive));
-        let taker = self.operations.receive_mut(receive);
+        let taker = &mut self.operations.receives[receive];
         taker.taking = Some(id);
         let message = &mut self.inbox.messages[id];
         let envelope = message.envelope;
@@ -242,44 +288,32 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Ends a receive with its message. `payload` is the body, unless that is already in place.
-    #[inline(always)]
-    pub(crate) fn deliver(&mut self, id: OpId, envelope: &Envelope, payload: Span<'_>) {
-        self.end_receive(id, |receive, completion| {
-            receive.buffer.copy_from(payload);
-            describe(completion, envelope);
-            if let Some(overflow @ 1..) = envelope.len.checked_sub(receive.buffer.len()) {
-                (completion.len, completion.overflow) = (envelope.len - overflow, overflow);
-                completion.failure = Some(Failure::certain(Cause::Truncated));
-            }
-        });
+    pub(crate) fn deliver(&mut self, id: ReceiveId, envelope: &Envelope, payload: Span<'_>) {
+        self.end_receive(id, |receive, completion| receive.fill(completion, envelope, payload));
     }
 
     /// Ends a receive that is neither posted nor holding a message.
-    pub(crate) fn fail_receive(&mut self, id: OpId, failure: Failure) {
+    pub(crate) fn fail_receive(&mut self, id: ReceiveId, failure: Failure) {
         self.end_receive(id, |receive, completion| {
             completion.tag = receive.selector.tag.unwrap_or(0);
             completion.failure = Some(failure);
         });
     }
 
-    #[inline(always)]
-    fn end_receive(&mut self, id: OpId, describe: impl FnOnce(&Receive, &mut Completion)) {
-        let Some(Operation { ticket, work: Work::Receive(receive), .. }) = self.operations.remove(id) else {
-            unreachable!("a live receive")
-        };
-        self.finish(ticket, |completion| {
-            if let Role::Part { .. } = receive.role {
-                completion.place = receive.buffer.at(0).as_ptr().addr();
-            }
-            describe(&receive, completion);
+    fn end_receive(&mut self, id: ReceiveId, describe: impl FnOnce(&Receive, &mut Completion)) {
+        let (ticket, receive) = self.operations.receives.vacate(id).expect("a live receive");
+        let parent = if let Role::Part { parent } = receive.role { Some(parent) } else { None };
+        ticket.redeem(&mut self.reporter, &self.peers, |completion| {
+            completion.place = parent.map_or(0, |_| receive.buffer.at(0).as_ptr().addr());
+            describe(receive, completion);
         });
-        if let Role::Part { parent } = receive.role {
+        if let Some(parent) = parent {
             self.part_ended(parent);
         }
     }
 
-    pub(crate) fn part_ended(&mut self, parent: OpId) {
-        if let Role::Multi { parts, .. } = &mut self.operations.receive_mut(parent).role {
+    pub(crate) fn part_ended(&mut self, parent: ReceiveId) {
+        if let Role::Multi { parts, .. } = &mut self.operations.receives[parent].role {
             *parts -= 1;
         }
         self.release_if_unused(parent);

@@ -40,7 +40,7 @@ pub(crate) struct Access {
 /// even if another takes the key.
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor {
-    pub key: u64,
+    key: u64,
     serial: u64,
     offset: usize,
     pub left: usize,
@@ -70,7 +70,7 @@ impl Regions {
     }
 
     /// The bytes for use at once, and a cursor for use later.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(
         &self,
         remote: Remote,

@@ -11,7 +11,8 @@ use crate::engine::{Engine, Sink, Step, Violation};
 use crate::inbox::{Content, MessageId};
 use crate::link::{LinkId, PullInflow};
 use crate::matching::Envelope;
-use crate::operations::{OpId, Stage, Transmit};
+use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
+use crate::table::{from_wire, to_wire};
 use crate::wire::{Frame, Label, Lane};
 
 /// The sender's side.
@@ -20,7 +21,7 @@ impl<R: Reporter> Engine<R> {
         &mut self,
         sink: &mut impl Sink,
         id: LinkId,
-        op: OpId,
+        op: TransmitId,
         label: Label,
         len: usize,
     ) -> Step {
@@ -28,19 +29,19 @@ impl<R: Reporter> Engine<R> {
         if !link.afford(Currency::Announcements, 1) {
             return Step::Idle;
         }
-        if !sink.send(id, &Frame::Announce { label, len, send: op.to_wire() }.encode(), Span::EMPTY) {
+        if !sink.send(id, &Frame::Announce { label, len, send: to_wire(op) }.encode(), Span::EMPTY) {
             return Step::Blocked;
         }
         link.purses[Currency::Announcements].credit -= 1;
         link.announced += 1;
-        let transmit = self.operations.transmit(op).expect("a queued operation");
+        let transmit = &mut self.operations.transmits[op];
         transmit.stage = Stage::Announced { listed: false, receive: 0, wanted: 0 };
         Step::Advanced
     }
 
     /// The send that a peer names, if it is still announced, and to that peer.
-    fn announced_send(&mut self, id: LinkId, op: OpId) -> Option<&mut Transmit> {
-        let transmit = self.operations.transmit(op)?;
+    fn announced_send(&mut self, id: LinkId, op: TransmitId) -> Option<&mut Transmit> {
+        let transmit = self.operations.transmits.get_mut(op)?;
         (transmit.link == id && matches!(transmit.stage, Stage::Announced { .. })).then_some(transmit)
     }
 
@@ -51,7 +52,7 @@ impl<R: Reporter> Engine<R> {
         receive: u64,
         len: usize,
     ) -> Result<(), Violation> {
-        let op = OpId::from_wire(send);
+        let op = from_wire(send);
         let Some(transmit) = self.announced_send(id, op) else { return Ok(()) };
         if len > transmit.body.len() {
             return Err(Violation("a pull beyond the end of a message"));
@@ -74,7 +75,7 @@ impl<R: Reporter> Engine<R> {
         let link = &mut self.links[id];
         let Some(&op) = link.pulled.front() else { return Step::Idle };
         if let Some(Transmit { body, stage: Stage::Announced { listed, receive, wanted }, .. }) =
-            self.operations.transmit(op)
+            self.operations.transmits.get_mut(op)
         {
             match link.pull_sent {
                 None if *wanted > 0 => {
@@ -100,10 +101,10 @@ impl<R: Reporter> Engine<R> {
     }
 
     pub(crate) fn on_done(&mut self, id: LinkId, send: u64) {
-        let op = OpId::from_wire(send);
+        let op = from_wire(send);
         if self.announced_send(id, op).is_some() {
             self.links[id].announced -= 1;
-            self.end_transmit(op, None);
+            self.complete_transmit(op, Span::EMPTY);
             self.activate(id);
         }
     }
@@ -131,34 +132,34 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Asks for as much of a message as the receive that has taken it can hold.
-    pub(crate) fn pull(&mut self, receive: OpId, message: MessageId, send: u64) {
+    pub(crate) fn pull(&mut self, receive: ReceiveId, message: MessageId, send: u64) {
         match self.pull_len(receive, message) {
             0 => self.finish_pull(receive, message),
             len => {
                 let link = self.inbox.messages[message].link;
-                self.queue_control(link, Frame::Pull { send, receive: receive.to_wire(), len });
+                self.queue_control(link, Frame::Pull { send, receive: to_wire(receive), len });
             }
         }
     }
 
     /// Takes a pull back. One that has not left is simply dropped, which bounds the control queue.
-    pub(crate) fn stop_pull(&mut self, id: LinkId, send: u64, receive: OpId) {
+    pub(crate) fn stop_pull(&mut self, id: LinkId, send: u64, receive: ReceiveId) {
         let control = &mut self.links[id].control;
         let unsent =
-            |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == receive.to_wire());
+            |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == to_wire(receive));
         match control.iter().rposition(unsent) {
             Some(index) => drop(control.remove(index)),
             None => self.queue_control(id, Frame::Pull { send, receive: 0, len: 0 }),
         }
     }
 
-    fn pull_len(&self, receive: OpId, message: MessageId) -> usize {
-        self.inbox.messages[message].envelope.len.min(self.operations.receive(receive).buffer.len())
+    fn pull_len(&self, receive: ReceiveId, message: MessageId) -> usize {
+        self.inbox.messages[message].envelope.len.min(self.operations.receives[receive].buffer.len())
     }
 
     pub(crate) fn on_begin(&mut self, id: LinkId, receive: u64, len: usize) -> Result<(), Violation> {
-        let receive = OpId::from_wire(receive);
-        let taking = self.operations.find_receive(receive).and_then(|receive| receive.taking);
+        let receive = from_wire(receive);
+        let taking = self.operations.receives.get(receive).and_then(|receive| receive.taking);
         let message = taking.filter(|&message| {
             let message = &self.inbox.messages[message];
             message.link == id && matches!(message.content, Content::Announced { .. })
@@ -180,7 +181,7 @@ impl<R: Reporter> Engine<R> {
         if landed == len {
             return Err(Violation("bytes that were not pulled"));
         }
-        let taker = self.operations.find_receive(receive).filter(|receive| receive.taking == Some(message));
+        let taker = self.operations.receives.get(receive).filter(|receive| receive.taking == Some(message));
         let place = taker.map(|taker| taker.buffer.at(landed).take(len - landed));
         let landed = landed
             + match place {
@@ -194,7 +195,7 @@ impl<R: Reporter> Engine<R> {
         Ok(())
     }
 
-    fn finish_pull(&mut self, receive: OpId, message: MessageId) {
+    fn finish_pull(&mut self, receive: ReceiveId, message: MessageId) {
         let envelope = self.inbox.messages[message].envelope;
         self.deliver(receive, &envelope, Span::EMPTY);
         self.consume(message);

@@ -8,7 +8,7 @@ use crate::credit::Currency;
 use crate::engine::{Engine, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::link::{Link, LinkId, Outflow, Standing};
-use crate::operations::{Body, OpId, Request, Stage};
+use crate::operations::{Body, Request, Stage, TransmitId};
 use crate::post::Level;
 use crate::wire::{Frame, Label, Lane};
 
@@ -30,6 +30,21 @@ pub(crate) fn write_eager(
         *credit = rest;
     }
     sent
+}
+
+impl Request {
+    /// The frame of a write, a read or an atomic. A message's depends on its link's credit.
+    #[inline(always)]
+    pub(crate) fn frame(self, body_len: usize, result_len: usize) -> Frame {
+        match self {
+            Request::Message { .. } => unreachable!("a message chooses its own frame"),
+            Request::Write { remote, data } => Frame::Write { remote, len: body_len, data },
+            Request::Read { remote } => Frame::Read { remote, len: result_len },
+            Request::Atomic { remote, len, atomic, fetch, data } => {
+                Frame::Atomic { remote, len, atomic, fetch, data }
+            }
+        }
+    }
 }
 
 /// The payload of a request's frame: the whole body if it fits, or else nothing.
@@ -67,7 +82,7 @@ impl<R: Reporter> Engine<R> {
             return Step::Advanced;
         }
         let Some(&op) = link.requests.front() else { return Step::Idle };
-        let step = if self.operations.get(op).is_some() {
+        let step = if self.operations.transmits.get(op).is_some() {
             self.issue(sink, id, op, false)
         } else {
             link.cancelled_requests -= 1;
@@ -81,9 +96,9 @@ impl<R: Reporter> Engine<R> {
 
     /// Writes an operation's frame. `Idle` means that it waits for credit or for answers.
     #[inline]
-    pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: OpId, inject: bool) -> Step {
+    pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId, inject: bool) -> Step {
         let link = &mut self.links[id];
-        let transmit = self.operations.transmit(op).expect("a queued operation");
+        let transmit = &mut self.operations.transmits[op];
         if transmit.fence && (!link.awaiting.is_empty() || link.announced > 0) {
             return Step::Idle;
         }
@@ -103,11 +118,7 @@ impl<R: Reporter> Engine<R> {
                     return self.announce(sink, id, op, label, len);
                 }
             }
-            Request::Write { remote, data } => Frame::Write { remote, len, data },
-            Request::Read { remote } => Frame::Read { remote, len: transmit.result.len() },
-            Request::Atomic { remote, len, atomic, fetch, data } => {
-                Frame::Atomic { remote, len, atomic, fetch, data }
-            }
+            request => request.frame(len, transmit.result.len()),
         };
         let answered = !matches!(frame, Frame::Message { confirm: false, .. });
         if answered && link.answer_window < awaited.cost() {
@@ -133,7 +144,7 @@ impl<R: Reporter> Engine<R> {
         } else if inject || !answered {
             sink.owe(id);
             if !answered {
-                self.end_transmit(op, None);
+                self.complete_transmit(op, Span::EMPTY);
             }
         }
         Step::Advanced
@@ -141,7 +152,7 @@ impl<R: Reporter> Engine<R> {
 
     fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
         let link = &mut self.links[id];
-        let Some(transmit) = self.operations.transmit(outflow.op) else {
+        let Some(transmit) = self.operations.transmits.get_mut(outflow.op) else {
             let sent = sink.send(id, &Frame::Cut.encode(), Span::EMPTY);
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);
@@ -151,7 +162,7 @@ impl<R: Reporter> Engine<R> {
         link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
         if link.outflow.is_none() && !outflow.awaited {
             sink.owe(id);
-            self.end_transmit(outflow.op, None);
+            self.complete_transmit(outflow.op, Span::EMPTY);
         }
         Step::from_sent(taken > 0)
     }

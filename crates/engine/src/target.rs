@@ -19,7 +19,7 @@ pub(crate) struct Landing {
 }
 
 impl<R: Reporter> Engine<R> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_write(
         &mut self,
         id: LinkId,
@@ -36,7 +36,7 @@ impl<R: Reporter> Engine<R> {
         }
         let outcome = checked.map(|(memory, _)| {
             memory.copy_from(payload);
-            self.report_access(id, Kind::RemoteWrite, remote.key, len, data);
+            self.report_access(id, Kind::RemoteWrite, len, data);
         });
         self.conclude(id, outcome);
     }
@@ -61,20 +61,19 @@ impl<R: Reporter> Engine<R> {
         self.links[id].inflow = (landing.left > 0).then_some(Inflow::Write(landing));
         if landing.left == 0 {
             let Landing { place, len, data, .. } = landing;
-            let outcome =
-                place.map(|cursor| self.report_access(id, Kind::RemoteWrite, cursor.key, len, data));
+            let outcome = place.map(|_| self.report_access(id, Kind::RemoteWrite, len, data));
             self.conclude(id, outcome);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_read(&mut self, id: LinkId, remote: Remote, len: usize) {
         let answers = &mut self.links[id].answers;
         match self.regions.check(remote, len, Access { read: true, write: false }) {
             Ok((_, cursor)) if len > FRAME_PAYLOAD_MAX => answers.stream(cursor),
             Ok((memory, _)) => {
                 answers.reply(len).copy_from(memory.as_span());
-                self.report_access(id, Kind::RemoteRead, remote.key, 0, None);
+                self.report_access(id, Kind::RemoteRead, 0, None);
             }
             Err(denial) => answers.conclude(Err(denial)),
         }
@@ -96,7 +95,12 @@ impl<R: Reporter> Engine<R> {
         match self.permit(remote, len, Access { read: access.read || !access.write, ..access }, data) {
             Ok((memory, _)) => {
                 atomic.apply(memory, inputs, self.links[id].answers.reply(if fetch { len } else { 0 }));
-                self.report_access(id, Kind::RemoteAtomic { fetch }, remote.key, len, data);
+                self.report_access(
+                    id,
+                    if fetch { Kind::RemoteFetchAtomic } else { Kind::RemoteAtomic },
+                    len,
+                    data,
+                );
                 self.activate(id);
             }
             Err(denial) => self.conclude(id, Err(denial)),
@@ -104,7 +108,7 @@ impl<R: Reporter> Engine<R> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn permit(
         &self,
         remote: Remote,
@@ -119,17 +123,17 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Queues the answer to a request that returns no bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn conclude(&mut self, id: LinkId, outcome: Result<(), Denial>) {
         self.links[id].answers.conclude(outcome);
         self.activate(id);
     }
 
-    #[inline]
-    pub(crate) fn report_access(&mut self, id: LinkId, kind: Kind, key: u64, len: usize, data: Option<u64>) {
+    #[inline(always)]
+    pub(crate) fn report_access(&mut self, id: LinkId, kind: Kind, len: usize, data: Option<u64>) {
         let source = Some(self.links[id].peer);
         self.reporter.report(
-            &Completion { len, data, source, ..Completion::of(key, kind, data.is_none()) },
+            &Completion { len, data, source, ..Completion::of(0, kind, data.is_none()) },
             &self.peers,
         );
     }

@@ -187,11 +187,25 @@ impl Frame {
     }
 
     #[inline(always)]
-    pub(crate) fn decode(&[first, a, b, c]: &Header) -> Result<Frame, Violation> {
+    pub(crate) fn len(header: &Header) -> usize {
+        (header[0] >> LEN_SHIFT) as usize
+    }
+
+    /// The label of the commonest frame, a message that wants no answer.
+    #[inline(always)]
+    pub(crate) fn decode_plain_message(header: &Header) -> Option<Label> {
+        (header[0] & (0xff | CONFIRM) == kind::MESSAGE.into()).then(|| Frame::label(header))
+    }
+
+    #[inline(always)]
+    fn label(&[first, tag, data, _]: &Header) -> Label {
+        Label { tag: (first & HAS_TAG != 0).then_some(tag), data: (first & HAS_DATA != 0).then_some(data) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn decode(header @ &[first, a, b, c]: &Header) -> Result<Frame, Violation> {
         let has = |bit| first & bit != 0;
-        let len = (first >> LEN_SHIFT) as usize;
-        let data = has(HAS_DATA).then_some(b);
-        let label = Label { tag: has(HAS_TAG).then_some(a), data };
+        let (len, label @ Label { data, .. }) = (Frame::len(header), Frame::label(header));
         let remote = Remote { key: a, address: c };
         Ok(match first as u8 {
             kind::MESSAGE => Frame::Message { label, len, confirm: has(CONFIRM) },

@@ -8,6 +8,7 @@
 mod arithmetic;
 #[allow(unsafe_code)]
 mod atomic;
+#[allow(unsafe_code)]
 mod segments;
 #[allow(unsafe_code)]
 mod span;

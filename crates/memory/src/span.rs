@@ -19,14 +19,6 @@ pub struct SpanMut<'a> {
     memory: PhantomData<&'a mut [u8]>,
 }
 
-/// A span of lent memory that may move between threads with the operation that holds it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Lent<S>(pub(crate) S);
-
-// SAFETY: a `Lent` only sits in a `Gather` or `Scatter`, which reaches the memory by raw copies alone;
-// which thread makes them does not matter to the lender.
-unsafe impl<S> Send for Lent<S> {}
-
 impl<'a> Span<'a> {
     /// No bytes.
     pub const EMPTY: Span<'static> = Span { start: ptr::dangling(), len: 0, memory: PhantomData };

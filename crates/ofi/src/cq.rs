@@ -1,6 +1,5 @@
 //! Completion queues. Reading one makes progress on its endpoints and collects their entries.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::offset_of;
 use std::ptr;
@@ -15,9 +14,9 @@ use ripstop_runtime::{lock, pace};
 
 use crate::call::{self, Error, Result, check_flags, int, invalid, non_null, read, ssize};
 use crate::domain::Domain;
+use crate::entries::{Entries, Entry};
 use crate::members::Members;
 use crate::object::{Class, Object, Shared};
-use crate::outlets::Entry;
 use crate::strerror::queue_strerror;
 
 pub struct Cq {
@@ -25,7 +24,7 @@ pub struct Cq {
     pub members: Members,
     format: u32,
     /// Entries whose endpoints have closed, and how many.
-    orphans: Mutex<VecDeque<Entry>>,
+    orphans: Mutex<Entries>,
     orphan_count: AtomicUsize,
     signalled: AtomicBool,
 }
@@ -57,47 +56,58 @@ impl Harvest {
     /// # Safety
     /// The arrays have `room` elements.
     #[inline(always)]
-    unsafe fn take_from(&mut self, queue: &mut VecDeque<Entry>) {
-        while let Some(entry) = queue.front() {
-            if entry.error != 0 || self.count == self.room {
-                self.met_error |= entry.error != 0;
-                self.has_more = true;
-                return;
+    unsafe fn take_from(&mut self, queue: &mut Entries) {
+        if queue.is_empty() {
+            return;
+        }
+        // SAFETY: as the caller promises.
+        let taken = unsafe {
+            match self.format {
+                FI_CQ_FORMAT_TAGGED => self.copy::<fi_cq_tagged_entry>(queue.waiting()),
+                FI_CQ_FORMAT_DATA => self.copy::<fi_cq_data_entry>(queue.waiting()),
+                FI_CQ_FORMAT_MSG => self.copy::<fi_cq_msg_entry>(queue.waiting()),
+                _ => self.copy::<fi_cq_entry>(queue.waiting()),
             }
-            macro_rules! copy_as {
-                ($format:ty) => {
-                    self.entries
-                        .cast::<$format>()
-                        .add(self.count)
-                        .write(ptr::from_ref(entry).cast::<$format>().read())
-                };
-            }
+        };
+        self.count += taken;
+        queue.consume(taken);
+        if let Some(next) = queue.waiting().first() {
+            self.met_error |= next.error != 0;
+            self.has_more = true;
+        }
+    }
+
+    /// Returns how many it took: up to the first error, as far as there is room.
+    #[inline(always)]
+    unsafe fn copy<Format>(&self, entries: &[Entry]) -> usize {
+        let mut taken = 0;
+        while let Some(entry) =
+            entries.get(taken).filter(|entry| entry.error == 0 && self.count + taken < self.room)
+        {
             // SAFETY: there is room, and each format is a prefix of `Entry`.
             unsafe {
-                match self.format {
-                    FI_CQ_FORMAT_TAGGED => copy_as!(fi_cq_tagged_entry),
-                    FI_CQ_FORMAT_DATA => copy_as!(fi_cq_data_entry),
-                    FI_CQ_FORMAT_MSG => copy_as!(fi_cq_msg_entry),
-                    _ => copy_as!(fi_cq_entry),
-                }
+                self.entries
+                    .cast::<Format>()
+                    .add(self.count + taken)
+                    .write(ptr::from_ref(entry).cast::<Format>().read());
                 if !self.sources.is_null() {
-                    self.sources.add(self.count).write(entry.source);
+                    self.sources.add(self.count + taken).write(entry.source);
                 }
             }
-            self.count += 1;
-            queue.pop_front();
+            taken += 1;
         }
+        taken
     }
 }
 
 impl Cq {
-    pub fn adopt(&self, entries: &mut VecDeque<Entry>) {
+    pub fn adopt(&self, entries: &mut Entries) {
         self.with_orphans(|orphans| orphans.append(entries));
         self.members.wake();
     }
 
     #[cold]
-    fn with_orphans(&self, work: impl FnOnce(&mut VecDeque<Entry>)) {
+    fn with_orphans(&self, work: impl FnOnce(&mut Entries)) {
         let mut orphans = lock(&self.orphans);
         work(&mut orphans);
         self.orphan_count.store(orphans.len(), SeqCst);
@@ -244,9 +254,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         // SAFETY: the contract.
         let (cq, out) = (unsafe { Object::<Cq>::of(cq) }, non_null(out)?);
         let mut found = None;
-        let mut look = |queue: &mut VecDeque<Entry>| {
-            found = found.or_else(|| queue.pop_front_if(|entry| entry.error != 0))
-        };
+        let mut look = |queue: &mut Entries| found = found.or_else(|| queue.pop_error());
         cq.with_orphans(&mut look);
         let healthy = cq.members.each(|state| look(state.runtime.reporter().entries_for(cq)));
         let Some(entry) = found else { return healthy.and(Err(Error(FI_EAGAIN))) };

@@ -15,6 +15,7 @@ mod counter;
 mod cq;
 mod domain;
 mod endpoint;
+mod entries;
 mod eq;
 mod exports;
 mod fabric;

@@ -3,7 +3,6 @@
 //! Entries wait in the endpoint, under its own lock, until their queue is read. So endpoints that share
 //! a queue share no lock while they post, and a queue cannot overflow.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 
 use ripstop_abi::*;
@@ -12,10 +11,11 @@ use ripstop_engine::{Cause, Completion, Denial, Failure, Kind, Peers, Reporter};
 use crate::av::Av;
 use crate::counter::Counter;
 use crate::cq::Cq;
+use crate::entries::Entries;
 use crate::object::Shared;
 use crate::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
 
-/// With this many entries unread, posts get `FI_EAGAIN` and peers' writes with data are turned down.
+/// With this many entries unread in a queue, posts get `FI_EAGAIN` and peers' writes with data are turned down.
 const UNREAD_MAX: usize = 1 << 20;
 
 /// The events that a counter can be bound to, in the order of [`Outlets::counters`].
@@ -27,20 +27,12 @@ pub enum Side {
     Receive,
 }
 
-/// It starts as an `fi_cq_tagged_entry` does, and so as the entries of every format do.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Entry {
-    pub context: u64,
-    pub flags: u64,
-    pub len: usize,
-    pub place: usize,
-    pub data: u64,
-    pub tag: u64,
-    pub source: fi_addr_t,
-    pub overflow: usize,
-    pub error: c_int,
-    pub prov_errno: c_int,
+/// What becomes of one kind of completion. An index beyond its array means none.
+#[derive(Clone, Copy, Default)]
+struct Route {
+    flags: u64,
+    counter: u8,
+    entries: u8,
 }
 
 #[derive(Default)]
@@ -48,23 +40,35 @@ pub struct Outlets {
     /// By [`Side`].
     pub cqs: [Option<Shared<Cq>>; 2],
     /// The entries for each of `cqs`. If those are one queue, the first has them all, in order.
-    entries: [VecDeque<Entry>; 2],
-    /// Which of `entries` has the receive side's.
-    receive_index: usize,
+    entries: [Entries; 2],
+    /// By [`Kind`].
+    routes: [Route; Kind::ALL.len()],
     pub counters: [Option<Shared<Counter>>; 6],
     /// Under `FI_SOURCE`: names the senders.
     pub sources: Option<Shared<Av>>,
 }
 
 impl Outlets {
-    pub fn bind_cq(&mut self, side: Side, cq: Shared<Cq>) {
-        self.cqs[side as usize] = Some(cq);
-        self.receive_index = usize::from(!matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b)));
+    /// Works out the routes, once the bindings are final.
+    pub fn enable(&mut self) {
+        let shared = matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b));
+        self.routes = Kind::ALL.map(|kind| {
+            let (flags, event) = classify(kind);
+            let side = usize::from(flags & (FI_SEND | FI_READ | FI_WRITE) == 0);
+            let counter = COUNTED
+                .iter()
+                .zip(&self.counters)
+                .position(|(counted, bound)| *counted == event && bound.is_some());
+            let entries = self.cqs[side].as_ref().map(|_| if shared { 0 } else { side });
+            let [counter, entries] =
+                [counter, entries].map(|index| index.map_or(u8::MAX, |index| index as u8));
+            Route { flags, counter, entries }
+        });
     }
 
     /// The entries for one of this endpoint's queues.
     #[inline(always)]
-    pub fn entries_for(&mut self, cq: &Cq) -> &mut VecDeque<Entry> {
+    pub fn entries_for(&mut self, cq: &Cq) -> &mut Entries {
         let transmits = self.cqs[0].as_deref().is_some_and(|own| std::ptr::eq::<Cq>(&**own, cq));
         &mut self.entries[usize::from(!transmits)]
     }
@@ -83,25 +87,26 @@ impl Outlets {
     }
 }
 
-/// An entry's flags, its side, and the event that counts it.
-#[inline(always)]
-fn classify(kind: Kind) -> (u64, Side, u64) {
-    let message = |tagged| if tagged { FI_TAGGED } else { FI_MSG };
-    let (class, side, event) = match kind {
-        Kind::Send { tagged } => (message(tagged), Side::Transmit, FI_SEND),
-        Kind::Receive { tagged } | Kind::Part { tagged } => (message(tagged), Side::Receive, FI_RECV),
-        Kind::Peek { tagged } => (message(tagged) | FI_RECV, Side::Receive, 0),
-        Kind::MultiReceive => (FI_MULTI_RECV, Side::Receive, 0),
-        Kind::Read => (FI_RMA, Side::Transmit, FI_READ),
-        Kind::Write => (FI_RMA, Side::Transmit, FI_WRITE),
-        Kind::Atomic { fetch } => (FI_ATOMIC, Side::Transmit, if fetch { FI_READ } else { FI_WRITE }),
-        Kind::RemoteRead => (FI_RMA, Side::Receive, FI_REMOTE_READ),
-        Kind::RemoteWrite => (FI_RMA, Side::Receive, FI_REMOTE_WRITE),
-        Kind::RemoteAtomic { fetch } => {
-            (FI_ATOMIC, Side::Receive, if fetch { FI_REMOTE_READ } else { FI_REMOTE_WRITE })
-        }
+/// An entry's flags, and the event that it counts as.
+fn classify(kind: Kind) -> (u64, u64) {
+    let (class, event) = match kind {
+        Kind::Send => (FI_MSG, FI_SEND),
+        Kind::TaggedSend => (FI_TAGGED, FI_SEND),
+        Kind::Receive | Kind::Part => (FI_MSG, FI_RECV),
+        Kind::TaggedReceive => (FI_TAGGED, FI_RECV),
+        Kind::Peek => (FI_MSG | FI_RECV, 0),
+        Kind::TaggedPeek => (FI_TAGGED | FI_RECV, 0),
+        Kind::MultiReceive => (FI_MULTI_RECV, 0),
+        Kind::Read => (FI_RMA, FI_READ),
+        Kind::Write => (FI_RMA, FI_WRITE),
+        Kind::Atomic => (FI_ATOMIC, FI_WRITE),
+        Kind::FetchAtomic => (FI_ATOMIC, FI_READ),
+        Kind::RemoteRead => (FI_RMA, FI_REMOTE_READ),
+        Kind::RemoteWrite => (FI_RMA, FI_REMOTE_WRITE),
+        Kind::RemoteAtomic => (FI_ATOMIC, FI_REMOTE_WRITE),
+        Kind::RemoteFetchAtomic => (FI_ATOMIC, FI_REMOTE_READ),
     };
-    (class | event, side, event)
+    (class | event, event)
 }
 
 #[cold]
@@ -124,40 +129,30 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
 impl Reporter for Outlets {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
-        let (mut flags, side, event) = classify(completion.kind);
-        if let Some(index) = COUNTED.iter().position(|&counted| counted == event)
-            && let Some(counter) = &self.counters[index]
-        {
+        let Route { flags, counter, entries } = self.routes[completion.kind as usize];
+        if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
             counter.count(completion.failure.is_none());
         }
-        if (completion.silent && completion.failure.is_none()) || self.cqs[side as usize].is_none() {
-            return;
+        let wanted = !completion.silent || completion.failure.is_some();
+        let Some(entries) = self.entries.get_mut(usize::from(entries)).filter(|_| wanted) else { return };
+        let entry = entries.push();
+        entry.context = completion.context;
+        entry.flags = flags | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
+        (entry.len, entry.place) = (completion.len, completion.place);
+        (entry.data, entry.tag) = (completion.data.unwrap_or(0), completion.tag);
+        (entry.source, entry.error) = (FI_ADDR_NOTAVAIL, 0);
+        if let (Some(av), Some(source)) = (&self.sources, completion.source) {
+            entry.source = peers.address(source).map_or(FI_ADDR_NOTAVAIL, |address| av.index(address));
         }
-        let (error, prov_errno) = completion.failure.map_or((0, 0), error_numbers);
-        if error != 0 && completion.kind == Kind::MultiReceive {
-            flags |= FI_MSG | FI_RECV;
+        if let Some(failure) = completion.failure {
+            (entry.error, entry.prov_errno) = error_numbers(failure);
+            entry.overflow = completion.overflow;
+            entry.flags |= if flags == FI_MULTI_RECV { FI_MSG | FI_RECV } else { 0 };
         }
-        let source = self.sources.as_ref().and_then(|av| Some(av.index(peers.address(completion.source?)?)));
-        let index = match side {
-            Side::Transmit => 0,
-            Side::Receive => self.receive_index & 1,
-        };
-        self.entries[index].push_back(Entry {
-            context: if event & (FI_REMOTE_READ | FI_REMOTE_WRITE) == 0 { completion.context } else { 0 },
-            flags: flags | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
-            len: completion.len,
-            place: completion.place,
-            data: completion.data.unwrap_or(0),
-            tag: completion.tag,
-            source: source.unwrap_or(FI_ADDR_NOTAVAIL),
-            overflow: completion.overflow,
-            error,
-            prov_errno,
-        });
     }
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        self.entries[0].len() + self.entries[1].len() < UNREAD_MAX
+        self.entries.iter().all(|entries| entries.is_shorter_than(UNREAD_MAX))
     }
 }

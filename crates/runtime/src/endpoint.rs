@@ -98,7 +98,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// See [`Engine::write`].
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         peer: PeerId,
@@ -112,7 +112,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// See [`Engine::read`].
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         peer: PeerId,
@@ -152,12 +152,12 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::receive_many`].
     pub fn receive_many(
         &mut self,
-        selector: Selector,
+        source: Option<PeerId>,
         buffer: SpanMut<'static>,
         min_free: usize,
         options: Options,
     ) -> Result<(), PostError> {
-        let posted = self.engine.receive_many(selector, buffer, min_free, options);
+        let posted = self.engine.receive_many(source, buffer, min_free, options);
         self.after_receive(posted)
     }
 
@@ -212,6 +212,7 @@ impl<R: Reporter> Endpoint<R> {
         outcome
     }
 
+    #[inline(never)]
     fn transmit(&mut self) -> bool {
         let wrote = self.engine.transmit(&mut self.network);
         self.network.flush();

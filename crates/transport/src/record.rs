@@ -69,6 +69,13 @@ impl Prefix {
         })
     }
 
+    /// The length of the payload, if the record is a frame of one line and has this stamp.
+    #[inline(always)]
+    pub(crate) fn short_frame_len(word: u64, stamp: u8) -> Option<usize> {
+        let (len, plain) = ((word >> 32) as usize, (Kind::Frame as u32) << 8 | u32::from(stamp));
+        (word as u32 == plain && len <= SHORT_PAYLOAD_MAX).then_some(len)
+    }
+
     /// Where the payload starts, from the start of the record.
     #[inline]
     pub(crate) fn payload_offset(self) -> usize {
@@ -81,6 +88,10 @@ impl Prefix {
 
     #[inline]
     pub(crate) fn size(self) -> usize {
-        if self.pooled { LINE } else { (self.payload_offset() + self.len).next_multiple_of(LINE) }
+        if self.pooled || self.payload_offset() == HEADER_END {
+            LINE
+        } else {
+            (self.payload_offset() + self.len).next_multiple_of(LINE)
+        }
     }
 }

@@ -81,7 +81,7 @@ unsafe fn apply(
     (datatype, op, data): (u32, u32, u64),
     flags: Flags,
     context: Opaque,
-) -> isize {
+) -> Result {
     let (family, comparands, result) = match family {
         Plain => (0, Buffer::NONE, None),
         Fetch { result } => (FI_FETCH_ATOMIC, Buffer::NONE, Some(result)),
@@ -89,39 +89,50 @@ unsafe fn apply(
     };
     // SAFETY: the contract.
     unsafe {
-        post(ep, Side::Transmit, flags, context, |state, post| {
-            let atomic = identify(datatype, op, family)?;
-            let size = atomic.datatype().size();
-            let request = AtomicRequest {
-                atomic,
-                operands: if atomic.operator() == Operator::Read { Buffer::NONE } else { operands }
-                    .gather(size)?,
-                comparands: comparands.gather(size)?,
-                result: result.map(|result| result.scatter(size)).transpose()?,
-                data: post.data(data),
-            };
-            let len = request.result.as_ref().map_or(request.operands.len(), |result| result.len());
-            let peer = state.peer(to)?;
-            Ok(state.runtime.atomic(peer, target.remote(len / size)?, &request, post.options)?)
-        })
+        post(
+            ep,
+            Side::Transmit,
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let atomic = identify(datatype, op, family)?;
+                let size = atomic.datatype().size();
+                let request = AtomicRequest {
+                    atomic,
+                    operands: if atomic.operator() == Operator::Read { Buffer::NONE } else { operands }
+                        .gather(size)?,
+                    comparands: comparands.gather(size)?,
+                    result: result.map(|result| result.scatter(size)).transpose()?,
+                    data: post.data(data),
+                };
+                let len = request.result.as_ref().map_or(request.operands.len(), |result| result.len());
+                let peer = state.peer(to)?;
+                Ok(state.runtime.atomic(peer, target.remote(len / size)?, &request, post.options)?)
+            },
+        )
     }
 }
 
-unsafe fn apply_message(ep: Ep, message: *const fi_msg_atomic, family: Family, flags: u64) -> isize {
+unsafe fn apply_message(ep: Ep, message: *const fi_msg_atomic, family: Family, flags: u64) -> Result {
     // SAFETY: the contract, and an `fi_rma_ioc` is laid out as an `fi_rma_iov` is.
     unsafe {
-        with_message(message, |it| {
-            let (operands, target) =
-                (Buffer::elements(it.msg_iov, it.iov_count), List(it.rma_iov.cast(), it.rma_iov_count));
-            apply(
-                ep,
-                (operands, family),
-                (it.addr, target),
-                (it.datatype, it.op, it.data),
-                Given(flags),
-                it.context,
-            )
-        })
+        with_message(
+            message,
+            #[inline(always)]
+            |it| {
+                let (operands, target) =
+                    (Buffer::elements(it.msg_iov, it.iov_count), List(it.rma_iov.cast(), it.rma_iov_count));
+                apply(
+                    ep,
+                    (operands, family),
+                    (it.addr, target),
+                    (it.datatype, it.op, it.data),
+                    Given(flags),
+                    it.context,
+                )
+            },
+        )
     }
 }
 

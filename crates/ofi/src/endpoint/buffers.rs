@@ -43,21 +43,35 @@ impl Buffer {
         element: usize,
         span: impl Fn(*mut u8, usize) -> S,
     ) -> Result<T> {
-        // The bound keeps a sum of segments from overflowing.
-        let checked = |start: In, count: usize| match count.checked_mul(element) {
-            Some(len) if len <= isize::MAX as usize / IOV_LIMIT && (len == 0 || !start.is_null()) => {
-                Ok(span(start.cast_mut().cast(), len))
-            }
-            _ => Err(invalid("a buffer is NULL, or impossibly long")),
-        };
-        match self {
-            Buffer::One(start, count) => checked(start, count).map(T::from),
-            Buffer::Many(_, count) if count > IOV_LIMIT => Err(invalid("more segments than iov_limit")),
+        let (start, count) = match self {
+            Buffer::One(start, count) => (start, count),
             // SAFETY: the contract.
             Buffer::Many(segments, count) => match unsafe { array(segments, count) }? {
-                [only] => checked(only.iov_base, only.iov_len).map(T::from),
-                all => all.iter().map(|segment| checked(segment.iov_base, segment.iov_len)).collect(),
+                [only] => (only.iov_base.cast_const(), only.iov_len),
+                all => {
+                    check_all(all, element)?;
+                    return Ok(all.iter().map(|it| span(it.iov_base.cast(), it.iov_len * element)).collect());
+                }
             },
-        }
+        };
+        check(start, count, element)?;
+        Ok(span(start.cast_mut().cast(), count * element).into())
     }
+}
+
+/// The bound keeps a sum of segments from overflowing.
+#[inline(always)]
+fn check(start: In, count: usize, element: usize) -> Result {
+    match count.checked_mul(element) {
+        Some(len) if len <= isize::MAX as usize / IOV_LIMIT && (len == 0 || !start.is_null()) => Ok(()),
+        _ => Err(invalid("a buffer is NULL, or impossibly long")),
+    }
+}
+
+#[inline(never)]
+fn check_all(segments: &[iovec], element: usize) -> Result {
+    if segments.len() > IOV_LIMIT {
+        return Err(invalid("more segments than iov_limit"));
+    }
+    segments.iter().try_for_each(|segment| check(segment.iov_base, segment.iov_len, element))
 }

@@ -19,7 +19,7 @@ unsafe fn send(
     data: u64,
     flags: Flags,
     context: Opaque,
-) -> isize {
+) -> Result {
     // SAFETY: the contract.
     unsafe {
         post(
@@ -45,7 +45,7 @@ unsafe fn receive(
     ignore: u64,
     flags: Flags,
     context: Opaque,
-) -> isize {
+) -> Result {
     // An endpoint's default of FI_MULTI_RECV is for its untagged receives.
     let by_default = matches!(flags, Defaults(_));
     let special =
@@ -62,11 +62,19 @@ unsafe fn receive(
                 // A claimed message is found by its context, and callers leave anything in the address.
                 let directed =
                     state.directed && from != FI_ADDR_UNSPEC && post.flags & (FI_PEEK | FI_CLAIM) != FI_CLAIM;
-                let selector =
-                    Selector { source: if directed { Some(state.peer(from)?) } else { None }, tag, ignore };
+                let source = if directed { Some(state.peer(from)?) } else { None };
                 match post.flags & special {
-                    0 => Ok(state.runtime.receive(selector, buffer.scatter(1)?, post.options)?),
-                    special => receive_specially(state, selector, buffer, Post { flags: special, ..post }),
+                    0 => Ok(state.runtime.receive(
+                        Selector { source, tag, ignore },
+                        buffer.scatter(1)?,
+                        post.options,
+                    )?),
+                    special => receive_specially(
+                        state,
+                        Selector { source, tag, ignore },
+                        buffer,
+                        Post { flags: special, ..post },
+                    ),
                 }
             },
         )
@@ -93,7 +101,7 @@ unsafe fn receive_specially(state: &mut State, selector: Selector, buffer: Buffe
             if buffer.at(0).len() < buffer.len() {
                 return Err(invalid("a multi-receive buffer has one segment"));
             }
-            state.runtime.receive_many(selector, buffer.at(0), state.min_multi_recv, options)
+            state.runtime.receive_many(selector.source, buffer.at(0), state.min_multi_recv, options)
         }
         _ => return Err(complain(FI_EBADFLAGS, "those flags do not go together in this receive")),
     };
@@ -106,14 +114,14 @@ calls! {
             receive(ep, One(buf, len), from, None, 0, Defaults(0), context);
         recvv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, context: Opaque) =>
             receive(ep, Many(iov, count), from, None, 0, Defaults(0), context);
-        recvmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, |it| {
+        recvmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, #[inline(always)] |it| {
             receive(ep, Many(it.msg_iov, it.iov_count), it.addr, None, 0, Given(flags), it.context)
         });
         send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, context: Opaque) =>
             send(ep, One(buf, len), to, None, 0, Defaults(0), context);
         sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, context: Opaque) =>
             send(ep, Many(iov, count), to, None, 0, Defaults(0), context);
-        sendmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, |it| {
+        sendmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, #[inline(always)] |it| {
             send(ep, Many(it.msg_iov, it.iov_count), it.addr, None, it.data, Given(flags), it.context)
         });
         inject(ep: Ep, buf: In, len: usize, to: u64) =>
@@ -133,14 +141,14 @@ calls! {
             ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, tag: u64, ignore: u64,
             context: Opaque
         ) => receive(ep, Many(iov, count), from, Some(tag), ignore, Defaults(0), context);
-        recvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, |it| {
+        recvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, #[inline(always)] |it| {
             receive(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.ignore, Given(flags), it.context)
         });
         send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, tag: u64, context: Opaque) =>
             send(ep, One(buf, len), to, Some(tag), 0, Defaults(0), context);
         sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, tag: u64, context: Opaque) =>
             send(ep, Many(iov, count), to, Some(tag), 0, Defaults(0), context);
-        sendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, |it| {
+        sendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, #[inline(always)] |it| {
             send(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.data, Given(flags), it.context)
         });
         inject(ep: Ep, buf: In, len: usize, to: u64, tag: u64) =>

@@ -113,7 +113,7 @@ impl Endpoint {
             return Err(invalid("a queue is bound for FI_TRANSMIT, FI_RECV or both, and each of them once"));
         }
         for side in sides {
-            state.runtime.reporter().bind_cq(side, cq.share());
+            state.runtime.reporter().cqs[side as usize] = Some(cq.share());
             state.sides[side as usize].implied =
                 if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
         }

@@ -47,13 +47,20 @@ unsafe fn read(
     target: Target,
     flags: Flags,
     context: Opaque,
-) -> isize {
+) -> Result {
     // SAFETY: the contract.
     unsafe {
-        post(ep, Side::Transmit, flags, context, |state, post| {
-            let (result, peer) = (buffer.scatter(1)?, state.peer(from)?);
-            Ok(state.runtime.read(peer, target.remote(result.len())?, &result, post.options)?)
-        })
+        post(
+            ep,
+            Side::Transmit,
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let (result, peer) = (buffer.scatter(1)?, state.peer(from)?);
+                Ok(state.runtime.read(peer, target.remote(result.len())?, &result, post.options)?)
+            },
+        )
     }
 }
 
@@ -66,13 +73,26 @@ unsafe fn write(
     data: u64,
     flags: Flags,
     context: Opaque,
-) -> isize {
+) -> Result {
     // SAFETY: the contract.
     unsafe {
-        post(ep, Side::Transmit, flags, context, |state, post| {
-            let (body, peer) = (buffer.gather(1)?, state.peer(to)?);
-            Ok(state.runtime.write(peer, target.remote(body.len())?, &body, post.data(data), post.options)?)
-        })
+        post(
+            ep,
+            Side::Transmit,
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let (body, peer) = (buffer.gather(1)?, state.peer(to)?);
+                Ok(state.runtime.write(
+                    peer,
+                    target.remote(body.len())?,
+                    &body,
+                    post.data(data),
+                    post.options,
+                )?)
+            },
+        )
     }
 }
 
@@ -84,7 +104,7 @@ calls! {
             ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, addr: u64, key: u64,
             context: Opaque
         ) => read(ep, Many(iov, count), from, At(addr, key), Defaults(0), context);
-        readmsg(ep: Ep, message: *const fi_msg_rma, flags: u64) => with_message(message, |it| {
+        readmsg(ep: Ep, message: *const fi_msg_rma, flags: u64) => with_message(message, #[inline(always)] |it| {
             let target = List(it.rma_iov, it.rma_iov_count);
             read(ep, Many(it.msg_iov, it.iov_count), it.addr, target, Given(flags), it.context)
         });
@@ -94,7 +114,7 @@ calls! {
             ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, addr: u64, key: u64,
             context: Opaque
         ) => write(ep, Many(iov, count), to, At(addr, key), 0, Defaults(0), context);
-        writemsg(ep: Ep, message: *const fi_msg_rma, flags: u64) => with_message(message, |it| {
+        writemsg(ep: Ep, message: *const fi_msg_rma, flags: u64) => with_message(message, #[inline(always)] |it| {
             let target = List(it.rma_iov, it.rma_iov_count);
             write(ep, Many(it.msg_iov, it.iov_count), it.addr, target, it.data, Given(flags), it.context)
         });

@@ -8,7 +8,7 @@ use ripstop_runtime::Waiter;
 
 use super::Endpoint;
 use crate::av::Av;
-use crate::call::{Error, Result, complain, ssize};
+use crate::call::{Error, Result, complain};
 use crate::eq::Eq;
 use crate::guarded::{Guarded, Locking};
 use crate::object::{Object, Shared};
@@ -128,6 +128,7 @@ impl State {
 
     pub(super) fn enable(&mut self) {
         self.enabled = true;
+        self.runtime.reporter().enable();
         for side in [Side::Transmit, Side::Receive] {
             self.sides[side as usize].open = self.runtime.reporter().hears(side);
         }
@@ -187,42 +188,34 @@ pub unsafe fn post(
     flags: Flags,
     context: Opaque,
     work: impl FnOnce(&mut State, Post) -> Result,
-) -> isize {
+) -> Result {
     // SAFETY: as the caller promises.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
-    ssize(
+    endpoint.core.with(
         #[inline(always)]
-        || {
-            endpoint.core.with(
-                #[inline(always)]
-                |state| {
-                    let own = &state.sides[side as usize];
-                    let flags = match flags {
-                        Flags::Defaults(extra) => own.defaults | own.implied | extra,
-                        Flags::Given(given) => own.implied | given,
-                        Flags::Inject(extra) => FI_INJECT | extra,
-                    };
-                    if !own.open || flags & REFUSED_FLAGS != 0 {
-                        return Err(state.refuse(flags));
-                    }
-                    if !state.runtime.reporter().has_room() {
-                        return Err(Error(FI_EAGAIN));
-                    }
-                    let has = |wanted| flags & wanted != 0;
-                    let level = match () {
-                        () if has(FI_MATCH_COMPLETE) => Level::Matched,
-                        () if has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Delivered,
-                        () => Level::Sent,
-                    };
-                    let (silent, inject, fence) = (!has(FI_COMPLETION), has(FI_INJECT), has(FI_FENCE));
-                    work(
-                        state,
-                        Post {
-                            flags,
-                            options: Options { context: context as u64, silent, inject, level, fence },
-                        },
-                    )
-                },
+        |state| {
+            let own = &state.sides[side as usize];
+            let flags = match flags {
+                Flags::Defaults(extra) => own.defaults | own.implied | extra,
+                Flags::Given(given) => own.implied | given,
+                Flags::Inject(extra) => FI_INJECT | extra,
+            };
+            if !own.open || flags & REFUSED_FLAGS != 0 {
+                return Err(state.refuse(flags));
+            }
+            if !state.runtime.reporter().has_room() {
+                return Err(Error(FI_EAGAIN));
+            }
+            let has = |wanted| flags & wanted != 0;
+            let level = match () {
+                () if has(FI_MATCH_COMPLETE) => Level::Matched,
+                () if has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Delivered,
+                () => Level::Sent,
+            };
+            let (silent, inject, fence) = (!has(FI_COMPLETION), has(FI_INJECT), has(FI_FENCE));
+            work(
+                state,
+                Post { flags, options: Options { context: context as u64, silent, inject, level, fence } },
             )
         },
     )

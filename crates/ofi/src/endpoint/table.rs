@@ -2,7 +2,7 @@
 
 use ripstop_abi::Opaque;
 
-use crate::call::invalid;
+use crate::call::{Result, invalid};
 
 pub const NO_CONTEXT: Opaque = std::ptr::null_mut();
 
@@ -18,7 +18,7 @@ macro_rules! calls {
             $($slot: {
                 unsafe extern "C" fn slot($($argument: $type),*) -> isize {
                     // SAFETY: the contract, which the shared function has too.
-                    unsafe { $body }
+                    crate::call::ssize(#[inline(always)] || unsafe { $body })
                 }
                 slot
             },)*
@@ -31,7 +31,8 @@ pub(super) use calls;
 /// # Safety
 /// `message` is null or valid.
 #[inline(always)]
-pub unsafe fn with_message<T>(message: *const T, post: impl FnOnce(&T) -> isize) -> isize {
+pub unsafe fn with_message<T>(message: *const T, post: impl FnOnce(&T) -> Result) -> Result {
     // SAFETY: as the caller promises.
-    unsafe { message.as_ref() }.map_or_else(|| -invalid("the message is NULL").0 as isize, post)
+    let Some(message) = (unsafe { message.as_ref() }) else { return Err(invalid("the message is NULL")) };
+    post(message)
 }

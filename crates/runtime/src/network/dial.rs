@@ -105,16 +105,17 @@ impl Network {
         self.attempt(id);
     }
 
-    pub(super) fn send_early(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+    #[cold]
+    pub(super) fn send_early(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> bool {
         let dial = self.links.live(id).dial();
         let cost = dial.early_cost + shm::early_cost(payload.len());
         if cost > shm::EARLY_MAX {
             return false;
         }
         dial.early_cost = cost;
-        dial.early.push((*header, payload.to_vec()));
+        dial.early.push((header, payload.to_vec()));
         if dial.may_send_frames() {
-            self.write(id, header, payload);
+            self.write(id, &header, payload);
         }
         true
     }

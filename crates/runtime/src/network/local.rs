@@ -31,11 +31,14 @@ impl Network {
         let mut position = 0;
         while let Some(&index) = self.locals.watched.get(position) {
             position += 1;
-            if let Some(Link { path: Path::Shm(path), id, .. }) = self.links.at(index) {
+            if let Some(Link { path: Path::Shm(path), id, caught_up, .. }) = self.links.at(index) {
                 if path.is_ready() {
-                    let id = *id;
-                    found |= self.drain(engine, id);
+                    // A record that we were waiting for is likely to be alone, and to be urgent. Looking
+                    // for the next would hold it up for a cache miss, so that is left to the next poll.
+                    let (id, just_one) = (*id, std::mem::take(caught_up));
+                    found |= self.drain(engine, id, just_one);
                 } else {
+                    *caught_up = true;
                     path.grant_wish();
                 }
             }
@@ -47,18 +50,19 @@ impl Network {
         found
     }
 
-    /// Delivers a ring's worth of records, and returns whether anything happened.
-    fn drain<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) -> bool {
+    /// Returns whether anything happened.
+    #[inline(always)]
+    fn drain<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId, just_one: bool) -> bool {
         let Link { path: Path::Shm(path), lively, .. } = self.links.live(id) else { return false };
         *lively = true;
-        path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }).unwrap_or_else(
-            |closed| {
+        path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }, just_one)
+            .unwrap_or_else(|closed| {
                 self.end(engine, id, closed);
                 true
-            },
-        )
+            })
     }
 
+    #[inline(never)]
     fn answer_doorbell<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         let mut bits = std::mem::take(&mut self.schedule.events);
         bits.clear();
@@ -76,13 +80,14 @@ impl Network {
     }
 
     /// Polls a link that has called for attention, and watches it from now on if there is room.
+    #[inline(never)]
     pub(super) fn visit<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
         let Link { path: Path::Shm(path), .. } = self.links.live(id) else { return };
         if self.locals.watched.len() < WATCHED_MAX && !self.locals.watched.contains(&id.index()) {
             path.watch(!self.locals.sleeps);
             self.locals.watched.push(id.index());
         }
-        self.drain(engine, id);
+        self.drain(engine, id, false);
         if !self.locals.watched.contains(&id.index()) {
             self.look_away(id.index());
         }
@@ -119,7 +124,9 @@ impl Network {
 
     pub(super) fn take_second_looks(&mut self, now: Instant) {
         while let Some((_, index)) = self.locals.second_looks.pop_front_if(|(time, _)| *time <= now) {
-            if !self.locals.watched.contains(&index) && self.links.at(index).is_some_and(|link| link.dial.is_none()) {
+            if !self.locals.watched.contains(&index)
+                && self.links.at(index).is_some_and(|link| link.dial.is_none())
+            {
                 self.look_away(index);
             }
         }

@@ -65,6 +65,8 @@ struct Link {
     accepted: bool,
     /// Shared memory: it has delivered something since the watched links were last reviewed.
     lively: bool,
+    /// Shared memory: its ring was empty at the last poll.
+    caught_up: bool,
     /// TCP: which of the lists in [`Remotes`] it is on, and whether its socket is full.
     unflushed: bool,
     monitored: bool,
@@ -94,7 +96,7 @@ impl Links {
         if self.0.len() <= id.index() {
             self.0.resize_with(id.index() + 1, || None);
         }
-        let (accepted, lively, unflushed, monitored, stalled) = Default::default();
+        let (accepted, lively, caught_up, unflushed, monitored, stalled) = Default::default();
         let link = Link {
             id,
             peer,
@@ -103,6 +105,7 @@ impl Links {
             incarnation: 0,
             accepted,
             lively,
+            caught_up,
             unflushed,
             monitored,
             stalled,
@@ -253,6 +256,7 @@ impl Network {
         self.remotes.count += usize::from(matches!(link.path, Path::Tcp(_)));
     }
 
+    #[cold]
     fn end<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId, closed: Closed) {
         let (me, peer) = (self.me.address, self.links.live(id).peer);
         match closed {
@@ -297,7 +301,7 @@ impl Network {
                 }
                 sent
             }
-            _ => self.write_remote(id, header, payload),
+            _ => self.write_remote(id, *header, payload),
         }
     }
 }
@@ -322,7 +326,7 @@ impl Sink for Network {
     fn send(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
         match self.links.live(id).dial {
             None => self.write(id, header, payload),
-            Some(_) => self.send_early(id, header, payload),
+            Some(_) => self.send_early(id, *header, payload),
         }
     }
 

@@ -45,10 +45,11 @@ impl Remotes {
 }
 
 impl Network {
-    pub(super) fn write_remote(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+    #[inline(never)]
+    pub(super) fn write_remote(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> bool {
         let link = self.links.live(id);
         let Path::Tcp(path) = &mut link.path else { return false };
-        let sent = path.send(header, payload);
+        let sent = path.send(&header, payload);
         self.summary.tcp.sent.add(if sent { payload.len() } else { 0 });
         self.remotes.wrote(link);
         sent

@@ -14,12 +14,13 @@ use crate::pace;
 /// With no TCP traffic, sockets are looked at once in this many polls, and whenever the coarse clock
 /// has ticked, for programs that poll rarely.
 const POLLS_PER_LOOK: u32 = 8192;
-/// A thread that has been idle this long can spare the time to look at quiet TCP links on every poll,
+/// A thread that has been idle this long can spare the time to look at quiet TCP links at every turn,
 /// and for new peers on one in this many.
 const IDLE_ENOUGH: u32 = 1024;
 const POLLS_PER_IDLE_LOOK: u32 = 256;
-/// While shared memory has work, busy TCP links get one poll in this many.
-const BUSY_TURN: u32 = 8;
+/// While shared memory has work, busy TCP links get one poll in this many. A program that polls briskly
+/// has the clock read as often.
+const TURN: u32 = 8;
 /// A link that has delivered this many times in a row is read without asking the poller first, which
 /// saves its next message a system call. Other sockets then get one poll in as many.
 const FAVOURITE_STREAK: u32 = 8;
@@ -63,6 +64,8 @@ pub(super) struct Schedule {
     /// Since the poller was last asked.
     polls: u32,
     tick: u64,
+    /// The clock had not ticked when it was last read.
+    brisk: bool,
     /// Kept to spare an allocation.
     pub events: Vec<u64>,
 }
@@ -79,15 +82,21 @@ impl Schedule {
         if self.polls >= POLLS_PER_LOOK {
             return true;
         }
-        if found_local && !self.polls.is_multiple_of(BUSY_TURN) {
+        let turn = self.polls.is_multiple_of(TURN);
+        if remotes.warmth > 0 {
+            return turn || !found_local;
+        }
+        if !turn && self.brisk {
             return false;
         }
-        let worth_a_look = remotes.count > 0 || self.polls >= POLLS_PER_IDLE_LOOK;
-        remotes.warmth > 0 || (worth_a_look && pace::idleness() > IDLE_ENOUGH) || coarse_tick() != self.tick
+        self.brisk = coarse_tick() == self.tick;
+        let worth_a_look = !found_local && (remotes.count > 0 || self.polls >= POLLS_PER_IDLE_LOOK);
+        !self.brisk || (worth_a_look && pace::idleness() > IDLE_ENOUGH)
     }
 }
 
 impl Network {
+    #[inline(never)]
     pub(super) fn poll_sockets<R: Reporter>(&mut self, engine: &mut Engine<R>, found_local: bool) -> bool {
         pace::spend(pace::SYSTEM_CALL);
         self.remotes.warmth = self.remotes.warmth.saturating_sub(1);

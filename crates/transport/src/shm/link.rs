@@ -13,11 +13,14 @@ use super::mapping::{self, Mapping};
 use super::ring::{Attention, Consumer, PAIR_LEN, Pair, Producer, Record, SLOTS};
 use crate::handshake::Bytes;
 use crate::process::Fd;
-use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix, SHORT_PAYLOAD_MAX};
 use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
 
 /// Longer payloads go through the pool, to leave the ring for many messages.
 const IN_RING_MAX: usize = 512;
+
+/// So that a sender which has filled the ring can go on before the ring is empty.
+const COMMIT_EVERY: usize = 32;
 
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
@@ -78,12 +81,20 @@ impl Link {
     /// Writes a frame, if there is room. [`Link::notify`] must follow.
     #[inline(always)]
     pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
+        match payload.len() {
+            len @ ..=SHORT_PAYLOAD_MAX => self.write_in_ring(Prefix::new(Kind::Frame, len), header, payload),
+            _ => self.send_long(home, *header, payload),
+        }
+    }
+
+    #[inline(never)]
+    fn send_long(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
         let prefix = Prefix::new(Kind::Frame, payload.len());
         if payload.len() > IN_RING_MAX && self.may_borrow(home) {
-            return self.write_pooled(home, prefix, header, payload);
+            return self.write_pooled(home, prefix, &header, payload);
         }
-        self.write_in_ring(prefix, header, payload)
+        self.write_in_ring(prefix, &header, payload)
     }
 
     /// Writes the start of `bytes` as a chunk, and returns how much. [`Link::notify`] must follow.
@@ -144,7 +155,7 @@ impl Link {
     }
 
     /// Tells the peer of what has been written, unless it is watching.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&self) {
         match self.producer.attention(&self.pair) {
             Attention::Watching => {}
@@ -169,26 +180,23 @@ impl Link {
         self.consumer.is_ready(&self.pair)
     }
 
-    /// Delivers up to a ring's worth of records, and returns whether there were any.
+    /// Delivers up to a ring's worth of records, or `just_one`, and returns whether there were any.
     #[inline(always)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        let mut count = 0;
-        while count < SLOTS
-            && let Some(Record { prefix, header, place }) = self.consumer.next(&self.pair)?
-        {
-            count += 1;
-            let payload = match &self.neighbour {
-                Some(neighbour) if prefix.pooled => neighbour.chunk(place, prefix.len)?,
-                _ => self.pair.span(place, prefix.len),
-            };
-            match prefix.kind {
-                Kind::Frame => receiver.frame(&header, payload)?,
-                Kind::Chunk => deliver_chunk(receiver, prefix.lane, payload)?,
-                Kind::Wrap => {}
-                Kind::Goodbye => return Err(Closed::Broken("a malformed record")),
+    pub fn poll(&mut self, receiver: &mut impl Receiver, just_one: bool) -> Result<bool, Closed> {
+        let (mut count, most) = (0, if just_one { 1 } else { SLOTS });
+        while count < most {
+            match self.consumer.next_short(&self.pair) {
+                Some((header, payload)) => {
+                    if count > 0 {
+                        self.consumer.prefetch(&self.pair);
+                    }
+                    receiver.frame(&header, payload)?;
+                }
+                None if self.is_ready() => self.deliver_long(receiver)?,
+                None => break,
             }
-            // The sender is likely to be waiting for this chunk.
-            if prefix.pooled {
+            count += 1;
+            if count % COMMIT_EVERY == 0 {
                 self.consumer.commit(&self.pair);
             }
         }
@@ -197,6 +205,26 @@ impl Link {
         }
         self.grant_wish();
         Ok(count > 0)
+    }
+
+    #[inline(never)]
+    fn deliver_long(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
+        let Some(Record { prefix, header, place }) = self.consumer.next(&self.pair)? else { return Ok(()) };
+        let payload = match &self.neighbour {
+            Some(neighbour) if prefix.pooled => neighbour.chunk(place, prefix.len)?,
+            _ => self.pair.span(place, prefix.len),
+        };
+        match prefix.kind {
+            Kind::Frame => receiver.frame(&header, payload)?,
+            Kind::Chunk => deliver_chunk(receiver, prefix.lane, payload)?,
+            Kind::Wrap => {}
+            Kind::Goodbye => return Err(Closed::Broken("a malformed record")),
+        }
+        // The sender is likely to be waiting for this chunk.
+        if prefix.pooled {
+            self.consumer.commit(&self.pair);
+        }
+        Ok(())
     }
 
     /// Wakes a peer that sleeps until we have made room. A poll that finds nothing must still do this.

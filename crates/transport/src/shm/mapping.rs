@@ -1,5 +1,6 @@
 //! Memory shared with a process that may write anything to it, or die, at any moment.
 
+use std::arch::asm;
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
@@ -61,6 +62,32 @@ impl<const LEN: usize> Mapping<LEN> {
         assert!(index <= LEN / 8 - N);
         // SAFETY: they lie within the mapping, which is page-aligned, and any bits are a valid value.
         unsafe { self.0.cast::<AtomicU64>().add(index).cast().as_ref() }
+    }
+
+    /// Asks for the cache line of a word, to read.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, index: usize) {
+        let line = self.0.as_ptr().wrapping_add(8 * index);
+        // SAFETY: a prefetch changes nothing, at any address.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    /// The same, to write.
+    #[inline(always)]
+    pub(crate) fn prefetch_for_write(&self, index: usize) {
+        let line = self.0.as_ptr().wrapping_add(8 * index);
+        // SAFETY: a prefetch changes nothing, at any address.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use std::sync::atomic::compiler_fence;
 use ripstop_memory::Span;
 
 use super::mapping::{AtomicU64, Mapping, fence};
-use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::record::{HEADER_END, Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header};
 
 /// Six pages, so that with the peer's doorbell a pair stays within 32 KiB.
@@ -32,6 +32,11 @@ pub(crate) const SLOTS: usize = (HALF_WORDS - FIRST_SLOT) / LINE_WORDS;
 const WATCHED: u64 = u64::MAX;
 const WATCHED_LOOSELY: u64 = u64::MAX - 1;
 
+/// How many slots ahead each side prefetches. The producer reaches further, so that a consumer which
+/// has caught up does not take those lines back.
+const WRITE_AHEAD: usize = 6;
+const READ_AHEAD: usize = 3;
+
 // The longest record must fit on one side of any position.
 const _: () = assert!(2 * (1 + PAYLOAD_MAX / LINE) < SLOTS);
 
@@ -52,13 +57,12 @@ struct Position {
     slot: usize,
     /// Alternates between 1 and 2, so that zeroed memory is never ready.
     stamp: u8,
-    /// Slots passed since the start.
-    count: u64,
+    lap_start: u64,
 }
 
 impl Position {
     fn start(half: usize) -> Self {
-        Position { base: half * HALF_WORDS, slot: 0, stamp: 1, count: 0 }
+        Position { base: half * HALF_WORDS, slot: 0, stamp: 1, lap_start: 0 }
     }
 
     #[inline]
@@ -66,13 +70,26 @@ impl Position {
         self.base + FIRST_SLOT + self.slot * LINE_WORDS
     }
 
-    #[inline]
-    fn after(self, slots: usize) -> Self {
-        let count = self.count + slots as u64;
-        match self.slot + slots {
-            SLOTS => Position { slot: 0, stamp: self.stamp ^ 3, count, ..self },
-            slot => Position { slot, count, ..self },
+    /// The first word of a later slot.
+    #[inline(always)]
+    fn ahead(self, slots: usize) -> usize {
+        let slot = self.slot + slots;
+        Position { slot: if slot < SLOTS { slot } else { slot - SLOTS }, ..self }.word()
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, slots: usize) {
+        self.slot += slots;
+        if self.slot == SLOTS {
+            std::hint::cold_path();
+            (self.slot, self.stamp, self.lap_start) = (0, self.stamp ^ 3, self.lap_start + SLOTS as u64);
         }
+    }
+
+    /// Slots passed since the start.
+    #[inline(always)]
+    fn count(self) -> u64 {
+        self.lap_start + self.slot as u64
     }
 }
 
@@ -91,7 +108,7 @@ impl Producer {
 
     #[inline]
     pub(crate) fn produced(&self) -> u64 {
-        self.at.count
+        self.at.count()
     }
 
     /// Reads the consumer's count, which costs a cache miss if it has moved.
@@ -99,19 +116,19 @@ impl Producer {
     pub(crate) fn refresh(&mut self, pair: &Pair) -> u64 {
         // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
         let claimed = pair.word(self.at.base + CONSUMED).load(Acquire);
-        self.consumed = claimed.clamp(self.consumed, self.at.count);
+        self.consumed = claimed.clamp(self.consumed, self.at.count());
         self.consumed
     }
 
     /// One slot more than asked for stays free, for `publish` to clean.
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, pair: &Pair, slots: usize) -> bool {
-        let end = self.at.count + slots as u64;
+        let end = self.at.count() + slots as u64;
         end < self.consumed + SLOTS as u64 || end < self.refresh(pair) + SLOTS as u64
     }
 
     /// Makes room for a record of this many slots in one piece, if the consumer is far enough along.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, pair: &Pair, slots: usize) -> bool {
         let to_end = SLOTS - self.at.slot;
         if slots > to_end {
@@ -147,7 +164,9 @@ impl Producer {
 
     #[inline(always)]
     fn publish(&mut self, pair: &Pair, prefix: Prefix, slots: usize) {
-        let (at, next) = (self.at, self.at.after(slots));
+        let at = self.at;
+        self.at.advance(slots);
+        let next = self.at;
         if slots > 1 {
             self.dirty[at.slot + 1..at.slot + slots].fill(true);
         }
@@ -156,11 +175,12 @@ impl Producer {
         }
         // Release: pairs with the acquire in `Consumer::peek`.
         pair.word(at.word()).store(prefix.encode() | u64::from(at.stamp), Release);
-        self.at = next;
+        // Owning a line before it is needed keeps the store buffer from filling up behind a miss.
+        pair.prefetch_for_write(next.ahead(WRITE_AHEAD));
     }
 
     /// After publishing: how to tell the consumer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn attention(&self, pair: &Pair) -> Attention {
         let attention = pair.word(self.at.base + ATTENTION);
         compiler_fence(SeqCst);
@@ -218,6 +238,26 @@ impl Consumer {
         self.peek(pair).is_some()
     }
 
+    /// The next record, if it is a frame of one slot: its header and its payload.
+    #[inline(always)]
+    pub(crate) fn next_short<'a>(&mut self, pair: &'a Pair) -> Option<(Header, Span<'a>)> {
+        let at = self.at;
+        let line: &[AtomicU64; LINE_WORDS] = pair.words(at.word());
+        // Acquire: pairs with the release in `Producer::publish`.
+        let len = Prefix::short_frame_len(line[0].load(Acquire), at.stamp)?;
+        self.at.advance(1);
+        Some((
+            std::array::from_fn(|index| line[1 + index].load(Relaxed)),
+            pair.span(at.word() * 8 + HEADER_END, len),
+        ))
+    }
+
+    /// Starts to fetch a slot that a producer which is ahead of us has probably filled.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, pair: &Pair) {
+        pair.prefetch(self.at.ahead(READ_AHEAD));
+    }
+
     /// The next record. Its payload stays in place until `commit`.
     #[inline(always)]
     pub(crate) fn next(&mut self, pair: &Pair) -> Result<Option<Record>, Closed> {
@@ -235,7 +275,7 @@ impl Consumer {
         } else {
             self.at.word() * 8 + prefix.payload_offset()
         };
-        self.at = self.at.after(slots);
+        self.at.advance(slots);
         Ok(Some(Record { prefix, header, place }))
     }
 
@@ -243,7 +283,7 @@ impl Consumer {
     #[inline]
     pub(crate) fn commit(&self, pair: &Pair) {
         // Release: pairs with the acquire in `Producer::refresh`.
-        pair.word(self.at.base + CONSUMED).store(self.at.count, Release);
+        pair.word(self.at.base + CONSUMED).store(self.at.count(), Release);
     }
 
     /// Whether the producer has asked to hear of room. A wish that this misses is seen after

@@ -1,0 +1,85 @@
+//! Completions that wait to be read.
+
+use std::ffi::c_int;
+
+use ripstop_abi::fi_addr_t;
+
+/// It starts as an `fi_cq_tagged_entry` does, and so as the entries of every format do.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Entry {
+    pub context: u64,
+    pub flags: u64,
+    pub len: usize,
+    pub place: usize,
+    pub data: u64,
+    pub tag: u64,
+    pub source: fi_addr_t,
+    pub error: c_int,
+    /// These two are set only with an error.
+    pub prov_errno: c_int,
+    pub overflow: usize,
+}
+
+/// A queue whose entries are filled in place and read as one slice, which a `VecDeque` allows neither of.
+#[derive(Default)]
+pub struct Entries {
+    slots: Vec<Entry>,
+    head: usize,
+    tail: usize,
+}
+
+impl Entries {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.tail - self.head
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.tail == self.head
+    }
+
+    #[inline(always)]
+    pub fn is_shorter_than(&self, limit: usize) -> bool {
+        self.tail < limit || self.len() < limit
+    }
+
+    /// A new last entry, holding whatever an earlier one left.
+    #[inline(always)]
+    pub fn push(&mut self) -> &mut Entry {
+        if self.tail >= self.slots.len() {
+            self.make_room();
+        }
+        self.tail += 1;
+        &mut self.slots[self.tail - 1]
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.slots.copy_within(self.head..self.tail, 0);
+        (self.head, self.tail) = (0, self.len());
+        self.slots.resize(self.slots.len().max(2 * self.tail + 16), Entry::default());
+    }
+
+    #[inline(always)]
+    pub fn waiting(&self) -> &[Entry] {
+        &self.slots[self.head..self.tail]
+    }
+
+    #[inline(always)]
+    pub fn consume(&mut self, count: usize) {
+        self.head += count;
+        if self.is_empty() {
+            (self.head, self.tail) = (0, 0);
+        }
+    }
+
+    pub fn pop_error(&mut self) -> Option<Entry> {
+        self.waiting().first().copied().filter(|entry| entry.error != 0).inspect(|_| self.consume(1))
+    }
+
+    pub fn append(&mut self, other: &mut Entries) {
+        std::mem::take(other).waiting().iter().for_each(|entry| *self.push() = *entry);
+    }
+}
