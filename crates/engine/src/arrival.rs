@@ -166,7 +166,7 @@ impl<R: Reporter> Engine<R> {
         let taken = self.posted.take(
             &envelope,
             #[inline(always)]
-            |id| &receives[id].selector,
+            |id| &receives[id].filter,
         );
         match taken.filter(|&id| matches!(receives[id].role, Role::Single)).and_then(|id| receives.vacate(id))
         {

@@ -9,7 +9,7 @@ use crate::credit::Currency;
 use crate::engine::Engine;
 use crate::limits::MESSAGE_OVERHEAD;
 use crate::link::LinkId;
-use crate::matching::{Envelope, Selector, Unexpected};
+use crate::matching::{Envelope, Filter, Unexpected};
 use crate::operations::ReceiveId;
 
 slotmap::new_key_type! {
@@ -92,22 +92,22 @@ impl Inbox {
         !self.unexpected.is_empty()
     }
 
-    /// The oldest waiting message that the selector takes.
+    /// The oldest waiting message that the filter takes.
     #[inline]
-    pub(crate) fn find(&mut self, selector: &Selector) -> Option<MessageId> {
+    pub(crate) fn find(&mut self, filter: &Filter) -> Option<MessageId> {
         if self.unexpected.is_empty() {
             return None;
         }
         let waiting = self.messages.iter().filter(|(_, message)| message.holder == Holder::Waiting);
         let waiting = waiting.map(|(id, message)| (id, message.order));
-        self.unexpected.find(selector, |id| &self.messages[id].envelope, waiting)
+        self.unexpected.find(filter, |id| &self.messages[id].envelope, waiting)
     }
 
     /// Keeps the index of unexpected messages in step with who holds one.
     pub(crate) fn hand(&mut self, id: MessageId, holder: Holder) {
         let message = &mut self.messages[id];
         if std::mem::replace(&mut message.holder, holder) == Holder::Waiting {
-            self.unexpected.remove(id, &message.envelope);
+            self.unexpected.remove(id);
         }
         if holder == Holder::Waiting {
             self.unexpected.insert(id, &message.envelope, message.order);

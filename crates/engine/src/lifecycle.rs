@@ -115,9 +115,8 @@ impl<R: Reporter> Engine<R> {
             entry.route = entry.links.last().copied();
         }
         if entry.links.is_empty() && ending != Ending::Goodbye {
-            let directed = |receive: &Receive| {
-                receive.selector.source == Some(peer) && !matches!(receive.role, Role::Part { .. })
-            };
+            let directed =
+                |receive: &Receive| receive.filter.names(peer) && !matches!(receive.role, Role::Part { .. });
             for op in self.operations.receives.select(directed) {
                 self.abort_receive(op, Failure::certain(cause));
             }

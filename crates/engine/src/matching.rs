@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 
 use slotmap::Key;
 
-use crate::chains::{Chains, hash, slot};
+use crate::chains::{Chains, hash};
 use crate::peers::PeerId;
+use crate::table::to_wire;
 use crate::wire::Label;
 
 /// Each index costs every unexpected message an insertion. MPI uses up to five classes.
@@ -33,58 +34,69 @@ pub(crate) struct Envelope {
     pub len: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Class {
-    ignore: u64,
-    /// The bits of an [`origin`] that must agree.
-    origin_mask: u64,
-    tagged: bool,
+/// In an origin word: there is a tag. A key's version is always odd, so this bit of it is spare.
+const TAGGED: u64 = 1 << 32;
+
+/// A source, and whether there is a tag, as one word.
+#[inline(always)]
+fn origin(source: Option<PeerId>, tag: Option<u64>) -> u64 {
+    source.map_or(0, to_wire) & !TAGGED | if tag.is_some() { TAGGED } else { 0 }
 }
 
-/// A source and whether there is a tag, as one word.
-#[inline(always)]
-fn origin(source: Option<PeerId>, tagged: bool) -> u64 {
-    (source.map_or(0, slot) as u64) << 1 | u64::from(tagged)
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Class {
+    ignore: u64,
+    /// The bits of an origin that must agree.
+    origin_mask: u64,
 }
 
 impl Class {
+    /// What a message looks like to the filters of this class.
     #[inline(always)]
-    fn hash(self, source: Option<PeerId>, tag: Option<u64>) -> u32 {
-        hash(tag.unwrap_or(0) | self.ignore, origin(source, self.tagged) & self.origin_mask)
+    fn view(self, Envelope { source, label, .. }: &Envelope) -> (u64, u64) {
+        (label.tag.unwrap_or(0) | self.ignore, origin(Some(*source), label.tag) & self.origin_mask)
     }
 
-    /// The hash of the selectors of this class that would take the message, if any could.
     #[inline(always)]
-    fn hash_of(self, envelope: &Envelope) -> Option<u32> {
-        let tag = envelope.label.tag;
-        (self.tagged == tag.is_some()).then(|| self.hash(Some(envelope.source), tag))
+    fn hash_of(self, envelope: &Envelope) -> u32 {
+        let (tag, origin) = self.view(envelope);
+        hash(tag, origin)
     }
 }
 
-impl Selector {
-    #[inline(always)]
-    fn class(&self) -> Class {
-        Class {
-            ignore: self.ignore,
-            tagged: self.tag.is_some(),
-            origin_mask: if self.source.is_some() { u64::MAX } else { 1 },
-        }
-    }
+/// A [`Selector`] as plain words, which compare without a branch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Filter {
+    class: Class,
+    pub tag: u64,
+    origin: u64,
+}
 
+impl From<Selector> for Filter {
+    #[inline(always)]
+    fn from(Selector { source, tag, ignore }: Selector) -> Self {
+        let class = Class { ignore, origin_mask: if source.is_some() { u64::MAX } else { TAGGED } };
+        Filter { class, tag: tag.unwrap_or(0), origin: origin(source, tag) }
+    }
+}
+
+impl Filter {
     #[inline(always)]
     fn hash(&self) -> u32 {
-        self.class().hash(self.source, self.tag)
+        hash(self.tag | self.class.ignore, self.origin)
     }
 
     #[inline(always)]
-    pub(crate) fn accepts(&self, envelope: &Envelope) -> bool {
-        let masked = |tag: Option<u64>| tag.map(|tag| tag | self.ignore);
-        masked(self.tag) == masked(envelope.label.tag)
-            && self.source.is_none_or(|peer| peer == envelope.source)
+    fn accepts(&self, envelope: &Envelope) -> bool {
+        self.class.view(envelope) == (self.tag | self.class.ignore, self.origin)
+    }
+
+    pub(crate) fn names(&self, peer: PeerId) -> bool {
+        self.class.origin_mask == u64::MAX && self.origin | TAGGED == to_wire(peer)
     }
 }
 
-/// The receives that wait for a message. Each call is given the way to look up a receive's selector.
+/// The receives that wait for a message. Each call is given the way to look up a receive's filter.
 pub(crate) struct Posted<K> {
     /// The newest, in posting order. Messages mostly come in that order too, so these are hashed only
     /// when one does not.
@@ -106,17 +118,17 @@ impl<K: Key> Posted<K> {
     }
 
     /// Adds a receive of any age.
-    pub(crate) fn insert<'a>(&mut self, receive: K, order: u64, selector: impl Fn(K) -> &'a Selector) {
+    pub(crate) fn insert<'a>(&mut self, receive: K, order: u64, filter: impl Fn(K) -> &'a Filter) {
         self.recent.push_back((receive, order));
-        self.hash_recent(selector);
+        self.hash_recent(filter);
     }
 
     #[inline(never)]
-    fn hash_recent<'a>(&mut self, selector: impl Fn(K) -> &'a Selector) {
+    fn hash_recent<'a>(&mut self, filter: impl Fn(K) -> &'a Filter) {
         let mut index = 0;
-        for &(receive, order) in &self.recent {
-            let selector = selector(receive);
-            let class = selector.class();
+        for &(receive, order) in self.recent.make_contiguous().iter() {
+            let filter = filter(receive);
+            let class = filter.class;
             if self.classes.get(index).is_none_or(|(last, _)| *last != class) {
                 index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
                     self.classes.push((class, 0));
@@ -124,14 +136,14 @@ impl<K: Key> Posted<K> {
                 });
             }
             self.classes[index].1 += 1;
-            self.hashed.insert(receive, selector.hash(), order);
+            self.hashed.insert(receive, filter.hash(), order);
         }
         self.recent.clear();
     }
 
-    pub(crate) fn remove<'a>(&mut self, receive: K, selector: impl Fn(K) -> &'a Selector) {
-        let class = selector(receive).class();
-        self.hash_recent(selector);
+    pub(crate) fn remove<'a>(&mut self, receive: K, filter: impl Fn(K) -> &'a Filter) {
+        let class = filter(receive).class;
+        self.hash_recent(filter);
         let index = self.classes.iter().position(|(known, _)| *known == class);
         self.unhash(receive, index.expect("a posted receive's class is in use"));
     }
@@ -150,36 +162,36 @@ impl<K: Key> Posted<K> {
     pub(crate) fn take<'a>(
         &mut self,
         envelope: &Envelope,
-        selector: impl Fn(K) -> &'a Selector + Copy,
+        filter: impl Fn(K) -> &'a Filter + Copy,
     ) -> Option<K> {
         loop {
-            if let found @ Some(_) = self.take_hashed(envelope, selector) {
+            if let found @ Some(_) = self.take_hashed(envelope, filter) {
                 return found;
             }
             let &(oldest, _) = self.recent.front()?;
-            if selector(oldest).accepts(envelope) {
+            if filter(oldest).accepts(envelope) {
                 self.recent.pop_front();
                 return Some(oldest);
             }
-            self.hash_recent(selector);
+            self.hash_recent(filter);
         }
     }
 
     #[inline(always)]
-    fn take_hashed<'a>(&mut self, envelope: &Envelope, selector: impl Fn(K) -> &'a Selector) -> Option<K> {
+    fn take_hashed<'a>(&mut self, envelope: &Envelope, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
         let (receive, index) = match self.classes[..] {
             [] => return None,
             [(only, _)] => (
                 self.hashed
                     .find(
-                        only.hash_of(envelope)?,
+                        only.hash_of(envelope),
                         #[inline(always)]
-                        |receive| selector(receive).accepts(envelope),
+                        |receive| filter(receive).accepts(envelope),
                     )?
                     .0,
                 0,
             ),
-            _ => self.oldest_of_any_class(envelope.source, envelope.label.tag, selector)?,
+            _ => self.oldest_of_any_class(envelope.source, envelope.label.tag, filter)?,
         };
         self.unhash(receive, index);
         Some(receive)
@@ -191,13 +203,13 @@ impl<K: Key> Posted<K> {
         &self,
         source: PeerId,
         tag: Option<u64>,
-        selector: impl Fn(K) -> &'a Selector,
+        filter: impl Fn(K) -> &'a Filter,
     ) -> Option<(K, usize)> {
         let envelope = &Envelope { source, label: Label { tag, data: None }, len: 0 };
         let found = self.classes.iter().enumerate().filter_map(|(index, &(class, _))| {
             // A colliding receive of another class would be counted against the wrong one.
-            let accepts = |receive| selector(receive).class() == class && selector(receive).accepts(envelope);
-            let (receive, order) = self.hashed.find(class.hash_of(envelope)?, accepts)?;
+            let accepts = |receive| filter(receive).class == class && filter(receive).accepts(envelope);
+            let (receive, order) = self.hashed.find(class.hash_of(envelope), accepts)?;
             Some((order, receive, index))
         });
         found.min_by_key(|&(order, ..)| order).map(|(_, receive, index)| (receive, index))
@@ -223,39 +235,32 @@ impl<K: Key> Unexpected<K> {
     pub(crate) fn insert(&mut self, message: K, envelope: &Envelope, order: u64) {
         self.len += 1;
         for (class, chains) in &mut self.indexes {
-            if let Some(hash) = class.hash_of(envelope) {
-                chains.insert(message, hash, order);
-            }
+            chains.insert(message, class.hash_of(envelope), order);
         }
     }
 
-    pub(crate) fn remove(&mut self, message: K, envelope: &Envelope) {
+    pub(crate) fn remove(&mut self, message: K) {
         self.len -= 1;
-        for (class, chains) in &mut self.indexes {
-            if class.tagged == envelope.label.tag.is_some() {
-                chains.remove(message);
-            }
-        }
+        self.indexes.iter_mut().for_each(|(_, chains)| chains.remove(message));
     }
 
-    /// The oldest message that the selector takes. `waiting` lists them all, with their orders, and is
+    /// The oldest message that the filter takes. `waiting` lists them all, with their orders, and is
     /// read only if the class has no index yet.
     pub(crate) fn find<'a>(
         &mut self,
-        selector: &Selector,
+        filter: &Filter,
         envelope: impl Fn(K) -> &'a Envelope,
         waiting: impl Iterator<Item = (K, u64)>,
     ) -> Option<K> {
-        let class = selector.class();
+        let class = filter.class;
         let index = self.indexes.iter().position(|(indexed, _)| *indexed == class).unwrap_or_else(|| {
             if self.indexes.len() == INDEXES_MAX {
                 self.indexes.remove(0);
             }
-            let entries =
-                waiting.filter_map(|(key, order)| Some((key, class.hash_of(envelope(key))?, order)));
+            let entries = waiting.map(|(key, order)| (key, class.hash_of(envelope(key)), order));
             self.indexes.push((class, Chains::of(entries)));
             self.indexes.len() - 1
         });
-        Some(self.indexes[index].1.find(selector.hash(), |message| selector.accepts(envelope(message)))?.0)
+        Some(self.indexes[index].1.find(filter.hash(), |message| filter.accepts(envelope(message)))?.0)
     }
 }

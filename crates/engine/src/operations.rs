@@ -10,7 +10,7 @@ use crate::completion::{Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::inbox::MessageId;
 use crate::link::LinkId;
-use crate::matching::Selector;
+use crate::matching::Filter;
 use crate::peers::Peers;
 use crate::post::{Level, Options};
 use crate::regions::Remote;
@@ -164,7 +164,7 @@ pub(crate) enum Stage {
 #[derive(Default)]
 pub(crate) struct Receive {
     pub buffer: Scatter,
-    pub selector: Selector,
+    pub filter: Filter,
     pub role: Role,
     /// The message that it has matched, until that has wholly arrived.
     pub taking: Option<MessageId>,

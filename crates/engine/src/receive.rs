@@ -6,7 +6,7 @@ use crate::completion::{Cause, Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::inbox::{Content, Holder, MessageId};
 use crate::limits::RECEIVES_MAX;
-use crate::matching::{Envelope, Selector};
+use crate::matching::{Envelope, Filter, Selector};
 use crate::operations::{Receive, ReceiveId, Role, Ticket};
 use crate::peers::PeerId;
 use crate::post::{Options, PostError};
@@ -80,7 +80,7 @@ impl<R: Reporter> Engine<R> {
         // No other posted receive takes a waiting message, so each one offered comes to this buffer.
         while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
             self.operations.receives.get(id)
-            && let Some(message) = self.inbox.find(&selector)
+            && let Some(message) = self.inbox.find(&selector.into())
         {
             self.offer(message);
         }
@@ -94,7 +94,7 @@ impl<R: Reporter> Engine<R> {
             return Err(PostError::Invalid("that context has already claimed a message"));
         }
         let ticket = Ticket::new(if selector.tag.is_some() { Kind::TaggedPeek } else { Kind::Peek }, options);
-        let Some(message) = self.inbox.find(&selector) else {
+        let Some(message) = self.inbox.find(&selector.into()) else {
             self.finish(ticket, |completion| {
                 completion.tag = selector.tag.unwrap_or(0);
                 completion.failure = Some(Failure::certain(Cause::NoMessage));
@@ -157,7 +157,7 @@ impl<R: Reporter> Engine<R> {
         if self.operations.receives.len() >= RECEIVES_MAX {
             return Err(PostError::Full);
         }
-        Ok(self.add_receive(ticket, selector, buffer, role))
+        Ok(self.add_receive(ticket, selector.into(), buffer, role))
     }
 
     /// Returns its id and its order.
@@ -165,13 +165,13 @@ impl<R: Reporter> Engine<R> {
     fn add_receive(
         &mut self,
         ticket: Ticket,
-        selector: Selector,
+        filter: Filter,
         buffer: Scatter,
         role: Role,
     ) -> (ReceiveId, u64) {
         let order = self.operations.next_order();
         let (id, receive) = self.operations.receives.occupy(ticket, order);
-        (receive.selector, receive.role, receive.taking) = (selector, role, None);
+        (receive.filter, receive.role, receive.taking) = (filter, role, None);
         receive.buffer = buffer;
         (id, order)
     }
@@ -180,7 +180,7 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn match_posted(&mut self, envelope: &Envelope) -> Option<ReceiveId> {
         loop {
             let receives = &self.operations.receives;
-            let id = self.posted.take(envelope, |id| &receives[id].selector)?;
+            let id = self.posted.take(envelope, |id| &receives[id].filter)?;
             if let Role::Single = receives[id].role {
                 return Some(id);
             }
@@ -194,12 +194,12 @@ impl<R: Reporter> Engine<R> {
     /// next. Only a message too long for a whole buffer is truncated.
     pub(crate) fn carve(&mut self, parent: ReceiveId, len: usize) -> Option<ReceiveId> {
         self.repost(parent);
-        let Receive { buffer, selector, role: Role::Multi { used, min_free, parts, .. }, .. } =
+        let Receive { buffer, filter, role: Role::Multi { used, min_free, parts, .. }, .. } =
             &mut self.operations.receives[parent]
         else {
             unreachable!("only single receives and multi-receive buffers are posted")
         };
-        let (rest, selector) = (buffer.at(*used), *selector);
+        let (rest, filter) = (buffer.at(*used), *filter);
         if len > rest.len() && *used > 0 {
             self.close_multi(parent);
             return None;
@@ -211,7 +211,7 @@ impl<R: Reporter> Engine<R> {
             self.close_multi(parent);
         }
         let ticket = self.operations.receives.ticket(parent).part();
-        Some(self.add_receive(ticket, selector, place.into(), Role::Part { parent }).0)
+        Some(self.add_receive(ticket, filter, place.into(), Role::Part { parent }).0)
     }
 
     fn close_multi(&mut self, id: ReceiveId) {
@@ -222,7 +222,7 @@ impl<R: Reporter> Engine<R> {
     /// Puts a receive back in its place among the posted ones.
     pub(crate) fn repost(&mut self, id: ReceiveId) {
         let receives = &self.operations.receives;
-        self.posted.insert(id, receives.order(id), |id| &receives[id].selector);
+        self.posted.insert(id, receives.order(id), |id| &receives[id].filter);
     }
 
     /// Takes a receive out of the posted ones, if it is among them.
@@ -234,7 +234,7 @@ impl<R: Reporter> Engine<R> {
             Role::Claim | Role::Part { .. } => false,
         };
         if posted {
-            self.posted.remove(id, |id| &self.operations.receives[id].selector);
+            self.posted.remove(id, |id| &self.operations.receives[id].filter);
         }
     }
 
@@ -256,7 +256,7 @@ impl<R: Reporter> Engine<R> {
     /// Gives a receive that is not posted the oldest waiting message that it takes, if there is one.
     #[inline(never)]
     pub(crate) fn take_waiting(&mut self, receive: ReceiveId) -> bool {
-        let found = self.inbox.find(&self.operations.receives[receive].selector);
+        let found = self.inbox.find(&self.operations.receives[receive].filter);
         found.inspect(|&message| self.take(receive, message)).is_some()
     }
 
@@ -295,7 +295,7 @@ impl<R: Reporter> Engine<R> {
     /// Ends a receive that is neither posted nor holding a message.
     pub(crate) fn fail_receive(&mut self, id: ReceiveId, failure: Failure) {
         self.end_receive(id, |receive, completion| {
-            completion.tag = receive.selector.tag.unwrap_or(0);
+            completion.tag = receive.filter.tag;
             completion.failure = Some(failure);
         });
     }

@@ -80,21 +80,18 @@ impl Harvest {
     /// Returns how many it took: up to the first error, as far as there is room.
     #[inline(always)]
     unsafe fn copy<Format>(&self, entries: &[Entry]) -> usize {
-        let mut taken = 0;
-        while let Some(entry) =
-            entries.get(taken).filter(|entry| entry.error == 0 && self.count + taken < self.room)
-        {
-            // SAFETY: there is room, and each format is a prefix of `Entry`.
-            unsafe {
-                self.entries
-                    .cast::<Format>()
-                    .add(self.count + taken)
-                    .write(ptr::from_ref(entry).cast::<Format>().read());
-                if !self.sources.is_null() {
-                    self.sources.add(self.count + taken).write(entry.source);
-                }
+        let entries = &entries[..entries.len().min(self.room - self.count)];
+        let (out, mut taken) = (self.entries.cast::<Format>().wrapping_add(self.count), 0);
+        // SAFETY: there is room, and each format is a prefix of `Entry`.
+        unsafe {
+            for entry in entries.iter().take_while(|entry| entry.error == 0) {
+                out.add(taken).write(ptr::from_ref(entry).cast::<Format>().read());
+                taken += 1;
             }
-            taken += 1;
+            for (index, entry) in entries[..if self.sources.is_null() { 0 } else { taken }].iter().enumerate()
+            {
+                self.sources.add(self.count + index).write(entry.source);
+            }
         }
         taken
     }

@@ -108,7 +108,7 @@ unsafe fn apply(
                 };
                 let len = request.result.as_ref().map_or(request.operands.len(), |result| result.len());
                 let peer = state.peer(to)?;
-                Ok(state.runtime.atomic(peer, target.remote(len / size)?, &request, post.options)?)
+                Ok(state.runtime.atomic(peer, target.remote(len / size)?, &request, post.options())?)
             },
         )
     }

@@ -30,7 +30,7 @@ unsafe fn send(
             #[inline(always)]
             |state, post| {
                 let (body, peer) = (buffer.gather(1)?, state.peer(to)?);
-                Ok(state.runtime.send(peer, Label { tag, data: post.data(data) }, &body, post.options)?)
+                Ok(state.runtime.send(peer, Label { tag, data: post.data(data) }, &body, post.options())?)
             },
         )
     }
@@ -67,30 +67,33 @@ unsafe fn receive(
                     0 => Ok(state.runtime.receive(
                         Selector { source, tag, ignore },
                         buffer.scatter(1)?,
-                        post.options,
+                        post.options(),
                     )?),
-                    special => receive_specially(
-                        state,
-                        Selector { source, tag, ignore },
-                        buffer,
-                        Post { flags: special, ..post },
-                    ),
+                    special => {
+                        receive_specially(state, Selector { source, tag, ignore }, buffer, special, post)
+                    }
                 }
             },
         )
     }
 }
 
-#[inline(never)]
-unsafe fn receive_specially(state: &mut State, selector: Selector, buffer: Buffer, post: Post) -> Result {
+#[cold]
+unsafe fn receive_specially(
+    state: &mut State,
+    selector: Selector,
+    buffer: Buffer,
+    special: u64,
+    post: Post,
+) -> Result {
     const PEEK_AND_CLAIM: u64 = FI_PEEK | FI_CLAIM;
     const PEEK_AND_DISCARD: u64 = FI_PEEK | FI_DISCARD;
     const CLAIM_AND_DISCARD: u64 = FI_CLAIM | FI_DISCARD;
     // A peek's entry is its whole result.
-    let (options, reported) = (post.options, Options { silent: false, ..post.options });
+    let (options, reported) = (post.options(), Options { silent: false, ..post.options() });
     // SAFETY: the contract.
     let lent = || unsafe { buffer.scatter(1) };
-    let posted = match post.flags {
+    let posted = match special {
         FI_PEEK => state.runtime.peek(selector, Peek::Look, reported),
         PEEK_AND_CLAIM => state.runtime.peek(selector, Peek::Claim, reported),
         PEEK_AND_DISCARD => state.runtime.peek(selector, Peek::Discard, reported),

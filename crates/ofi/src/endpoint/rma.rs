@@ -58,7 +58,7 @@ unsafe fn read(
             #[inline(always)]
             |state, post| {
                 let (result, peer) = (buffer.scatter(1)?, state.peer(from)?);
-                Ok(state.runtime.read(peer, target.remote(result.len())?, &result, post.options)?)
+                Ok(state.runtime.read(peer, target.remote(result.len())?, &result, post.options())?)
             },
         )
     }
@@ -89,7 +89,7 @@ unsafe fn write(
                     target.remote(body.len())?,
                     &body,
                     post.data(data),
-                    post.options,
+                    post.options(),
                 )?)
             },
         )

@@ -58,14 +58,32 @@ pub enum Flags {
     Inject(u64),
 }
 
-/// A post's flags, and what they mean to the engine.
+/// A post's flags and context.
 #[derive(Clone, Copy)]
 pub struct Post {
     pub flags: u64,
-    pub options: Options,
+    context: u64,
 }
 
 impl Post {
+    /// What they mean to the engine.
+    #[inline(always)]
+    pub fn options(self) -> Options {
+        let has = |wanted| self.flags & wanted != 0;
+        let level = match () {
+            () if has(FI_MATCH_COMPLETE) => Level::Matched,
+            () if has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Delivered,
+            () => Level::Sent,
+        };
+        Options {
+            context: self.context,
+            silent: !has(FI_COMPLETION),
+            inject: has(FI_INJECT),
+            level,
+            fence: has(FI_FENCE),
+        }
+    }
+
     #[inline(always)]
     pub fn data(self, data: u64) -> Option<u64> {
         (self.flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
@@ -206,17 +224,7 @@ pub unsafe fn post(
             if !state.runtime.reporter().has_room() {
                 return Err(Error(FI_EAGAIN));
             }
-            let has = |wanted| flags & wanted != 0;
-            let level = match () {
-                () if has(FI_MATCH_COMPLETE) => Level::Matched,
-                () if has(FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) => Level::Delivered,
-                () => Level::Sent,
-            };
-            let (silent, inject, fence) = (!has(FI_COMPLETION), has(FI_INJECT), has(FI_FENCE));
-            work(
-                state,
-                Post { flags, options: Options { context: context as u64, silent, inject, level, fence } },
-            )
+            work(state, Post { flags, context: context as u64 })
         },
     )
 }

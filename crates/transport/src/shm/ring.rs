@@ -255,7 +255,9 @@ impl Consumer {
     /// Starts to fetch a slot that a producer which is ahead of us has probably filled.
     #[inline(always)]
     pub(crate) fn prefetch(&self, pair: &Pair) {
-        pair.prefetch(self.at.ahead(READ_AHEAD));
+        if self.at.slot + READ_AHEAD < SLOTS {
+            pair.prefetch(self.at.word() + READ_AHEAD * LINE_WORDS);
+        }
     }
 
     /// The next record. Its payload stays in place until `commit`.

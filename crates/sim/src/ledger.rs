@@ -1,0 +1,295 @@
+//! Every operation of a run, and the promises that its ending must keep.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ripstop_engine::{Cause, Completion, Denial, Failure, Kind};
+use ripstop_memory::SpanMut;
+
+use crate::arena::{Arena, FRESH, pattern};
+
+/// How often each sort of operation ended each way, to show what the seeds reached.
+pub type Tally = BTreeMap<String, u64>;
+
+/// A host, and which of its incarnations.
+pub type Life = (usize, u32);
+
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub source: Option<usize>,
+    pub tag: Option<u64>,
+    pub ignore: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Work {
+    /// Its context is its number, which is also its data and its pattern.
+    Send {
+        to: usize,
+        tag: Option<u64>,
+    },
+    Receive(Wish),
+    /// A peek, and whether it drops the message.
+    Peek(Wish, bool),
+    /// To a region of its own, whose memory is `target` and whose key is its context.
+    Write {
+        to: usize,
+        target: SpanMut<'static>,
+    },
+    Read {
+        to: usize,
+    },
+    /// Adds one to the host's counter.
+    Add {
+        to: usize,
+    },
+}
+
+pub struct Record {
+    pub life: Life,
+    pub work: Work,
+    pub buffer: SpanMut<'static>,
+    /// When it began, and for a claim, when its peek was made.
+    pub posted: u64,
+    pub ending: Option<(u64, Option<Failure>)>,
+    /// Its endpoint went away first.
+    pub discarded: bool,
+    pub cancelled: bool,
+    /// Its region has been closed, or was never right for it.
+    pub deniable: bool,
+    /// Of a message: the operation that consumed it.
+    pub taker: Option<usize>,
+}
+
+impl Record {
+    pub fn is_open(&self) -> bool {
+        self.ending.is_none() && !self.discarded
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.ending.and_then(|(_, failure)| failure)
+    }
+
+    fn succeeded(&self) -> bool {
+        self.ending.is_some() && self.failure().is_none()
+    }
+
+    fn never_left(&self) -> bool {
+        self.failure().is_some_and(|failure| !failure.outcome_unknown)
+    }
+
+    fn peer(&self) -> Option<usize> {
+        match self.work {
+            Work::Send { to, .. } | Work::Write { to, .. } | Work::Read { to } | Work::Add { to } => Some(to),
+            Work::Receive(wish) | Work::Peek(wish, _) => wish.source,
+        }
+    }
+
+    fn would_take(&self, message: &Record) -> bool {
+        let (Work::Receive(wish) | Work::Peek(wish, _)) = self.work else { return false };
+        let Work::Send { to, tag } = message.work else { return false };
+        let masked = |tag: Option<u64>| tag.map(|tag| tag & !wish.ignore);
+        to == self.life.0
+            && masked(tag) == masked(wish.tag)
+            && wish.source.is_none_or(|host| host == message.life.0)
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub records: Vec<Record>,
+    clock: u64,
+    /// Hosts that have crashed or had their links broken, and those that have closed.
+    pub harmed: BTreeSet<usize>,
+    pub closed: BTreeSet<usize>,
+    fetched: BTreeSet<(usize, u64)>,
+}
+
+impl Ledger {
+    pub fn add(&mut self, life: Life, work: Work, buffer: SpanMut<'static>) {
+        self.clock += 1;
+        let (ending, discarded, cancelled, deniable, taker) = Default::default();
+        self.records.push(Record {
+            life,
+            work,
+            buffer,
+            posted: self.clock,
+            ending,
+            discarded,
+            cancelled,
+            deniable,
+            taker,
+        });
+    }
+
+    pub fn discard(&mut self, life: Life, arena: &mut Arena) {
+        for record in self.records.iter_mut().filter(|record| record.life == life && record.is_open()) {
+            record.discarded = true;
+            arena.retire(record.buffer);
+        }
+    }
+
+    fn is_troubled(&self, host: usize) -> bool {
+        self.harmed.contains(&host) || self.closed.contains(&host)
+    }
+
+    pub fn complete(
+        &mut self,
+        life: Life,
+        completion: &Completion,
+        source: Option<usize>,
+        arena: &mut Arena,
+    ) {
+        let (index, failure) = (completion.context as usize, completion.failure);
+        let record = &self.records[index];
+        assert!(record.life == life && record.is_open(), "operation {index} ended twice: {completion:?}");
+        let excused = match failure.map(|failure| failure.cause) {
+            None | Some(Cause::Truncated) => true,
+            Some(Cause::Cancelled) => record.cancelled,
+            Some(Cause::NoMessage) => matches!(record.work, Work::Peek(..) | Work::Receive(_)),
+            Some(Cause::Denied(denial)) => record.deniable && denial != Denial::NoRoom,
+            // One peer's failure stays that peer's.
+            Some(Cause::Reset | Cause::Refused | Cause::Unreachable) => match record.peer() {
+                Some(peer) => self.is_troubled(peer) || self.is_troubled(life.0),
+                None => !self.harmed.is_empty() || !self.closed.is_empty(),
+            },
+        };
+        assert!(excused, "operation {index} failed for no reason: {completion:?}");
+
+        let bytes = record.buffer.as_span().to_vec();
+        match record.work {
+            Work::Receive(_) | Work::Peek(..) if completion.data.is_some() => {
+                self.check_message(completion, source, &bytes)
+            }
+            Work::Receive(_) => assert!(failure.is_some() || completion.kind == Kind::MultiReceive),
+            Work::Read { .. } if failure.is_none() => {
+                assert!(bytes == pattern(index as u64, bytes.len()), "a wrong read")
+            }
+            Work::Write { target, .. } if failure.is_none() && !record.deniable => {
+                assert!(
+                    target.as_span().to_vec() == pattern(index as u64, bytes.len()),
+                    "a write that had not landed"
+                );
+            }
+            Work::Add { to } if failure.is_none() && !self.is_troubled(to) => {
+                let before = u64::from_ne_bytes(bytes.try_into().expect("one word"));
+                assert!(self.fetched.insert((to, before)), "two atomics saw one value");
+            }
+            _ => {}
+        }
+        if completion.kind != Kind::Part {
+            self.clock += 1;
+            self.records[index].ending = Some((self.clock, failure));
+            arena.retire(self.records[index].buffer);
+        }
+    }
+
+    fn check_message(&mut self, completion: &Completion, source: Option<usize>, bytes: &[u8]) {
+        let (index, number) =
+            (completion.context as usize, completion.data.expect("a message has its number"));
+        let (record, message) = (&self.records[index], &self.records[number as usize]);
+        assert!(
+            record.would_take(message) && source == Some(message.life.0),
+            "a receive took a stranger's message"
+        );
+        assert_eq!(completion.len + completion.overflow, message.buffer.len());
+        assert_eq!(completion.overflow > 0, completion.failure.is_some());
+        if let Work::Receive(_) = record.work {
+            let start = if completion.kind == Kind::Part {
+                completion.place - record.buffer.as_ptr().addr()
+            } else {
+                0
+            };
+            assert!(
+                bytes[start..][..completion.len] == *pattern(number, completion.len),
+                "a message was altered"
+            );
+        }
+        if !matches!(record.work, Work::Peek(_, false)) {
+            assert!(self.records[number as usize].taker.replace(index).is_none(), "a message arrived twice");
+        }
+    }
+
+    /// Once all is quiet, and every host has received all that there was.
+    pub fn audit(&self, counters: &[u64], tally: &mut Tally) {
+        for (index, record) in self.records.iter().enumerate() {
+            assert!(!record.is_open(), "operation {index} never ended");
+            let name = match record.work {
+                Work::Send { to, .. } => {
+                    assert!(
+                        !record.never_left() || record.taker.is_none(),
+                        "a message that never left arrived"
+                    );
+                    // Its sender may have closed: that loses nothing.
+                    let excused = self.is_troubled(to) || self.harmed.contains(&record.life.0);
+                    assert!(
+                        !record.succeeded() || record.taker.is_some() || excused,
+                        "message {index} was lost"
+                    );
+                    self.check_order(index);
+                    "send"
+                }
+                Work::Write { target, .. } => {
+                    let touched = target.as_span().to_vec().iter().any(|&byte| byte != FRESH);
+                    assert!(
+                        !record.never_left() || record.deniable || !touched,
+                        "a write that never left landed"
+                    );
+                    "write"
+                }
+                Work::Receive(_) => "receive",
+                Work::Peek(..) => "peek",
+                Work::Read { .. } => "read",
+                Work::Add { .. } => "atomic",
+            };
+            let outcome = match record.ending {
+                None => "discarded".into(),
+                Some((_, failure)) => {
+                    failure.map_or("succeeded".into(), |failure| format!("{:?}", failure.cause))
+                }
+            };
+            *tally.entry(format!("{name} {outcome}")).or_default() += 1;
+        }
+        for (host, &counter) in counters.iter().enumerate().filter(|&(host, _)| !self.is_troubled(host)) {
+            let adds =
+                || self.records.iter().filter(|record| matches!(record.work, Work::Add { to } if to == host));
+            let (least, most) = (
+                adds().filter(|add| add.succeeded()).count(),
+                adds().filter(|add| !add.never_left()).count(),
+            );
+            assert!(
+                (least..=most).contains(&(counter as usize)),
+                "a counter is {counter}, not {least} to {most}"
+            );
+        }
+    }
+
+    /// A message goes to a receive no newer than the one that took any later message like it.
+    fn check_order(&self, index: usize) {
+        let earlier = &self.records[index];
+        let (Some(taker), Work::Send { to, tag }) = (earlier.taker, earlier.work) else { return };
+        if self.is_troubled(to) || self.is_troubled(earlier.life.0) {
+            return;
+        }
+        let alike = |later: &&Record| {
+            later.life == earlier.life
+                && matches!(later.work, Work::Send { to: other, tag: same } if (other, same) == (to, tag))
+        };
+        for overtaker in self.records[index + 1..].iter().filter(alike).filter_map(|later| later.taker) {
+            let overtaker = &self.records[overtaker];
+            // Another receive may have been holding the earlier message, and have given it back later.
+            let held = |other: &Record| {
+                let gave_back =
+                    other.ending.is_some_and(|(at, failure)| failure.is_some() && at > overtaker.posted);
+                gave_back && other.cancelled && other.would_take(earlier)
+            };
+            // Or the overtaker may have been holding a message that was then taken back.
+            let withdrawn =
+                |other: &Record| other.cancelled && other.taker.is_none() && overtaker.would_take(other);
+            let in_order = self.records[taker].posted <= overtaker.posted;
+            assert!(
+                in_order || self.records.iter().any(|other| held(other) || withdrawn(other)),
+                "message {index} was overtaken"
+            );
+        }
+    }
+}

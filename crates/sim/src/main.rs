@@ -1,0 +1,52 @@
+//! Real engines on a virtual network and clock. One seed draws the workload and the faults, so a failure
+//! replays exactly.
+
+#![forbid(unsafe_code)]
+
+mod arena;
+mod ledger;
+mod network;
+mod scenario;
+mod storm;
+mod workload;
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(about)]
+struct Arguments {
+    /// The seeds to play, the last one excluded
+    #[arg(long, value_name = "A..B", default_value = "0..300", value_parser = parse_seeds)]
+    seeds: Range<u64>,
+    /// Play 16 servers and 2,240 clients that write 1 MiB blocks, a tenth of them dying
+    #[arg(long)]
+    storm: bool,
+}
+
+fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
+    let ends = text.split_once("..").and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
+    ends.filter(|seeds| !seeds.is_empty()).ok_or("expected a range such as 0..1000")
+}
+
+fn main() -> ExitCode {
+    let Arguments { seeds, storm } = Arguments::parse();
+    if storm {
+        println!("{}", storm::play(seeds.start));
+        return ExitCode::SUCCESS;
+    }
+    let (mut arena, mut tally) = (arena::Arena::new(), ledger::Tally::default());
+    for seed in seeds {
+        if catch_unwind(AssertUnwindSafe(|| scenario::play(seed, &mut arena, &mut tally))).is_err() {
+            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}", seed + 1);
+            return ExitCode::FAILURE;
+        }
+    }
+    for (outcome, count) in tally {
+        println!("{count:>10} {outcome}");
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,235 @@
+//! One seed: a while of work and faults, and then a calm in which everything must finish and be freed.
+
+use fastrand::Rng;
+use ripstop_engine::limits::BYTES_INITIAL;
+use ripstop_engine::{Ending, Usage};
+
+use crate::arena::Arena;
+use crate::ledger::{Ledger, Tally, Wish, Work};
+use crate::network::{Network, Shape};
+use crate::workload::World;
+
+const STEPS: usize = 1200;
+
+#[derive(Clone, Copy)]
+enum Action {
+    Poll,
+    Send,
+    Receive,
+    Peek,
+    Transfer,
+    Add,
+    Cancel,
+    Revoke,
+    Stall,
+    Partition,
+    Break,
+    Crash,
+    Close,
+}
+
+/// Each action and its greatest weight. A seed leaves many out, so that the others go deep.
+const ACTIONS: [(Action, usize); 12] = {
+    use Action::*;
+    [
+        (Send, 300),
+        (Receive, 300),
+        (Peek, 50),
+        (Transfer, 100),
+        (Add, 50),
+        (Cancel, 100),
+        (Revoke, 50),
+        (Stall, 10),
+        (Partition, 4),
+        (Break, 3),
+        (Crash, 3),
+        (Close, 3),
+    ]
+};
+
+pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
+    let mut random = Rng::with_seed(seed);
+    let mut pick = |choices: &[usize]| choices[random.usize(..choices.len())];
+    let shape = Shape {
+        capacity: pick(&[1, 300, 12 << 10, 1 << 20]),
+        chunk_max: pick(&[1000, 4096, 64 << 10]),
+        eager_max: pick(&[0, 20_000, 1 << 20]),
+    };
+    let (hosts, budget) = (pick(&[1, 2, 2, 3, 6]), pick(&[BYTES_INITIAL, 200_000, 64 << 20]));
+    let mut bag = vec![Action::Poll; random.usize(50..1500)];
+    for (action, most) in ACTIONS {
+        let weight = if random.u8(..3) == 0 { 0 } else { random.usize(1..=most) };
+        bag.extend(std::iter::repeat_n(action, weight));
+    }
+
+    arena.reset();
+    let mut world = World {
+        network: Network::new(hosts, shape),
+        programs: Vec::new(),
+        ledger: Ledger::default(),
+        arena,
+        random,
+    };
+    (0..hosts).for_each(|host| world.start(host, budget));
+    let mut stalled_until = vec![0; hosts];
+    for now in 0..STEPS {
+        let (host, action) = (world.random.usize(..hosts), bag[world.random.usize(..bag.len())]);
+        if now < stalled_until[host] {
+            continue;
+        }
+        match (world.network.hosts[host].engine.is_some(), action) {
+            (false, _) if world.random.u8(..20) == 0 => world.start(host, budget),
+            (false, _) => {}
+            (true, Action::Stall) => stalled_until[host] = now + world.random.usize(..400),
+            (true, _) => world.act(host, if world.is_open(host) { action } else { Action::Poll }),
+        }
+        if let Some(engine) = &world.network.hosts[host].engine {
+            let lent = engine.usage().lent;
+            assert!(
+                lent <= budget || lent <= budget + BYTES_INITIAL * world.network.links_ever(host),
+                "over budget"
+            );
+        }
+    }
+    world.calm();
+    let counters: Vec<u64> = world.programs.iter().map(|program| word(program.counter)).collect();
+    world.ledger.audit(&counters, tally);
+    world.check_all_is_freed();
+    world.arena.check_retired();
+}
+
+fn word(span: ripstop_memory::SpanMut<'_>) -> u64 {
+    u64::from_ne_bytes(span.as_span().to_vec().try_into().expect("one word"))
+}
+
+impl World<'_> {
+    fn act(&mut self, host: usize, action: Action) {
+        let to = self.random.usize(..self.programs.len());
+        match action {
+            Action::Poll | Action::Stall => drop(self.poll(host)),
+            Action::Send => self.send(host, to),
+            Action::Receive if self.random.u8(..8) == 0 => self.receive_claimed(host),
+            Action::Receive => {
+                let wish = self.wish();
+                self.receive(host, wish);
+            }
+            Action::Peek => self.peek(host),
+            Action::Transfer => self.transfer(host, to),
+            Action::Add => self.add(host, to),
+            Action::Cancel => {
+                let unfinished = self.unfinished(host);
+                self.random.choice(unfinished).into_iter().for_each(|index| self.cancel(host, index));
+            }
+            Action::Revoke => {
+                let regions = self.programs[host].regions.len();
+                self.random
+                    .choice(regions.saturating_sub(4)..regions)
+                    .into_iter()
+                    .for_each(|at| self.revoke(host, at));
+            }
+            // A partition that heals in time harms nothing.
+            Action::Partition if self.network.cut_off.pop().is_none() => self.network.cut_off.push(host),
+            Action::Partition => {}
+            Action::Break => {
+                self.ledger.harmed.insert(host);
+                self.network.break_links(host, &mut self.random);
+            }
+            Action::Crash => {
+                self.ledger.harmed.insert(host);
+                self.give_up_memory(host);
+                self.network.stop(host, Ending::Lost);
+            }
+            Action::Close => {
+                self.ledger.closed.insert(host);
+                self.network.stop_listening(host);
+                self.network.hosts[host].closing = true;
+                self.network.hosts[host].engine.iter_mut().for_each(|engine| engine.close());
+                self.give_up_memory(host);
+            }
+        }
+    }
+
+    fn give_up_memory(&mut self, host: usize) {
+        self.ledger.discard(self.programs[host].life, self.arena);
+        while !self.programs[host].regions.is_empty() {
+            self.revoke(host, 0);
+        }
+    }
+
+    fn poll(&mut self, host: usize) -> bool {
+        let moved = self.network.poll(host, self.arena, &mut self.random);
+        self.collect(host);
+        let state = &self.network.hosts[host];
+        let closed = state.closing && state.engine.as_ref().is_some_and(|engine| engine.backlog().is_empty());
+        if closed {
+            self.network.stop(host, Ending::Goodbye);
+        }
+        moved || closed
+    }
+
+    fn poll_until_quiet(&mut self) {
+        for _ in 0..1_000_000 {
+            if (0..self.programs.len()).filter(|&host| self.poll(host)).count() == 0 {
+                return;
+            }
+        }
+        panic!("the hosts never fell quiet");
+    }
+
+    fn open_hosts(&self) -> Vec<usize> {
+        (0..self.programs.len()).filter(|&host| self.is_open(host)).collect()
+    }
+
+    /// No more faults: every host receives whatever there is, and then gives up its other receives.
+    fn calm(&mut self) {
+        self.network.cut_off.clear();
+        let mut received = true;
+        while std::mem::take(&mut received) {
+            self.poll_until_quiet();
+            for host in self.open_hosts() {
+                while !self.programs[host].claims.is_empty() {
+                    self.receive_claimed(host);
+                    received = true;
+                }
+                for tag in [None, Some(0)] {
+                    received |= self.receive_if_there_is(host, Wish { source: None, tag, ignore: u64::MAX });
+                }
+            }
+        }
+        for host in self.open_hosts() {
+            for index in self.unfinished(host) {
+                assert!(
+                    matches!(self.ledger.records[index].work, Work::Receive(_)),
+                    "operation {index} is stuck"
+                );
+                self.cancel(host, index);
+            }
+        }
+    }
+
+    fn receive_if_there_is(&mut self, host: usize, wish: Wish) -> bool {
+        let selector = ripstop_engine::Selector { source: None, tag: wish.tag, ignore: wish.ignore };
+        let waiting = self.network.with(host, self.arena, |engine, _| {
+            engine
+                .peek(selector, ripstop_engine::Peek::Look, Default::default())
+                .expect("a look is never refused");
+            engine.reporter().0.pop().is_some_and(|(completion, _)| completion.failure.is_none())
+        });
+        if waiting {
+            self.receive(host, wish);
+        }
+        waiting
+    }
+
+    fn check_all_is_freed(&mut self) {
+        for host in self.open_hosts() {
+            self.network.break_links(host, &mut self.random);
+        }
+        self.poll_until_quiet();
+        for host in self.open_hosts() {
+            let engine = self.network.hosts[host].engine.as_mut().expect("an open host");
+            self.programs[host].peers.drain(..).for_each(|peer| engine.release_peer(peer));
+            assert_eq!(engine.usage(), Usage::default(), "state was left behind");
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! A few hundred seeds, as a user would play them.
+
+use std::process::Command;
+
+fn play(seeds: &str) -> String {
+    let output = Command::new(env!("CARGO_BIN_EXE_ripstop-sim")).args(["--seeds", seeds]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn the_promises_hold_and_the_seeds_reach_every_ending() {
+    let tally = play("0..400");
+    for operation in ["send", "receive", "read", "write", "atomic"] {
+        for ending in ["succeeded", "Cancelled", "Reset", "Refused", "Unreachable", "discarded"] {
+            assert!(
+                tally.contains(&format!(" {operation} {ending}\n")),
+                "no {operation} {ending} in\n{tally}"
+            );
+        }
+    }
+    assert!(tally.contains("receive Truncated") && tally.contains("write Denied(Interrupted)"), "{tally}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_eq!(play("1000..1020"), play("1000..1020"));
+}
