@@ -41,7 +41,10 @@ impl<R: Reporter> Engine<R> {
             {
                 self.on_short_message(id, label, payload)
             }
-            _ => self.handle_any_frame(id, *header, payload),
+            _ => {
+                std::hint::cold_path();
+                self.handle_any_frame(id, *header, payload)
+            }
         }
     }
 
@@ -178,10 +181,15 @@ impl<R: Reporter> Engine<R> {
                     |completion| receive.fill(completion, &envelope, payload),
                 );
                 if account.free(cost) {
+                    std::hint::cold_path();
+
                     self.activate(id);
                 }
             }
-            None => self.place_message(id, taken, label.tag, label.data, payload),
+            None => {
+                std::hint::cold_path();
+                self.place_message(id, taken, label.tag, label.data, payload)
+            }
         }
         Ok(())
     }

@@ -5,6 +5,8 @@
 
 use slotmap::Key;
 
+use crate::table::{from_wire, to_wire};
+
 const NIL: u32 = u32::MAX;
 const BUCKETS_MIN: usize = 16;
 
@@ -15,6 +17,8 @@ pub(crate) struct Chains<K> {
     /// By the slot of the entry's key.
     nodes: Vec<Node<K>>,
     len: usize,
+    /// Leaves as many of a hash's bits as there are in a bucket's number.
+    shift: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,7 +44,12 @@ pub(crate) fn hash(a: u64, b: u64) -> u32 {
 
 impl<K> Default for Chains<K> {
     fn default() -> Self {
-        Chains { buckets: vec![[NIL; 2]; BUCKETS_MIN], nodes: Vec::new(), len: 0 }
+        Chains {
+            buckets: vec![[NIL; 2]; BUCKETS_MIN],
+            nodes: Vec::new(),
+            len: 0,
+            shift: u32::BITS - BUCKETS_MIN.ilog2(),
+        }
     }
 }
 
@@ -80,8 +89,10 @@ impl<K: Key> Chains<K> {
     pub(crate) fn find(&self, hash: u32, mut accept: impl FnMut(K) -> bool) -> Option<(K, u64)> {
         let mut index = self.buckets[self.bucket(hash)][0];
         while let Some(node) = self.nodes.get(index as usize) {
-            if node.hash == hash && accept(node.key) {
-                return Some((node.key, node.order));
+            // The same key, but one whose slot is known before the node has been loaded.
+            let key = from_wire(to_wire(node.key) & !u64::from(u32::MAX) | u64::from(index));
+            if node.hash == hash && accept(key) {
+                return Some((key, node.order));
             }
             index = node.next;
         }
@@ -90,7 +101,7 @@ impl<K: Key> Chains<K> {
 
     #[inline(always)]
     fn bucket(&self, hash: u32) -> usize {
-        (hash as usize * self.buckets.len()) >> 32
+        (hash >> self.shift) as usize
     }
 
     #[inline(always)]
@@ -124,6 +135,7 @@ impl<K: Key> Chains<K> {
             self.nodes.resize((slot + 1).next_power_of_two(), Node::default());
         }
         if 2 * self.len == self.buckets.len() {
+            self.shift -= 1;
             let doubled = vec![[NIL; 2]; 4 * self.len];
             for [mut index, _] in std::mem::replace(&mut self.buckets, doubled) {
                 while let Some(&node) = self.nodes.get(index as usize) {

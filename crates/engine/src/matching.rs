@@ -40,7 +40,21 @@ const TAGGED: u64 = 1 << 32;
 /// A source, and whether there is a tag, as one word.
 #[inline(always)]
 fn origin(source: Option<PeerId>, tag: Option<u64>) -> u64 {
-    source.map_or(0, to_wire) & !TAGGED | if tag.is_some() { TAGGED } else { 0 }
+    source.map_or(TAGGED, to_wire) ^ (u64::from(tag.is_none()) * TAGGED)
+}
+
+/// The words of an envelope that matching looks at.
+#[derive(Clone, Copy)]
+struct Mark {
+    tag: u64,
+    origin: u64,
+}
+
+impl Envelope {
+    #[inline(always)]
+    fn mark(&self) -> Mark {
+        Mark { tag: self.label.tag.unwrap_or(0), origin: origin(Some(self.source), self.label.tag) }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -53,13 +67,13 @@ struct Class {
 impl Class {
     /// What a message looks like to the filters of this class.
     #[inline(always)]
-    fn view(self, Envelope { source, label, .. }: &Envelope) -> (u64, u64) {
-        (label.tag.unwrap_or(0) | self.ignore, origin(Some(*source), label.tag) & self.origin_mask)
+    fn view(self, mark: Mark) -> (u64, u64) {
+        (mark.tag | self.ignore, mark.origin & self.origin_mask)
     }
 
     #[inline(always)]
-    fn hash_of(self, envelope: &Envelope) -> u32 {
-        let (tag, origin) = self.view(envelope);
+    fn hash_of(self, mark: Mark) -> u32 {
+        let (tag, origin) = self.view(mark);
         hash(tag, origin)
     }
 }
@@ -87,8 +101,8 @@ impl Filter {
     }
 
     #[inline(always)]
-    fn accepts(&self, envelope: &Envelope) -> bool {
-        self.class.view(envelope) == (self.tag | self.class.ignore, self.origin)
+    fn accepts(&self, mark: Mark) -> bool {
+        self.class.view(mark) == (self.tag | self.class.ignore, self.origin)
     }
 
     pub(crate) fn names(&self, peer: PeerId) -> bool {
@@ -99,22 +113,35 @@ impl Filter {
 /// The receives that wait for a message. Each call is given the way to look up a receive's filter.
 pub(crate) struct Posted<K> {
     /// The newest, in posting order. Messages mostly come in that order too, so these are hashed only
-    /// when one does not.
+    /// when one does not, or while they are `scrambled`.
     recent: VecDeque<(K, u64)>,
     hashed: Chains<K>,
     /// Each class among the hashed, and how many receives it has.
     classes: Vec<(Class, usize)>,
+    /// The order of the last hashed receive to be taken, and whether it was older than the one before.
+    last_taken: u64,
+    scrambled: bool,
 }
 
 impl<K: Key> Posted<K> {
     pub(crate) fn new() -> Self {
-        Posted { recent: VecDeque::new(), hashed: Chains::default(), classes: Vec::new() }
+        Posted {
+            recent: VecDeque::new(),
+            hashed: Chains::default(),
+            classes: Vec::new(),
+            last_taken: 0,
+            scrambled: false,
+        }
     }
 
     /// Adds a receive that is newer than all others.
     #[inline(always)]
-    pub(crate) fn push(&mut self, receive: K, order: u64) {
-        self.recent.push_back((receive, order));
+    pub(crate) fn push(&mut self, receive: K, order: u64, filter: Filter) {
+        if self.scrambled && self.recent.is_empty() {
+            self.hash(receive, order, &filter);
+        } else {
+            self.recent.push_back((receive, order));
+        }
     }
 
     /// Adds a receive of any age.
@@ -125,20 +152,18 @@ impl<K: Key> Posted<K> {
 
     #[inline(never)]
     fn hash_recent<'a>(&mut self, filter: impl Fn(K) -> &'a Filter) {
-        let mut index = 0;
-        for &(receive, order) in self.recent.make_contiguous().iter() {
-            let filter = filter(receive);
-            let class = filter.class;
-            if self.classes.get(index).is_none_or(|(last, _)| *last != class) {
-                index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
-                    self.classes.push((class, 0));
-                    self.classes.len() - 1
-                });
-            }
-            self.classes[index].1 += 1;
-            self.hashed.insert(receive, filter.hash(), order);
+        while let Some((receive, order)) = self.recent.pop_front() {
+            self.hash(receive, order, filter(receive));
         }
-        self.recent.clear();
+    }
+
+    #[inline(always)]
+    fn hash(&mut self, receive: K, order: u64, filter: &Filter) {
+        self.hashed.insert(receive, filter.hash(), order);
+        match self.classes.iter_mut().find(|(class, _)| *class == filter.class) {
+            Some((_, count)) => *count += 1,
+            None => self.classes.push((filter.class, 1)),
+        }
     }
 
     pub(crate) fn remove<'a>(&mut self, receive: K, filter: impl Fn(K) -> &'a Filter) {
@@ -164,55 +189,53 @@ impl<K: Key> Posted<K> {
         envelope: &Envelope,
         filter: impl Fn(K) -> &'a Filter + Copy,
     ) -> Option<K> {
+        let mark = envelope.mark();
         loop {
-            if let found @ Some(_) = self.take_hashed(envelope, filter) {
+            if let found @ Some(_) = self.take_hashed(mark, filter) {
                 return found;
             }
             let &(oldest, _) = self.recent.front()?;
-            if filter(oldest).accepts(envelope) {
+            if filter(oldest).accepts(mark) {
                 self.recent.pop_front();
                 return Some(oldest);
             }
+            std::hint::cold_path();
             self.hash_recent(filter);
         }
     }
 
     #[inline(always)]
-    fn take_hashed<'a>(&mut self, envelope: &Envelope, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
-        let (receive, index) = match self.classes[..] {
+    fn take_hashed<'a>(&mut self, mark: Mark, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
+        let ((receive, order), index) = match self.classes[..] {
             [] => return None,
             [(only, _)] => (
-                self.hashed
-                    .find(
-                        only.hash_of(envelope),
-                        #[inline(always)]
-                        |receive| filter(receive).accepts(envelope),
-                    )?
-                    .0,
+                self.hashed.find(
+                    only.hash_of(mark),
+                    #[inline(always)]
+                    |receive| filter(receive).accepts(mark),
+                )?,
                 0,
             ),
-            _ => self.oldest_of_any_class(envelope.source, envelope.label.tag, filter)?,
+            _ => self.oldest_of_any_class(mark, filter)?,
         };
+        self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
         self.unhash(receive, index);
         Some(receive)
     }
 
-    /// The receive and the index of its class.
+    /// The receive and its order, and the index of its class.
     #[inline(never)]
     fn oldest_of_any_class<'a>(
         &self,
-        source: PeerId,
-        tag: Option<u64>,
+        mark: Mark,
         filter: impl Fn(K) -> &'a Filter,
-    ) -> Option<(K, usize)> {
-        let envelope = &Envelope { source, label: Label { tag, data: None }, len: 0 };
+    ) -> Option<((K, u64), usize)> {
         let found = self.classes.iter().enumerate().filter_map(|(index, &(class, _))| {
             // A colliding receive of another class would be counted against the wrong one.
-            let accepts = |receive| filter(receive).class == class && filter(receive).accepts(envelope);
-            let (receive, order) = self.hashed.find(class.hash_of(envelope), accepts)?;
-            Some((order, receive, index))
+            let accepts = |receive| filter(receive).class == class && filter(receive).accepts(mark);
+            Some((self.hashed.find(class.hash_of(mark), accepts)?, index))
         });
-        found.min_by_key(|&(order, ..)| order).map(|(_, receive, index)| (receive, index))
+        found.min_by_key(|&((_, order), _)| order)
     }
 }
 
@@ -235,7 +258,7 @@ impl<K: Key> Unexpected<K> {
     pub(crate) fn insert(&mut self, message: K, envelope: &Envelope, order: u64) {
         self.len += 1;
         for (class, chains) in &mut self.indexes {
-            chains.insert(message, class.hash_of(envelope), order);
+            chains.insert(message, class.hash_of(envelope.mark()), order);
         }
     }
 
@@ -257,10 +280,10 @@ impl<K: Key> Unexpected<K> {
             if self.indexes.len() == INDEXES_MAX {
                 self.indexes.remove(0);
             }
-            let entries = waiting.map(|(key, order)| (key, class.hash_of(envelope(key)), order));
+            let entries = waiting.map(|(key, order)| (key, class.hash_of(envelope(key).mark()), order));
             self.indexes.push((class, Chains::of(entries)));
             self.indexes.len() - 1
         });
-        Some(self.indexes[index].1.find(filter.hash(), |message| filter.accepts(envelope(message)))?.0)
+        Some(self.indexes[index].1.find(filter.hash(), |message| filter.accepts(envelope(message).mark()))?.0)
     }
 }

@@ -110,6 +110,7 @@ impl<R: Reporter> Engine<R> {
             self.finish(Ticket::new(kind, options), |_| {});
             return Ok(());
         }
+        std::hint::cold_path();
         self.post_message(sink, peer, kind, label, body.clone(), options)
     }
 

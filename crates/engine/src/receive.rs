@@ -58,7 +58,7 @@ impl<R: Reporter> Engine<R> {
             Ticket::new(if selector.tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }, options);
         let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
         if !(self.inbox.has_unexpected() && self.take_waiting(id)) {
-            self.posted.push(id, order);
+            self.posted.push(id, order, selector.into());
         }
         Ok(())
     }
@@ -76,7 +76,7 @@ impl<R: Reporter> Engine<R> {
         let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
         let (id, order) =
             self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
-        self.posted.push(id, order);
+        self.posted.push(id, order, selector.into());
         // No other posted receive takes a waiting message, so each one offered comes to this buffer.
         while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
             self.operations.receives.get(id)
@@ -254,7 +254,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Gives a receive that is not posted the oldest waiting message that it takes, if there is one.
-    #[inline(never)]
+    #[cold]
     pub(crate) fn take_waiting(&mut self, receive: ReceiveId) -> bool {
         let found = self.inbox.find(&self.operations.receives[receive].filter);
         found.inspect(|&message| self.take(receive, message)).is_some()

@@ -130,12 +130,12 @@ impl<K: Key, T: Default> Table<K, T> {
     }
 }
 
-#[inline(never)]
+#[cold]
 fn index_context<K: Key>(index: &mut Chains<K>, key: K, context: u64, order: u64) {
     index.insert(key, hash(context, 0), order);
 }
 
-#[inline(never)]
+#[cold]
 fn forget_context<K: Key>(index: &mut Chains<K>, key: K) {
     index.remove(key);
 }

@@ -64,12 +64,12 @@ impl Segments {
     }
 }
 
-#[inline(never)]
+#[cold]
 fn total(list: &[SpanMut<'_>]) -> usize {
     list.iter().map(|span| span.len()).sum()
 }
 
-#[inline(never)]
+#[cold]
 fn piece_at(list: &[SpanMut<'static>], mut offset: usize) -> SpanMut<'static> {
     for span in list {
         if offset < span.len() {
@@ -80,7 +80,7 @@ fn piece_at(list: &[SpanMut<'static>], mut offset: usize) -> SpanMut<'static> {
     SpanMut::EMPTY
 }
 
-#[inline(never)]
+#[cold]
 fn scatter(list: &[SpanMut<'_>], source: Span<'_>) -> usize {
     list.iter().fold(0, |done, span| done + span.copy_from(source.skip(done)))
 }
@@ -96,6 +96,8 @@ impl Drop for Segments {
     #[inline(always)]
     fn drop(&mut self) {
         if self.len & LIST != 0 {
+            std::hint::cold_path();
+
             let list = ptr::slice_from_raw_parts_mut(self.start.cast::<SpanMut<'static>>(), self.len & !LIST);
             // SAFETY: the mark shows that these are the parts of our box.
             drop(unsafe { Box::from_raw(list) });

@@ -57,43 +57,40 @@ impl Harvest {
     /// The arrays have `room` elements.
     #[inline(always)]
     unsafe fn take_from(&mut self, queue: &mut Entries) {
-        if queue.is_empty() {
-            return;
-        }
-        // SAFETY: as the caller promises.
-        let taken = unsafe {
-            match self.format {
-                FI_CQ_FORMAT_TAGGED => self.copy::<fi_cq_tagged_entry>(queue.waiting()),
-                FI_CQ_FORMAT_DATA => self.copy::<fi_cq_data_entry>(queue.waiting()),
-                FI_CQ_FORMAT_MSG => self.copy::<fi_cq_msg_entry>(queue.waiting()),
-                _ => self.copy::<fi_cq_entry>(queue.waiting()),
+        let mut taken = 0;
+        for entry in queue.waiting() {
+            if entry.error != 0 || self.count == self.room {
+                std::hint::cold_path();
+                self.met_error |= entry.error != 0;
+                self.has_more = true;
+                break;
             }
-        };
-        self.count += taken;
-        queue.consume(taken);
-        if let Some(next) = queue.waiting().first() {
-            self.met_error |= next.error != 0;
-            self.has_more = true;
+            // SAFETY: there is room.
+            unsafe {
+                match self.format {
+                    FI_CQ_FORMAT_TAGGED => self.put::<fi_cq_tagged_entry>(entry),
+                    FI_CQ_FORMAT_DATA => self.put::<fi_cq_data_entry>(entry),
+                    FI_CQ_FORMAT_MSG => self.put::<fi_cq_msg_entry>(entry),
+                    _ => self.put::<fi_cq_entry>(entry),
+                }
+            }
+            taken += 1;
+        }
+        if taken > 0 {
+            queue.consume(taken);
         }
     }
 
-    /// Returns how many it took: up to the first error, as far as there is room.
     #[inline(always)]
-    unsafe fn copy<Format>(&self, entries: &[Entry]) -> usize {
-        let entries = &entries[..entries.len().min(self.room - self.count)];
-        let (out, mut taken) = (self.entries.cast::<Format>().wrapping_add(self.count), 0);
-        // SAFETY: there is room, and each format is a prefix of `Entry`.
+    unsafe fn put<Format>(&mut self, entry: &Entry) {
+        // SAFETY: the caller has checked for room, and each format is a prefix of `Entry`.
         unsafe {
-            for entry in entries.iter().take_while(|entry| entry.error == 0) {
-                out.add(taken).write(ptr::from_ref(entry).cast::<Format>().read());
-                taken += 1;
-            }
-            for (index, entry) in entries[..if self.sources.is_null() { 0 } else { taken }].iter().enumerate()
-            {
-                self.sources.add(self.count + index).write(entry.source);
+            self.entries.cast::<Format>().add(self.count).write(ptr::from_ref(entry).cast::<Format>().read());
+            if !self.sources.is_null() {
+                self.sources.add(self.count).write(entry.source);
             }
         }
-        taken
+        self.count += 1;
     }
 }
 
@@ -192,7 +189,10 @@ pub unsafe extern "C" fn open(
 
 unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) -> isize {
     // SAFETY: the contract.
-    unsafe { readfrom(cq, entries, room, ptr::null_mut()) }
+    ssize(
+        #[inline(always)]
+        || unsafe { Object::<Cq>::of(cq).read(entries, room, ptr::null_mut()) },
+    )
 }
 
 #[inline(never)]

@@ -42,7 +42,10 @@ impl Entries {
 
     #[inline(always)]
     pub fn is_shorter_than(&self, limit: usize) -> bool {
-        self.tail < limit || self.len() < limit
+        self.tail < limit || {
+            std::hint::cold_path();
+            self.len() < limit
+        }
     }
 
     /// A new last entry, holding whatever an earlier one left.

@@ -38,7 +38,10 @@ impl<T> Guarded<T> {
 
     #[inline(always)]
     pub fn with<U>(&self, work: impl FnOnce(&mut T) -> Result<U>) -> Result<U> {
-        let _held = self.mutex.as_ref().map(lock);
+        let _held = self.mutex.as_ref().map(|mutex| {
+            std::hint::cold_path();
+            lock(mutex)
+        });
         if self.entered.load(Relaxed) {
             return Err(failed());
         }

@@ -67,11 +67,17 @@ impl Members {
     /// Calls `work` for each open endpoint. One that has failed gives the error, once the rest are done.
     #[inline(always)]
     pub fn each(&self, mut work: impl FnMut(&mut State)) -> Result {
-        let outcome = self.first.get().map_or(Ok(()), |core| core.if_open(&mut work));
+        let outcome = match self.first.get() {
+            Some(core) => core.if_open(
+                #[inline(always)]
+                |state| work(state),
+            ),
+            None => Ok(()),
+        };
         if self.has_others.load(Acquire) { self.each_other(&mut work).and(outcome) } else { outcome }
     }
 
-    #[inline(never)]
+    #[cold]
     fn each_other(&self, work: &mut dyn FnMut(&mut State)) -> Result {
         self.others
             .with(|others| others.iter().map(|core| core.if_open(&mut *work)).fold(Ok(()), Result::and))

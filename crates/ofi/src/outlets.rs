@@ -131,6 +131,8 @@ impl Reporter for Outlets {
     fn report(&mut self, completion: &Completion, peers: &Peers) {
         let Route { flags, counter, entries } = self.routes[completion.kind as usize];
         if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
+            std::hint::cold_path();
+
             counter.count(completion.failure.is_none());
         }
         let wanted = !completion.silent || completion.failure.is_some();
@@ -142,6 +144,8 @@ impl Reporter for Outlets {
         (entry.data, entry.tag) = (completion.data.unwrap_or(0), completion.tag);
         (entry.source, entry.error) = (FI_ADDR_NOTAVAIL, 0);
         if let (Some(av), Some(source)) = (&self.sources, completion.source) {
+            std::hint::cold_path();
+
             entry.source = peers.address(source).map_or(FI_ADDR_NOTAVAIL, |address| av.index(address));
         }
         if let Some(failure) = completion.failure {

@@ -206,6 +206,8 @@ impl<R: Reporter> Endpoint<R> {
     #[inline(always)]
     fn after_receive<T>(&mut self, outcome: T) -> T {
         if !self.engine.backlog().is_empty() {
+            std::hint::cold_path();
+
             self.transmit();
         }
         self.wake_sleepers(None);
@@ -232,6 +234,8 @@ impl<R: Reporter> Endpoint<R> {
     pub fn progress(&mut self, reader: Option<&Waiter>) -> bool {
         let mut moved = self.network.poll(&mut self.engine);
         if !self.engine.backlog().is_empty() {
+            std::hint::cold_path();
+
             moved |= self.transmit();
         }
         if moved {

@@ -109,7 +109,9 @@ impl Core {
         self.0.with(
             #[inline(always)]
             |state| {
-                state.as_deref_mut().map(work);
+                if let Some(state) = state {
+                    work(state);
+                }
                 Ok(())
             },
         )

@@ -24,42 +24,48 @@ pub(super) struct Locals {
     second_looks: VecDeque<(Instant, usize)>,
 }
 
+/// What a poll of shared memory came upon.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Found {
+    Nothing,
+    /// A record on the only watched ring, which was empty before. All else can wait for the next
+    /// poll, which will not find the same.
+    Awaited,
+    Backlog,
+}
+
 impl Network {
     #[inline(always)]
-    pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        let mut found = false;
+    pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> Found {
+        let mut found = Found::Nothing;
         let mut position = 0;
         while let Some(&index) = self.locals.watched.get(position) {
             position += 1;
-            if let Some(Link { path: Path::Shm(path), id, caught_up, .. }) = self.links.at(index) {
-                if path.is_ready() {
-                    // A record that we were waiting for is likely to be alone, and to be urgent. Looking
-                    // for the next would hold it up for a cache miss, so that is left to the next poll.
-                    let (id, just_one) = (*id, std::mem::take(caught_up));
-                    found |= self.drain(engine, id, just_one);
-                } else {
-                    *caught_up = true;
-                    path.grant_wish();
-                }
+            let Some(Link { path: Path::Shm(path), id, lively, caught_up, .. }) = self.links.at(index) else {
+                continue;
+            };
+            if !path.is_ready() {
+                *caught_up = true;
+                path.grant_wish();
+                continue;
+            }
+            // A record that we were waiting for is likely to be alone, and to be urgent. Looking for the
+            // next would hold it up for a cache miss, so that is left to the next poll.
+            let (id, awaited) = (*id, std::mem::take(caught_up));
+            *lively = true;
+            found = if awaited && self.locals.watched.len() == 1 { Found::Awaited } else { Found::Backlog };
+            if let Err(closed) =
+                path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }, awaited)
+            {
+                self.end(engine, id, closed);
             }
         }
-        if self.home.as_ref().is_some_and(Home::has_rung) {
+        if found != Found::Awaited && self.home.as_ref().is_some_and(Home::has_rung) {
+            std::hint::cold_path();
             self.answer_doorbell(engine);
-            found = true;
+            found = Found::Backlog;
         }
         found
-    }
-
-    /// Returns whether anything happened.
-    #[inline(always)]
-    fn drain<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId, just_one: bool) -> bool {
-        let Link { path: Path::Shm(path), lively, .. } = self.links.live(id) else { return false };
-        *lively = true;
-        path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }, just_one)
-            .unwrap_or_else(|closed| {
-                self.end(engine, id, closed);
-                true
-            })
     }
 
     #[inline(never)]
@@ -82,13 +88,17 @@ impl Network {
     /// Polls a link that has called for attention, and watches it from now on if there is room.
     #[inline(never)]
     pub(super) fn visit<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
-        let Link { path: Path::Shm(path), .. } = self.links.live(id) else { return };
+        let Link { path: Path::Shm(path), lively, .. } = self.links.live(id) else { return };
+        *lively = true;
         if self.locals.watched.len() < WATCHED_MAX && !self.locals.watched.contains(&id.index()) {
             path.watch(!self.locals.sleeps);
             self.locals.watched.push(id.index());
         }
-        self.drain(engine, id, false);
-        if !self.locals.watched.contains(&id.index()) {
+        if let Err(closed) =
+            path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }, false)
+        {
+            self.end(engine, id, closed);
+        } else if !self.locals.watched.contains(&id.index()) {
             self.look_away(id.index());
         }
     }

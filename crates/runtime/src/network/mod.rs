@@ -22,7 +22,7 @@ use ripstop_transport::{Closed, Receiver, shm, tcp};
 
 use self::accept::Reception;
 use self::dial::{Dial, Dials};
-use self::local::Locals;
+use self::local::{Found, Locals};
 use self::remote::Remotes;
 use self::sockets::{Schedule, Token};
 use crate::Settings;
@@ -197,8 +197,13 @@ impl Network {
     #[inline(always)]
     pub(crate) fn poll<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         self.flush();
-        let found = self.poll_local(engine);
+        let found = match self.poll_local(engine) {
+            Found::Awaited => return true,
+            found => found == Found::Backlog,
+        };
         if self.schedule.is_due(found, &self.remotes) {
+            std::hint::cold_path();
+
             self.poll_sockets(engine, found) | found
         } else {
             found
@@ -301,7 +306,10 @@ impl Network {
                 }
                 sent
             }
-            _ => self.write_remote(id, *header, payload),
+            _ => {
+                std::hint::cold_path();
+                self.write_remote(id, *header, payload)
+            }
         }
     }
 }

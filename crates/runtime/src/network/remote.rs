@@ -59,6 +59,8 @@ impl Network {
     #[inline(always)]
     pub(crate) fn posted(&mut self) {
         if let Some(id) = self.remotes.written {
+            std::hint::cold_path();
+
             self.posted_on(id);
         }
     }
@@ -73,6 +75,8 @@ impl Network {
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
         if !self.remotes.unflushed.is_empty() {
+            std::hint::cold_path();
+
             self.flush_links();
         }
     }

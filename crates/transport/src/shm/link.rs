@@ -20,7 +20,7 @@ use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
 const IN_RING_MAX: usize = 512;
 
 /// So that a sender which has filled the ring can go on before the ring is empty.
-const COMMIT_EVERY: usize = 32;
+const COMMIT_EVERY: usize = 64;
 
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
@@ -83,7 +83,10 @@ impl Link {
     pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
         match payload.len() {
             len @ ..=SHORT_PAYLOAD_MAX => self.write_in_ring(Prefix::new(Kind::Frame, len), header, payload),
-            _ => self.send_long(home, *header, payload),
+            _ => {
+                std::hint::cold_path();
+                self.send_long(home, *header, payload)
+            }
         }
     }
 
@@ -192,7 +195,10 @@ impl Link {
                     }
                     receiver.frame(&header, payload)?;
                 }
-                None if self.is_ready() => self.deliver_long(receiver)?,
+                None if self.is_ready() => {
+                    std::hint::cold_path();
+                    self.deliver_long(receiver)?
+                }
                 None => break,
             }
             count += 1;

@@ -112,7 +112,7 @@ impl Producer {
     }
 
     /// Reads the consumer's count, which costs a cache miss if it has moved.
-    #[inline]
+    #[cold]
     pub(crate) fn refresh(&mut self, pair: &Pair) -> u64 {
         // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
         let claimed = pair.word(self.at.base + CONSUMED).load(Acquire);
@@ -132,6 +132,8 @@ impl Producer {
     pub(crate) fn reserve(&mut self, pair: &Pair, slots: usize) -> bool {
         let to_end = SLOTS - self.at.slot;
         if slots > to_end {
+            std::hint::cold_path();
+
             if !self.has_room(pair, to_end + slots) {
                 return false;
             }
@@ -171,6 +173,8 @@ impl Producer {
             self.dirty[at.slot + 1..at.slot + slots].fill(true);
         }
         if std::mem::take(&mut self.dirty[next.slot]) {
+            std::hint::cold_path();
+
             pair.word(next.word()).store(0, Relaxed);
         }
         // Release: pairs with the acquire in `Consumer::peek`.
