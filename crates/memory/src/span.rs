@@ -137,6 +137,27 @@ impl<'a> SpanMut<'a> {
         unsafe { copy(source.start, self.start, len) };
         len
     }
+
+    /// The same, with stores that go to memory without fetching their lines first. On aarch64, whose
+    /// cores choose that for themselves, it is an ordinary copy.
+    pub fn copy_uncached_from(self, source: Span<'_>) -> usize {
+        let whole_lines = cfg!(target_arch = "x86_64") && self.start.addr().is_multiple_of(64);
+        let streamed = if whole_lines { self.len.min(source.len) / 64 * 64 } else { 0 };
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: both spans cover `streamed` bytes, the stores are aligned, and the fence orders them
+        // before any later use.
+        unsafe {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            for offset in (0..streamed / 16).map(|index| 16 * index) {
+                _mm_stream_si128(
+                    self.start.add(offset).cast(),
+                    _mm_loadu_si128(source.start.add(offset).cast()),
+                );
+            }
+            _mm_sfence();
+        }
+        streamed + self.skip(streamed).copy_from(source.skip(streamed))
+    }
 }
 
 impl<'a> From<&'a [u8]> for Span<'a> {

@@ -93,6 +93,7 @@ impl<R: Reporter> Endpoint<R> {
         body: &Gather,
         options: Options,
     ) -> Result<(), PostError> {
+        self.network.anticipate();
         let posted = self.engine.send(&mut self.network, peer, label, body, options);
         self.after_transmit(posted)
     }
@@ -107,6 +108,7 @@ impl<R: Reporter> Endpoint<R> {
         data: Option<u64>,
         options: Options,
     ) -> Result<(), PostError> {
+        self.network.anticipate();
         let posted = self.engine.write(&mut self.network, peer, remote, body, data, options);
         self.after_transmit(posted)
     }
@@ -120,6 +122,7 @@ impl<R: Reporter> Endpoint<R> {
         result: &Scatter,
         options: Options,
     ) -> Result<(), PostError> {
+        self.network.anticipate();
         let posted = self.engine.read(&mut self.network, peer, remote, result, options);
         self.after_transmit(posted)
     }
@@ -133,6 +136,7 @@ impl<R: Reporter> Endpoint<R> {
         request: &AtomicRequest,
         options: Options,
     ) -> Result<(), PostError> {
+        self.network.anticipate();
         let posted = self.engine.atomic(&mut self.network, peer, remote, request, options);
         self.after_transmit(posted)
     }
@@ -163,7 +167,10 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::peek`]. It makes progress first, so that it sees what has arrived.
     pub fn peek(&mut self, selector: Selector, action: Peek, options: Options) -> Result<(), PostError> {
-        self.progress(None);
+        // One poll may stop at the first record that it finds.
+        if self.progress(None) {
+            self.progress(None);
+        }
         let posted = self.engine.peek(selector, action, options);
         self.after_receive(posted)
     }
@@ -219,12 +226,6 @@ impl<R: Reporter> Endpoint<R> {
         let wrote = self.engine.transmit(&mut self.network);
         self.network.flush();
         wrote
-    }
-
-    /// Writes what has been coalesced, without looking for news.
-    #[inline]
-    pub fn flush(&mut self) {
-        self.network.flush();
     }
 
     /// Takes what has arrived and writes what is waiting, without blocking. Returns whether anything moved.

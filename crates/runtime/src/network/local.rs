@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, LinkId, Reporter};
-use ripstop_transport::shm::Home;
+use ripstop_transport::shm::{CacheLine, Home};
 
 use super::{Delivery, Link, Network, Path};
 
@@ -22,6 +22,8 @@ pub(super) struct Locals {
     /// The endpoint has slept. From then on it watches no link loosely, so waking never needs a timer.
     sleeps: bool,
     second_looks: VecDeque<(Instant, usize)>,
+    /// The next slot of the link that was last written to.
+    pub next_slot: CacheLine,
 }
 
 /// What a poll of shared memory came upon.
@@ -35,6 +37,13 @@ pub(super) enum Found {
 }
 
 impl Network {
+    /// Before a post. It is probably for the same peer as the last, whose poll has the slot's cache line;
+    /// taking that back then overlaps with the work of posting.
+    #[inline(always)]
+    pub(crate) fn anticipate(&self) {
+        self.locals.next_slot.claim();
+    }
+
     #[inline(always)]
     pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> Found {
         let mut found = Found::Nothing;
@@ -60,7 +69,10 @@ impl Network {
                 self.end(engine, id, closed);
             }
         }
-        if found != Found::Awaited && self.home.as_ref().is_some_and(Home::has_rung) {
+        if found == Found::Awaited {
+            // A reply is likely.
+            self.anticipate();
+        } else if self.home.as_ref().is_some_and(Home::has_rung) {
             std::hint::cold_path();
             self.answer_doorbell(engine);
             found = Found::Backlog;

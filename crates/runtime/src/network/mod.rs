@@ -302,6 +302,7 @@ impl Network {
                 let sent = path.send(home, header, payload);
                 if sent {
                     path.notify();
+                    self.locals.next_slot = path.next_slot();
                     self.summary.shm.sent.add(payload.len());
                 }
                 sent

@@ -8,8 +8,9 @@ use ripstop_memory::Span;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
+use super::copier::Copier;
 use super::home::{CHUNK_LEN, Home, Neighbour};
-use super::mapping::{self, Mapping};
+use super::mapping::{self, CacheLine, Mapping};
 use super::ring::{Attention, Consumer, PAIR_LEN, Pair, Producer, Record, SLOTS};
 use crate::handshake::Bytes;
 use crate::process::Fd;
@@ -42,13 +43,14 @@ pub struct Link {
     neighbour: Option<Neighbour>,
     /// Our pool chunks that the peer may be reading, each with the count at which it no longer is.
     lent: VecDeque<(u64, u16)>,
+    copier: Copier,
     socket: Fd,
 }
 
 impl Link {
     fn new(socket: Fd, pair: Pair, half: usize, neighbour: Option<Neighbour>) -> Self {
         let (producer, consumer) = (Producer::new(half), Consumer::new(1 - half));
-        Link { pair, producer, consumer, neighbour, lent: VecDeque::new(), socket }
+        Link { pair, producer, consumer, neighbour, lent: VecDeque::new(), copier: Copier::default(), socket }
     }
 
     /// Makes the pair and sends it with `hello`. The link takes frames at once.
@@ -137,7 +139,7 @@ impl Link {
             return false;
         }
         let (chunk, place) = home.take_chunk();
-        place.copy_from(payload);
+        self.copier.copy(place, payload);
         self.producer.write(&self.pair, Prefix { pooled: true, ..prefix }, header, Span::EMPTY, chunk.into());
         self.lent.push_back((self.producer.produced(), chunk));
         // Now rather than before the next copy, where its cache miss would delay that message.
@@ -155,6 +157,12 @@ impl Link {
                 home.recycle(chunk);
             }
         }
+    }
+
+    /// Where the next record will go.
+    #[inline(always)]
+    pub fn next_slot(&self) -> CacheLine {
+        self.producer.next_slot(&self.pair)
     }
 
     /// Tells the peer of what has been written, unless it is watching.

@@ -64,30 +64,10 @@ impl<const LEN: usize> Mapping<LEN> {
         unsafe { self.0.cast::<AtomicU64>().add(index).cast().as_ref() }
     }
 
-    /// Asks for the cache line of a word, to read.
+    /// The cache line of a word.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, index: usize) {
-        let line = self.0.as_ptr().wrapping_add(8 * index);
-        // SAFETY: a prefetch changes nothing, at any address.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-    }
-
-    /// The same, to write.
-    #[inline(always)]
-    pub(crate) fn prefetch_for_write(&self, index: usize) {
-        let line = self.0.as_ptr().wrapping_add(8 * index);
-        // SAFETY: a prefetch changes nothing, at any address.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
+    pub(crate) fn line(&self, index: usize) -> CacheLine {
+        CacheLine(self.0.as_ptr().addr() + 8 * index)
     }
 
     #[inline]
@@ -100,5 +80,35 @@ impl<const LEN: usize, const WRITABLE: bool> Drop for Mapping<LEN, WRITABLE> {
     fn drop(&mut self) {
         // SAFETY: nothing borrows the mapping any more.
         let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), LEN) };
+    }
+}
+
+/// An address to prefetch. It may outlive its mapping.
+#[derive(Clone, Copy, Default)]
+pub struct CacheLine(usize);
+
+impl CacheLine {
+    /// Starts to fetch it for reading.
+    #[inline(always)]
+    pub(crate) fn fetch(self) {
+        // SAFETY: a prefetch changes nothing, at any address.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetcht0 [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pldl1keep, [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    /// Starts to take it from other cores, for writing.
+    #[inline(always)]
+    pub fn claim(self) {
+        // SAFETY: a prefetch changes nothing, at any address.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
+        }
     }
 }

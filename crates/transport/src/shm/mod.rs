@@ -7,6 +7,7 @@
 //! behind.
 
 mod bell;
+mod copier;
 mod home;
 mod link;
 #[allow(unsafe_code)]
@@ -19,4 +20,5 @@ mod socket;
 
 pub use home::Home;
 pub use link::{EARLY_MAX, Link, early_cost};
+pub use mapping::CacheLine;
 pub use socket::{connect, is_same_user, listen};

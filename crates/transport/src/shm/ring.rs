@@ -9,7 +9,7 @@ use std::sync::atomic::compiler_fence;
 
 use ripstop_memory::Span;
 
-use super::mapping::{AtomicU64, Mapping, fence};
+use super::mapping::{AtomicU64, CacheLine, Mapping, fence};
 use crate::record::{HEADER_END, Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header};
 
@@ -111,6 +111,11 @@ impl Producer {
         self.at.count()
     }
 
+    #[inline(always)]
+    pub(crate) fn next_slot(&self, pair: &Pair) -> CacheLine {
+        pair.line(self.at.word())
+    }
+
     /// Reads the consumer's count, which costs a cache miss if it has moved.
     #[cold]
     pub(crate) fn refresh(&mut self, pair: &Pair) -> u64 {
@@ -180,7 +185,7 @@ impl Producer {
         // Release: pairs with the acquire in `Consumer::peek`.
         pair.word(at.word()).store(prefix.encode() | u64::from(at.stamp), Release);
         // Owning a line before it is needed keeps the store buffer from filling up behind a miss.
-        pair.prefetch_for_write(next.ahead(WRITE_AHEAD));
+        pair.line(next.ahead(WRITE_AHEAD)).claim();
     }
 
     /// After publishing: how to tell the consumer.
@@ -260,7 +265,7 @@ impl Consumer {
     #[inline(always)]
     pub(crate) fn prefetch(&self, pair: &Pair) {
         if self.at.slot + READ_AHEAD < SLOTS {
-            pair.prefetch(self.at.word() + READ_AHEAD * LINE_WORDS);
+            pair.line(self.at.word() + READ_AHEAD * LINE_WORDS).fetch();
         }
     }
 

@@ -1,0 +1,52 @@
+//! A stand-in for shared memory under loom. Its words are loom's, and its payload bytes go nowhere.
+
+use std::io;
+use std::os::fd::AsFd;
+
+pub(crate) use loom::sync::atomic::{AtomicU64, fence};
+use ripstop_memory::{Span, SpanMut};
+
+use crate::process::Fd;
+
+pub(crate) fn create(_name: &str, _len: usize) -> io::Result<Fd> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) struct Mapping<const LEN: usize, const WRITABLE: bool = true>(Vec<AtomicU64>);
+
+impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
+    pub(crate) fn new(_file: impl AsFd, _offset: usize) -> io::Result<Self> {
+        Ok(Mapping((0..LEN / 8).map(|_| AtomicU64::new(0)).collect()))
+    }
+
+    pub(crate) fn span(&self, _offset: usize, _len: usize) -> Span<'_> {
+        Span::EMPTY
+    }
+
+    pub(crate) fn span_mut(&self, _offset: usize, _len: usize) -> SpanMut<'_> {
+        SpanMut::EMPTY
+    }
+
+    pub(crate) fn words<const N: usize>(&self, index: usize) -> &[AtomicU64; N] {
+        self.0[index..].first_chunk().expect("words within the mapping")
+    }
+
+    pub(crate) fn word(&self, index: usize) -> &AtomicU64 {
+        &self.0[index]
+    }
+
+    pub(crate) fn line(&self, _index: usize) -> CacheLine {
+        CacheLine
+    }
+}
+
+/// Prefetching changes nothing that loom can see.
+#[derive(Clone, Copy, Default)]
+pub struct CacheLine;
+
+impl CacheLine {
+    pub(crate) fn fetch(self) {}
+
+    /// Does nothing.
+    pub fn claim(self) {}
+}
