@@ -49,12 +49,11 @@ impl Drop for Info {
 /// # Safety
 /// The pointer is null or a C string.
 unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: as the caller promises.
     if pointer.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+        return String::new();
     }
+    // SAFETY: as the caller promises.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
 }
 
 impl Library {
@@ -78,9 +77,8 @@ impl Library {
     #[inline]
     pub(crate) fn check(&self, call: &'static str, result: isize) -> Result<usize> {
         // SAFETY: it takes any number, and returns a C string.
-        result
-            .try_into()
-            .map_err(|_| Error::Call { call, reason: unsafe { text((self.strerror)(-result as c_int)) } })
+        let reason = || unsafe { text((self.strerror)(-result as c_int)) };
+        result.try_into().map_err(|_| Error::Call { call, reason: reason() })
     }
 
     fn get_info(&self, node: Option<&str>, hints: *const fi_info) -> Result<Info> {

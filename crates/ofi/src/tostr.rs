@@ -119,16 +119,14 @@ impl Lines {
     unsafe fn info(&mut self, parts: &Parts) {
         let info = &parts.info;
         let address = |start: Opaque, len| {
+            if start.is_null() {
+                return "(null)".into();
+            }
             // SAFETY: the contract.
-            let bytes = if start.is_null() {
-                &[]
-            } else {
-                unsafe { array(start.cast::<u8>(), len) }.unwrap_or_default()
-            };
+            let bytes = unsafe { array(start.cast::<u8>(), len) }.unwrap_or_default();
             let described =
                 Format::of(info.addr_format).and_then(|format| Some(format.describe(format.decode(bytes)?)));
-            described
-                .unwrap_or_else(|| if start.is_null() { "(null)".into() } else { format!("{bytes:02x?}") })
+            described.unwrap_or_else(|| format!("{bytes:02x?}"))
         };
         fields!(self, "fi_info", info => caps: set(&[CAPABILITIES]), mode: set(&[MODES]),
             addr_format: choice(ADDRESS_FORMATS), src_addrlen, dest_addrlen,

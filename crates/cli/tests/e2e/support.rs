@@ -64,7 +64,7 @@ pub fn have(needs: &[&str]) -> bool {
     let notice = format!("{} SKIPPED: it needs {missing}; .ci/run installs what the tests need", test_name());
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{notice}");
     // Not `eprintln`, whose output a passing test would hide.
-    writeln!(std::io::stderr(), "{notice}").unwrap();
+    std::io::stderr().write_all(format!("{notice}\n").as_bytes()).unwrap();
     false
 }
 
