@@ -12,10 +12,11 @@ use super::home::CHUNK_LEN;
 
 /// A whole chunk that takes longer than this, about 7 GB/s, was slower than memory would have been.
 const SLOW_NANOSECONDS: u128 = CHUNK_LEN as u128 / 7;
-/// One slow copy may be an interrupt or a page fault.
-const SLOW_IN_A_ROW: u32 = 3;
+/// How many more slow copies than quick ones it takes. That is more than a link's share of the pool,
+/// because the first copy into each chunk after a bypass is slow wherever the reader is.
+const SLOW_ENOUGH: u32 = 48;
 /// The chunks that then bypass the cache, before it is tried again.
-const BYPASSED: u32 = 128;
+const BYPASSED: u32 = 1024;
 
 #[derive(Default)]
 pub(crate) struct Copier {
@@ -33,8 +34,9 @@ impl Copier {
         } else {
             let start = Instant::now();
             place.copy_from(bytes);
-            self.slow = if start.elapsed().as_nanos() > SLOW_NANOSECONDS { self.slow + 1 } else { 0 };
-            if self.slow == SLOW_IN_A_ROW {
+            let slow = start.elapsed().as_nanos() > SLOW_NANOSECONDS;
+            self.slow = if slow { self.slow + 1 } else { self.slow.saturating_sub(1) };
+            if self.slow == SLOW_ENOUGH {
                 (self.slow, self.bypassing) = (0, BYPASSED);
             }
         }
