@@ -188,6 +188,7 @@ impl World<'_> {
         if exposed {
             let region = Region::new(target, 1000, permitted != writes, permitted == writes);
             self.network.with(to, self.arena, |engine, _| engine.expose(options.context, region));
+            self.collect(to);
             self.programs[to].regions.push((options.context as usize, target));
         }
         let (peer, remote) = (
