@@ -1,7 +1,6 @@
 //! The descriptors that waiting is built from: a set of others, a timer and a signal.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -64,11 +63,8 @@ impl Poller {
 
     /// Puts the tokens of what is ready now in `tokens`.
     pub fn ready(&self, tokens: &mut Vec<u64>) {
-        let mut events = [MaybeUninit::uninit(); EVENTS_MAX];
         tokens.clear();
-        if let Ok((events, _)) = epoll::wait(&self.0, &mut events, Some(&timespec(Duration::ZERO))) {
-            tokens.extend(events.iter().map(|event| event.data.u64()));
-        }
+        crate::sys::ready_tokens::<EVENTS_MAX>(self.0.as_fd(), tokens);
     }
 
     /// Sleeps until something is ready, a signal handler runs, or the time is up.

@@ -1,4 +1,4 @@
-//! The socket calls that take spans, or that have no safe wrapper.
+//! The system calls that take spans, or that have no safe wrapper that will do.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -31,6 +31,18 @@ pub(crate) fn receive_into(
     let mut parts = [place, rest].map(IoSliceMut::new);
     Ok(rustix::net::recvmsg(socket, &mut parts, &mut RecvAncillaryBuffer::default(), RecvFlags::empty())?
         .bytes)
+}
+
+/// Appends the tokens of up to `N` descriptors that are ready now. rustix's form of this leaves an unused
+/// argument unset, which Valgrind reports to our users.
+pub(crate) fn ready_tokens<const N: usize>(poller: BorrowedFd<'_>, tokens: &mut Vec<u64>) {
+    let mut events = [mem::MaybeUninit::<libc::epoll_event>::uninit(); N];
+    let (fd, none) = (poller.as_raw_fd() as usize, 0usize);
+    // SAFETY: the kernel fills at most `N` events, and says how many.
+    unsafe {
+        let count = libc::syscall(libc::SYS_epoll_pwait, fd, events.as_mut_ptr(), N, none, none, none);
+        tokens.extend(events[..count.max(0) as usize].iter().map(|event| event.assume_init().u64));
+    }
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {
