@@ -65,17 +65,20 @@ extern "C" fn after_fork_in_parent() {
 extern "C" fn after_fork_in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     let Ok(Some(mut registry)) = HELD_FOR_FORK.try_with(Cell::take) else { return };
-    let inherited = mem::ManuallyDrop::new(mem::replace(&mut *registry, Registry::new()));
-    let Some(&first) = inherited.descriptors.iter().next() else { return };
+    registry.exit_hooks.clear();
+    // Its thread did not come along, and dropping it would take the lock that we hold.
+    mem::forget(registry.flusher.take());
+    let inherited = mem::take(&mut registry.descriptors);
+    let Some(&first) = inherited.iter().next() else { return };
     // SAFETY: the descriptors are ours, and each is open again when this returns. Closing one first
     // leaves room for the placeholder at any limit.
     unsafe {
         libc::close(first);
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-        for &fd in inherited.descriptors.iter().filter(|&&fd| fd != inert) {
+        for &fd in inherited.iter().filter(|&&fd| fd != inert) {
             libc::dup3(inert, fd, libc::O_CLOEXEC);
         }
-        if !inherited.descriptors.contains(&inert) {
+        if !inherited.contains(&inert) {
             libc::close(inert);
         }
     }

@@ -15,6 +15,9 @@ const WATCHED_MAX: usize = 16;
 /// core in well under a microsecond, and at any interrupt.
 const SECOND_LOOK: Duration = Duration::from_millis(2);
 
+/// How often to look whether the peer of a closed link has let go of our pool.
+const READERS_INTERVAL: Duration = Duration::from_millis(500);
+
 #[derive(Default)]
 pub(super) struct Locals {
     /// The links that are polled without being rung for, by index.
@@ -154,6 +157,12 @@ impl Network {
         }
         if let Some(&(time, _)) = self.locals.second_looks.front() {
             self.wake_at(time);
+        }
+    }
+
+    pub(super) fn await_readers(&mut self) {
+        if self.home.as_mut().is_some_and(Home::awaits_readers) {
+            self.wake_at(Instant::now() + READERS_INTERVAL);
         }
     }
 

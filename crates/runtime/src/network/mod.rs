@@ -290,6 +290,7 @@ impl Network {
         }
         if let (Path::Shm(link), Some(home)) = (path, &mut self.home) {
             link.close(home);
+            self.await_readers();
         }
     }
 

@@ -159,6 +159,7 @@ impl Network {
         self.timer.set(None);
         let now = Instant::now();
         self.take_second_looks(now);
+        self.await_readers();
         self.tend_dials(engine, now);
         self.tend_reception(engine, now);
         self.check_health(engine, now);

@@ -8,6 +8,7 @@ use ripstop_memory::{Span, SpanMut};
 use super::bell::{self, Bell};
 use super::mapping::{self, Mapping};
 use crate::Closed;
+use crate::poller::has_hung_up;
 use crate::process::Fd;
 
 /// Small enough that the receiver's copy of one chunk overlaps the sender's copy of the next.
@@ -30,6 +31,8 @@ pub struct Home {
     recycled: Vec<u16>,
     /// This chunk and those after it have never been used.
     fresh: usize,
+    /// The chunks of closed links, each lot until its socket hangs up.
+    held_back: Vec<(Fd, Vec<u16>)>,
 }
 
 impl Home {
@@ -40,7 +43,7 @@ impl Home {
     pub fn new() -> io::Result<Self> {
         let file = mapping::create("ripstop-home", POOL_OFFSET + POOL_LEN)?;
         let (bell, pool) = (Bell(Mapping::new(&file, 0)?), Mapping::new(&file, POOL_OFFSET)?);
-        Ok(Home { file, bell, pool, recycled: Vec::new(), fresh: 0 })
+        Ok(Home { file, bell, pool, recycled: Vec::new(), fresh: 0, held_back: Vec::new() })
     }
 
     /// Whether any quiet link has news.
@@ -67,6 +70,17 @@ impl Home {
     /// Whether idle links should be made to give their chunks back.
     pub fn is_low(&self) -> bool {
         self.share() < SHARE_MAX
+    }
+
+    pub(crate) fn hold_back(&mut self, socket: Fd, chunks: Vec<u16>) {
+        self.held_back.push((socket, chunks));
+    }
+
+    /// Takes back the chunks of closed links whose peers have gone, and says if any are left.
+    pub fn awaits_readers(&mut self) -> bool {
+        let gone = self.held_back.extract_if(.., |(socket, _)| has_hung_up(&*socket));
+        self.recycled.extend(gone.flat_map(|(_, chunks)| chunks));
+        !self.held_back.is_empty()
     }
 
     /// How many chunks one link may hold. It shrinks as the pool empties, so stopped peers cannot drain it.

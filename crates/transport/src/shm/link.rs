@@ -285,9 +285,14 @@ impl Link {
         self.producer.say_goodbye(&self.pair);
     }
 
-    /// Ends a link whose peer has no more use for our chunks: it is gone, broken, or has read them all.
-    pub fn close(self, home: &mut Home) {
-        self.lent.iter().for_each(|&(_, chunk)| home.recycle(chunk));
+    /// Ends the link. A peer that lives may still read what it was sent, so its chunks are held back.
+    pub fn close(mut self, home: &mut Home) {
+        self.reclaim(home);
+        let chunks: Vec<u16> = self.lent.iter().map(|&(_, chunk)| chunk).collect();
+        if !chunks.is_empty() {
+            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+            home.hold_back(self.socket, chunks);
+        }
     }
 }
 
