@@ -1,0 +1,61 @@
+//! Somebody between a dialer and an acceptor, who alters, repeats and reflects their greetings.
+
+use arbitrary::{Arbitrary, Unstructured};
+use ripstop_transport::greeter::Greeter;
+use ripstop_transport::handshake::{Acceptor, Bytes, Dialer, GREETING_LEN, Identity, JobKey, Next};
+
+#[derive(Arbitrary)]
+struct Delivery {
+    to_acceptor: bool,
+    /// Which greeting, counting back from the newest.
+    age: u8,
+    /// Places and the bits to flip there.
+    changes: Option<Vec<(u8, u8)>>,
+    /// It is written in two pieces, of which this is the first.
+    split: u8,
+}
+
+/// The greeting as a [`Greeter`] collects it from a socket.
+fn carry(greeting: &Bytes, split: usize) -> Bytes {
+    let ((ours, theirs), mut greeter) = (crate::socket_pair(), Greeter::default());
+    let pieces = <[&[u8]; 2]>::from(greeting.split_at(split));
+    let collected = pieces.into_iter().find_map(|piece| {
+        rustix::io::write(&ours, piece).expect("a new socket has room");
+        greeter.receive(&theirs).expect("the socket is open")
+    });
+    collected.expect("a whole greeting has been written")
+}
+
+/// Nothing may panic, and a side with a key lets in only the true holder of that key.
+pub fn handshake(input: &[u8]) {
+    let mut input = Unstructured::new(input);
+    let secrets: [Option<bool>; 2] = input.arbitrary().unwrap_or_default();
+    let keys = secrets.map(|secret| secret.map(|which| JobKey::new(&[which.into(); 32])));
+    let [caller, callee] =
+        [1, 2].map(|port| Identity { address: ([127, 0, 0, 1], port).into(), incarnation: port.into() });
+    let (mut dialer, mut acceptor) = (Dialer::new(caller, keys[0].as_ref()), Acceptor::default());
+    let mut seen = vec![Acceptor::welcome(callee), dialer.hello()];
+
+    for _ in 0..8 {
+        let Ok(Delivery { to_acceptor, age, changes, split }) = input.arbitrary() else { return };
+        let mut greeting = seen[seen.len() - 1 - usize::from(age) % seen.len()];
+        for (place, bits) in changes.unwrap_or_default() {
+            greeting[usize::from(place) % GREETING_LEN] ^= bits;
+        }
+        let greeting = carry(&greeting, usize::from(split) % GREETING_LEN);
+        let next = match to_acceptor {
+            true => acceptor.receive(&greeting, callee, keys[1].as_ref()),
+            false => dialer.receive(&greeting),
+        };
+        match next {
+            Ok(Next::Send(reply)) => seen.push(reply),
+            Ok(Next::Open(identity)) if to_acceptor && keys[1].is_some() => {
+                assert!(keys[0] == keys[1] && identity == caller, "the acceptor let an impostor in");
+            }
+            Ok(Next::Open(_)) => {}
+            Err(refusal) => seen.push(refusal.to_bytes()),
+        }
+        let trusts = keys[0].is_some() && dialer.may_send_frames();
+        assert!(!trusts || keys[0] == keys[1], "the dialer would send frames to an impostor");
+    }
+}

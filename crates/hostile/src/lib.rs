@@ -1,0 +1,34 @@
+//! Peers that break every rule, for the fuzzer and for seeded tests.
+//!
+//! Each function plays one attack, steered by its input, and panics if the victim breaks a promise.
+
+#![forbid(unsafe_code)]
+
+mod handshake;
+mod ring;
+mod stream;
+mod victim;
+
+use std::net::SocketAddr;
+
+use ripstop_transport::process::Fd;
+use ripstop_transport::{greeter, shm, tcp};
+
+pub use handshake::handshake;
+pub use ring::ring;
+pub use stream::stream;
+
+/// The two ends of a new connection.
+fn socket_pair() -> (Fd, Fd) {
+    thread_local! {
+        static DOOR: (SocketAddr, [Fd; 2]) = {
+            let port = tcp::bind(([127, 0, 0, 1], 0).into()).expect("a free port");
+            let address = tcp::local_address(&port).expect("it is bound");
+            (address, [shm::listen(address).expect("the name is ours"), port])
+        };
+    }
+    DOOR.with(|(address, [listener, _])| {
+        let dialled = shm::connect(*address).ok().flatten().expect("we listen");
+        (dialled, greeter::accept(listener).ok().flatten().expect("we have dialled"))
+    })
+}

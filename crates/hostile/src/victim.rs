@@ -1,0 +1,280 @@
+//! A live engine with one hostile link and one honest one, and the promises that it must keep.
+
+use std::net::SocketAddr;
+
+use arbitrary::Arbitrary;
+use ripstop_engine::{
+    AtomicRequest, Completion, Ending, Engine, Header, Kind, Label, Lane, Level, LinkId, Options, Peek,
+    PeerId, Peers, Region, Remote, Reporter, Selector, Sink,
+};
+use ripstop_memory::{Atomic, Datatype, Gather, Operator, Span, SpanMut};
+use ripstop_transport::{Closed, Receiver};
+
+const MEMORY_LEN: usize = 1 << 20;
+/// Buffers reach a little beyond two frames.
+pub const LEN_MAX: usize = 9000;
+const GUARD: [u8; 16] = [0x5a; 16];
+const BUDGET: usize = 64 << 10;
+const OPEN_REGION: u64 = 1;
+const READ_ONLY_REGION: u64 = 2;
+/// The contexts of the operations with the honest peer, which never answers.
+const BYSTANDERS: std::ops::Range<u64> = 0..3;
+
+/// What the victim's own program does.
+#[derive(Arbitrary)]
+pub enum Post {
+    Send {
+        tag: Option<bool>,
+        len: u16,
+        level: u8,
+        fence: bool,
+    },
+    Receive {
+        tag: Option<bool>,
+        len: u16,
+        directed: bool,
+    },
+    ReceiveMany {
+        len: u16,
+    },
+    Claim {
+        tag: Option<bool>,
+    },
+    ReceiveClaimed {
+        len: u16,
+    },
+    Discard {
+        tag: Option<bool>,
+    },
+    Write {
+        len: u16,
+    },
+    Read {
+        len: u16,
+    },
+    FetchAdd,
+    Cancel {
+        age: u8,
+    },
+    CloseRegion,
+    /// The link takes this many more frames and chunks.
+    Room(u8),
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// By context: each operation's buffer, until it ends.
+    open: Vec<Option<SpanMut<'static>>>,
+    /// Memory that must not change, and what it holds.
+    frozen: Vec<(SpanMut<'static>, Vec<u8>)>,
+}
+
+impl Ledger {
+    fn freeze(&mut self, memory: SpanMut<'static>) {
+        self.frozen.push((memory, memory.as_span().to_vec()));
+    }
+}
+
+impl Reporter for Ledger {
+    fn report(&mut self, completion: &Completion, _: &Peers) {
+        use Kind::*;
+        if matches!(
+            completion.kind,
+            RemoteRead | RemoteWrite | RemoteAtomic | RemoteFetchAtomic | Peek | TaggedPeek
+        ) {
+            return;
+        }
+        assert!(!BYSTANDERS.contains(&completion.context), "another peer's operation ended");
+        let slot = &mut self.open[completion.context as usize];
+        let buffer = slot.expect("an operation ended twice");
+        assert!(completion.len <= buffer.len(), "more was reported than the buffer holds");
+        if completion.kind != Part {
+            *slot = None;
+            self.freeze(buffer);
+        }
+    }
+}
+
+/// Takes what the engine writes, and keeps the headers, which hold the handles that an attacker needs.
+struct Overheard {
+    headers: Vec<Header>,
+    room: usize,
+}
+
+impl Overheard {
+    fn has_room(&mut self) -> bool {
+        self.room.checked_sub(1).map(|room| self.room = room).is_some()
+    }
+}
+
+impl Sink for Overheard {
+    fn dial(&mut self, _: LinkId, _: SocketAddr) {
+        unreachable!("both links were accepted");
+    }
+
+    fn send(&mut self, _: LinkId, header: &Header, _: Span<'_>) -> bool {
+        let sent = self.has_room();
+        self.headers.extend(sent.then_some(header));
+        sent
+    }
+
+    fn push(&mut self, _: LinkId, _: Lane, bytes: Span<'_>) -> usize {
+        if self.has_room() { bytes.len().min(3000) } else { 0 }
+    }
+
+    fn owe(&mut self, _: LinkId) {}
+
+    fn eager_max(&self, _: LinkId) -> usize {
+        6000
+    }
+
+    fn hang_up(&mut self, _: LinkId) {
+        unreachable!("no link is retiring");
+    }
+}
+
+pub struct Victim {
+    engine: Engine<Ledger>,
+    sink: Overheard,
+    attacker: PeerId,
+    link: LinkId,
+    spare: SpanMut<'static>,
+    region: Option<SpanMut<'static>>,
+    claims: Vec<u64>,
+}
+
+impl Victim {
+    pub fn new() -> Self {
+        thread_local! {
+            static MEMORY: SpanMut<'static> = vec![0; MEMORY_LEN].leak().into();
+        }
+        let mut engine = Engine::new(Ledger::default(), BUDGET);
+        let [hostile, honest] = [1, 2].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        let [link, _] = [hostile, honest].map(|address| engine.accept(address, false));
+        let [attacker, bystander] = [hostile, honest].map(|address| engine.hold_peer(address));
+        let sink = Overheard { headers: Vec::new(), room: 1000 };
+        let spare = MEMORY.with(|memory| *memory);
+        let mut this = Victim { engine, sink, attacker, link, spare, region: None, claims: Vec::new() };
+
+        let [open, read_only] = [(); 2].map(|()| this.lend(LEN_MAX));
+        this.region = Some(open);
+        this.engine.expose(OPEN_REGION, Region::new(open, 0, true, true));
+        this.engine.expose(READ_ONLY_REGION, Region::new(read_only, 0, true, false));
+        this.engine.reporter().freeze(read_only);
+        this.post_to(bystander, Post::Send { tag: None, len: 8000, level: 0, fence: false });
+        this.post_to(bystander, Post::Receive { tag: None, len: 100, directed: true });
+        this.post_to(bystander, Post::Read { len: 100 });
+        for buffer in this.engine.reporter().open.clone().into_iter().flatten() {
+            this.engine.reporter().freeze(buffer);
+        }
+        this
+    }
+
+    /// A header that the engine wrote, counting back from the newest.
+    pub fn overheard(&self, age: u8) -> Header {
+        let headers = &self.sink.headers;
+        headers[headers.len() - 1 - usize::from(age) % headers.len()]
+    }
+
+    fn lend(&mut self, len: usize) -> SpanMut<'static> {
+        let (buffer, guard) = (self.spare.take(len), self.spare.skip(len).take(GUARD.len()));
+        self.spare = self.spare.skip(len + GUARD.len());
+        guard.copy_from(GUARD.as_slice().into());
+        self.engine.reporter().freeze(guard);
+        buffer
+    }
+
+    pub fn post(&mut self, post: Post) {
+        self.post_to(self.attacker, post);
+        self.transmit();
+    }
+
+    fn post_to(&mut self, peer: PeerId, post: Post) {
+        use Post::*;
+        let len = match post {
+            Send { len, .. } | Receive { len, .. } | ReceiveMany { len } | ReceiveClaimed { len } => len,
+            Write { len } | Read { len } => len,
+            _ => 8,
+        };
+        let buffer = self.lend(usize::from(len) % LEN_MAX);
+        let body = Gather::from(buffer.as_span());
+        let Victim { engine, sink, claims, .. } = self;
+        let newest = engine.reporter().open.len() as u64;
+        let claimed = if let ReceiveClaimed { .. } = post { claims.pop() } else { None };
+        let options = Options { context: claimed.unwrap_or(newest), ..Options::default() };
+        engine.reporter().open.push(None);
+        engine.reporter().open[options.context as usize] = Some(buffer);
+
+        let remote = Remote { key: 0, address: 0 };
+        let any = |tag: Option<bool>| Selector { tag: tag.map(u64::from), ..Selector::default() };
+        let is_operation = match post {
+            Send { tag, level, fence, .. } => {
+                let level = [Level::Sent, Level::Delivered, Level::Matched][usize::from(level) % 3];
+                let label = Label { tag: tag.map(u64::from), data: None };
+                engine.send(sink, peer, label, &body, Options { level, fence, ..options }).is_ok()
+            }
+            Receive { tag, directed, .. } => {
+                let selector = Selector { source: directed.then_some(peer), ..any(tag) };
+                engine.receive(selector, buffer.into(), options).is_ok()
+            }
+            ReceiveMany { .. } => engine.receive_many(None, buffer, 64, options).is_ok(),
+            ReceiveClaimed { .. } => engine.receive_claimed(buffer.into(), options).is_ok(),
+            Write { .. } => engine.write(sink, peer, remote, &body, None, options).is_ok(),
+            Read { .. } => engine.read(sink, peer, remote, &buffer.into(), options).is_ok(),
+            FetchAdd => {
+                let atomic = Atomic::new(Operator::Sum, Datatype::U64).expect("integers add");
+                let (comparands, result) = (Gather::EMPTY, Some(buffer.into()));
+                let request = AtomicRequest { atomic, operands: body, comparands, result, data: None };
+                engine.atomic(sink, peer, remote, &request, options).is_ok()
+            }
+            other => {
+                match other {
+                    Claim { tag } => {
+                        claims.extend(engine.peek(any(tag), Peek::Claim, options).map(|()| newest))
+                    }
+                    Discard { tag } => _ = engine.peek(any(tag), Peek::Discard, options),
+                    Cancel { age } => {
+                        _ = engine.cancel(newest.saturating_sub(age.into()).max(BYSTANDERS.end))
+                    }
+                    Room(room) => sink.room = room.into(),
+                    _ => {
+                        engine.revoke(OPEN_REGION);
+                        self.region.take().into_iter().for_each(|region| engine.reporter().freeze(region));
+                    }
+                }
+                false
+            }
+        };
+        engine.reporter().open[options.context as usize].take_if(|_| !is_operation);
+    }
+
+    pub fn transmit(&mut self) {
+        while self.engine.transmit(&mut self.sink) {}
+        assert!(self.engine.usage().lent <= BUDGET, "more credit was lent than the budget has");
+    }
+
+    /// Ends the hostile link, after which only receives may be open, and those can be cancelled.
+    pub fn finish(mut self) {
+        self.engine.handle_ending(self.link, Ending::Lost);
+        let open = |engine: &mut Engine<Ledger>| engine.reporter().open.iter().flatten().count();
+        assert_eq!(self.engine.usage().operations, open(&mut self.engine), "an operation was lost");
+        for context in BYSTANDERS.end..self.engine.reporter().open.len() as u64 {
+            self.engine.cancel(context);
+        }
+        assert_eq!(open(&mut self.engine), BYSTANDERS.count(), "an operation never ended");
+        for (memory, bytes) in &self.engine.reporter().frozen {
+            assert!(memory.as_span().to_vec() == *bytes, "memory changed that the peer had no right to");
+        }
+    }
+}
+
+impl Receiver for Victim {
+    fn frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed> {
+        self.engine.handle_frame(self.link, header, payload).map_err(|violation| Closed::Broken(violation.0))
+    }
+
+    fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
+        let handled = Lane::try_from(lane).and_then(|lane| self.engine.handle_chunk(self.link, lane, fill));
+        handled.map_err(|violation| Closed::Broken(violation.0))
+    }
+}

@@ -1,0 +1,25 @@
+//! Each attack on seeded random input. The fuzzer goes much deeper; what it finds is added here.
+
+fn play(attack: fn(&[u8]), seeds: u64) {
+    for seed in 0..seeds {
+        let mut random = fastrand::Rng::with_seed(seed);
+        // An odd byte makes a sequence go on.
+        let input: Vec<u8> = (0..1024).map(|_| random.u8(..) | u8::from(random.u8(..) > 40)).collect();
+        assert!(std::panic::catch_unwind(|| attack(&input)).is_ok(), "seed {seed}");
+    }
+}
+
+#[test]
+fn altered_greetings() {
+    play(ripstop_hostile::handshake, 2000);
+}
+
+#[test]
+fn forged_frames() {
+    play(ripstop_hostile::stream, 4000);
+}
+
+#[test]
+fn scribbled_rings() {
+    play(ripstop_hostile::ring, 1000);
+}
