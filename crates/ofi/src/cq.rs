@@ -17,6 +17,7 @@ use crate::domain::Domain;
 use crate::entries::{Entries, Entry};
 use crate::members::Members;
 use crate::object::{Class, Object, Shared};
+use crate::outlets::UNREAD_MAX;
 use crate::strerror::queue_strerror;
 
 pub struct Cq {
@@ -98,6 +99,11 @@ impl Cq {
     pub fn adopt(&self, entries: &mut Entries) {
         self.with_orphans(|orphans| orphans.append(entries));
         self.members.wake();
+    }
+
+    /// Closed endpoints have left so much unread that no other may add to it.
+    pub fn is_clogged(&self) -> bool {
+        self.orphan_count.load(SeqCst) >= UNREAD_MAX
     }
 
     #[cold]

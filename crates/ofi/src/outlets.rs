@@ -16,7 +16,7 @@ use crate::object::Shared;
 use crate::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
 
 /// With this many entries unread in a queue, posts get `FI_EAGAIN` and peers' writes with data are turned down.
-const UNREAD_MAX: usize = 1 << 20;
+pub const UNREAD_MAX: usize = 1 << 20;
 
 /// The events that a counter can be bound to, in the order of [`Outlets::counters`].
 pub const COUNTED: [u64; 6] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE];

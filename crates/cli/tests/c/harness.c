@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <poll.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -313,6 +314,13 @@ void drop_privileges(void) {
     enum { NOBODY = 65534 };
     CHECK(!setgid(NOBODY) && !setuid(NOBODY));
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+void limit_descriptors(size_t most) {
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = most < limit.rlim_max ? most : limit.rlim_max;
+    MUST(setrlimit(RLIMIT_NOFILE, &limit));
 }
 
 int open_descriptors(void) {

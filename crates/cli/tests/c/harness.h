@@ -149,5 +149,7 @@ void check_echo(struct node *me, struct peer *peer, size_t length);
 struct window borrow(struct node *me, struct peer *peer);
 
 void drop_privileges(void);
+/* Sets the soft limit, as far as the hard one allows. */
+void limit_descriptors(size_t most);
 int open_descriptors(void);
 size_t heap_in_use(void);

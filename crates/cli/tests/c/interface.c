@@ -100,6 +100,9 @@ SCENARIO(old_callers_have_short_structures) {
         CHECK(fi_cq_readerr(old.cq, entry, 0) == 1 && entry->op_context == me && entry->err == FI_ECANCELED);
         CHECK(strstr(fi_cq_strerror(old.cq, entry->prov_errno, NULL, NULL, 0), "never left"));
         if (entries[i].entry == 88) EXPECT(((fi_addr_t *)entry)[10], FI_ADDR_NOTAVAIL);
+        void *all[] = {old.ep, old.cq, old.av, old.domain, old.fabric};
+        for (size_t k = 0; k < COUNT(all); k++) MUST(fi_close(all[k]));
+        close_node(me);
     }
 }
 

@@ -2,13 +2,6 @@
 #include "harness.h"
 #include <sys/resource.h>
 
-static void raise_descriptor_limit(void) {
-    struct rlimit limit;
-    getrlimit(RLIMIT_NOFILE, &limit);
-    limit.rlim_cur = limit.rlim_max;
-    MUST(setrlimit(RLIMIT_NOFILE, &limit));
-}
-
 /* Answers each request, which is its sender's name. */
 struct server { struct node *me; struct op request, replies[1024]; char name[FI_NAME_MAX]; unsigned served; size_t reply_size; };
 
@@ -58,7 +51,7 @@ static void dial_all_at_once(struct node *me, struct peer *parent) {
 
 SCENARIO(a_storm_of_dials_with_a_third_dying) {
     static struct server server = {.reply_size = MIB};
-    raise_descriptor_limit();
+    limit_descriptors(SIZE_MAX);
     server.me = open_node((struct setup){0});
     listen_again(&server);
     /* The flusher, once started, keeps one. */
@@ -204,7 +197,7 @@ SCENARIO(hundreds_of_endpoints_share_a_queue_and_a_vector) {
     static int got[ENDPOINTS][PARTNERS];
     struct fid_ep *eps[ENDPOINTS];
     char name[FI_NAME_MAX];
-    raise_descriptor_limit();
+    limit_descriptors(SIZE_MAX);
     struct node *me = open_node((struct setup){0});
     for (int i = 0; i < ENDPOINTS; i++) eps[i] = add_endpoint(me, name), EXPECT(insert(me, name), i);
     for (int i = 0; i < ENDPOINTS; i++)
@@ -225,7 +218,7 @@ static void talk_to_everyone(struct node *none, struct peer *parent) {
     static struct op ops[2 * CROWD];
     pid_t own = getpid(), got[CROWD];
     (void)none;
-    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
+    limit_descriptors(1024);
     if (!geteuid()) drop_privileges();
     struct node *me = open_node((struct setup){.wait = FI_WAIT_UNSPEC});
     put(parent, me->name, FI_NAME_MAX), get(NULL, parent, names, sizeof names);
@@ -266,7 +259,7 @@ SCENARIO(running_out_of_descriptors_heals_by_itself) {
         struct peer caller = start(me, greet_when_told, (struct setup){0}), callee = start(me, idle, (struct setup){0});
         struct op in = {0}, out = {0};
         int hoard[64], hoarded = 0;
-        MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){COUNT(hoard), COUNT(hoard)}));
+        limit_descriptors(COUNT(hoard));
         while ((hoard[hoarded] = dup(2)) >= 0) hoarded++;
         for (int i = 0; i < spare; i++) close(hoard[--hoarded]);
         MUST(fi_trecv(me->ep, pages(5), 5, NULL, caller.addr, 1, 0, &in));

@@ -20,7 +20,9 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 fn program() -> Command {
-    let mut command = command(&*PROGRAM);
+    let wrapper = std::env::var("RIPSTOP_TEST_WRAPPER").unwrap_or_default();
+    let mut command = command("env");
+    command.args(wrapper.split_whitespace()).arg(&*PROGRAM);
     command.env("LD_LIBRARY_PATH", LIBRARY.parent().unwrap());
     command
 }
@@ -112,6 +114,8 @@ scenarios! {
         an_ordinary_user_talks_all_to_all_with_few_descriptors
         running_out_of_descriptors_heals_by_itself
         a_peer_that_cannot_map_our_memory_gets_tcp_or_an_error
+        a_full_table_holds_back_only_its_own_kind
+        unread_completions_hold_back_posts_peers_and_new_endpoints
         sread_sleeps_and_misses_nothing
         the_wait_descriptor_is_ready_just_when_there_is_work
         another_thread_can_end_a_wait

@@ -137,8 +137,10 @@ impl Endpoint {
             let outlets = state.runtime.reporter();
             let silent =
                 outlets.cqs.iter().all(Option::is_none) && outlets.counters.iter().all(Option::is_none);
+            let clogged = outlets.cqs.iter().flatten().any(|cq| cq.is_clogged());
             match state {
                 _ if state.is_enabled() => Ok(None),
+                _ if clogged => Err(complain(FI_EAGAIN, "fi_enable: the completion queue is full")),
                 _ if silent => Err(complain(FI_ENOCQ, "fi_enable: bind a completion queue first")),
                 State { av: None, .. } => Err(complain(FI_ENOAV, "fi_enable: bind an address vector first")),
                 _ => Ok(Some(Bindings::of(state))),

@@ -1,0 +1,54 @@
+/* The limits that an endpoint states: reaching one is FI_EAGAIN, and it heals. */
+#include "harness.h"
+
+enum { OPERATIONS_MAX = 1 << 18, UNREAD_MAX = 1 << 20 };
+
+SCENARIO(a_full_table_holds_back_only_its_own_kind) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, idle, (struct setup){0});
+    struct op *sends = calloc(OPERATIONS_MAX, sizeof *sends), *receives = calloc(OPERATIONS_MAX, sizeof *sends);
+    struct op extra[2] = {0};
+    struct fi_msg_tagged message = {.addr = peer.addr};
+    stop_peer(&peer);
+    for (int i = 0; i < OPERATIONS_MAX; i++) MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, &sends[i]));
+    EXPECT(fi_tsendmsg(me->ep, &message, 0), -FI_EAGAIN);
+    for (int i = 0; i < OPERATIONS_MAX; i++) MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, i, 0, &receives[i]));
+    EXPECT(fi_trecvmsg(me->ep, &message, 0), -FI_EAGAIN);
+
+    cancel(me, &sends[OPERATIONS_MAX / 2]), cancel(me, &receives[OPERATIONS_MAX / 2]);
+    MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, &extra[0]));
+    MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &extra[1]));
+    kill_peer(&peer);
+    for (int i = 0; i < OPERATIONS_MAX; i++) CHECK(await(me, &sends[i]) && await(me, &receives[i]));
+    CHECK(await(me, &extra[0]) && await(me, &extra[1]));
+    free(sends), free(receives), close_node(me);
+}
+
+static void write_with_data(struct node *me, struct peer *parent) {
+    uint64_t key = borrow(me, parent).key;
+    struct op op = {0};
+    MUST(fi_writedata(me->ep, "x", 1, NULL, 7, parent->addr, 0, key, &op));
+    CHECK(await(me, &op) == FI_EOVERRUN && op.entry.prov_errno == NEVER_LEFT);
+    tell(parent);
+}
+
+SCENARIO(unread_completions_hold_back_posts_peers_and_new_endpoints) {
+    struct node *me = open_node((struct setup){.counters = true});
+    struct peer peer = start(me, write_with_data, (struct setup){0});
+    struct window window;
+    char byte = 0;
+    struct fid_mr *mr = expose(me, &byte, 1, FI_REMOTE_WRITE, &window);
+    for (int i = 0; i < UNREAD_MAX; i++) CHECK(!fi_recv(me->ep, NULL, 0, NULL, peer.addr, NULL) && !fi_cancel(&me->ep->fid, NULL));
+    EXPECT(fi_recv(me->ep, NULL, 0, NULL, peer.addr, NULL), -FI_EAGAIN);
+    put(&peer, &window, sizeof window);
+    while (!has_spoken(&peer)) fi_cntr_read(me->local);
+    EXPECT(byte, 0);
+
+    MUST(fi_close(&me->ep->fid));
+    MUST(fi_endpoint(me->domain, me->info, &me->ep, NULL));
+    MUST(fi_ep_bind(me->ep, &me->av->fid, 0)), MUST(fi_ep_bind(me->ep, &me->cq->fid, FI_TRANSMIT | FI_RECV));
+    EXPECT(fi_enable(me->ep), -FI_EAGAIN);
+    UNTIL(me, me->anonymous.endings == UNREAD_MAX);
+    MUST(fi_enable(me->ep));
+    MUST(fi_close(&mr->fid)), finish(me, &peer), close_node(me);
+}
