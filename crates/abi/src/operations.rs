@@ -40,6 +40,8 @@ structures! {
         fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma,
         tagged: *const fi_ops_tagged, atomic: *const fi_ops_atomic, collective: *const fi_ops_collective,
     }
+    fid_pep { fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm }
+    fid_logging { fid: fid, ops: *const fi_ops_log }
     fi_provider {
         version: u32, fi_version: u32, context: [usize; 4], name: Text,
         getinfo: Option<call!(u32, Text, Text, u64, *const fi_info, *mut *mut fi_info => c_int)>,
@@ -59,7 +61,7 @@ structures! {
     fi_ops_fabric {
         size: usize,
         domain: call!(Fabric, *mut fi_info, *mut Domain, Opaque => c_int),
-        passive_ep: Untyped,
+        passive_ep: call!(Fabric, *mut fi_info, *mut *mut fid_pep, Opaque => c_int),
         eq_open: call!(Fabric, *mut fi_eq_attr, *mut Eq, Opaque => c_int),
         wait_open: Untyped,
         trywait: call!(Fabric, *mut *mut fid, c_int => c_int),
@@ -74,7 +76,7 @@ structures! {
         cntr_open: call!(Domain, *mut fi_cntr_attr, *mut Cntr, Opaque => c_int),
         poll_open: Untyped,
         stx_ctx: Untyped,
-        srx_ctx: Untyped,
+        srx_ctx: call!(Domain, *mut fi_rx_attr, *mut Ep, Opaque => c_int),
         query_atomic: call!(Domain, u32, u32, *mut fi_atomic_attr, u64 => c_int),
         query_collective: Untyped,
         endpoint2: call!(Domain, *mut fi_info, *mut Ep, u64, Opaque => c_int),
@@ -138,14 +140,14 @@ structures! {
     }
     fi_ops_cm {
         size: usize,
-        setname: Untyped,
+        setname: call!(*mut fid, Out, usize => c_int),
         getname: call!(*mut fid, Out, *mut usize => c_int),
-        getpeer: Untyped,
-        connect: Untyped,
-        listen: Untyped,
-        accept: Untyped,
-        reject: Untyped,
-        shutdown: Untyped,
+        getpeer: call!(Ep, Out, *mut usize => c_int),
+        connect: call!(Ep, In, In, usize => c_int),
+        listen: call!(*mut fid_pep => c_int),
+        accept: call!(Ep, In, usize => c_int),
+        reject: call!(*mut fid_pep, *mut fid, In, usize => c_int),
+        shutdown: call!(Ep, u64 => c_int),
         join: Untyped,
     }
     fi_ops_msg {
@@ -208,6 +210,12 @@ structures! {
         writevalid: call!(Ep, u32, u32, *mut usize => c_int),
         readwritevalid: call!(Ep, u32, u32, *mut usize => c_int),
         compwritevalid: call!(Ep, u32, u32, *mut usize => c_int),
+    }
+    fi_ops_log {
+        size: usize,
+        enabled: Option<call!(*const fi_provider, u32, u32, u64 => c_int)>,
+        ready: Option<call!(*const fi_provider, u32, u32, u64, *mut u64 => c_int)>,
+        log: Option<call!(*const fi_provider, u32, u32, Text, c_int, Text => ())>,
     }
     fi_ops_collective {
         size: usize, barrier: Untyped, broadcast: Untyped, alltoall: Untyped, allreduce: Untyped,

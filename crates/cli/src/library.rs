@@ -9,18 +9,26 @@ use std::{env, iter};
 use anyhow::bail;
 
 const CONTENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libfabric.so"));
-const NAME: &str = "libfabric.so.1";
 
 /// The absolute path of `libfabric.so.1`, which is written first if it is missing or stale.
 pub fn path() -> anyhow::Result<PathBuf> {
+    path_of("libfabric.so.1")
+}
+
+/// The same file under the name that another libfabric looks for in `FI_PROVIDER_PATH`.
+pub fn provider_path() -> anyhow::Result<PathBuf> {
+    path_of("libripstop-fi.so")
+}
+
+fn path_of(name: &str) -> anyhow::Result<PathBuf> {
     let mut problems = Vec::new();
     for (root, directory) in places() {
-        match install(&root, &root.join(directory)) {
+        match install(&root, &root.join(directory), name) {
             Ok(path) => return Ok(path),
             Err(error) => problems.push(format!("{}: {error}", root.display())),
         }
     }
-    bail!("found nowhere to put {NAME} ({}); set XDG_CACHE_HOME to a writable directory", problems.join("; "))
+    bail!("found nowhere to put {name} ({}); set XDG_CACHE_HOME to a writable directory", problems.join("; "))
 }
 
 /// Directories of ours, best first, each with the library's directory within it.
@@ -39,8 +47,8 @@ fn places() -> impl Iterator<Item = (PathBuf, &'static str)> {
     beside.map(|root| (root, "")).into_iter().chain(shared.map(|root| (root, VERSIONED)))
 }
 
-fn install(root: &Path, directory: &Path) -> io::Result<PathBuf> {
-    let path = directory.join(NAME);
+fn install(root: &Path, directory: &Path, name: &str) -> io::Result<PathBuf> {
+    let path = directory.join(name);
     if path.to_str().is_none_or(|text| text.contains([' ', ':'])) {
         return Err(io::Error::other("LD_PRELOAD cannot name a path with a space or a colon"));
     }

@@ -33,7 +33,11 @@ enum Command {
         command: Vec<OsString>,
     },
     /// Print the path of libfabric.so.1
-    Lib,
+    Lib {
+        /// Print the path of libripstop-fi.so instead, a provider for another libfabric to load
+        #[arg(long)]
+        provider: bool,
+    },
     /// List what the library offers on this host, and the settings in effect
     Info,
     /// Measure latency, message rate and bandwidth between two local processes
@@ -51,7 +55,10 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run { command } => run::run(&command),
-        Command::Lib => library::path().and_then(|path| Ok(writeln!(io::stdout(), "{}", path.display())?)),
+        Command::Lib { provider } => {
+            let path = if provider { library::provider_path() } else { library::path() };
+            path.and_then(|path| Ok(writeln!(io::stdout(), "{}", path.display())?))
+        }
         Command::Info => info::print(),
         Command::Bench(options) => bench::run(&options),
         Command::Key { file } => key::create(&file),

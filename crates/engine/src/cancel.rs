@@ -3,7 +3,7 @@
 use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
 use crate::inbox::{Bytes, Content, Holder, MessageId};
-use crate::operations::{ReceiveId, Role, Stage, TransmitId};
+use crate::operations::{Receive, ReceiveId, Role, Stage, TransmitId};
 use crate::table::to_wire;
 use crate::wire::Frame;
 
@@ -28,6 +28,30 @@ impl<R: Reporter> Engine<R> {
             }
         }
         true
+    }
+
+    /// Cancels every unfinished operation, and any receive that is posted later.
+    pub fn cancel_all(&mut self) {
+        for op in self.operations.transmits.select(|_| true) {
+            self.cancel_transmit(op);
+        }
+        self.desert(Cause::Cancelled);
+    }
+
+    /// No more messages will come. Receives fail from now on, unless they match one that is waiting.
+    pub fn desert(&mut self, cause: Cause) {
+        self.inbox.deserted = Some(cause);
+        self.abort_receives(|_| true, cause);
+    }
+
+    pub(crate) fn abort_receives(&mut self, wanted: impl Fn(&Receive) -> bool, cause: Cause) {
+        let whole = |receive: &Receive| !matches!(receive.role, Role::Part { .. }) && wanted(receive);
+        for id in self.operations.receives.select(whole) {
+            // A message that an earlier one gave back may have ended it.
+            if self.operations.receives.get(id).is_some() {
+                self.abort_receive(id, Failure::certain(cause));
+            }
+        }
     }
 
     fn cancel_transmit(&mut self, op: TransmitId) {
@@ -60,7 +84,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Fails a receive in any state. The messages that it was taking go to other receives.
-    pub(crate) fn abort_receive(&mut self, id: ReceiveId, failure: Failure) {
+    fn abort_receive(&mut self, id: ReceiveId, failure: Failure) {
         self.unpost(id);
         let parts = match self.operations.receives[id].role {
             Role::Multi { parts: 1.., .. } => self

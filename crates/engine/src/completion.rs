@@ -7,6 +7,9 @@ pub trait Reporter {
     /// Called once for each. `peers` can name the completion's source.
     fn report(&mut self, completion: &Completion, peers: &Peers);
 
+    /// A peer's write or atomic on the region with this key is done.
+    fn region_written(&mut self, _key: u64) {}
+
     /// Whether a peer may add an entry that no local operation accounts for.
     fn has_room(&self) -> bool {
         true
@@ -51,6 +54,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    #[inline(always)]
+    pub(crate) fn receive(tag: Option<u64>) -> Kind {
+        if tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }
+    }
+
     /// Every kind, at the index of its number.
     pub const ALL: [Kind; 16] = {
         use Kind::*;

@@ -74,6 +74,7 @@ pub struct Engine<R> {
     pub(crate) hungry: Vec<LinkId>,
     /// Gathers short messages, and swallows chunks that nobody wants any more.
     pub(crate) scratch: Vec<u8>,
+    pub(crate) datagrams: bool,
 }
 
 /// What came of an attempt to write.
@@ -108,7 +109,13 @@ impl<R: Reporter> Engine<R> {
             active: Vec::new(),
             hungry: Vec::new(),
             scratch: Vec::new(),
+            datagrams: false,
         }
+    }
+
+    /// From now on a message fits one frame, and is sent once a link has it, whatever becomes of that link.
+    pub fn send_datagrams(&mut self) {
+        self.datagrams = true;
     }
 
     /// The reporter that the engine was made with.

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use crate::completion::{Failure, Reporter};
+use crate::completion::{Cause, Failure, Reporter};
 use crate::credit::Currency;
 use crate::engine::Engine;
 use crate::limits::MESSAGE_OVERHEAD;
@@ -72,6 +72,10 @@ pub(crate) struct Inbox {
     pub claims: FxHashMap<u64, MessageId>,
     /// By link and the sender's handle.
     pub announced: FxHashMap<(LinkId, u64), MessageId>,
+    /// With a pool: the messages that have begun to wait since it was last drawn from.
+    pub unoffered: Option<Vec<MessageId>>,
+    /// Why no more messages will come.
+    pub deserted: Option<Cause>,
     unexpected: Unexpected<MessageId>,
     arrivals: u64,
 }
@@ -82,14 +86,17 @@ impl Inbox {
             messages: SlotMap::default(),
             claims: FxHashMap::default(),
             announced: FxHashMap::default(),
+            unoffered: None,
+            deserted: None,
             unexpected: Unexpected::new(),
             arrivals: 0,
         }
     }
 
+    /// Whether a new receive might end without waiting.
     #[inline(always)]
-    pub(crate) fn has_unexpected(&self) -> bool {
-        !self.unexpected.is_empty()
+    pub(crate) fn needs_a_look(&self) -> bool {
+        !self.unexpected.is_empty() || self.deserted.is_some()
     }
 
     /// The oldest waiting message that the filter takes.
@@ -111,6 +118,9 @@ impl Inbox {
         }
         if holder == Holder::Waiting {
             self.unexpected.insert(id, &message.envelope, message.order);
+            if let Some(unoffered) = &mut self.unoffered {
+                unoffered.push(id);
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::engine::{Engine, Sink};
 use crate::inbox::{Content, Inbox, MessageId};
 use crate::link::{Link, LinkId, Standing};
 use crate::matching::Posted;
-use crate::operations::{Operations, Receive, Role, Stage};
+use crate::operations::{Operations, Stage};
 use crate::peers::PeerId;
 use crate::wire::Frame;
 
@@ -25,7 +25,23 @@ pub enum Ending {
     Unreachable,
 }
 
+impl Ending {
+    /// What the link's operations fail with.
+    pub fn cause(self) -> Cause {
+        match self {
+            Ending::Goodbye | Ending::Lost => Cause::Reset,
+            Ending::Refused => Cause::Refused,
+            Ending::Unreachable => Cause::Unreachable,
+        }
+    }
+}
+
 impl<R: Reporter> Engine<R> {
+    /// Dials a peer now, unless it has a link.
+    pub fn connect(&mut self, sink: &mut impl Sink, peer: PeerId) {
+        self.route(sink, peer);
+    }
+
     /// The link for requests to a peer, dialled if there is none.
     #[inline]
     pub(crate) fn route(&mut self, sink: &mut impl Sink, peer: PeerId) -> LinkId {
@@ -85,11 +101,7 @@ impl<R: Reporter> Engine<R> {
     /// Messages that had wholly arrived stay. If the peer has no other link and did not say goodbye,
     /// the receives directed at it fail too.
     pub fn handle_ending(&mut self, id: LinkId, ending: Ending) {
-        let cause = match ending {
-            Ending::Goodbye | Ending::Lost => Cause::Reset,
-            Ending::Refused => Cause::Refused,
-            Ending::Unreachable => Cause::Unreachable,
-        };
+        let cause = ending.cause();
         let failure = |left: bool| Failure { cause, outcome_unknown: left && cause == Cause::Reset };
         let link = &self.links[id];
         let peer = link.peer;
@@ -115,11 +127,7 @@ impl<R: Reporter> Engine<R> {
             entry.route = entry.links.last().copied();
         }
         if entry.links.is_empty() && ending != Ending::Goodbye {
-            let directed =
-                |receive: &Receive| receive.filter.names(peer) && !matches!(receive.role, Role::Part { .. });
-            for op in self.operations.receives.select(directed) {
-                self.abort_receive(op, Failure::certain(cause));
-            }
+            self.abort_receives(|receive| receive.filter.names(peer), cause);
         }
         self.peers.release(peer);
     }
@@ -136,11 +144,12 @@ impl<R: Reporter> Engine<R> {
 
     /// Discards every operation and message, and gives up all lent memory. What is left in
     /// [`Engine::backlog`] after [`Engine::transmit`] is acknowledgements that peers are owed.
-    /// From here on the driver may not post or accept, and what arrives is dropped.
+    /// From here on the driver may not send or accept, and what arrives is dropped.
     pub fn close(&mut self) {
         self.operations = Operations::default();
         self.posted = Posted::new();
         self.inbox = Inbox::new();
+        self.inbox.deserted = Some(Cause::Cancelled);
         self.hungry.clear();
         for link in self.links.values_mut() {
             link.standing = Standing::Closing;

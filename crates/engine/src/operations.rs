@@ -47,6 +47,10 @@ impl Ticket {
         Ticket { kind: Kind::Part, cancellable: false, ..*self }
     }
 
+    pub(crate) fn reported_if(self, wanted: bool) -> Self {
+        Ticket { silent: self.silent && !wanted, ..self }
+    }
+
     #[inline(always)]
     pub(crate) fn context(&self) -> u64 {
         self.context

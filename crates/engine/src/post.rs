@@ -28,6 +28,8 @@ pub struct Options {
     pub level: Level,
     /// It does not leave, and so nor does any later one, until all earlier ones to that peer have ended.
     pub fence: bool,
+    /// Another post follows at once, so the driver may keep this one for the same system call.
+    pub more: bool,
 }
 
 /// How far a send has got when it succeeds.
@@ -124,6 +126,9 @@ impl<R: Reporter> Engine<R> {
         body: Gather,
         options: Options,
     ) -> Result<(), PostError> {
+        if self.datagrams && body.len() > FRAME_PAYLOAD_MAX {
+            return Err(PostError::TooLong);
+        }
         let body = match options.inject && options.level == Level::Matched && body.len() <= FRAME_PAYLOAD_MAX
         {
             true => Body::copy_of(&body, &Gather::EMPTY),

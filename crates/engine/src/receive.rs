@@ -54,13 +54,29 @@ impl<R: Reporter> Engine<R> {
         buffer: Scatter,
         options: Options,
     ) -> Result<(), PostError> {
-        let ticket =
-            Ticket::new(if selector.tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }, options);
+        let ticket = Ticket::new(Kind::receive(selector.tag), options);
         let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
-        if !(self.inbox.has_unexpected() && self.take_waiting(id)) {
+        if !(self.inbox.needs_a_look() && self.end_at_once(id)) {
             self.posted.push(id, order, selector.into());
         }
         Ok(())
+    }
+
+    /// Finds a new receive a waiting message, or fails it if none can come. Returns whether it did either.
+    #[cold]
+    fn end_at_once(&mut self, id: ReceiveId) -> bool {
+        self.take_waiting(id)
+            || self.inbox.deserted.inspect(|&cause| self.fail_receive(id, Failure::certain(cause))).is_some()
+    }
+
+    /// Whether a peek with this selector would find a message.
+    pub fn has_waiting(&mut self, selector: Selector) -> bool {
+        self.inbox.find(&selector.into()).is_some()
+    }
+
+    /// Whether a peek with this context has claimed a message.
+    pub fn has_claim(&self, context: u64) -> bool {
+        self.inbox.claims.contains_key(&context)
     }
 
     /// Packs untagged messages into one buffer, each reported as a [`Kind::Part`], until less than `min_free` is
@@ -83,6 +99,9 @@ impl<R: Reporter> Engine<R> {
             && let Some(message) = self.inbox.find(&selector.into())
         {
             self.offer(message);
+        }
+        if let Some(cause) = self.inbox.deserted {
+            self.desert(cause);
         }
         Ok(())
     }
@@ -118,8 +137,7 @@ impl<R: Reporter> Engine<R> {
     pub fn receive_claimed(&mut self, buffer: Scatter, options: Options) -> Result<(), PostError> {
         let (message, envelope) = self.claimed(options.context)?;
         let selector = Selector { tag: envelope.label.tag, ..Selector::default() };
-        let ticket =
-            Ticket::new(if selector.tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }, options);
+        let ticket = Ticket::new(Kind::receive(selector.tag), options);
         let (id, _) = self.accept_receive(ticket, selector, buffer, Role::Claim)?;
         self.inbox.claims.remove(&options.context);
         self.take(id, message);
@@ -162,7 +180,7 @@ impl<R: Reporter> Engine<R> {
 
     /// Returns its id and its order.
     #[inline(always)]
-    fn add_receive(
+    pub(crate) fn add_receive(
         &mut self,
         ticket: Ticket,
         filter: Filter,

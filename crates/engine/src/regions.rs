@@ -40,7 +40,7 @@ pub(crate) struct Access {
 /// even if another takes the key.
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor {
-    key: u64,
+    pub key: u64,
     serial: u64,
     offset: usize,
     pub left: usize,

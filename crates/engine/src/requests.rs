@@ -110,7 +110,8 @@ impl<R: Reporter> Engine<R> {
                     && (len <= FRAME_PAYLOAD_MAX || len <= sink.eager_max(id))
                     && link.afford(Currency::Bytes, len + MESSAGE_OVERHEAD);
                 if eager {
-                    let confirm = level == Level::Delivered || link.standing != Standing::Established;
+                    let confirm = !self.datagrams
+                        && (level == Level::Delivered || link.standing != Standing::Established);
                     Frame::Message { label, len, confirm }
                 } else if inject && level != Level::Matched {
                     return Step::Idle;

@@ -36,7 +36,7 @@ impl<R: Reporter> Engine<R> {
         }
         let outcome = checked.map(|(memory, _)| {
             memory.copy_from(payload);
-            self.report_access(id, Kind::RemoteWrite, len, data);
+            self.report_write(id, remote.key, len, data);
         });
         self.conclude(id, outcome);
     }
@@ -61,7 +61,7 @@ impl<R: Reporter> Engine<R> {
         self.links[id].inflow = (landing.left > 0).then_some(Inflow::Write(landing));
         if landing.left == 0 {
             let Landing { place, len, data, .. } = landing;
-            let outcome = place.map(|_| self.report_access(id, Kind::RemoteWrite, len, data));
+            let outcome = place.map(|cursor| self.report_write(id, cursor.key, len, data));
             self.conclude(id, outcome);
         }
     }
@@ -95,6 +95,9 @@ impl<R: Reporter> Engine<R> {
         match self.permit(remote, len, Access { read: access.read || !access.write, ..access }, data) {
             Ok((memory, _)) => {
                 atomic.apply(memory, inputs, self.links[id].answers.reply(if fetch { len } else { 0 }));
+                if access.write {
+                    self.reporter.region_written(remote.key);
+                }
                 self.report_access(
                     id,
                     if fetch { Kind::RemoteFetchAtomic } else { Kind::RemoteAtomic },
@@ -127,6 +130,12 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn conclude(&mut self, id: LinkId, outcome: Result<(), Denial>) {
         self.links[id].answers.conclude(outcome);
         self.activate(id);
+    }
+
+    #[inline(always)]
+    fn report_write(&mut self, id: LinkId, key: u64, len: usize, data: Option<u64>) {
+        self.reporter.region_written(key);
+        self.report_access(id, Kind::RemoteWrite, len, data);
     }
 
     #[inline(always)]

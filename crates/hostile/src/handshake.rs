@@ -2,7 +2,7 @@
 
 use arbitrary::{Arbitrary, Unstructured};
 use ripstop_transport::greeter::Greeter;
-use ripstop_transport::handshake::{Acceptor, Bytes, Dialer, GREETING_LEN, Identity, JobKey, Next};
+use ripstop_transport::handshake::{Acceptor, Bytes, Dialer, Enclosures, Identity, JobKey, Next};
 
 #[derive(Arbitrary)]
 struct Delivery {
@@ -10,20 +10,19 @@ struct Delivery {
     /// Which greeting, counting back from the newest.
     age: u8,
     /// Places and the bits to flip there.
-    changes: Option<Vec<(u8, u8)>>,
+    changes: Option<Vec<(u16, u8)>>,
     /// It is written in two pieces, of which this is the first.
     split: u8,
 }
 
-/// The greeting as a [`Greeter`] collects it from a socket.
-fn carry(greeting: &Bytes, split: usize) -> Bytes {
+/// The greeting as a [`Greeter`] collects it from a socket, unless it waits for more.
+fn carry(greeting: &[u8], split: usize) -> Option<Bytes> {
     let ((ours, theirs), mut greeter) = (crate::socket_pair(), Greeter::default());
     let pieces = <[&[u8]; 2]>::from(greeting.split_at(split));
-    let collected = pieces.into_iter().find_map(|piece| {
+    pieces.into_iter().find_map(|piece| {
         rustix::io::write(&ours, piece).expect("a new socket has room");
         greeter.receive(&theirs).expect("the socket is open")
-    });
-    collected.expect("a whole greeting has been written")
+    })
 }
 
 /// Nothing may panic, and a side with a key lets in only the true holder of that key.
@@ -33,27 +32,34 @@ pub fn handshake(input: &[u8]) {
     let keys = secrets.map(|secret| secret.map(|which| JobKey::new(&[which.into(); 32])));
     let [caller, callee] =
         [1, 2].map(|port| Identity { address: ([127, 0, 0, 1], port).into(), incarnation: port.into() });
-    let (mut dialer, mut acceptor) = (Dialer::new(caller, keys[0].as_ref()), Acceptor::default());
-    let mut seen = vec![Acceptor::welcome(callee), dialer.hello()];
+    let said = Enclosures {
+        note: input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![7; len.into()]),
+    };
+    let (mut dialer, mut acceptor) = (Dialer::new(caller, keys[0].as_ref(), &said), Acceptor::default());
+    let mut seen = vec![Acceptor::welcome(callee, &said), dialer.hello()];
 
     for _ in 0..8 {
         let Ok(Delivery { to_acceptor, age, changes, split }) = input.arbitrary() else { return };
-        let mut greeting = seen[seen.len() - 1 - usize::from(age) % seen.len()];
+        let mut greeting = seen[seen.len() - 1 - usize::from(age) % seen.len()].clone();
+        let len = greeting.len();
         for (place, bits) in changes.unwrap_or_default() {
-            greeting[usize::from(place) % GREETING_LEN] ^= bits;
+            greeting[usize::from(place) % len] ^= bits;
         }
-        let greeting = carry(&greeting, usize::from(split) % GREETING_LEN);
+        let Some(greeting) = carry(&greeting, usize::from(split) % len) else { continue };
         let next = match to_acceptor {
             true => acceptor.receive(&greeting, callee, keys[1].as_ref()),
             false => dialer.receive(&greeting),
         };
         match next {
             Ok(Next::Send(reply)) => seen.push(reply),
-            Ok(Next::Open(identity)) if to_acceptor && keys[1].is_some() => {
-                assert!(keys[0] == keys[1] && identity == caller, "the acceptor let an impostor in");
+            Ok(Next::Open(identity, heard)) if to_acceptor && keys[1].is_some() => {
+                assert!(
+                    keys[0] == keys[1] && identity == caller && heard == said,
+                    "the acceptor let an impostor in"
+                );
             }
-            Ok(Next::Open(_)) => {}
-            Err(refusal) => seen.push(refusal.to_bytes()),
+            Ok(Next::Open(..)) => {}
+            Err(refusal) => seen.push(refusal.to_bytes(&said)),
         }
         let trusts = keys[0].is_some() && dialer.may_send_frames();
         assert!(!trusts || keys[0] == keys[1], "the dialer would send frames to an impostor");

@@ -72,7 +72,8 @@ impl Receiver for Drain {
 pub fn ring(input: &[u8]) {
     let (ours, theirs) = crate::socket_pair();
     let [mut den, mut home] = [(); 2].map(|()| Home::new().expect("memory for a home"));
-    let mut attacker = Link::dial(ours, &den, &Refusal::Path.to_bytes()).expect("memory for a pair");
+    let mut attacker =
+        Link::dial(ours, &den, &Refusal::Path.to_bytes(&Default::default())).expect("memory for a pair");
     let mut greeter = Greeter::default();
     greeter.receive(&theirs).expect("the greeting has been sent");
     let mut link = Link::accept(theirs, &greeter.descriptors).expect("the files are sound");

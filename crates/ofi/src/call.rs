@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::time::Duration;
 use std::{io, ptr, slice};
 
@@ -86,6 +87,15 @@ pub fn or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
 /// Fills a slot that is not built.
 pub extern "C" fn unsupported() -> isize {
     -FI_ENOSYS as isize
+}
+
+/// Stands for any table of which nothing is built.
+pub fn unsupported_table<T>() -> *const T {
+    #[repr(C)]
+    struct Table(usize, [Untyped; 15]);
+    static TABLE: Table = Table(size_of::<Table>(), [unsupported; 15]);
+    const { assert!(size_of::<T>() <= size_of::<Table>()) };
+    (&raw const TABLE).cast()
 }
 
 pub fn check_flags(flags: u64, allowed: u64) -> Result {
@@ -180,5 +190,27 @@ pub unsafe fn copy_out(bytes: &[u8], buffer: Out, len: *mut usize) -> Result<boo
         }
         write(len, bytes.len())?;
         Ok(copied == bytes.len())
+    }
+}
+
+/// Holds an error entry's data for a caller that gave no buffer, until the next entry is read.
+#[derive(Default)]
+pub struct ErrorData(Mutex<Vec<u8>>);
+
+impl ErrorData {
+    /// Returns `err_data` and `err_data_size`. `lent` is those fields as the caller set them.
+    ///
+    /// # Safety
+    /// A lent buffer is null or as long as it is said to be.
+    pub unsafe fn give(&self, bytes: &[u8], lent: Option<(Out, usize)>) -> (Out, usize) {
+        if let Some((buffer, room)) = lent.filter(|&(buffer, room)| room > 0 && !buffer.is_null()) {
+            let len = room.min(bytes.len());
+            // SAFETY: as the caller promises.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), buffer.cast(), len) };
+            return (buffer, len);
+        }
+        let mut held = ripstop_runtime::lock(&self.0);
+        *held = bytes.to_vec();
+        (if held.is_empty() { ptr::null_mut() } else { held.as_mut_ptr().cast() }, held.len())
     }
 }

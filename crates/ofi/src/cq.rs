@@ -12,7 +12,7 @@ use std::sync::atomic::{
 use ripstop_abi::*;
 use ripstop_runtime::{lock, pace};
 
-use crate::call::{self, Error, Result, check_flags, int, invalid, non_null, read, ssize};
+use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, read, ssize};
 use crate::domain::Domain;
 use crate::entries::{Entries, Entry};
 use crate::members::Members;
@@ -28,6 +28,7 @@ pub struct Cq {
     orphans: Mutex<Entries>,
     orphan_count: AtomicUsize,
     signalled: AtomicBool,
+    error_data: ErrorData,
 }
 
 impl Class for Cq {
@@ -187,8 +188,8 @@ pub unsafe extern "C" fn open(
             return Err(invalid("an unknown format or wait condition for a completion queue"));
         }
         let (members, format) = (Members::new(given.wait_obj, domain.locking)?, given.format);
-        let (orphans, orphan_count, signalled) = Default::default();
-        let cq = Cq { domain: domain.share(), members, format, orphans, orphan_count, signalled };
+        let (orphans, orphan_count, signalled, error_data) = Default::default();
+        let cq = Cq { domain: domain.share(), members, format, orphans, orphan_count, signalled, error_data };
         Object::open(out, context, |fid| fid_cq { fid, ops: &OPS }, cq)
     })
 }
@@ -260,7 +261,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         let mut look = |queue: &mut Entries| found = found.or_else(|| queue.pop_error());
         cq.with_orphans(&mut look);
         let healthy = cq.members.each(|state| look(state.runtime.reporter().entries_for(cq)));
-        let Some(entry) = found else { return healthy.and(Err(Error(FI_EAGAIN))) };
+        let Some((entry, stranger)) = found else { return healthy.and(Err(Error(FI_EAGAIN))) };
 
         let api_version = cq.domain.fabric.api_version;
         let len = match api_version {
@@ -270,8 +271,9 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         };
         // SAFETY: the contract: the caller's entry is as long as its API version makes it.
         unsafe {
-            // There is no error data. A buffer that the caller gave for it stays where it is.
-            let lent = api_version >= version(1, 5) && (*out).err_data_size > 0;
+            let lent = (api_version >= version(1, 5)).then(|| ((*out).err_data, (*out).err_data_size));
+            let name = stranger.map(|address| cq.domain.format.encode(address)).unwrap_or_default();
+            let (err_data, err_data_size) = cq.error_data.give(&name, lent);
             let whole = fi_cq_err_entry {
                 op_context: entry.context as Opaque,
                 flags: entry.flags,
@@ -282,8 +284,8 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
                 olen: entry.overflow,
                 err: entry.error,
                 prov_errno: entry.prov_errno,
-                err_data: if lent { (*out).err_data } else { ptr::null_mut() },
-                err_data_size: 0,
+                err_data,
+                err_data_size,
                 src_addr: entry.source,
             };
             ptr::copy_nonoverlapping((&raw const whole).cast::<u8>(), out.cast(), len);

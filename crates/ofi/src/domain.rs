@@ -34,13 +34,16 @@ pub struct Domain {
     pub virtual_addresses: bool,
     pub chooses_keys: bool,
     pub exposure: Mutex<Exposure>,
-    eq: Mutex<Option<Shared<eq::Eq>>>,
+    /// For connected endpoints that have none of their own.
+    pub eq: Mutex<Option<Shared<eq::Eq>>>,
 }
 
 /// Each endpoint has its own copy of the regions, so that serving a peer takes no lock of the domain's.
 #[derive(Default)]
 pub struct Exposure {
     pub regions: FxHashMap<u64, Region>,
+    /// By the key of the region whose writes each counts.
+    pub counters: FxHashMap<u64, Shared<counter::Counter>>,
     pub endpoints: Vec<Arc<Core>>,
 }
 
@@ -48,7 +51,6 @@ impl Class for Domain {
     type Header = fid_domain;
     const CLASS: usize = FI_CLASS_DOMAIN;
 
-    /// Every control operation is done when it returns, so the queue gets no events of ours.
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         check_flags(flags, 0)?;
         // SAFETY: the contract.
@@ -72,6 +74,13 @@ impl Class for Domain {
     }
 }
 
+impl Object<Domain> {
+    pub fn check_own(&self, other: &Object<Domain>) -> Result {
+        let foreign = || complain(FI_EDOMAIN, "objects bind only to others of their own domain");
+        std::ptr::eq(self, other).then_some(()).ok_or_else(foreign)
+    }
+}
+
 static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: av::open,
@@ -81,20 +90,22 @@ static OPS: fi_ops_domain = fi_ops_domain {
     cntr_open: counter::open,
     poll_open: unsupported,
     stx_ctx: unsupported,
-    srx_ctx: unsupported,
+    srx_ctx: endpoint::shared::open,
     query_atomic: endpoint::atomic::query,
     query_collective: unsupported,
     endpoint2: endpoint::open_with_flags,
 };
 
+/// The settings with this job key, if one is given.
+///
 /// # Safety
 /// `start` is null or has `len` bytes.
-pub unsafe fn job_key(start: *const u8, len: usize) -> Result<Option<JobKey>> {
+pub unsafe fn keyed_settings(settings: &Settings, start: *const u8, len: usize) -> Result<Settings> {
     match len {
-        0 => Ok(None),
+        0 => Ok(settings.clone()),
         FI_AV_AUTH_KEY => Err(complain(FI_ENOSYS, "keys in address vectors are not supported")),
         // SAFETY: as the caller promises.
-        _ => Ok(Some(JobKey::new(unsafe { array(start, len) }?))),
+        _ => Ok(Settings { key: Some(JobKey::new(unsafe { array(start, len) }?)), ..settings.clone() }),
     }
 }
 
@@ -110,7 +121,7 @@ pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<st
 }
 
 /// The address of the interface that `info` means.
-unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<IpAddr> {
+pub unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<IpAddr> {
     // SAFETY: the contract.
     let (source, name) = unsafe { (source_address(&parts.info, format)?, text(parts.domain.name)) };
     if let Some(source) = source.filter(|source| !source.ip().is_unspecified()) {
@@ -148,9 +159,9 @@ pub unsafe extern "C" fn open_with_flags(
         let fabric = Object::<Fabric>::of(fabric);
         let parts = Parts::read(non_null(info)?, Layout::at_least(fabric.api_version));
         let (attr, format) = (&parts.domain, fabric.provider.format);
-        let key = job_key(attr.auth_key, attr.auth_key_size)?.or_else(|| fabric.settings.key.clone());
-        let settings = Settings { key, ..fabric.settings.clone() };
-        let automatic = attr.data_progress == FI_PROGRESS_AUTO || settings.auto_progress;
+        let settings = keyed_settings(&fabric.settings, attr.auth_key, attr.auth_key_size)?;
+        let connects_alone = parts.ep.r#type == FI_EP_MSG && attr.control_progress == FI_PROGRESS_AUTO;
+        let automatic = attr.data_progress == FI_PROGRESS_AUTO || connects_alone || settings.auto_progress;
         let domain = Domain {
             address: interface_address(&parts, format, &settings)?,
             progress: automatic.then(ProgressThread::start).transpose()?,

@@ -1,8 +1,10 @@
 //! Completions that wait to be read.
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::net::SocketAddr;
 
-use ripstop_abi::fi_addr_t;
+use ripstop_abi::{FI_EADDRNOTAVAIL, fi_addr_t};
 
 /// It starts as an `fi_cq_tagged_entry` does, and so as the entries of every format do.
 #[derive(Clone, Copy, Default)]
@@ -27,6 +29,8 @@ pub struct Entries {
     slots: Vec<Entry>,
     head: usize,
     tail: usize,
+    /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
+    pub strangers: VecDeque<SocketAddr>,
 }
 
 impl Entries {
@@ -78,11 +82,19 @@ impl Entries {
         }
     }
 
-    pub fn pop_error(&mut self) -> Option<Entry> {
-        self.waiting().first().copied().filter(|entry| entry.error != 0).inspect(|_| self.consume(1))
+    pub fn newest(&mut self) -> &mut Entry {
+        &mut self.slots[self.tail - 1]
+    }
+
+    /// The first entry, if it is an error, and its stranger.
+    pub fn pop_error(&mut self) -> Option<(Entry, Option<SocketAddr>)> {
+        let entry = self.waiting().first().copied().filter(|entry| entry.error != 0)?;
+        self.consume(1);
+        Some((entry, self.strangers.pop_front_if(|_| entry.error == FI_EADDRNOTAVAIL)))
     }
 
     pub fn append(&mut self, other: &mut Entries) {
+        self.strangers.append(&mut other.strangers);
         std::mem::take(other).waiting().iter().for_each(|entry| *self.push() = *entry);
     }
 }

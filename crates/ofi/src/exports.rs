@@ -1,13 +1,9 @@
-//! The library's symbols, each in every version that libfabric 2.6 has.
+//! The library's symbols, each in every version that libfabric 2.6 has, and a provider's entry point.
 //!
 //! rustc cannot version a symbol, so each is a stub in assembly that jumps to the Rust function.
 
-use std::ffi::{c_char, c_int};
-
-use ripstop_abi::*;
-
 use crate::variadic::variadic_stub;
-use crate::{fabric, info, logging, params, strerror, tostr};
+use crate::{fabric, info, logging, params, plugin, sink, strerror, tostr};
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! jump {
@@ -61,7 +57,8 @@ export! { jump:
     fi_strerror "@@" "1.0" => strerror::fi_strerror;
     fi_tostr "@@" "1.0" => tostr::fi_tostr;
     fi_tostr_r "@@" "1.4" => tostr::fi_tostr_r;
-    fi_open "@@" "1.5" => fi_open;
+    fi_open "@@" "1.5" => sink::fi_open;
+    fi_prov_ini "@@" "1.0" => plugin::provider;
     fi_log_enabled "@@" "1.0" => logging::fi_log_enabled;
     fi_log_ready "@@" "1.6" => logging::fi_log_ready;
     fi_param_get "@@" "1.0" => params::fi_param_get;
@@ -76,17 +73,4 @@ export! { variadic_stub:
 
 extern "C" fn fi_version() -> u32 {
     info::API_VERSION
-}
-
-/// We cache no registrations, so there is no `mr_cache` to open.
-extern "C" fn fi_open(
-    _: u32,
-    _: *const c_char,
-    _: Opaque,
-    _: usize,
-    _: u64,
-    _: *mut *mut fid,
-    _: Opaque,
-) -> c_int {
-    -FI_ENOSYS
 }

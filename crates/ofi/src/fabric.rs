@@ -11,7 +11,7 @@ use crate::cq::Cq;
 use crate::eq::Eq;
 use crate::info::providers::{self, Provider};
 use crate::object::{Class, Object, class_of};
-use crate::{domain, eq, logging};
+use crate::{domain, endpoint, eq, logging};
 
 pub struct Fabric {
     pub provider: &'static Provider,
@@ -28,7 +28,7 @@ impl Class for Fabric {
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: domain::open,
-    passive_ep: unsupported,
+    passive_ep: endpoint::passive::open,
     eq_open: eq::open,
     wait_open: unsupported,
     trywait,

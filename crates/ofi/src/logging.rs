@@ -1,4 +1,4 @@
-//! The log, on standard error. Errors are always shown, since they are the user's to fix; the rest waits
+//! The log, on standard error or in the caller's own. Errors are always shown, since they are the user's to fix; the rest waits
 //! for `FI_LOG_LEVEL`.
 
 use std::ffi::c_int;
@@ -7,12 +7,13 @@ use std::io::Write;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use log::{Level, Log, Metadata, Record};
+use log::{Level, LevelFilter, Log, Metadata, Record};
 use ripstop_abi::*;
 use ripstop_runtime::{Settings, lock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::call::{self, Error, Result, text};
+use crate::sink::Sink;
 use crate::variadic::Arguments;
 
 /// Each place in the code may log this many lines in a period.
@@ -30,6 +31,9 @@ struct Site {
 }
 
 static LOGGER: Logger = Logger(Mutex::new(FxHashMap::with_hasher(FxBuildHasher)));
+
+/// What `FI_LOG_LEVEL` says.
+static LEVEL: Mutex<LevelFilter> = Mutex::new(LevelFilter::Error);
 
 impl Logger {
     /// How many lines were withheld before this one, or `None` if this one is too.
@@ -60,14 +64,22 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record<'_>) {
+        let (level, sink) = (record.level(), Sink::current());
+        let sink = sink.filter(|sink| sink.wants(level).unwrap_or(level <= *lock(&LEVEL)));
+        if sink.is_none() && level > *lock(&LEVEL) {
+            return;
+        }
         let line = record.args().to_string();
-        match (record.level() > Level::Warn)
+        let line = match (level > Level::Warn)
             .then_some(0)
             .or_else(|| self.admit((record.file(), record.line()), &line))
         {
-            None => {}
-            Some(0) => emit(record.level(), &line),
-            Some(withheld) => emit(record.level(), &format!("{line} (and {withheld} like it)")),
+            None => return,
+            Some(0) => line,
+            Some(withheld) => format!("{line} (and {withheld} like it)"),
+        };
+        if !sink.is_some_and(|sink| sink.write(record, &line)) {
+            emit(level, &line);
         }
     }
 
@@ -79,17 +91,21 @@ fn emit(level: Level, line: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
+/// Starts the log, or takes up a change of its level or its sink.
+pub fn start() {
+    let _ = log::set_logger(&LOGGER);
+    log::set_max_level(if Sink::current().is_some() { LevelFilter::Debug } else { *lock(&LEVEL) });
+}
+
 /// Reads the settings and starts the log. A bad setting is logged, and is `number` to the caller.
 pub fn settings(number: c_int) -> Result<Settings> {
-    if log::set_logger(&LOGGER).is_ok() {
-        log::set_max_level(log::LevelFilter::Error);
-    }
-    let settings = Settings::from_env().map_err(|error| {
+    let settings = Settings::from_env();
+    *lock(&LEVEL) = settings.as_ref().map_or(LevelFilter::Error, |settings| settings.log_level);
+    start();
+    settings.map_err(|error| {
         log::error!("{error}");
         Error(number)
-    })?;
-    log::set_max_level(settings.log_level);
-    Ok(settings)
+    })
 }
 
 fn level(number: u32) -> Level {
@@ -102,10 +118,13 @@ fn level(number: u32) -> Level {
 
 pub extern "C" fn fi_log_enabled(_: *const fi_provider, number: u32, _subsystem: u32) -> c_int {
     call::or(0, || {
-        if log::max_level() == log::LevelFilter::Off {
+        if log::max_level() == LevelFilter::Off {
             let _ = settings(FI_EINVAL);
         }
-        (level(number) <= log::max_level()).into()
+        Sink::current()
+            .and_then(|sink| sink.wants(level(number)))
+            .unwrap_or(level(number) <= *lock(&LEVEL))
+            .into()
     })
 }
 
@@ -131,11 +150,15 @@ pub unsafe extern "C" fn fi_log_ready(
 pub unsafe extern "C" fn fi_log(arguments: &Arguments) {
     // SAFETY: the contract gives the arguments these types.
     call::or((), || unsafe {
-        let [provider, number, _, function, line, _] = arguments.named();
+        let [provider, number, _, function, at, _] = arguments.named();
         let name = (provider as *const fi_provider).as_ref().and_then(|provider| text(provider.name));
         let (function, message) = (text(function as _).unwrap_or_default(), arguments.format(5));
         let line =
-            format!("{}: {function}():{} {}", name.unwrap_or_default(), line as c_int, message.trim_end());
-        emit(level(number as u32), &line);
+            format!("{}: {function}():{} {}", name.unwrap_or_default(), at as c_int, message.trim_end());
+        let record =
+            Record::builder().level(level(number as u32)).target(&function).line(Some(at as u32)).build();
+        if !Sink::current().is_some_and(|sink| sink.write(&record, message.trim_end())) {
+            emit(record.level(), &line);
+        }
     });
 }

@@ -41,10 +41,16 @@ impl Members {
     /// Does nothing for an endpoint that is a member already.
     pub fn add(&self, core: &Arc<Core>) -> Result {
         if let Some(waiter) = &self.waiter {
-            core.with(|state| Ok(waiter.attach(&state.runtime)?))?;
+            let mut attached = Ok(());
+            core.if_open(|state| attached = waiter.attach(&state.runtime))?;
+            attached?;
         }
         if !Arc::ptr_eq(self.first.get_or_init(|| core.clone()), core) {
-            self.change(core, |others| others.push(core.clone()));
+            self.change(core, |others| {
+                // An endpoint does not know of a counter that has outlived the regions it served.
+                others.retain(|other| Arc::strong_count(other) > 1);
+                others.push(core.clone());
+            });
         }
         // A thread that is asleep has not armed the newcomer.
         self.wake();

@@ -12,6 +12,7 @@ use ripstop_runtime::{lock, random};
 use crate::call::{
     Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read_prefix, write,
 };
+use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::object::{Class, Object, Shared, class_of};
 
@@ -27,10 +28,14 @@ impl Class for Mr {
     type Header = fid_mr;
     const CLASS: usize = FI_CLASS_MR;
 
-    /// Every endpoint of the domain exposes it already.
-    unsafe fn bind(_: &Object<Self>, other: *mut fid, _: u64) -> Result {
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         // SAFETY: the contract.
-        if unsafe { class_of(other) }? == FI_CLASS_EP { Ok(()) } else { Err(Error(FI_ENOSYS)) }
+        match unsafe { class_of(other) }? {
+            // Every endpoint of the domain exposes it already.
+            FI_CLASS_EP => Ok(()),
+            // SAFETY: the contract.
+            _ => this.count_writes(unsafe { Object::checked(other) }?, flags),
+        }
     }
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
@@ -49,13 +54,35 @@ impl Class for Mr {
     }
 }
 
+impl Mr {
+    fn count_writes(&self, counter: &Object<Counter>, flags: u64) -> Result {
+        check_flags(flags, FI_REMOTE_WRITE)?;
+        self.domain.check_own(&counter.domain)?;
+        if !self.exposed {
+            return Ok(());
+        }
+        let mut exposure = lock(&self.domain.exposure);
+        let Entry::Vacant(vacant) = exposure.counters.entry(self.key) else {
+            return Err(invalid("the region has a counter already"));
+        };
+        vacant.insert(counter.share());
+        exposure.endpoints.iter().try_for_each(|core| counter.watch_region(core, self.key))
+    }
+}
+
 /// Taking each endpoint's lock waits out any copy that another thread has under way.
 impl Drop for Mr {
     fn drop(&mut self) {
         if self.exposed {
             let mut exposure = lock(&self.domain.exposure);
             exposure.regions.remove(&self.key);
-            exposure.endpoints.iter().for_each(|core| core.visit(|state| state.runtime.revoke(self.key)));
+            exposure.counters.remove(&self.key);
+            for core in &exposure.endpoints {
+                core.visit(|state| {
+                    state.runtime.revoke(self.key);
+                    state.runtime.reporter().region_counters.remove(&self.key);
+                });
+            }
         }
     }
 }

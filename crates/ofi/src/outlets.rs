@@ -4,9 +4,11 @@
 //! a queue share no lock while they post, and a queue cannot overflow.
 
 use std::ffi::c_int;
+use std::net::SocketAddr;
 
 use ripstop_abi::*;
 use ripstop_engine::{Cause, Completion, Denial, Failure, Kind, Peers, Reporter};
+use rustc_hash::FxHashMap;
 
 use crate::av::Av;
 use crate::counter::Counter;
@@ -46,6 +48,10 @@ pub struct Outlets {
     pub counters: [Option<Shared<Counter>>; 6],
     /// Under `FI_SOURCE`: names the senders.
     pub sources: Option<Shared<Av>>,
+    /// Under `FI_SOURCE_ERR`: a sender that has no name is an error.
+    pub reports_strangers: bool,
+    /// By the key of the region whose writes each counts.
+    pub region_counters: FxHashMap<u64, Shared<Counter>>,
 }
 
 impl Outlets {
@@ -126,6 +132,16 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
     (error, if failure.outcome_unknown { OUTCOME_UNKNOWN } else { NEVER_LEFT })
 }
 
+#[cold]
+fn name_source(entries: &mut Entries, av: &Av, source: Option<SocketAddr>, report_stranger: bool) {
+    let (entry, Some(source)) = (entries.newest(), source) else { return };
+    entry.source = av.index(source);
+    if report_stranger && entry.source == FI_ADDR_NOTAVAIL && entry.error == 0 {
+        (entry.error, entry.prov_errno, entry.overflow) = (FI_EADDRNOTAVAIL, 0, 0);
+        entries.strangers.push_back(source);
+    }
+}
+
 impl Reporter for Outlets {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
@@ -143,15 +159,21 @@ impl Reporter for Outlets {
         (entry.len, entry.place) = (completion.len, completion.place);
         (entry.data, entry.tag) = (completion.data.unwrap_or(0), completion.tag);
         (entry.source, entry.error) = (FI_ADDR_NOTAVAIL, 0);
-        if let (Some(av), Some(source)) = (&self.sources, completion.source) {
-            std::hint::cold_path();
-
-            entry.source = peers.address(source).map_or(FI_ADDR_NOTAVAIL, |address| av.index(address));
-        }
         if let Some(failure) = completion.failure {
             (entry.error, entry.prov_errno) = error_numbers(failure);
             entry.overflow = completion.overflow;
             entry.flags |= if flags == FI_MULTI_RECV { FI_MSG | FI_RECV } else { 0 };
+        }
+        if let (Some(av), Some(source)) = (&self.sources, completion.source) {
+            name_source(entries, av, peers.address(source), self.reports_strangers);
+        }
+    }
+
+    #[inline(always)]
+    fn region_written(&mut self, key: u64) {
+        if !self.region_counters.is_empty() {
+            std::hint::cold_path();
+            self.region_counters.get(&key).inspect(|counter| counter.count(true));
         }
     }
 

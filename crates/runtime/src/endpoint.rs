@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{
-    AtomicRequest, Engine, Label, Options, Peek, PeerId, PostError, Region, Remote, Reporter, Selector, Usage,
+    AtomicRequest, Cause, Engine, Label, Options, Peek, PeerId, PostError, Region, Remote, Reporter,
+    Selector, Usage,
 };
 use ripstop_memory::{Gather, Scatter, SpanMut};
 
 use crate::network::Network;
-use crate::{Birth, Settings, Waiter};
+use crate::shared::Share;
+use crate::{Birth, Observer, Role, Settings, Waiter};
 
 /// How often a closing endpoint looks at what it still owes.
 const LINGER_STEP: Duration = Duration::from_micros(200);
@@ -33,19 +35,55 @@ pub struct BindError {
 /// acknowledgement owed, is in the peer's ring or kernel. It gives up on a peer that is lost, or that
 /// takes nothing for the peer timeout.
 pub struct Endpoint<R: Reporter> {
-    engine: Engine<R>,
-    network: Network,
+    pub(crate) engine: Engine<R>,
+    pub(crate) network: Network,
+    /// Of a connected endpoint.
+    pub(crate) partner: Option<PeerId>,
+    pub(crate) share: Option<Share>,
     /// Who must be woken if anything changes.
     sleepers: Vec<Arc<Waiter>>,
     birth: Birth,
 }
 
 impl<R: Reporter> Endpoint<R> {
-    /// Listens at `address`, which names one interface. With port 0 it picks a port.
-    pub fn bind(address: SocketAddr, settings: &Settings, reporter: R) -> Result<Self, BindError> {
-        let network = Network::bind(address, settings).map_err(|source| BindError { address, source })?;
+    /// Takes `address`, which names one interface unless the endpoint is passive. With port 0 it picks a port.
+    pub fn bind(
+        address: SocketAddr,
+        role: Role,
+        settings: &Settings,
+        reporter: R,
+    ) -> Result<Self, BindError> {
+        let network =
+            Network::bind(address, role, settings).map_err(|source| BindError { address, source })?;
         let engine = Engine::new(reporter, settings.receive_budget);
-        Ok(Endpoint { engine, network, sleepers: Vec::new(), birth: Birth::here() })
+        Ok(Endpoint {
+            engine,
+            network,
+            partner: None,
+            share: None,
+            sleepers: Vec::new(),
+            birth: Birth::here(),
+        })
+    }
+
+    /// Moves to another address, before it has any link. If that fails it stays where it was.
+    pub fn rebind(&mut self, address: SocketAddr) -> Result<(), BindError> {
+        self.network.rebind(address).map_err(|source| BindError { address, source })
+    }
+
+    /// Gives up its address, for another endpoint to take.
+    pub fn unbind(&mut self) {
+        self.network.stop_accepting();
+    }
+
+    /// Sets who is told of links.
+    pub fn observe(&mut self, observer: Observer) {
+        self.network.observer = Some(observer);
+    }
+
+    /// See [`Engine::send_datagrams`].
+    pub fn send_datagrams(&mut self) {
+        self.engine.send_datagrams();
     }
 
     /// Where peers reach it.
@@ -95,7 +133,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.network.anticipate();
         let posted = self.engine.send(&mut self.network, peer, label, body, options);
-        self.after_transmit(posted)
+        self.after_transmit(posted, options)
     }
 
     /// See [`Engine::write`].
@@ -110,7 +148,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.network.anticipate();
         let posted = self.engine.write(&mut self.network, peer, remote, body, data, options);
-        self.after_transmit(posted)
+        self.after_transmit(posted, options)
     }
 
     /// See [`Engine::read`].
@@ -124,7 +162,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.network.anticipate();
         let posted = self.engine.read(&mut self.network, peer, remote, result, options);
-        self.after_transmit(posted)
+        self.after_transmit(posted, options)
     }
 
     /// See [`Engine::atomic`].
@@ -138,7 +176,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.network.anticipate();
         let posted = self.engine.atomic(&mut self.network, peer, remote, request, options);
-        self.after_transmit(posted)
+        self.after_transmit(posted, options)
     }
 
     /// See [`Engine::receive`].
@@ -167,10 +205,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::peek`]. It makes progress first, so that it sees what has arrived.
     pub fn peek(&mut self, selector: Selector, action: Peek, options: Options) -> Result<(), PostError> {
-        // One poll may stop at the first record that it finds.
-        if self.progress(None) {
-            self.progress(None);
-        }
+        self.catch_up();
         let posted = self.engine.peek(selector, action, options);
         self.after_receive(posted)
     }
@@ -190,12 +225,36 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::cancel`].
     pub fn cancel(&mut self, context: u64) -> bool {
         let found = self.engine.cancel(context);
+        self.draw();
         self.after_receive(found)
     }
 
+    /// Cancels every receive that has begun to take a message, or waits for one.
+    pub fn cancel_receives(&mut self) {
+        self.engine.desert(Cause::Cancelled);
+    }
+
+    /// See [`Engine::has_waiting`]. It makes progress first.
+    pub fn has_waiting(&mut self, selector: Selector) -> bool {
+        self.catch_up();
+        self.engine.has_waiting(selector)
+    }
+
+    /// See [`Engine::has_claim`].
+    pub fn has_claim(&self, context: u64) -> bool {
+        self.engine.has_claim(context)
+    }
+
+    fn catch_up(&mut self) {
+        // One poll may stop at the first record that it finds.
+        if self.progress(None) {
+            self.progress(None);
+        }
+    }
+
     #[inline(always)]
-    fn after_transmit(&mut self, posted: Result<(), PostError>) -> Result<(), PostError> {
-        self.network.posted();
+    fn after_transmit(&mut self, posted: Result<(), PostError>, options: Options) -> Result<(), PostError> {
+        self.network.posted(options.more);
         self.wake_sleepers(None);
         // A caller that only retries must still get there.
         if posted == Err(PostError::Full) {
@@ -222,7 +281,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     #[inline(never)]
-    fn transmit(&mut self) -> bool {
+    pub(crate) fn transmit(&mut self) -> bool {
         let wrote = self.engine.transmit(&mut self.network);
         self.network.flush();
         wrote
@@ -240,13 +299,16 @@ impl<R: Reporter> Endpoint<R> {
             moved |= self.transmit();
         }
         if moved {
+            if self.share.is_some() {
+                self.draw();
+            }
             self.wake_sleepers(reader);
         }
         moved
     }
 
     #[inline(always)]
-    fn wake_sleepers(&mut self, reader: Option<&Waiter>) {
+    pub(crate) fn wake_sleepers(&mut self, reader: Option<&Waiter>) {
         if !self.sleepers.is_empty() {
             wake(&mut self.sleepers, reader);
         }
@@ -266,7 +328,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// Keeps going until `debt` is 0, or has not fallen for the peer timeout. Returns whether it is 0.
-    fn linger(&mut self, debt: impl Fn(&mut Self) -> u64) -> bool {
+    pub(crate) fn linger(&mut self, debt: impl Fn(&mut Self) -> u64) -> bool {
         let (mut least, mut since) = (u64::MAX, Instant::now());
         loop {
             self.transmit();
@@ -313,6 +375,7 @@ impl<R: Reporter> Drop for Endpoint<R> {
         if self.birth.is_inherited() {
             return;
         }
+        self.network.observer = None;
         self.engine.close();
         self.network.stop_accepting();
         let written = self.linger(|this| (this.engine.backlog().len() + this.network.withholding()) as u64);

@@ -88,11 +88,14 @@ fn default_routes() -> Vec<String> {
     names
 }
 
+/// The address that stands for every interface, in the same family.
+pub fn wildcard_like(address: IpAddr) -> IpAddr {
+    if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
 /// The local address that the kernel would use to reach `destination`. No packet is sent.
 pub fn source_for(destination: IpAddr) -> Option<IpAddr> {
-    let any: IpAddr =
-        if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
+    let socket = UdpSocket::bind((wildcard_like(destination), 0)).ok()?;
     socket.connect((destination, 9)).ok()?;
     Some(socket.local_addr().ok()?.ip())
 }

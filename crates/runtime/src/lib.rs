@@ -6,16 +6,19 @@
 
 #![forbid(unsafe_code)]
 
+mod connected;
 mod endpoint;
 pub mod interfaces;
 mod network;
 pub mod pace;
 pub mod settings;
+mod shared;
 mod summary;
 mod wait;
 
 pub use endpoint::{BindError, Endpoint};
-pub use ripstop_transport::handshake::JobKey;
+pub use network::{Event, Observer, Request, Role};
+pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::process::{Birth, lock, random, spawn};
 pub use settings::Settings;
 pub use wait::Waiter;

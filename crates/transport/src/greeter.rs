@@ -10,7 +10,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketFlags,
 };
 
-use crate::handshake::{Bytes, GREETING_LEN, could_be_greeting};
+use crate::handshake::{self, Bytes};
 use crate::process::{Fd, registry};
 
 const DESCRIPTORS_MAX: usize = 2;
@@ -28,37 +28,40 @@ pub fn accept(listener: impl AsFd) -> io::Result<Option<Fd>> {
 }
 
 /// Sends a greeting on a connected socket that has carried nothing else, so it has room for all of it.
-pub fn send(socket: impl AsFd, greeting: &Bytes, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub fn send(socket: impl AsFd, greeting: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_MAX))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)));
     }
     match rustix::net::sendmsg(socket, &[IoSlice::new(greeting)], &mut control, SendFlags::NOSIGNAL)? {
-        GREETING_LEN => Ok(()),
+        sent if sent == greeting.len() => Ok(()),
         _ => Err(io::ErrorKind::WriteZero.into()),
     }
 }
 
 /// Collects one greeting at a time, and never reads past it.
+#[derive(Default)]
 pub struct Greeter {
     bytes: Bytes,
-    filled: usize,
     /// What came with the greetings so far.
     pub descriptors: Vec<Fd>,
-}
-
-impl Default for Greeter {
-    fn default() -> Self {
-        Greeter { bytes: [0; GREETING_LEN], filled: 0, descriptors: Vec::new() }
-    }
 }
 
 impl Greeter {
     /// The next greeting once it is whole, or sooner if it plainly is none. If the process has no room
     /// for its descriptors the error is `EMFILE`, and nothing has been consumed.
     pub fn receive(&mut self, socket: impl AsFd) -> io::Result<Option<Bytes>> {
-        let rest = &mut self.bytes[self.filled..];
+        while let missing @ 1.. = handshake::length(&self.bytes) - self.bytes.len() {
+            if !self.read(socket.as_fd(), &mut vec![0; missing])? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(std::mem::take(&mut self.bytes)))
+    }
+
+    /// Returns whether anything came.
+    fn read(&mut self, socket: BorrowedFd<'_>, rest: &mut [u8]) -> io::Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_MAX + 1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut descriptors = Vec::new();
@@ -66,7 +69,7 @@ impl Greeter {
         let peeked = {
             let mut registry = registry();
             let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-            let peeked = rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(rest)], &mut control, flags);
+            let peeked = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(rest)], &mut control, flags);
             for message in control.drain() {
                 if let RecvAncillaryMessage::ScmRights(received) = message {
                     descriptors.extend(received.map(|fd| registry.adopt(fd)));
@@ -75,7 +78,7 @@ impl Greeter {
             peeked
         };
         let len = match peeked {
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(error) => return Err(error.into()),
             Ok(_) if self.descriptors.len() + descriptors.len() > DESCRIPTORS_MAX => {
                 return Err(io::ErrorKind::InvalidData.into());
@@ -84,12 +87,9 @@ impl Greeter {
             Ok(peeked) if peeked.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(peeked) => peeked.bytes,
         };
-        self.filled += rustix::io::read(&socket, &mut rest[..len])?;
+        let len = rustix::io::read(socket, &mut rest[..len])?;
+        self.bytes.extend_from_slice(&rest[..len]);
         self.descriptors.append(&mut descriptors);
-        if self.filled < GREETING_LEN && could_be_greeting(&self.bytes[..self.filled]) {
-            return Ok(None);
-        }
-        self.filled = 0;
-        Ok(Some(std::mem::replace(&mut self.bytes, [0; GREETING_LEN])))
+        Ok(true)
     }
 }

@@ -21,9 +21,13 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::process::random;
+use crate::record::LINE;
 
-/// The size of every greeting: whole lines, so that the records after it stay aligned.
+/// The size of a greeting with no enclosures. Any greeting is whole lines, so that records stay aligned.
 pub const GREETING_LEN: usize = 128;
+
+/// The longest note.
+pub const NOTE_MAX: usize = 256;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
 pub const VERSIONS: RangeInclusive<u16> = 1..=1;
@@ -31,7 +35,24 @@ pub const VERSIONS: RangeInclusive<u16> = 1..=1;
 const MAGIC: [u8; 8] = *b"ripstop\0";
 
 /// A greeting as it travels.
-pub type Bytes = [u8; GREETING_LEN];
+pub type Bytes = Vec<u8>;
+
+/// What may follow the fixed part of a hello, a welcome or a refusal.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Enclosures {
+    /// Only on a connection: what one program has to say to the other.
+    pub note: Option<Vec<u8>>,
+}
+
+impl Enclosures {
+    /// Those of a whole greeting.
+    pub fn of(bytes: &[u8]) -> Self {
+        let note = Greeting::read_from_prefix(bytes)
+            .ok()
+            .and_then(|(greeting, rest)| rest.get(..greeting.note_len()?).map(Vec::from));
+        Enclosures { note }
+    }
+}
 
 /// The fields up to `refusal` keep their places in every version.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -47,7 +68,9 @@ struct Greeting {
     ip: [u8; 16],
     incarnation: U64,
     has_key: u8,
-    reserved: [u8; 23],
+    has_note: u8,
+    note_len: U16,
+    reserved: [u8; 20],
     nonce: [u8; 32],
     proof: [u8; 32],
 }
@@ -69,10 +92,10 @@ impl JobKey {
     }
 
     /// Signs both greetings and the signer's step, so that a proof serves no other link or direction.
-    fn signer(&self, step: u8, hello: &Greeting, challenge: &Greeting) -> Hmac<Sha256> {
+    fn signer(&self, step: u8, hello: &[u8], challenge: &Greeting) -> Hmac<Sha256> {
         let signer = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
         let unsigned = Greeting { proof: [0; 32], ..*challenge };
-        signer.chain_update([step]).chain_update(hello.as_bytes()).chain_update(unsigned.as_bytes())
+        signer.chain_update([step]).chain_update(hello).chain_update(unsigned.as_bytes())
     }
 }
 
@@ -109,21 +132,38 @@ pub enum Refusal {
     /// The acceptor cannot use this transport now, but may take another.
     #[error("shared memory could not be mapped")]
     Path,
+    /// The passive endpoint's program said no.
+    #[error("the connection was rejected")]
+    Rejected,
+    /// One side wants a connection and the other does not.
+    #[error("a connected endpoint links only to a passive one, and an unconnected one to its like")]
+    Role,
 }
 
-const REFUSALS: [Refusal; 5] =
-    [Refusal::Stranger, Refusal::Version, Refusal::Key, Refusal::Expired, Refusal::Path];
+const REFUSALS: [Refusal; 7] = [
+    Refusal::Stranger,
+    Refusal::Version,
+    Refusal::Key,
+    Refusal::Expired,
+    Refusal::Path,
+    Refusal::Rejected,
+    Refusal::Role,
+];
 
 impl Refusal {
     /// The greeting that tells the other side.
-    pub fn to_bytes(self) -> Bytes {
-        Greeting { refusal: self as u8, ..Greeting::new(REFUSAL) }.to_bytes()
+    pub fn to_bytes(self, enclosures: &Enclosures) -> Bytes {
+        Greeting { refusal: self as u8, ..Greeting::new(REFUSAL) }.enclose(enclosures)
     }
 }
 
-/// Whether these first bytes could become a greeting, so that a stranger need not be waited for.
-pub fn could_be_greeting(start: &[u8]) -> bool {
-    start.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic)
+/// How long the greeting is that starts like this, as far as that shows. A stranger is not waited for.
+pub fn length(start: &[u8]) -> usize {
+    if start.iter().zip(MAGIC).any(|(byte, magic)| *byte != magic) {
+        return start.len();
+    }
+    let note = Greeting::read_from_prefix(start).ok().and_then(|(greeting, _)| greeting.note_len());
+    GREETING_LEN + note.unwrap_or(0).next_multiple_of(LINE)
 }
 
 impl Greeting {
@@ -153,8 +193,8 @@ impl Greeting {
         }
     }
 
-    fn parse(bytes: &Bytes) -> Result<Self, Refusal> {
-        let greeting: Greeting = zerocopy::transmute!(*bytes);
+    fn parse(bytes: &[u8]) -> Result<Self, Refusal> {
+        let (greeting, _) = Greeting::read_from_prefix(bytes).or(Err(Refusal::Stranger))?;
         if greeting.magic != MAGIC {
             Err(Refusal::Stranger)
         } else if greeting.step == REFUSAL {
@@ -166,8 +206,17 @@ impl Greeting {
         }
     }
 
-    fn to_bytes(self) -> Bytes {
-        zerocopy::transmute!(self)
+    fn note_len(&self) -> Option<usize> {
+        (self.has_note != 0).then(|| NOTE_MAX.min(self.note_len.get().into()))
+    }
+
+    fn enclose(self, Enclosures { note }: &Enclosures) -> Bytes {
+        let text = note.as_deref().unwrap_or_default();
+        assert!(text.len() <= NOTE_MAX);
+        let head = Greeting { has_note: note.is_some().into(), note_len: (text.len() as u16).into(), ..self };
+        let mut bytes = [head.as_bytes(), text].concat();
+        bytes.resize(bytes.len().next_multiple_of(LINE), 0);
+        bytes
     }
 
     fn identity(&self) -> Identity {
@@ -182,25 +231,25 @@ pub enum Next {
     /// Send this, and wait for another.
     Send(Bytes),
     /// The other side is who it says. An acceptor now sends its [`Acceptor::welcome`].
-    Open(Identity),
+    Open(Identity, Enclosures),
 }
 
 /// The side that dialled.
 pub struct Dialer {
-    hello: Greeting,
+    hello: Bytes,
     /// Until the acceptor has shown that it holds it.
     unproven: Option<JobKey>,
 }
 
 impl Dialer {
     /// Starts a handshake.
-    pub fn new(me: Identity, key: Option<&JobKey>) -> Self {
-        Dialer { hello: Greeting::introducing(HELLO, me, key), unproven: key.cloned() }
+    pub fn new(me: Identity, key: Option<&JobKey>, enclosures: &Enclosures) -> Self {
+        Dialer { hello: Greeting::introducing(HELLO, me, key).enclose(enclosures), unproven: key.cloned() }
     }
 
     /// The first greeting.
     pub fn hello(&self) -> Bytes {
-        self.hello.to_bytes()
+        self.hello.clone()
     }
 
     /// Whether frames may follow what has been sent.
@@ -209,10 +258,10 @@ impl Dialer {
     }
 
     /// Takes the acceptor's next greeting.
-    pub fn receive(&mut self, bytes: &Bytes) -> Result<Next, Refusal> {
+    pub fn receive(&mut self, bytes: &[u8]) -> Result<Next, Refusal> {
         let greeting = Greeting::parse(bytes)?;
         match (greeting.step, &self.unproven) {
-            (WELCOME, None) => Ok(Next::Open(greeting.identity())),
+            (WELCOME, None) => Ok(Next::Open(greeting.identity(), Enclosures::of(bytes))),
             (WELCOME, Some(_)) => Err(Refusal::Key),
             (CHALLENGE, Some(key)) => {
                 key.signer(CHALLENGE, &self.hello, &greeting)
@@ -220,7 +269,7 @@ impl Dialer {
                     .or(Err(Refusal::Key))?;
                 let proof = key.signer(PROOF, &self.hello, &greeting).finalize().into_bytes().into();
                 self.unproven = None;
-                Ok(Next::Send(Greeting { proof, ..Greeting::new(PROOF) }.to_bytes()))
+                Ok(Next::Send(Greeting { proof, ..Greeting::new(PROOF) }.as_bytes().into()))
             }
             _ => Err(Refusal::Stranger),
         }
@@ -231,32 +280,32 @@ impl Dialer {
 #[derive(Default)]
 pub struct Acceptor {
     /// The hello and our challenge, while the proof is awaited.
-    challenged: Option<Box<[Greeting; 2]>>,
+    challenged: Option<Box<(Bytes, Greeting)>>,
 }
 
 impl Acceptor {
     /// Takes the dialer's next greeting.
-    pub fn receive(&mut self, bytes: &Bytes, me: Identity, key: Option<&JobKey>) -> Result<Next, Refusal> {
+    pub fn receive(&mut self, bytes: &[u8], me: Identity, key: Option<&JobKey>) -> Result<Next, Refusal> {
         let greeting = Greeting::parse(bytes)?;
         match (greeting.step, key, self.challenged.as_deref()) {
             (HELLO, _, None) if (greeting.has_key != 0) != key.is_some() => Err(Refusal::Key),
-            (HELLO, None, None) => Ok(Next::Open(greeting.identity())),
+            (HELLO, None, None) => Ok(Next::Open(greeting.identity(), Enclosures::of(bytes))),
             (HELLO, Some(key), None) => {
                 let mut challenge = Greeting::introducing(CHALLENGE, me, Some(key));
-                challenge.proof = key.signer(CHALLENGE, &greeting, &challenge).finalize().into_bytes().into();
-                self.challenged = Some(Box::new([greeting, challenge]));
-                Ok(Next::Send(challenge.to_bytes()))
+                challenge.proof = key.signer(CHALLENGE, bytes, &challenge).finalize().into_bytes().into();
+                self.challenged = Some(Box::new((bytes.into(), challenge)));
+                Ok(Next::Send(challenge.as_bytes().into()))
             }
-            (PROOF, Some(key), Some([hello, challenge])) => {
+            (PROOF, Some(key), Some((hello, challenge))) => {
                 key.signer(PROOF, hello, challenge).verify_slice(&greeting.proof).or(Err(Refusal::Key))?;
-                Ok(Next::Open(hello.identity()))
+                Ok(Next::Open(Greeting::parse(hello)?.identity(), Enclosures::of(hello)))
             }
             _ => Err(Refusal::Stranger),
         }
     }
 
     /// The last greeting.
-    pub fn welcome(me: Identity) -> Bytes {
-        Greeting::introducing(WELCOME, me, None).to_bytes()
+    pub fn welcome(me: Identity, enclosures: &Enclosures) -> Bytes {
+        Greeting::introducing(WELCOME, me, None).enclose(enclosures)
     }
 }

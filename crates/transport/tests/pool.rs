@@ -26,7 +26,7 @@ fn a_closed_link_leaves_its_chunks_to_a_live_reader() {
     let (listener, mut home) = (shm::listen(address).unwrap(), Home::new().unwrap());
     let readers = [1, 2].map(|byte| {
         let socket = shm::connect(address).unwrap().unwrap();
-        let mut writer = Link::dial(socket, &home, &Refusal::Path.to_bytes()).unwrap();
+        let mut writer = Link::dial(socket, &home, &Refusal::Path.to_bytes(&Default::default())).unwrap();
         let (socket, mut greeter) = (greeter::accept(&listener).unwrap().unwrap(), Greeter::default());
         greeter.receive(&socket).unwrap();
         assert!(writer.send(&mut home, &[0; 4], [byte; 4000].as_slice().into()));

@@ -36,7 +36,10 @@ void pause_ms(int milliseconds) { poll(NULL, 0, milliseconds); }
 struct fi_info *hints_for(struct setup setup) {
     struct fi_info *hints = fi_allocinfo();
     hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV | setup.more_caps;
-    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->type = setup.type ? setup.type : FI_EP_RDM;
+    if (setup.type == FI_EP_MSG) hints->caps &= ~FI_DIRECTED_RECV;
+    if (setup.type == FI_EP_DGRAM) hints->caps &= ~(FI_RMA | FI_ATOMIC);
+    if (setup.shared_receives) hints->caps &= ~(FI_DIRECTED_RECV | FI_MULTI_RECV), hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
     hints->tx_attr->op_flags = hints->rx_attr->op_flags = setup.selective ? 0 : FI_COMPLETION;
     hints->domain_attr->threading = setup.threading ? setup.threading : FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = setup.progress;
@@ -49,10 +52,11 @@ struct fi_info *hints_for(struct setup setup) {
     return hints;
 }
 
-static struct fid_ep *open_endpoint(struct node *node, char *name, uint64_t selective) {
+static struct fid_ep *open_endpoint(struct node *node, struct fi_info *info, char *name, uint64_t selective) {
     struct fid_ep *ep;
-    MUST(fi_endpoint(node->domain, node->info, &ep, NULL));
-    MUST(fi_ep_bind(ep, &node->av->fid, 0));
+    MUST(fi_endpoint(node->domain, info, &ep, NULL));
+    MUST(fi_ep_bind(ep, node->eq ? &node->eq->fid : &node->av->fid, 0));
+    if (node->srx) MUST(fi_ep_bind(ep, &node->srx->fid, 0));
     MUST(fi_ep_bind(ep, &node->cq->fid, FI_TRANSMIT | FI_RECV | selective));
     if (node->local) MUST(fi_ep_bind(ep, &node->local->fid, FI_SEND | FI_READ | FI_WRITE));
     if (node->remote) MUST(fi_ep_bind(ep, &node->remote->fid, FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE));
@@ -62,7 +66,9 @@ static struct fid_ep *open_endpoint(struct node *node, char *name, uint64_t sele
     return ep;
 }
 
-struct fid_ep *add_endpoint(struct node *node, char *name) { return open_endpoint(node, name, 0); }
+struct fid_ep *add_endpoint(struct node *node, char *name) { return open_endpoint(node, node->info, name, 0); }
+
+struct fid_ep *endpoint_for(struct node *node, struct fi_info *info) { return open_endpoint(node, info, (char[FI_NAME_MAX]){0}, 0); }
 
 struct node *open_node(struct setup setup) {
     struct node *node = calloc(1, sizeof *node);
@@ -71,6 +77,8 @@ struct node *open_node(struct setup setup) {
     sprintf(port, "%d", setup.port);
     MUST(fi_getinfo(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
     fi_freeinfo(hints);
+    /* The library needs no mode, and follows those that a program insists on. */
+    if (!node->info->domain_attr->mr_mode) node->info->domain_attr->mr_mode = setup.mr_mode;
     MUST(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
     MUST(fi_domain(node->fabric, node->info, &node->domain, NULL));
     MUST(fi_av_open(node->domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &node->av, NULL));
@@ -80,12 +88,37 @@ struct node *open_node(struct setup setup) {
         MUST(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &node->local, NULL));
         MUST(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &node->remote, NULL));
     }
-    node->ep = open_endpoint(node, node->name, setup.selective ? FI_SELECTIVE_COMPLETION : 0);
+    if (setup.shared_receives) MUST(fi_srx_context(node->domain, node->info->rx_attr, &node->srx, NULL));
+    if (setup.type == FI_EP_MSG) MUST(fi_eq_open(node->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_FD}, &node->eq, NULL));
+    else node->ep = open_endpoint(node, node->info, node->name, setup.selective ? FI_SELECTIVE_COMPLETION : 0);
     return node;
 }
 
+struct node *listening_node(struct setup setup) {
+    struct node *node = open_node(setup);
+    MUST(fi_passive_ep(node->fabric, node->info, &node->pep, NULL));
+    MUST(fi_pep_bind(node->pep, &node->eq->fid, 0));
+    MUST(fi_listen(node->pep));
+    MUST(fi_getname(&node->pep->fid, node->name, &(size_t){FI_NAME_MAX}));
+    return node;
+}
+
+struct event next_event(struct node *node) {
+    struct event event = {0};
+    uint64_t words[(sizeof(struct fi_eq_cm_entry) + sizeof event.data) / 8];
+    struct fi_eq_cm_entry *entry = (void *)words;
+    long length = fi_eq_sread(node->eq, &event.kind, entry, sizeof words, patience * 1000, 0);
+    if (length == -FI_EAVAIL) {
+        event.error = (struct fi_eq_err_entry){.err_data = event.data, .err_data_size = sizeof event.data};
+        return EXPECT(fi_eq_readerr(node->eq, &event.error, 0), sizeof event.error), event;
+    }
+    CHECK(length >= (long)sizeof *entry);
+    event.fid = entry->fid, event.info = entry->info, event.length = length - sizeof *entry;
+    return memcpy(event.data, entry->data, event.length), event;
+}
+
 void close_node(struct node *node) {
-    void *all[] = {node->ep, node->local, node->remote, node->cq, node->av, node->domain, node->fabric};
+    void *all[] = {node->ep, node->pep, node->srx, node->eq, node->local, node->remote, node->cq, node->av, node->domain, node->fabric};
     for (size_t i = 0; i < COUNT(all); i++)
         if (all[i]) MUST(fi_close(all[i]));
     fi_freeinfo(node->info);

@@ -50,10 +50,11 @@ struct setup {
     const char *provider, *host, *key;
     int port, mr_mode;
     uint64_t more_caps;
+    enum fi_ep_type type;
     enum fi_progress progress;
     enum fi_threading threading;
     enum fi_wait_obj wait;
-    bool selective, counters;
+    bool selective, counters, shared_receives;
 };
 
 /* An operation's context. Ending twice fails the scenario. */
@@ -69,7 +70,10 @@ struct node {
     struct fid_domain *domain;
     struct fid_av *av;
     struct fid_cq *cq;
-    struct fid_ep *ep;
+    struct fid_ep *ep, *srx;
+    /* Under FI_EP_MSG there is no endpoint at first, and a listening node has its passive one's name. */
+    struct fid_eq *eq;
+    struct fid_pep *pep;
     struct fid_cntr *local, *remote;
     /* Entries with no context: how many, and the last. */
     struct op anonymous;
@@ -100,9 +104,22 @@ struct fi_info *hints_for(struct setup setup);
 struct node *open_node(struct setup setup);
 /* Another endpoint on the node's domain, address vector and queue. */
 struct fid_ep *add_endpoint(struct node *node, char *name);
+struct fid_ep *endpoint_for(struct node *node, struct fi_info *info);
+struct node *listening_node(struct setup setup);
 void close_node(struct node *node);
 fi_addr_t insert(struct node *node, const void *name);
 int port_of(const void *name);
+
+/* An entry of either sort from an event queue, with its connection data. */
+struct event {
+    uint32_t kind;
+    struct fid *fid;
+    struct fi_info *info;
+    struct fi_eq_err_entry error;
+    size_t length;
+    char data[256];
+};
+struct event next_event(struct node *node);
 
 /* Forks a process that runs `run` and exits. With `me`, it opens a node first and they swap names. */
 struct peer start(struct node *me, body *run, struct setup setup);

@@ -8,7 +8,7 @@
 
 SCENARIO(getinfo_lists_ripstop_and_then_its_aliases) {
     struct fi_info *list, *again, *entry;
-    const char *names[] = {"ripstop", "tcp", "shm"};
+    const char *names[] = {"ripstop", "tcp", "tcp;ofi_rxm", "shm"};
     MUST(fi_getinfo(fi_version(), NULL, NULL, 0, NULL, &list));
     entry = list;
     for (size_t i = 0; i < COUNT(names); i++) {
@@ -210,7 +210,7 @@ SCENARIO(every_offer_opens_and_carries_traffic) {
     const uint64_t modes[] = {0, FI_CONTEXT, FI_CONTEXT2 | FI_MSG_PREFIX | FI_ASYNC_IOV | FI_RX_CQ_DATA};
     const int mr_modes[] = {0, FI_MR_BASIC, FI_MR_SCALABLE, FI_MR_LOCAL | FI_MR_VIRT_ADDR, FI_MR_PROV_KEY | FI_MR_ENDPOINT, ~3 & 0xfff, FI_MR_RAW};
     const uint32_t apis[] = {FI_VERSION(1, 0), FI_VERSION(1, 4), FI_VERSION(1, 5), FI_VERSION(1, 9), API, FI_VERSION(1, 20), FI_VERSION(2, 6)};
-    const char *providers[] = {"ripstop", "tcp", "shm"};
+    const char *providers[] = {"ripstop", "tcp", "tcp;ofi_rxm", "shm"};
     unsigned seed = 1;
 #define ANY(array) array[rand_r(&seed) % COUNT(array)]
     for (unsigned subset = 0; subset < 1u << COUNT(caps); subset++) {

@@ -17,6 +17,7 @@ SCENARIO(tunnels_and_bridges_rank_last) {
     /* Alone, loopback serves for remote peers too. */
     hints->caps |= FI_REMOTE_COMM;
     CHECK(!fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list) && !strcmp(list->domain_attr->name, "lo"));
+    fi_freeinfo(list);
 
     /* A tunnel has a carrier only while something holds it, so a veth stands in by its name. */
     shell("set -e; ip link add tun0 type veth peer name spare; ip link add br0 type bridge;"
@@ -26,11 +27,29 @@ SCENARIO(tunnels_and_bridges_rank_last) {
           "while ip link show up | grep -qE 'NO-CARRIER|state DOWN'; do sleep 0.1; done");
     hints->caps &= ~FI_REMOTE_COMM;
     MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list));
+    struct fi_info *first = list;
     for (size_t i = 0; i < COUNT(expected); i++, list = list->next) {
         CHECK(list && !strcmp(list->domain_attr->name, expected[i]));
         EXPECT(!(list->caps & FI_REMOTE_COMM), !strcmp(expected[i], "lo"));
     }
     CHECK(!list);
+    fi_freeinfo(first), fi_freeinfo(hints);
+}
+
+SCENARIO(a_passive_endpoint_with_no_host_listens_on_every_interface) {
+    leave_the_host();
+    shell("ip link add wire0 type veth peer name wire1; ip addr add 198.18.0.1/24 dev wire0; ip link set wire0 up");
+    struct node *me = listening_node((struct setup){.type = FI_EP_MSG, .host = "0.0.0.0"});
+    struct sockaddr_in name = *(struct sockaddr_in *)me->name;
+    CHECK(name.sin_addr.s_addr != INADDR_ANY);
+    for (int i = 0; i < 2; i++) {
+        struct fid_ep *ep = add_endpoint(me, (char[FI_NAME_MAX]){0});
+        name.sin_addr.s_addr = htonl(i ? INADDR_LOOPBACK : 0xc6120001);
+        MUST(fi_connect(ep, &name, NULL, 0));
+        struct fi_info *request = next_event(me).info;
+        MUST(fi_close(&ep->fid)), MUST(fi_close(request->handle)), fi_freeinfo(request);
+    }
+    close_node(me);
 }
 
 static void lend_from_afar(struct node *none, struct peer *parent) {

@@ -20,6 +20,7 @@ const FILES: &[&str] = &[
     "fi_atomic",
     "fi_collective",
     "fi_trigger",
+    "fi_ext",
     "providers/fi_log",
     "providers/fi_prov",
 ];
@@ -90,7 +91,7 @@ fn the_exports_are_those_of_libfabric_2_6() {
     if !have(&["nm", "readelf", stock.to_str().unwrap()]) {
         return;
     }
-    assert_eq!(exports(&LIBRARY), exports(&stock));
+    assert_eq!(exports(&LIBRARY), &exports(&stock) | &["fi_prov_ini@@FABRIC_1.0".into()].into());
     let dynamic = run(command("readelf").arg("-d").arg(&*LIBRARY)).success().stdout;
     assert!(dynamic.contains("soname: [libfabric.so.1]") && dynamic.contains("NODELETE"), "{dynamic}");
 }

@@ -8,6 +8,26 @@ use std::sync::LazyLock;
 
 use crate::support::{HEADERS, LIBRARY, artifact, command, have, run, source};
 
+#[allow(dead_code)]
+#[path = "../../../ofi/src/info/table.rs"]
+mod table;
+
+/// The library's table of capabilities, as a C header.
+fn offerings() -> String {
+    let rows: String =
+        table::OFFERINGS.iter().map(|it| format!("{{{}, {}ull}},", it.endpoint_type, it.caps)).collect();
+    let offered = |cap: u64| table::OFFERINGS.iter().any(|it| it.caps & cap != 0);
+    let each: String = ripstop_abi::CAPABILITIES
+        .iter()
+        .filter(|it| offered(it.1))
+        .map(|(name, _)| format!("X({name}) "))
+        .collect();
+    let own = table::NEEDS_OWN_RECEIVES;
+    format!(
+        "#define OFFERINGS {rows}\n#define EACH_CAPABILITY(X) {each}\n#define NEEDS_OWN_RECEIVES {own}ull\n"
+    )
+}
+
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     artifact("scenarios", |out| {
         let files = fs::read_dir(source("c")).unwrap().map(|entry| entry.unwrap().path());
@@ -15,6 +35,8 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
         compiler.args(["-O1", "-g", "-pthread", "-Wall", "-Wextra", "-Werror"]);
         compiler.args(["-Wno-unused-result", "-Wno-unused-value", "-Wno-int-in-bool-context"]);
         compiler.args(files.filter(|file| file.extension().is_some_and(|extension| extension == "c")));
+        fs::write(out.with_file_name("offerings.h"), offerings()).unwrap();
+        compiler.arg("-I").arg(out.parent().unwrap());
         run(compiler.arg(&*LIBRARY).arg("-o").arg(out)).success();
     })
 });
@@ -23,6 +45,7 @@ fn program() -> Command {
     let wrapper = std::env::var("RIPSTOP_TEST_WRAPPER").unwrap_or_default();
     let mut command = command("env");
     command.args(wrapper.split_whitespace()).arg(&*PROGRAM);
+    command.envs(std::env::vars().filter(|(name, _)| name == "RIPSTOP_TEST_STRIDE"));
     command.env("LD_LIBRARY_PATH", LIBRARY.parent().unwrap());
     command
 }
@@ -130,16 +153,30 @@ scenarios! {
         a_stopped_peer_with_full_buffers_is_not_dead
         every_offer_opens_and_carries_traffic
         objects_close_in_any_order
+        every_capability_works_in_combination
+        a_connection_carries_its_data_and_every_operation
+        a_request_that_is_not_accepted_is_refused
+        a_dead_peer_ends_its_connection_and_every_operation
+        shutdown_cancels_what_is_open_and_loses_nothing_that_was_sent
+        a_passive_endpoint_checks_the_key_and_wakes_its_descriptor
+        requests_beyond_the_backlog_wait_their_turn
+        endpoints_share_their_receives
+        a_datagram_is_sent_whatever_its_peer_does
+        an_endpoint_takes_the_name_that_it_is_given
+        a_post_that_promises_more_arrives_though_none_follows
+        a_region_counts_the_writes_that_change_it
     }
     once {
         getinfo_lists_ripstop_and_then_its_aliases
         what_is_not_built_is_not_offered
         old_callers_have_short_structures
         bad_arguments_are_errors
+        the_log_goes_to_the_callers_own
         variadic_calls_format_their_arguments
     }
     in_namespaces {
         tunnels_and_bridges_rank_last
+        a_passive_endpoint_with_no_host_listens_on_every_interface
         a_silent_host_times_out_and_comes_back
     }
 }

@@ -1,10 +1,11 @@
 //! libfabric's own tools, on our library.
 
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::support::{LIBRARY, command, have, run, start};
+use crate::support::{LIBRARY, command, have, ripstop, run, start};
 
 fn preloaded(program: &str) -> Command {
     let mut command = command(program);
@@ -46,28 +47,64 @@ fn the_library_says_why_it_offers_nothing() {
     }
 }
 
+/// Plays both sides of `fi_pingpong`, which checks its data, and makes sure that ours carried it.
+fn ping_pong(program: impl Fn() -> Command, transport: &str, arguments: &[&str]) {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let side = |own: &[&str]| {
+        let mut command = program();
+        command.args(["-c", "-I", "20"]).args(arguments).args(own);
+        start(command.env("RIPSTOP_TRANSPORTS", transport).env("RIPSTOP_SUMMARY", "1"))
+    };
+    let server = side(&["-B", &port.to_string()]);
+    let listening = format!(":{port:04X} 00000000:0000 0A");
+    let table = format!("/proc/{}/net/tcp", server.id());
+    while !std::fs::read_to_string(&table).expect("the server is running").contains(&listening) {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let least = if arguments.contains(&"dgram") { 100 << 10 } else { 10 << 20 };
+    for outcome in [side(&["-P", &port.to_string(), "127.0.0.1"]), server].map(|side| side.wait().success()) {
+        assert!(outcome.summary(transport)[2] > least, "{outcome:?}");
+    }
+}
+
 #[test]
 fn fi_pingpong_checks_its_data() {
     if !have(&["fi_pingpong"]) {
         return;
     }
-    for (transport, mode) in [("shm", "msg"), ("shm", "tagged"), ("tcp", "msg"), ("tcp", "tagged")] {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let side = |arguments: &[&str]| {
-            let mut command = preloaded("fi_pingpong");
-            command.args(["-e", "rdm", "-c", "-m", mode]).args(arguments);
-            start(command.env("RIPSTOP_TRANSPORTS", transport).env("RIPSTOP_SUMMARY", "1"))
-        };
-        let server = side(&["-B", &port.to_string()]);
-        let listening = format!(":{port:04X} 00000000:0000 0A");
-        let table = format!("/proc/{}/net/tcp", server.id());
-        while !std::fs::read_to_string(&table).expect("the server is running").contains(&listening) {
-            std::thread::sleep(Duration::from_millis(5));
+    for transport in ["shm", "tcp"] {
+        for (endpoint, mode) in [("rdm", "msg"), ("rdm", "tagged"), ("msg", "msg"), ("dgram", "msg")] {
+            ping_pong(|| preloaded("fi_pingpong"), transport, &["-e", endpoint, "-m", mode]);
         }
-        for outcome in
-            [side(&["-P", &port.to_string(), "127.0.0.1"]), server].map(|side| side.wait().success())
-        {
-            assert!(outcome.summary(transport)[2] > 10 << 20, "{outcome:?}");
+    }
+}
+
+#[test]
+fn another_libfabric_loads_us_as_a_provider() {
+    let newest = crate::mpi::conda("mpich5").join("lib/libfabric.so.1");
+    if !have(&["fi_pingpong", newest.to_str().unwrap()]) {
+        return;
+    }
+    let provider = PathBuf::from(run(ripstop().args(["lib", "--provider"])).success().stdout.trim());
+    assert!(provider.ends_with("libripstop-fi.so"));
+    // The system's own comes first.
+    for host in ["", newest.to_str().unwrap()] {
+        let hosted = |program: &str| {
+            let mut command = command(program);
+            command.env("LD_PRELOAD", host).env("FI_PROVIDER_PATH", provider.parent().unwrap());
+            command
+        };
+        let listed = run(hosted("fi_info").arg("-l")).success().stdout;
+        assert!(listed.contains("ripstop:\n") && listed.contains("udp:\n"), "{listed}");
+        let offered = run(hosted("fi_info").args(["-p", "ripstop"])).success().stdout;
+        assert!(
+            offered
+                .lines()
+                .filter(|line| line.starts_with("provider"))
+                .all(|line| line == "provider: ripstop")
+        );
+        for (transport, endpoint) in [("shm", "rdm"), ("tcp", "msg")] {
+            ping_pong(|| hosted("fi_pingpong"), transport, &["-p", "ripstop", "-e", endpoint]);
         }
     }
 }

@@ -37,6 +37,19 @@ impl Buffer {
         unsafe { self.lend(element, |start, len| SpanMut::from_raw(start, len)) }
     }
 
+    /// For a receive, where no buffer means no room: programs that expect empty messages post those.
+    ///
+    /// # Safety
+    /// As [`Buffer::scatter`].
+    #[inline(always)]
+    pub unsafe fn landing(self) -> Result<Scatter> {
+        match self {
+            Buffer::One(start, _) if start.is_null() => Ok(Scatter::EMPTY),
+            // SAFETY: as the caller promises.
+            _ => unsafe { self.scatter(1) },
+        }
+    }
+
     #[inline(always)]
     unsafe fn lend<S, T: From<S> + FromIterator<S>>(
         self,

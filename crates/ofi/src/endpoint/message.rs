@@ -3,10 +3,9 @@
 use ripstop_abi::*;
 use ripstop_engine::{Label, Options, Peek, Selector};
 
-use super::buffers::Buffer::{self, Many, One};
-use super::state::Flags::{self, Defaults, Given, Inject};
+use super::buffers::Buffer;
+use super::state::Flags;
 use super::state::{Post, State, post};
-use super::table::{NO_CONTEXT, calls, with_message};
 use crate::call::{Result, complain, invalid};
 use crate::outlets::Side;
 
@@ -66,7 +65,7 @@ unsafe fn receive(
                 match post.flags & special {
                     0 => Ok(state.runtime.receive(
                         Selector { source, tag, ignore },
-                        buffer.scatter(1)?,
+                        buffer.landing()?,
                         post.options(),
                     )?),
                     special => {
@@ -79,7 +78,7 @@ unsafe fn receive(
 }
 
 #[cold]
-unsafe fn receive_specially(
+pub(super) unsafe fn receive_specially(
     state: &mut State,
     selector: Selector,
     buffer: Buffer,
@@ -92,7 +91,7 @@ unsafe fn receive_specially(
     // A peek's entry is its whole result.
     let (options, reported) = (post.options(), Options { silent: false, ..post.options() });
     // SAFETY: the contract.
-    let lent = || unsafe { buffer.scatter(1) };
+    let lent = || unsafe { buffer.landing() };
     let posted = match special {
         FI_PEEK => state.runtime.peek(selector, Peek::Look, reported),
         PEEK_AND_CLAIM => state.runtime.peek(selector, Peek::Claim, reported),
@@ -111,54 +110,66 @@ unsafe fn receive_specially(
     Ok(posted?)
 }
 
-calls! {
-    pub static UNTAGGED: fi_ops_msg = {
-        recv(ep: Ep, buf: Out, len: usize, _desc: Opaque, from: u64, context: Opaque) =>
-            receive(ep, One(buf, len), from, None, 0, Defaults(0), context);
-        recvv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, context: Opaque) =>
-            receive(ep, Many(iov, count), from, None, 0, Defaults(0), context);
-        recvmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, #[inline(always)] |it| {
-            receive(ep, Many(it.msg_iov, it.iov_count), it.addr, None, 0, Given(flags), it.context)
-        });
-        send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, context: Opaque) =>
-            send(ep, One(buf, len), to, None, 0, Defaults(0), context);
-        sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, context: Opaque) =>
-            send(ep, Many(iov, count), to, None, 0, Defaults(0), context);
-        sendmsg(ep: Ep, message: *const fi_msg, flags: u64) => with_message(message, #[inline(always)] |it| {
-            send(ep, Many(it.msg_iov, it.iov_count), it.addr, None, it.data, Given(flags), it.context)
-        });
-        inject(ep: Ep, buf: In, len: usize, to: u64) =>
-            send(ep, One(buf, len), to, None, 0, Inject(0), NO_CONTEXT);
-        senddata(ep: Ep, buf: In, len: usize, _desc: Opaque, data: u64, to: u64, context: Opaque) =>
-            send(ep, One(buf, len), to, None, data, Defaults(FI_REMOTE_CQ_DATA), context);
-        injectdata(ep: Ep, buf: In, len: usize, data: u64, to: u64) =>
-            send(ep, One(buf, len), to, None, data, Inject(FI_REMOTE_CQ_DATA), NO_CONTEXT);
-    }
-}
+/// The two tables, for an endpoint or a context with these functions to receive and to send.
+macro_rules! tables {
+    ($untagged:ident, $tagged:ident: $receive:ident, $send:ident) => {
+        use crate::endpoint::buffers::Buffer::{Many, One};
+        use crate::endpoint::state::Flags::{Defaults, Given, Inject};
+        use crate::endpoint::table;
 
-calls! {
-    pub static TAGGED: fi_ops_tagged = {
-        recv(ep: Ep, buf: Out, len: usize, _desc: Opaque, from: u64, tag: u64, ignore: u64, context: Opaque) =>
-            receive(ep, One(buf, len), from, Some(tag), ignore, Defaults(0), context);
-        recvv(
-            ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, tag: u64, ignore: u64,
-            context: Opaque
-        ) => receive(ep, Many(iov, count), from, Some(tag), ignore, Defaults(0), context);
-        recvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, #[inline(always)] |it| {
-            receive(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.ignore, Given(flags), it.context)
-        });
-        send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, tag: u64, context: Opaque) =>
-            send(ep, One(buf, len), to, Some(tag), 0, Defaults(0), context);
-        sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, tag: u64, context: Opaque) =>
-            send(ep, Many(iov, count), to, Some(tag), 0, Defaults(0), context);
-        sendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => with_message(message, #[inline(always)] |it| {
-            send(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.data, Given(flags), it.context)
-        });
-        inject(ep: Ep, buf: In, len: usize, to: u64, tag: u64) =>
-            send(ep, One(buf, len), to, Some(tag), 0, Inject(0), NO_CONTEXT);
-        senddata(ep: Ep, buf: In, len: usize, _desc: Opaque, data: u64, to: u64, tag: u64, context: Opaque) =>
-            send(ep, One(buf, len), to, Some(tag), data, Defaults(FI_REMOTE_CQ_DATA), context);
-        injectdata(ep: Ep, buf: In, len: usize, data: u64, to: u64, tag: u64) =>
-            send(ep, One(buf, len), to, Some(tag), data, Inject(FI_REMOTE_CQ_DATA), NO_CONTEXT);
-    }
+        table::calls! {
+            pub static $untagged: fi_ops_msg = {
+                recv(ep: Ep, buf: Out, len: usize, _desc: Opaque, from: u64, context: Opaque) =>
+                    $receive(ep, One(buf, len), from, None, 0, Defaults(0), context);
+                recvv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, context: Opaque) =>
+                    $receive(ep, Many(iov, count), from, None, 0, Defaults(0), context);
+                recvmsg(ep: Ep, message: *const fi_msg, flags: u64) => table::with_message(message, #[inline(always)] |it| {
+                    $receive(ep, Many(it.msg_iov, it.iov_count), it.addr, None, 0, Given(flags), it.context)
+                });
+                send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, context: Opaque) =>
+                    $send(ep, One(buf, len), to, None, 0, Defaults(0), context);
+                sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, context: Opaque) =>
+                    $send(ep, Many(iov, count), to, None, 0, Defaults(0), context);
+                sendmsg(ep: Ep, message: *const fi_msg, flags: u64) => table::with_message(message, #[inline(always)] |it| {
+                    $send(ep, Many(it.msg_iov, it.iov_count), it.addr, None, it.data, Given(flags), it.context)
+                });
+                inject(ep: Ep, buf: In, len: usize, to: u64) =>
+                    $send(ep, One(buf, len), to, None, 0, Inject(0), table::NO_CONTEXT);
+                senddata(ep: Ep, buf: In, len: usize, _desc: Opaque, data: u64, to: u64, context: Opaque) =>
+                    $send(ep, One(buf, len), to, None, data, Defaults(FI_REMOTE_CQ_DATA), context);
+                injectdata(ep: Ep, buf: In, len: usize, data: u64, to: u64) =>
+                    $send(ep, One(buf, len), to, None, data, Inject(FI_REMOTE_CQ_DATA), table::NO_CONTEXT);
+            }
+        }
+
+        table::calls! {
+            pub static $tagged: fi_ops_tagged = {
+                recv(ep: Ep, buf: Out, len: usize, _desc: Opaque, from: u64, tag: u64, ignore: u64, context: Opaque) =>
+                    $receive(ep, One(buf, len), from, Some(tag), ignore, Defaults(0), context);
+                recvv(
+                    ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, from: u64, tag: u64, ignore: u64,
+                    context: Opaque
+                ) => $receive(ep, Many(iov, count), from, Some(tag), ignore, Defaults(0), context);
+                recvmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => table::with_message(message, #[inline(always)] |it| {
+                    $receive(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.ignore, Given(flags), it.context)
+                });
+                send(ep: Ep, buf: In, len: usize, _desc: Opaque, to: u64, tag: u64, context: Opaque) =>
+                    $send(ep, One(buf, len), to, Some(tag), 0, Defaults(0), context);
+                sendv(ep: Ep, iov: *const iovec, _desc: Descriptors, count: usize, to: u64, tag: u64, context: Opaque) =>
+                    $send(ep, Many(iov, count), to, Some(tag), 0, Defaults(0), context);
+                sendmsg(ep: Ep, message: *const fi_msg_tagged, flags: u64) => table::with_message(message, #[inline(always)] |it| {
+                    $send(ep, Many(it.msg_iov, it.iov_count), it.addr, Some(it.tag), it.data, Given(flags), it.context)
+                });
+                inject(ep: Ep, buf: In, len: usize, to: u64, tag: u64) =>
+                    $send(ep, One(buf, len), to, Some(tag), 0, Inject(0), table::NO_CONTEXT);
+                senddata(ep: Ep, buf: In, len: usize, _desc: Opaque, data: u64, to: u64, tag: u64, context: Opaque) =>
+                    $send(ep, One(buf, len), to, Some(tag), data, Defaults(FI_REMOTE_CQ_DATA), context);
+                injectdata(ep: Ep, buf: In, len: usize, data: u64, to: u64, tag: u64) =>
+                    $send(ep, One(buf, len), to, Some(tag), data, Inject(FI_REMOTE_CQ_DATA), table::NO_CONTEXT);
+            }
+        }
+    };
 }
+pub(super) use tables;
+
+tables!(UNTAGGED, TAGGED: receive, send);

@@ -1,17 +1,18 @@
-//! An endpoint's name, its options and default flags, and `fi_cancel`.
+//! An endpoint's options and default flags, and `fi_cancel`.
 
 use std::ffi::c_int;
 
 use ripstop_abi::*;
-use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRANSMITS_MAX};
+use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSMITS_MAX};
+use ripstop_runtime::NOTE_MAX;
 
 use super::Endpoint;
 use crate::call::{Error, Result, check_flags, copy_out, int, invalid, read, ssize, unsupported, write};
-use crate::info::offer::{RX_FLAGS, TX_FLAGS};
+use crate::info::offer::{RX_FLAGS, TX_FLAGS, message_max};
 use crate::object::Object;
 use crate::outlets::Side;
 
-pub static OPS: fi_ops_ep = fi_ops_ep {
+pub const OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel,
     getopt,
@@ -22,19 +23,6 @@ pub static OPS: fi_ops_ep = fi_ops_ep {
     tx_size_left: unsupported,
 };
 
-pub static CM: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
-    setname: unsupported,
-    getname,
-    getpeer: unsupported,
-    connect: unsupported,
-    listen: unsupported,
-    accept: unsupported,
-    reject: unsupported,
-    shutdown: unsupported,
-    join: unsupported,
-};
-
 /// An operation that has already ended is no error: its entry is on its way.
 unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
     // SAFETY: the contract.
@@ -42,37 +30,35 @@ unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
     ssize(|| endpoint.core.with(|state| Ok(state.runtime.cancel(context as u64))).map(drop))
 }
 
-unsafe extern "C" fn getname(ep: *mut fid, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
-    int(|| unsafe {
-        let endpoint = Object::<Endpoint>::of(ep);
-        let address = endpoint.core.with(|state| Ok(state.runtime.address()))?;
-        copy_out(&endpoint.domain.format.encode(address), out, len)?.then_some(()).ok_or(Error(FI_ETOOSMALL))
-    })
-}
-
 /// The options that are limits of ours. A caller may promise to stay below one, which changes nothing.
-fn limit(option: c_int) -> Result<usize> {
+pub(super) fn limit(level: c_int, option: c_int, endpoint_type: u32) -> Result<usize> {
     match option {
+        _ if level != FI_OPT_ENDPOINT => Err(Error(FI_ENOPROTOOPT)),
+        FI_OPT_CM_DATA_SIZE if endpoint_type == FI_EP_MSG => Ok(NOTE_MAX),
         FI_OPT_TX_SIZE => Ok(TRANSMITS_MAX),
         FI_OPT_RX_SIZE => Ok(RECEIVES_MAX),
-        FI_OPT_MAX_MSG_SIZE..=FI_OPT_MAX_RMA_SIZE => Ok(TRANSFER_MAX),
+        FI_OPT_MAX_MSG_SIZE..=FI_OPT_MAX_RMA_SIZE => Ok(message_max(endpoint_type)),
         FI_OPT_MAX_ATOMIC_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => Ok(FRAME_PAYLOAD_MAX),
         _ => Err(Error(FI_ENOPROTOOPT)),
     }
 }
 
+/// # Safety
+/// As [`copy_out`].
+pub(super) unsafe fn write_size(value: usize, out: Out, len: *mut usize) -> Result {
+    // SAFETY: as the caller promises.
+    unsafe { copy_out(&value.to_ne_bytes(), out, len) }?.then_some(()).ok_or(Error(FI_ETOOSMALL))
+}
+
 unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, out: Out, len: *mut usize) -> c_int {
     // SAFETY: the contract.
     int(|| unsafe {
+        let endpoint = Object::<Endpoint>::of(ep);
         let value = match (level, option) {
-            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
-                Object::<Endpoint>::of(ep).core.with(|state| Ok(state.min_multi_recv))
-            }
-            (FI_OPT_ENDPOINT, _) => limit(option),
-            _ => Err(Error(FI_ENOPROTOOPT)),
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => endpoint.core.with(|state| Ok(state.min_multi_recv)),
+            _ => limit(level, option, endpoint.endpoint_type),
         };
-        copy_out(&value?.to_ne_bytes(), out, len)?.then_some(()).ok_or(Error(FI_ETOOSMALL))
+        write_size(value?, out, len)
     })
 }
 
@@ -92,9 +78,8 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In
             }
             // We never call CUDA, whether or not we may.
             (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) => Ok(()),
-            (FI_OPT_ENDPOINT, _) if limit(option)? >= size()? => Ok(()),
-            (FI_OPT_ENDPOINT, _) => Err(invalid("the option is above our limit")),
-            _ => Err(Error(FI_ENOPROTOOPT)),
+            _ if limit(level, option, Object::<Endpoint>::of(ep).endpoint_type)? >= size()? => Ok(()),
+            _ => Err(invalid("the option is above our limit")),
         }
     })
 }

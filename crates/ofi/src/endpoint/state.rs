@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use ripstop_abi::*;
 use ripstop_engine::{Level, Options, PeerId, Reporter};
-use ripstop_runtime::Waiter;
+use ripstop_runtime::{Request, Waiter};
 
 use super::Endpoint;
+use super::shared::SharedReceives;
 use crate::av::Av;
 use crate::call::{Error, Result, complain};
 use crate::eq::Eq;
@@ -37,6 +38,11 @@ pub struct State {
     pub min_multi_recv: usize,
     pub av: Option<Shared<Av>>,
     pub eq: Option<Shared<Eq>>,
+    pub shared_receives: Option<Shared<SharedReceives>>,
+    /// Of the type `FI_EP_MSG`: posts go to its one peer, whatever address they give.
+    pub connectable: bool,
+    /// What it was opened to accept.
+    pub request: Option<Request>,
 }
 
 pub struct SideState {
@@ -66,6 +72,16 @@ pub struct Post {
 }
 
 impl Post {
+    #[inline(always)]
+    pub fn new(flags: Flags, defaults: u64, implied: u64, context: Opaque) -> Self {
+        let flags = match flags {
+            Flags::Defaults(extra) => defaults | implied | extra,
+            Flags::Given(given) => implied | given,
+            Flags::Inject(extra) => FI_INJECT | extra,
+        };
+        Post { flags, context: context as u64 }
+    }
+
     /// What they mean to the engine.
     #[inline(always)]
     pub fn options(self) -> Options {
@@ -81,6 +97,7 @@ impl Post {
             inject: has(FI_INJECT),
             level,
             fence: has(FI_FENCE),
+            more: has(FI_MORE),
         }
     }
 
@@ -139,6 +156,9 @@ impl State {
             min_multi_recv: MIN_MULTI_RECV,
             av: None,
             eq: None,
+            shared_receives: None,
+            connectable: false,
+            request: None,
         }
     }
 
@@ -152,6 +172,14 @@ impl State {
         for side in [Side::Transmit, Side::Receive] {
             self.sides[side as usize].open = self.runtime.reporter().hears(side);
         }
+        if let Some(pool) = self.shared_receives.as_ref().map(|shared| shared.pool.clone()) {
+            self.sides[Side::Receive as usize].open = false;
+            self.runtime.join_pool(pool, self.implied_for_receives() != 0);
+        }
+    }
+
+    pub(super) fn implied_for_receives(&self) -> u64 {
+        self.sides[Side::Receive as usize].implied
     }
 
     /// Progress that the program asked for.
@@ -171,6 +199,9 @@ impl State {
 
     #[cold]
     fn look_up(&mut self, index: fi_addr_t) -> Result<PeerId> {
+        if self.connectable {
+            return self.runtime.partner().ok_or(Error(FI_ENOTCONN));
+        }
         let address = self.av.as_ref().ok_or(Error(FI_ENOAV))?.address(index)?;
         if self.peers.len() <= index as usize {
             self.peers.resize(index as usize + 1, None);
@@ -186,11 +217,14 @@ impl State {
     }
 
     #[cold]
-    fn refuse(&self, flags: u64) -> Error {
+    fn refuse(&self, side: Side, flags: u64) -> Error {
         match self.enabled {
             false => complain(FI_EOPBADSTATE, "the endpoint is not enabled"),
             true if flags & REFUSED_FLAGS != 0 => {
                 complain(FI_EBADFLAGS, "triggers, multicast and commit are not offered")
+            }
+            true if matches!(side, Side::Receive) && self.shared_receives.is_some() => {
+                complain(FI_EOPBADSTATE, "the endpoint's receives are posted to its shared receive context")
             }
             true => complain(FI_ENOCQ, "the endpoint has no queue or counter for this direction"),
         }
@@ -215,18 +249,14 @@ pub unsafe fn post(
         #[inline(always)]
         |state| {
             let own = &state.sides[side as usize];
-            let flags = match flags {
-                Flags::Defaults(extra) => own.defaults | own.implied | extra,
-                Flags::Given(given) => own.implied | given,
-                Flags::Inject(extra) => FI_INJECT | extra,
-            };
+            let post @ Post { flags, .. } = Post::new(flags, own.defaults, own.implied, context);
             if !own.open || flags & REFUSED_FLAGS != 0 {
-                return Err(state.refuse(flags));
+                return Err(state.refuse(side, flags));
             }
             if !state.runtime.reporter().has_room() {
                 return Err(Error(FI_EAGAIN));
             }
-            work(state, Post { flags, context: context as u64 })
+            work(state, post)
         },
     )
 }

@@ -170,3 +170,36 @@ pub unsafe extern "C" fn fi_freeinfo<const MINOR: u32>(mut next: *mut fi_info) {
         }
     }
 }
+
+/// An `fi_info` of our own making, which is only read.
+pub struct OwnedInfo(*mut fi_info);
+
+// SAFETY: it and its parts are blocks of the C heap that nothing else refers to.
+unsafe impl Send for OwnedInfo {}
+// SAFETY: as above.
+unsafe impl Sync for OwnedInfo {}
+
+impl OwnedInfo {
+    /// # Safety
+    /// As [`Parts::allocate`].
+    pub unsafe fn copy_of(parts: Parts) -> Self {
+        // SAFETY: as the caller promises.
+        OwnedInfo(unsafe { parts.allocate() })
+    }
+
+    pub fn parts(&self) -> Parts {
+        // SAFETY: it is live, and was made at the newest sizes.
+        unsafe { Parts::read(self.0, Layout::NEWEST) }
+    }
+
+    pub fn as_ptr(&self) -> *mut fi_info {
+        self.0
+    }
+}
+
+impl Drop for OwnedInfo {
+    fn drop(&mut self) {
+        // SAFETY: as in `parts`.
+        unsafe { fi_freeinfo::<9>(self.0) };
+    }
+}

@@ -4,6 +4,7 @@ pub mod alloc;
 pub mod offer;
 mod places;
 pub mod providers;
+pub mod table;
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
@@ -22,7 +23,7 @@ use crate::{logging, tostr};
 
 pub const API_VERSION: u32 = version(2, 6);
 
-const PROVIDER_VERSION: u32 = {
+pub const PROVIDER_VERSION: u32 = {
     let (Ok(major), Ok(minor)) = (
         u32::from_str_radix(env!("CARGO_PKG_VERSION_MAJOR"), 10),
         u32::from_str_radix(env!("CARGO_PKG_VERSION_MINOR"), 10),
@@ -40,33 +41,67 @@ pub unsafe extern "C" fn fi_getinfo<const MINOR: u32>(
     hints: *const fi_info,
     out: *mut *mut fi_info,
 ) -> c_int {
+    let hints = (hints, Layout::of(MINOR));
     // SAFETY: the contract, and the symbol's version tells how much of the hints there is.
-    int(|| unsafe {
-        let settings = logging::settings(FI_ENODATA);
+    int(|| unsafe { list(Host::Ourselves, api_version, (node, service, flags), hints, out) })
+}
+
+/// Whose `fi_getinfo` the program called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Host {
+    Ourselves,
+    /// It has chosen us by name and fills that in, and the aliases' names are its own providers'.
+    Another,
+}
+
+/// # Safety
+/// The contract, and the hints have at least that layout.
+pub unsafe fn list(
+    host: Host,
+    api_version: u32,
+    (node, service, flags): (*const c_char, *const c_char, u64),
+    (hints, layout): (*const fi_info, Layout),
+    out: *mut *mut fi_info,
+) -> Result {
+    let settings = logging::settings(FI_ENODATA);
+    // SAFETY: as the caller promises.
+    unsafe {
         write(non_null(out)?, ptr::null_mut())?;
         if api_version > API_VERSION {
             return Err(complain(FI_ENOSYS, "the program asks for a newer API than 2.6"));
         }
-        let (settings, hints) = (settings?, Parts::read(hints, Layout::of(MINOR)));
-        let (providers, usable) = (allowed_providers(&settings)?, usable_interfaces(&settings)?);
+        let (settings, mut hints) = (settings?, Parts::read(hints, layout));
+        let providers = match host {
+            Host::Ourselves => allowed_providers(&settings)?,
+            Host::Another => {
+                hints.fabric.prov_name = ptr::null_mut();
+                vec![&PROVIDERS[0]]
+            }
+        };
+        let usable = usable_interfaces(&settings)?;
         let entries = if flags & FI_PROV_ATTR_ONLY != 0 {
             providers.iter().map(|provider| allocate(Parts::zeroed(), provider, None)).collect()
         } else {
             let found = Ends::new(text(node).as_deref(), text(service).as_deref(), flags, &hints.info)
                 .and_then(|ends| {
-                    let offer = offer::negotiate(&hints, api_version, settings.auto_progress)?;
-                    entries(&hints, offer, providers, ends.places(&usable, hints.info.addr_format)?)
+                    let offers = offer::negotiate(&hints, api_version, settings.auto_progress)?;
+                    let mut places = ends.places(&usable, hints.info.addr_format)?;
+                    places.iter_mut().for_each(|place| place.wildcard &= settings.interface.is_none());
+                    entries(&hints, &offers, providers, places)
                 });
             found.map_err(|mismatch| {
                 complain(FI_ENODATA, format_args!("fi_getinfo offers nothing: {mismatch}"))
             })?
         };
         let first = entries.into_iter().rev().fold(ptr::null_mut(), |next, entry: *mut fi_info| {
+            if host == Host::Another {
+                libc::free(std::mem::take(&mut (*(*entry).fabric_attr).prov_name).cast());
+            }
             (*entry).next = next;
             entry
         });
         write(out, first)
-    })
+    }
 }
 
 fn allowed_providers(settings: &Settings) -> Result<Vec<&'static Provider>> {
@@ -115,7 +150,7 @@ fn names(provider: &Provider, place: &Place) -> (String, String) {
 /// The pointers in `hints` and `offer` are valid.
 unsafe fn entries(
     hints: &Parts,
-    offer: Parts,
+    offers: &[Parts],
     mut providers: Vec<&'static Provider>,
     mut places: Vec<Place>,
 ) -> std::result::Result<Vec<*mut fi_info>, Mismatch> {
@@ -152,6 +187,13 @@ unsafe fn entries(
     if (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM != 0 {
         narrow(&mut places, ("caps", &"FI_REMOTE_COMM"), |it| it.remote, |it| it.interface.name.clone())?;
     }
+    let type_name = |&endpoint_type: &u32| tostr::name(endpoint_type, ENDPOINT_TYPES);
+    narrow(
+        &mut providers,
+        ("ep_attr->type", &type_name(&offers[0].ep.r#type)),
+        |it| offers.iter().any(|offer| it.endpoint_types.contains(&offer.ep.r#type)),
+        |it| it.endpoint_types.iter().map(type_name).collect::<Vec<_>>().join(", "),
+    )?;
     let mut pairs = Vec::new();
     for provider in providers {
         // A provider that is not named after its interface is listed once.
@@ -166,8 +208,20 @@ unsafe fn entries(
         let own = |&(provider, place): &(&Provider, &Place)| names(provider, place).1;
         narrow(&mut pairs, ("domain_attr->name", &name), |pair| own(pair) == name, own)?;
     }
-    // SAFETY: as the caller promises.
-    Ok(pairs.into_iter().map(|(provider, place)| unsafe { allocate(offer, provider, Some(place)) }).collect())
+    let mut entries = Vec::new();
+    for of_one_provider in pairs.chunk_by(|a, b| ptr::eq(a.0, b.0)) {
+        for offer in
+            offers.iter().filter(|offer| of_one_provider[0].0.endpoint_types.contains(&offer.ep.r#type))
+        {
+            // SAFETY: as the caller promises.
+            entries.extend(
+                of_one_provider
+                    .iter()
+                    .map(|&(provider, place)| unsafe { allocate(*offer, provider, Some(place)) }),
+            );
+        }
+    }
+    Ok(entries)
 }
 
 /// # Safety
@@ -185,7 +239,10 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     let (fabric, domain) = (string(fabric), string(domain));
     (entry.fabric.name, entry.domain.name) = (fabric.as_ptr().cast_mut(), domain.as_ptr().cast_mut());
     entry.info.addr_format = provider.format.number(place.source.ip());
-    let mut source = provider.format.encode(place.source);
+    // Only a passive endpoint can listen on every interface: any other is known to its peers by its address.
+    let everywhere = place.wildcard && entry.ep.r#type == FI_EP_MSG;
+    let ip = if everywhere { interfaces::wildcard_like(place.source.ip()) } else { place.source.ip() };
+    let mut source = provider.format.encode((ip, place.source.port()).into());
     (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());
     let mut destination = place.destination.map(|address| provider.format.encode(address));
     if let Some(bytes) = &mut destination {

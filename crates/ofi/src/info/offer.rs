@@ -2,8 +2,10 @@
 
 use ripstop_abi::*;
 use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRANSMITS_MAX};
+use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
+use super::table::*;
 use crate::tostr::{bits, name};
 
 /// Local segments in one operation.
@@ -13,18 +15,10 @@ const QUEUE_SIZE: usize = 16 << 10;
 /// Objects are limited only by memory and descriptors.
 const OBJECTS: usize = 1 << 16;
 
-const MESSAGES: u64 = FI_MSG | FI_TAGGED;
-const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
-const MESSAGE_SIDES: u64 = FI_SEND | FI_RECV;
-const ONE_SIDED_SIDES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-
 /// Given when no capability is asked for. MPICH asks for all of these back, so they cost nothing.
 const DEFAULT_CAPS: u64 = MESSAGES | ONE_SIDED | FI_DIRECTED_RECV | FI_FENCE | FI_RMA_EVENT;
-const ALL_CAPS: u64 =
-    DEFAULT_CAPS | MESSAGE_SIDES | ONE_SIDED_SIDES | REACH | FI_MULTI_RECV | FI_SOURCE | FI_REMOTE_CQ_DATA;
 const TX_CAPS: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
-const RX_CAPS: u64 = ALL_CAPS & !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | REACH | FI_REMOTE_CQ_DATA);
+const RX_CAPS: u64 = !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | REACH | FI_REMOTE_CQ_DATA);
 
 pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
@@ -73,12 +67,14 @@ macro_rules! limits {
     )*};
 }
 
-fn capabilities(hints: &Parts) -> Result<u64, Mismatch> {
+fn capabilities(hints: &Parts, offering: &Offering) -> Result<u64, Mismatch> {
+    let shares_receives = hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT;
+    let offered = offering.caps & !if shares_receives { NEEDS_OWN_RECEIVES } else { 0 };
     for (hint, asked, offered) in [
-        ("caps", hints.info.caps, ALL_CAPS),
-        ("tx_attr->caps", hints.tx.caps, ALL_CAPS),
-        ("rx_attr->caps", hints.rx.caps, ALL_CAPS),
-        ("domain_attr->caps", hints.domain.caps, REACH | FI_DIRECTED_RECV),
+        ("caps", hints.info.caps, offered),
+        ("tx_attr->caps", hints.tx.caps, offered),
+        ("rx_attr->caps", hints.rx.caps, offered),
+        ("domain_attr->caps", hints.domain.caps, offered & (REACH | FI_DIRECTED_RECV)),
     ] {
         subset(hint, asked, offered, &[CAPABILITIES])?;
     }
@@ -92,32 +88,58 @@ fn capabilities(hints: &Parts) -> Result<u64, Mismatch> {
             caps |= sides;
         }
     }
-    Ok(caps | REACH | if caps & FI_MSG != 0 && caps & FI_RECV != 0 { FI_MULTI_RECV } else { 0 })
+    let implied = |cap, by| if caps & by == by { cap } else { 0 };
+    Ok(offered
+        & (caps | REACH | implied(FI_MULTI_RECV, FI_MSG | FI_RECV) | implied(FI_SOURCE, FI_SOURCE_ERR)))
 }
 
-/// We need no mode. Keys that we choose cannot be guessed, so we choose them when allowed to; and a
-/// caller that is ready for virtual addresses gets them.
+/// The rows of the table for a type, or for any.
+fn offerings(endpoint_type: u32) -> Result<impl Iterator<Item = &'static Offering>, Mismatch> {
+    let types: Vec<u32> = OFFERINGS.iter().map(|offering| offering.endpoint_type).collect();
+    one_of("ep_attr->type", endpoint_type, &types, ENDPOINT_TYPES)?;
+    Ok(OFFERINGS.iter().filter(move |it| [FI_EP_UNSPEC, it.endpoint_type].contains(&endpoint_type)))
+}
+
+pub fn message_max(endpoint_type: u32) -> usize {
+    if endpoint_type == FI_EP_DGRAM { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
+}
+
+/// We need no mode, so we ask for none: some programs offer modes that they do not then follow.
 fn mr_mode(asked: i32, api_version: u32) -> i32 {
     match asked {
         FI_MR_BASIC | FI_MR_SCALABLE => asked,
         _ if api_version < version(1, 5) => FI_MR_SCALABLE,
         _ if asked & FI_MR_BASIC != 0 => FI_MR_BASIC,
-        _ => asked & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY),
+        _ => 0,
     }
 }
 
 /// All that does not depend on the provider's name or the interface.
-pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> Result<Parts, Mismatch> {
+pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> Result<Vec<Parts>, Mismatch> {
+    let outcomes: Vec<_> = offerings(hints.ep.r#type)?
+        .map(|offering| offer(hints, offering, api_version, force_auto_progress))
+        .collect();
+    let offers: Vec<Parts> = outcomes.iter().flatten().copied().collect();
+    outcomes.into_iter().find_map(Result::err).filter(|_| offers.is_empty()).map_or(Ok(offers), Err)
+}
+
+fn offer(
+    hints: &Parts,
+    offering: &Offering,
+    api_version: u32,
+    force_auto_progress: bool,
+) -> Result<Parts, Mismatch> {
     let mut offer = Parts::zeroed();
-    let caps = capabilities(hints)?;
+    let caps = capabilities(hints, offering)?;
     offer.info.caps = caps;
     offer.info.handle = hints.info.handle;
     offer.fabric.api_version = api_version;
-    offer.ep.r#type = one_of("ep_attr->type", hints.ep.r#type, &[FI_EP_RDM], ENDPOINT_TYPES)?;
+    offer.ep.r#type = offering.endpoint_type;
 
     let flags = &[CAPABILITIES, OPERATION_FLAGS];
     subset("tx_attr->op_flags", hints.tx.op_flags, TX_FLAGS, flags)?;
-    subset("rx_attr->op_flags", hints.rx.op_flags, RX_FLAGS, flags)?;
+    let own_receives = if hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { RX_FLAGS };
+    subset("rx_attr->op_flags", hints.rx.op_flags, FI_COMPLETION | own_receives, flags)?;
     subset("tx_attr->msg_order", hints.tx.msg_order, ALL_ORDERS, &[ORDERS])?;
     subset("rx_attr->msg_order", hints.rx.msg_order, ALL_ORDERS, &[ORDERS])?;
     subset("tx_attr->comp_order", hints.tx.comp_order, 0, &[ORDERS])?;
@@ -133,13 +155,13 @@ pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> 
         rx.size = hints.rx.size.clamp(QUEUE_SIZE, RECEIVES_MAX),
         rx.iov_limit = IOV_LIMIT,
         ep.protocol_version = 1,
-        ep.max_msg_size = TRANSFER_MAX,
+        ep.max_msg_size = message_max(offering.endpoint_type),
         ep.max_order_raw_size = TRANSFER_MAX,
         // A longer read is taken from the region as it leaves, so a later write may show in it.
         ep.max_order_war_size = FRAME_PAYLOAD_MAX,
         ep.max_order_waw_size = TRANSFER_MAX,
         ep.tx_ctx_cnt = 1,
-        ep.rx_ctx_cnt = 1,
+        ep.rx_ctx_cnt = if hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { FI_SHARED_CONTEXT } else { 1 },
         domain.cq_data_size = 8,
         domain.cq_cnt = OBJECTS,
         domain.ep_cnt = OBJECTS,
@@ -149,7 +171,8 @@ pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> 
         domain.max_ep_tx_ctx = 1,
         domain.max_ep_rx_ctx = 1,
         domain.max_ep_stx_ctx = 0,
-        domain.max_ep_srx_ctx = 0,
+        domain.max_ep_srx_ctx = OBJECTS,
+        domain.max_err_data = NOTE_MAX,
         domain.mr_iov_limit = 1,
         domain.mr_cnt = u32::MAX as usize,
         domain.max_ep_auth_key = 1,
@@ -163,7 +186,9 @@ pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> 
     let (asked, domain) = (&hints.domain, &mut offer.domain);
     let threading =
         [FI_THREAD_SAFE, FI_THREAD_FID, FI_THREAD_DOMAIN, FI_THREAD_COMPLETION, FI_THREAD_ENDPOINT];
-    let control = [FI_PROGRESS_AUTO, FI_PROGRESS_MANUAL, FI_PROGRESS_CONTROL_UNIFIED];
+    let mut control = [FI_PROGRESS_AUTO, FI_PROGRESS_MANUAL, FI_PROGRESS_CONTROL_UNIFIED];
+    // Only connections have control operations that outlast their calls, and doing those takes a thread.
+    control.swap(0, usize::from(offering.endpoint_type == FI_EP_MSG && !force_auto_progress));
     let mut progress = [FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO, FI_PROGRESS_CONTROL_UNIFIED];
     progress.swap(0, force_auto_progress.into());
     domain.threading = one_of("domain_attr->threading", asked.threading, &threading, THREADING_MODELS)?;
@@ -176,7 +201,8 @@ pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> 
         &[FI_RM_ENABLED, FI_RM_DISABLED],
         RESOURCE_MODELS,
     )?;
-    domain.av_type = one_of("domain_attr->av_type", asked.av_type, &[FI_AV_TABLE, FI_AV_MAP], AV_TYPES)?;
+    domain.av_type =
+        one_of("domain_attr->av_type", asked.av_type, &[FI_AV_UNSPEC, FI_AV_TABLE, FI_AV_MAP], AV_TYPES)?;
     domain.mr_mode = mr_mode(asked.mr_mode, api_version);
     domain.mr_key_size = 8;
     domain.caps = REACH | asked.caps;
@@ -191,14 +217,16 @@ pub fn negotiate(hints: &Parts, api_version: u32, force_auto_progress: bool) -> 
     Ok(offer)
 }
 
-/// The capabilities of an endpoint that is opened with `info`, which the caller may have changed.
-pub fn endpoint_caps(info: &Parts) -> Result<u64, Mismatch> {
-    one_of("ep_attr->type", info.ep.r#type, &[FI_EP_RDM], ENDPOINT_TYPES)?;
-    if info.ep.tx_ctx_cnt > 1 || info.ep.rx_ctx_cnt > 1 {
-        return Err("an endpoint has one transmit and one receive context, of its own".into());
+/// The type and capabilities of an endpoint that is opened with `info`, which the caller may have changed.
+pub fn for_endpoint(info: &Parts) -> Result<(u32, u64), Mismatch> {
+    let offering = offerings(info.ep.r#type)?.next().expect("the type is in the table");
+    if info.ep.tx_ctx_cnt > 1 || !matches!(info.ep.rx_ctx_cnt, 0 | 1 | FI_SHARED_CONTEXT) {
+        return Err("an endpoint has one transmit context of its own, and one receive context".into());
     }
     // `fi_getinfo` fills in the contexts' capabilities, so they may be wider than what the caller left.
     let mut narrowed = *info;
     (narrowed.tx.caps, narrowed.rx.caps) = (0, 0);
-    capabilities(if info.info.caps == 0 { info } else { &narrowed })
+    // It also adds `FI_MULTI_RECV` unasked, and the caller may choose to share receives only now.
+    narrowed.info.caps &= !FI_MULTI_RECV;
+    Ok((offering.endpoint_type, capabilities(if info.info.caps == 0 { info } else { &narrowed }, offering)?))
 }

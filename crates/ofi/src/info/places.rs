@@ -16,6 +16,8 @@ pub struct Place {
     pub destination: Option<SocketAddr>,
     /// Whether other hosts can reach it, or it is the best that there is.
     pub remote: bool,
+    /// The caller named a source with no host.
+    pub wildcard: bool,
 }
 
 /// The candidates for each end; none means any.
@@ -79,7 +81,13 @@ impl Ends {
                 && places.iter().all(|place| place.interface.name != interface.name)
             {
                 let remote = named || !source.ip().is_loopback() || usable[0].address.is_loopback();
-                places.push(Place { interface: interface.clone(), source, destination, remote });
+                places.push(Place {
+                    interface: interface.clone(),
+                    source,
+                    destination,
+                    remote,
+                    wildcard: !named && !self.sources.is_empty(),
+                });
             }
         }
         let routed = |place: &Place| {

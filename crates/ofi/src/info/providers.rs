@@ -9,15 +9,29 @@ pub struct Provider {
     pub name: &'static str,
     pub protocol: u32,
     pub format: Format,
+    pub endpoint_types: &'static [u32],
 }
 
 /// In the range that libfabric leaves to providers.
 pub const PROTOCOL: u32 = 1 << 31 | 0x7270;
 
+const EVERY_TYPE: &[u32] = &[FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM];
+
 pub const PROVIDERS: &[Provider] = &[
-    Provider { name: "ripstop", protocol: PROTOCOL, format: Format::Socket },
-    Provider { name: "tcp", protocol: FI_PROTO_XNET, format: Format::Socket },
-    Provider { name: "shm", protocol: FI_PROTO_SHM, format: Format::Text },
+    Provider { name: "ripstop", protocol: PROTOCOL, format: Format::Socket, endpoint_types: EVERY_TYPE },
+    Provider {
+        name: "tcp",
+        protocol: FI_PROTO_XNET,
+        format: Format::Socket,
+        endpoint_types: &[FI_EP_RDM, FI_EP_MSG],
+    },
+    Provider {
+        name: "tcp;ofi_rxm",
+        protocol: FI_PROTO_RXM,
+        format: Format::Socket,
+        endpoint_types: &[FI_EP_RDM],
+    },
+    Provider { name: "shm", protocol: FI_PROTO_SHM, format: Format::Text, endpoint_types: &[FI_EP_RDM] },
 ];
 
 impl Provider {

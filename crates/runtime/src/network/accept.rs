@@ -3,20 +3,21 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Reporter};
 use ripstop_transport::greeter::{self, Greeter};
-use ripstop_transport::handshake::{Acceptor, Identity, Next, Refusal};
+use ripstop_transport::handshake::{Acceptor, Enclosures, Identity, Next, Refusal};
 use ripstop_transport::poller::{EVENTS_MAX, Interest, has_hung_up};
 use ripstop_transport::process::{Fd, is_shortage};
 use ripstop_transport::{Closed, shm, tcp};
 use slotmap::SlotMap;
 
 use super::dial::RETRY;
-use super::ports::Listeners;
+use super::ports::{self, Listeners};
 use super::sockets::Token;
-use super::{Link, Network, Path};
+use super::{Event, Link, Network, Path, Request, Role};
 
 /// A visitor that overstays is told to dial again, so a stopped peer loses nothing by these limits.
 const VISIT_MAX: Duration = Duration::from_secs(5);
@@ -44,6 +45,9 @@ pub(super) struct Reception {
     /// The listeners are out of the poller until the timer runs.
     paused: bool,
     last_shortage: Option<Instant>,
+    /// Each undecided request holds a count of this, and there may be `backlog` of them.
+    requests: Arc<()>,
+    backlog: usize,
 }
 
 struct Visitor {
@@ -58,8 +62,9 @@ struct Visitor {
 
 impl Reception {
     pub(super) fn new(listeners: Listeners) -> Self {
-        let (visitors, unwelcomed) = Default::default();
-        Reception { listeners: Some(listeners), visitors, unwelcomed, paused: false, last_shortage: None }
+        let (visitors, unwelcomed, paused, last_shortage, requests) = Default::default();
+        let (listeners, backlog) = (Some(listeners), usize::MAX);
+        Reception { listeners, visitors, unwelcomed, paused, last_shortage, requests, backlog }
     }
 }
 
@@ -68,7 +73,7 @@ impl Network {
         let listeners = self.reception.listeners.as_ref()?;
         match door {
             Door::Shm => listeners.shm.as_ref().map(Fd::as_fd),
-            Door::Tcp => self.settings.transports.tcp.then(|| listeners.tcp.as_fd()),
+            Door::Tcp => listeners.tcp_listens.then(|| listeners.tcp.as_fd()),
         }
     }
 
@@ -80,6 +85,21 @@ impl Network {
         }
         self.reception.paused = false;
         Ok(())
+    }
+
+    pub(crate) fn listen(&mut self, backlog: usize) -> io::Result<()> {
+        self.reception.backlog = backlog;
+        self.reception.listeners.as_mut().ok_or(io::ErrorKind::AddrNotAvailable)?.listen(&self.settings)?;
+        self.open_doors()
+    }
+
+    pub(crate) fn rebind(&mut self, address: SocketAddr) -> io::Result<()> {
+        if address != self.me.address {
+            let listeners = ports::bind(address, self.role, &self.settings)?;
+            self.me.address = listeners.address;
+            self.reception = Reception::new(listeners);
+        }
+        self.open_doors()
     }
 
     /// Leaves dials waiting in the kernel for a while.
@@ -109,6 +129,10 @@ impl Network {
         for _ in 0..EVENTS_MAX {
             if !engine.can_accept() {
                 self.note_shortage(&"unreceived messages from departed peers fill RIPSTOP_RECEIVE_BUDGET");
+                return self.pause_doors();
+            }
+            let undecided = Arc::strong_count(&self.reception.requests) - 1;
+            if undecided >= self.reception.backlog {
                 return self.pause_doors();
             }
             match self.listener(door).map_or(Ok(None), greeter::accept) {
@@ -162,7 +186,12 @@ impl Network {
             Ok(Some(greeting)) => match visitor.acceptor.receive(&greeting, self.me, key) {
                 // If this fails the visitor has hung up, which the next read finds.
                 Ok(Next::Send(challenge)) => drop(greeter::send(&visitor.socket, &challenge, &[])),
-                Ok(Next::Open(identity)) => return self.open_link(engine, id, identity),
+                Ok(Next::Open(_, Enclosures { note })) if note.is_some() != (self.role == Role::Passive) => {
+                    return self.refuse(id, Refusal::Role);
+                }
+                Ok(Next::Open(identity, enclosures)) => {
+                    return self.open_link(engine, id, identity, enclosures);
+                }
                 Err(refusal) => return self.refuse(id, refusal),
             },
             Err(error) if is_shortage(&error) => return self.pause_visitor(id, &error),
@@ -193,10 +222,16 @@ impl Network {
         let origin = origin.map_or_else(|| "a local process".into(), |address| address.to_string());
         let level = if refusal == Refusal::Expired { log::Level::Warn } else { log::Level::Error };
         log::log!(level, "{} refused {origin}: {refusal}", self.me.address);
-        let _ = greeter::send(&socket, &refusal.to_bytes(), &[]);
+        let _ = greeter::send(&socket, &refusal.to_bytes(&Enclosures::default()), &[]);
     }
 
-    fn open_link<R: Reporter>(&mut self, engine: &mut Engine<R>, id: VisitorId, identity: Identity) {
+    fn open_link<R: Reporter>(
+        &mut self,
+        engine: &mut Engine<R>,
+        id: VisitorId,
+        identity: Identity,
+        enclosures: Enclosures,
+    ) {
         let Some(Visitor { socket, door, greeter, .. }) = self.reception.visitors.remove(id) else { return };
         self.poller.forget(&socket);
         let path = match door {
@@ -209,16 +244,27 @@ impl Network {
                         self.me.address,
                         identity.address
                     );
-                    return drop(greeter::send(&socket, &Refusal::Path.to_bytes(), &[]));
+                    return drop(greeter::send(
+                        &socket,
+                        &Refusal::Path.to_bytes(&Enclosures::default()),
+                        &[],
+                    ));
                 }
             },
         };
         drop(greeter);
-        self.welcome(engine, path, identity);
+        let Some(note) = enclosures.note else { return self.welcome(engine, path, identity) };
+        let (path, local, _place) = (Some(Box::new(path)), self.me.address, self.reception.requests.clone());
+        self.tell(Event::Request(Request { path, identity, local, note, reply: Vec::new(), _place }));
     }
 
-    fn welcome<R: Reporter>(&mut self, engine: &mut Engine<R>, mut path: Path, identity: Identity) {
-        let welcome = Acceptor::welcome(self.me);
+    pub(super) fn welcome<R: Reporter>(
+        &mut self,
+        engine: &mut Engine<R>,
+        mut path: Path,
+        identity: Identity,
+    ) {
+        let welcome = Acceptor::welcome(self.me, &self.enclosures);
         match (&mut path, &self.home) {
             (Path::Tcp(link), _) => link.greet(&welcome),
             // A dialer that has gone may still have left messages, so other errors do not stop us.
@@ -248,7 +294,7 @@ impl Network {
             .path
             .socket()
             .map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
-        self.established(id);
+        self.established(id, None);
         match watched {
             Some(Err(error)) => {
                 self.note_shortage(&error);

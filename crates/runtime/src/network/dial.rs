@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 use ripstop_engine::{Ending, Engine, Header, LinkId, Reporter};
 use ripstop_memory::Span;
 use ripstop_transport::greeter::{self, Greeter};
-use ripstop_transport::handshake::{Bytes, Dialer, Identity, Next, Refusal};
+use ripstop_transport::handshake::{Dialer, Enclosures, Identity, Next, Refusal};
 use ripstop_transport::poller::Interest;
-use ripstop_transport::process::is_shortage;
+use ripstop_transport::process::{Fd, is_shortage};
 use ripstop_transport::{shm, tcp};
 use rustc_hash::FxHashMap;
 
 use super::accept::Door;
 use super::sockets::Token;
-use super::{Link, Network, Path};
+use super::{Link, Network, Path, Role};
+use crate::interfaces;
 
 /// The wait before dialling again over TCP an address that has just failed. It doubles each time.
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
@@ -81,6 +82,17 @@ impl Dials {
     }
 }
 
+/// A passive endpoint on this host may be listening on every interface.
+fn find_neighbour(peer: SocketAddr, role: Role) -> io::Result<Option<Fd>> {
+    let is_local = || peer.ip().is_loopback() || interfaces::source_for(peer.ip()) == Some(peer.ip());
+    match shm::connect(peer)? {
+        None if role == Role::Connected && is_local() => {
+            shm::connect(SocketAddr::new(interfaces::wildcard_like(peer.ip()), peer.port()))
+        }
+        found => Ok(found),
+    }
+}
+
 impl Link {
     fn dial(&mut self) -> &mut Dial {
         self.dial.as_mut().expect("a link that is being dialled")
@@ -90,7 +102,7 @@ impl Link {
 impl Network {
     pub(super) fn start_dial(&mut self, id: LinkId, peer: SocketAddr) {
         self.links.insert(id, peer, Path::None).dial = Some(Box::new(Dial {
-            dialer: Dialer::new(self.me, self.settings.key.as_ref()),
+            dialer: Dialer::new(self.me, self.settings.key.as_ref(), &self.enclosures),
             greeter: Greeter::default(),
             early: Vec::new(),
             early_cost: 0,
@@ -125,7 +137,8 @@ impl Network {
         self.drop_path(id);
         self.schedule.hurry();
         let dial = self.links.live(id).dial();
-        (dial.dialer, dial.greeter) = (Dialer::new(self.me, self.settings.key.as_ref()), Greeter::default());
+        (dial.dialer, dial.greeter) =
+            (Dialer::new(self.me, self.settings.key.as_ref(), &self.enclosures), Greeter::default());
         let (hello, waited) = (dial.dialer.hello(), dial.started.elapsed());
         let opened = self.open_path(id, &hello).and_then(|path| {
             if let Some(socket) = path.socket() {
@@ -150,12 +163,12 @@ impl Network {
     }
 
     /// No path means that a retry has been arranged.
-    fn open_path(&mut self, id: LinkId, hello: &Bytes) -> io::Result<Path> {
+    fn open_path(&mut self, id: LinkId, hello: &[u8]) -> io::Result<Path> {
         let link = self.links.live(id);
         let (peer, tcp_allowed) = (link.peer, self.settings.transports.tcp);
         let dial = link.dial();
         if let Some(home) = self.home.as_ref().filter(|_| !dial.avoid_shm)
-            && let Some(socket) = shm::connect(peer)?
+            && let Some(socket) = find_neighbour(peer, self.role)?
         {
             match shm::Link::dial(socket, home, hello) {
                 Ok(link) => return Ok(Path::Shm(link)),
@@ -178,6 +191,10 @@ impl Network {
         }
         let mut link = tcp::Link::dial(peer, self.settings.peer_timeout)?;
         link.greet(hello);
+        // A program that has asked for a connection need not call again for its peer to hear of it.
+        if self.role == Role::Connected {
+            link.posted(false);
+        }
         Ok(Path::Tcp(link))
     }
 
@@ -221,7 +238,7 @@ impl Network {
             Err(error) => return self.on_hang_up(id, error),
         };
         match (dial.dialer.receive(&greeting), path) {
-            (Ok(Next::Open(identity)), _) => self.on_welcome(engine, id, identity),
+            (Ok(Next::Open(identity, enclosures)), _) => self.on_welcome(engine, id, identity, enclosures),
             (Ok(Next::Send(proof)), path) => {
                 match path {
                     Path::Tcp(link) => link.greet(&proof),
@@ -232,6 +249,14 @@ impl Network {
             }
             (Err(Refusal::Expired), _) => self.attempt(id),
             (Err(Refusal::Path | Refusal::Stranger), Path::Shm(_)) => self.give_up_shm(id),
+            (Err(Refusal::Rejected), _) => {
+                self.conclude(
+                    engine,
+                    id,
+                    Ending::Refused,
+                    Enclosures::of(&greeting).note.unwrap_or_default(),
+                );
+            }
             (Err(refusal), _) => {
                 log::error!("{} cannot link to {}: {refusal}", self.me.address, self.links.live(id).peer);
                 self.fail(id, Ending::Refused);
@@ -239,7 +264,13 @@ impl Network {
         }
     }
 
-    fn on_welcome<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId, identity: Identity) {
+    fn on_welcome<R: Reporter>(
+        &mut self,
+        engine: &mut Engine<R>,
+        id: LinkId,
+        identity: Identity,
+        enclosures: Enclosures,
+    ) {
         let link = self.links.live(id);
         if let (Path::Shm(path), Some(dial)) = (&mut link.path, &link.dial)
             && let Err(error) = path.welcomed(&dial.greeter.descriptors)
@@ -249,7 +280,7 @@ impl Network {
             return self.fail(id, Ending::Lost);
         }
         (link.dial, link.incarnation) = (None, identity.incarnation);
-        self.established(id);
+        self.established(id, enclosures.note);
         self.on_socket(engine, id);
     }
 
@@ -300,8 +331,7 @@ impl Network {
         self.answer_door(engine, Door::Tcp);
         for (id, ending) in std::mem::take(&mut self.dials.failed) {
             if self.links.get(id).is_some() {
-                self.remove(id);
-                engine.handle_ending(id, ending);
+                self.conclude(engine, id, ending, Vec::new());
             }
         }
         true

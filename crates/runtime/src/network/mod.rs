@@ -1,6 +1,7 @@
 //! An endpoint's links: the table of them, and the engine's way into it.
 
 mod accept;
+mod connection;
 mod dial;
 mod local;
 mod ports;
@@ -15,12 +16,14 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink};
 use ripstop_memory::{Span, SpanMut};
-use ripstop_transport::handshake::Identity;
+use ripstop_transport::handshake::{Enclosures, Identity};
 use ripstop_transport::poller::{Interest, Poller, Timer};
 use ripstop_transport::process::random;
 use ripstop_transport::{Closed, Receiver, shm, tcp};
 
 use self::accept::Reception;
+pub(crate) use self::connection::Phase;
+pub use self::connection::{Event, Observer, Request, Role};
 use self::dial::{Dial, Dials};
 use self::local::{Found, Locals};
 use self::remote::Remotes;
@@ -35,6 +38,11 @@ const TCP_EAGER_MAX: usize = 256 << 10;
 
 pub(crate) struct Network {
     me: Identity,
+    role: Role,
+    pub phase: Phase,
+    /// For our hellos and welcomes.
+    enclosures: Enclosures,
+    pub observer: Option<Observer>,
     settings: Settings,
     links: Links,
     home: Option<shm::Home>,
@@ -161,13 +169,17 @@ impl<R: Reporter> Receiver for Delivery<'_, R> {
 }
 
 impl Network {
-    pub(crate) fn bind(address: SocketAddr, settings: &Settings) -> io::Result<Self> {
+    pub(crate) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::Result<Self> {
         let (poller, timer) = (Poller::new()?, Timer::new()?);
         poller.watch(&timer, Token::Timer.into(), Interest::Read)?;
         let home = settings.transports.shm.then(shm::Home::new).transpose()?;
-        let (address, listeners) = ports::bind(address, settings)?;
+        let listeners = ports::bind(address, role, settings)?;
         let mut network = Network {
-            me: Identity { address, incarnation: u64::from_ne_bytes(random()) },
+            me: Identity { address: listeners.address, incarnation: u64::from_ne_bytes(random()) },
+            role,
+            phase: Phase::Unused,
+            enclosures: Enclosures::default(),
+            observer: None,
             settings: settings.clone(),
             links: Links::default(),
             home,
@@ -249,7 +261,7 @@ impl Network {
     }
 
     /// Notes a link that has finished its handshake.
-    fn established(&mut self, id: LinkId) {
+    fn established(&mut self, id: LinkId, note: Option<Vec<u8>>) {
         let link = self.links.live(id);
         let (tally, name) = match link.path {
             Path::Shm(_) => (&self.summary.shm, "shm"),
@@ -259,6 +271,11 @@ impl Network {
         self.summary.note_peer(tally, link.peer);
         self.dials.forgive(link.peer);
         self.remotes.count += usize::from(matches!(link.path, Path::Tcp(_)));
+        let peer = link.peer;
+        if self.phase == Phase::Pending {
+            self.phase = Phase::Open;
+        }
+        self.tell(Event::Linked { peer, note: note.unwrap_or_default() });
     }
 
     #[cold]
@@ -269,8 +286,8 @@ impl Network {
             Closed::Lost => log::warn!("{me} lost its link to {peer}: {closed}"),
             Closed::Broken(_) => log::error!("{me} dropped its link to {peer}: {closed}"),
         }
-        self.remove(id);
-        engine.handle_ending(id, if closed == Closed::Goodbye { Ending::Goodbye } else { Ending::Lost });
+        let ending = if closed == Closed::Goodbye { Ending::Goodbye } else { Ending::Lost };
+        self.conclude(engine, id, ending, Vec::new());
     }
 
     fn remove(&mut self, id: LinkId) {

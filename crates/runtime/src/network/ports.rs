@@ -7,26 +7,36 @@ use std::net::SocketAddr;
 use ripstop_transport::process::{Fd, random};
 use ripstop_transport::{shm, tcp};
 
+use super::Role;
 use crate::Settings;
 
 pub(super) struct Listeners {
-    /// Bound, and listening if TCP is allowed.
+    /// As it was bound, which for a passive endpoint may be to every interface.
+    pub address: SocketAddr,
     pub tcp: Fd,
+    pub tcp_listens: bool,
     pub shm: Option<Fd>,
 }
 
-pub(super) fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(SocketAddr, Listeners)> {
+pub(super) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::Result<Listeners> {
     let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-    if address.ip().is_unspecified() {
+    if address.ip().is_unspecified() && role != Role::Passive {
         return Err(io::Error::new(ErrorKind::InvalidInput, "peers cannot dial a wildcard address"));
     }
-    let Some(ports) = settings.ports().filter(|_| address.port() == 0) else {
-        return bind_exactly(address, settings);
+    let bind_exactly = |address| -> io::Result<Listeners> {
+        let tcp = tcp::bind(address)?;
+        let mut listeners =
+            Listeners { address: tcp::local_address(&tcp)?, tcp, tcp_listens: false, shm: None };
+        if role == Role::Unconnected {
+            listeners.listen(settings)?;
+        }
+        Ok(listeners)
     };
+    let Some(ports) = settings.ports().filter(|_| address.port() == 0) else { return bind_exactly(address) };
     // Ranks that start together would otherwise all fight over each port in turn.
     let skipped = usize::from(u16::from_ne_bytes(random())) % ports.len();
     for port in ports.clone().cycle().skip(skipped).take(ports.len()) {
-        match bind_exactly(SocketAddr::new(address.ip(), port), settings) {
+        match bind_exactly(SocketAddr::new(address.ip(), port)) {
             Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {}
             bound => return bound,
         }
@@ -38,19 +48,27 @@ pub(super) fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(Sock
     Err(io::Error::new(ErrorKind::AddrInUse, problem))
 }
 
-fn bind_exactly(address: SocketAddr, settings: &Settings) -> io::Result<(SocketAddr, Listeners)> {
-    let tcp = tcp::bind(address)?;
-    let address = tcp::local_address(&tcp)?;
-    // Shared memory first: a local peer that found only TCP would stay on it.
-    let shm = match settings.transports.shm.then(|| shm::listen(address)).transpose() {
-        Err(error) if error.kind() == ErrorKind::AddrInUse && settings.transports.tcp => {
-            log::warn!("another process holds the shared-memory name of {address}; local peers will use TCP");
-            None
+impl Listeners {
+    /// Does nothing the second time.
+    pub(super) fn listen(&mut self, settings: &Settings) -> io::Result<()> {
+        if self.tcp_listens || self.shm.is_some() {
+            return Ok(());
         }
-        listener => listener?,
-    };
-    if settings.transports.tcp {
-        tcp::listen(&tcp)?;
+        // Shared memory first: a local peer that found only TCP would stay on it.
+        let address = self.address;
+        self.shm = match settings.transports.shm.then(|| shm::listen(address)).transpose() {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && settings.transports.tcp => {
+                log::warn!(
+                    "another process holds the shared-memory name of {address}; local peers will use TCP"
+                );
+                None
+            }
+            listener => listener?,
+        };
+        if settings.transports.tcp {
+            tcp::listen(&self.tcp)?;
+            self.tcp_listens = true;
+        }
+        Ok(())
     }
-    Ok((address, Listeners { tcp, shm }))
 }

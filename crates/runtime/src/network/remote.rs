@@ -57,18 +57,18 @@ impl Network {
 
     /// After a post, which may be one of a burst.
     #[inline(always)]
-    pub(crate) fn posted(&mut self) {
+    pub(crate) fn posted(&mut self, more_follow: bool) {
         if let Some(id) = self.remotes.written {
             std::hint::cold_path();
 
-            self.posted_on(id);
+            self.posted_on(id, more_follow);
         }
     }
 
-    fn posted_on(&mut self, id: LinkId) {
+    fn posted_on(&mut self, id: LinkId, more_follow: bool) {
         self.remotes.written = None;
         if let Some(Link { path: Path::Tcp(path), .. }) = self.links.get(id) {
-            path.posted();
+            path.posted(more_follow);
         }
     }
 

@@ -12,7 +12,6 @@ use super::copier::Copier;
 use super::home::{CHUNK_LEN, Home, Neighbour};
 use super::mapping::{self, CacheLine, Mapping};
 use super::ring::{Attention, Consumer, PAIR_LEN, Pair, Producer, Record, SLOTS};
-use crate::handshake::Bytes;
 use crate::process::Fd;
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix, SHORT_PAYLOAD_MAX};
 use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
@@ -54,7 +53,7 @@ impl Link {
     }
 
     /// Makes the pair and sends it with `hello`. The link takes frames at once.
-    pub fn dial(socket: Fd, home: &Home, hello: &Bytes) -> io::Result<Self> {
+    pub fn dial(socket: Fd, home: &Home, hello: &[u8]) -> io::Result<Self> {
         let file = mapping::create("ripstop-pair", PAIR_LEN)?;
         let pair = Mapping::new(&file, 0)?;
         greeter::send(&socket, hello, &[file.as_fd(), home.as_fd()])?;
@@ -283,6 +282,12 @@ impl Link {
     /// Makes the coming hang-up a goodbye.
     pub fn say_goodbye(&self) {
         self.producer.say_goodbye(&self.pair);
+    }
+
+    /// Says goodbye now. The link ends when the peer hangs up.
+    pub fn shut_down(&self) {
+        self.say_goodbye();
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
     }
 
     /// Ends the link. A peer that lives may still read what it was sent, so its chunks are held back.

@@ -13,7 +13,6 @@ use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
 use super::socket;
 use super::wire::{Outbox, Wire};
-use crate::handshake::Bytes;
 use crate::process::{self, Fd};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, sys};
@@ -68,7 +67,7 @@ impl Link {
     }
 
     /// Queues a greeting. Like frames, it needs a flush.
-    pub fn greet(&mut self, greeting: &Bytes) {
+    pub fn greet(&mut self, greeting: &[u8]) {
         let mut outbox = self.wire.outbox();
         outbox.append_raw(greeting);
         self.end = outbox.end();
@@ -117,10 +116,10 @@ impl Link {
 
     /// After a post: writes now, or leaves it to the next flush or, failing that, to the flusher.
     #[inline]
-    pub fn posted(&mut self) {
-        self.posts += 1;
+    pub fn posted(&mut self, more_follow: bool) {
+        self.posts += u32::from(!more_follow);
         let mut outbox = self.wire.outbox();
-        if self.posts <= PROMPT_POSTS && !outbox.blocked {
+        if self.posts <= PROMPT_POSTS && !more_follow && !outbox.blocked {
             outbox.flush(&self.wire.socket);
         }
         if outbox.len() > 0 {
@@ -181,6 +180,12 @@ impl Link {
     /// Flushes, and returns how many owed bytes the peer's kernel has still to take.
     pub fn debt(&self) -> u64 {
         self.wire.debt()
+    }
+
+    /// Queues a goodbye that will be written however long that takes. The link ends when the peer hangs up.
+    pub fn shut_down(&mut self) {
+        self.say_goodbye();
+        defer(&self.wire, &mut self.wire.outbox(), &mut self.flusher);
     }
 
     /// Makes the coming hang-up a goodbye, if the socket has room to say so.

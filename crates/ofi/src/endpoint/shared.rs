@@ -1,0 +1,140 @@
+//! Shared receive contexts: receives that any of several endpoints may take, and then report.
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex};
+
+use ripstop_abi::*;
+use ripstop_engine::{Pool, Selector};
+use ripstop_runtime::lock;
+
+use super::buffers::Buffer;
+use super::message::{self, tables};
+use super::state::{Flags, Post};
+use super::{Core, options};
+use crate::call::{Error, Result, check_flags, complain, int, read, ssize, unsupported_table};
+use crate::domain::Domain;
+use crate::object::{Class, Object, Shared};
+
+pub struct SharedReceives {
+    pub domain: Shared<Domain>,
+    pub pool: Arc<Mutex<Pool>>,
+    /// Its enabled endpoints. The lock is held through each post, so that all see one before the next.
+    pub endpoints: Mutex<Vec<Arc<Core>>>,
+    defaults: u64,
+}
+
+impl Class for SharedReceives {
+    type Header = fid_ep;
+    const CLASS: usize = FI_CLASS_SRX_CTX;
+
+    unsafe fn control(_: &Object<Self>, command: c_int, _: Opaque) -> Result {
+        if command == FI_ENABLE { Ok(()) } else { Err(Error(FI_ENOSYS)) }
+    }
+}
+
+tables!(UNTAGGED, TAGGED: receive, send);
+
+static OPS: fi_ops_ep = fi_ops_ep { cancel, getopt, setopt, ..options::OPS };
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_rx_attr,
+    out: *mut Ep,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let attr = if attr.is_null() { std::mem::zeroed() } else { read(attr)? };
+        check_flags(attr.op_flags, FI_COMPLETION)?;
+        let (domain, (pool, endpoints)) = (Object::<Domain>::of(domain).share(), Default::default());
+        let header = |fid| fid_ep {
+            fid,
+            ops: &OPS,
+            msg: &UNTAGGED,
+            tagged: &TAGGED,
+            cm: unsupported_table(),
+            rma: unsupported_table(),
+            atomic: unsupported_table(),
+            collective: unsupported_table(),
+        };
+        Object::open(
+            out,
+            context,
+            header,
+            SharedReceives { domain, pool, endpoints, defaults: attr.op_flags },
+        )
+    })
+}
+
+unsafe fn send(_: Ep, _: Buffer, _: fi_addr_t, _: Option<u64>, _: u64, _: Flags, _: Opaque) -> Result {
+    Err(complain(FI_ENOSYS, "a receive context does not send"))
+}
+
+unsafe fn receive(
+    ep: Ep,
+    buffer: Buffer,
+    _: fi_addr_t,
+    tag: Option<u64>,
+    ignore: u64,
+    flags: Flags,
+    context: Opaque,
+) -> Result {
+    // SAFETY: the contract.
+    let shared = unsafe { Object::<SharedReceives>::of(ep) };
+    let post = Post::new(flags, shared.defaults, 0, context);
+    let (endpoints, selector) = (lock(&shared.endpoints), Selector { source: None, tag, ignore });
+    let special = post.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD);
+    if post.flags & FI_MULTI_RECV != 0 {
+        return Err(complain(FI_EBADFLAGS, "a shared receive context takes no multi-receive buffers"));
+    }
+    if special == 0 {
+        // SAFETY: the contract.
+        lock(&shared.pool).receive(tag, ignore, unsafe { buffer.landing() }?, post.options())?;
+        endpoints.iter().for_each(|core| core.visit(|state| state.runtime.draw()));
+        return Ok(());
+    }
+    let has_it = |core: &&Arc<Core>| {
+        core.with(|state| match special & FI_PEEK {
+            0 => Ok(state.runtime.has_claim(context as u64)),
+            _ => Ok(state.runtime.has_waiting(selector)),
+        }) == Ok(true)
+    };
+    endpoints.iter().find(has_it).or(endpoints.first()).ok_or_else(unbound)?.with(|state| {
+        let post = Post::new(flags, shared.defaults, state.implied_for_receives(), context);
+        // SAFETY: the contract.
+        unsafe { message::receive_specially(state, selector, buffer, special, post) }
+    })
+}
+
+fn unbound() -> Error {
+    complain(
+        FI_ENOCQ,
+        "a shared receive context has no queue to report to until an endpoint is enabled with it",
+    )
+}
+
+/// A receive that no endpoint has taken is reported by the first.
+unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
+    ssize(|| {
+        // SAFETY: the contract.
+        let endpoints = lock(&unsafe { Object::<SharedReceives>::of(ep) }.endpoints);
+        if !endpoints
+            .first()
+            .ok_or_else(unbound)?
+            .with(|state| Ok(state.runtime.cancel_pooled(context as u64)))?
+        {
+            endpoints
+                .iter()
+                .any(|core| core.with(|state| Ok(state.runtime.cancel(context as u64))) == Ok(true));
+        }
+        Ok(())
+    })
+}
+
+extern "C" fn getopt(_: *mut fid, _: c_int, _: c_int, _: Out, _: *mut usize) -> c_int {
+    -FI_ENOPROTOOPT
+}
+
+extern "C" fn setopt(_: *mut fid, _: c_int, _: c_int, _: In, _: usize) -> c_int {
+    -FI_ENOPROTOOPT
+}

@@ -1,0 +1,40 @@
+//! An endpoint's part in a [`Pool`] of receives.
+
+use std::sync::{Arc, Mutex};
+
+use ripstop_engine::{Pool, Reporter};
+
+use crate::{Endpoint, lock};
+
+pub(crate) struct Share {
+    pool: Arc<Mutex<Pool>>,
+    report_all: bool,
+}
+
+impl<R: Reporter> Endpoint<R> {
+    /// Has its messages go to the pool's receives. With `report_all`, none of those is silent.
+    pub fn join_pool(&mut self, pool: Arc<Mutex<Pool>>, report_all: bool) {
+        self.engine.join_pool();
+        self.share = Some(Share { pool, report_all });
+    }
+
+    /// Takes the pool's receives that it has messages for. Progress does this too.
+    #[cold]
+    pub fn draw(&mut self) {
+        if let Some(Share { pool, report_all }) = &self.share {
+            self.engine.draw(&mut lock(pool), *report_all);
+            self.transmit();
+            self.wake_sleepers(None);
+        }
+    }
+
+    /// See [`Engine::cancel_pooled`](ripstop_engine::Engine::cancel_pooled).
+    pub fn cancel_pooled(&mut self, context: u64) -> bool {
+        let found = self
+            .share
+            .as_ref()
+            .is_some_and(|share| self.engine.cancel_pooled(&mut lock(&share.pool), context));
+        self.wake_sleepers(None);
+        found
+    }
+}
