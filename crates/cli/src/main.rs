@@ -40,7 +40,7 @@ enum Command {
     },
     /// List what the library offers on this host, and the settings in effect
     Info,
-    /// Measure latency, message rate and bandwidth between two local processes
+    /// Measure latency, message rate and bandwidth between two processes, on one host or on two
     Bench(bench::Options),
     /// Write a new job key, for RIPSTOP_KEY_FILE
     Key {

@@ -5,7 +5,7 @@
 mod library;
 mod link;
 
-pub use library::{Library, Offer};
+pub use library::{Library, Offer, Wishes};
 pub use link::{Buffer, Link};
 
 /// What went wrong.

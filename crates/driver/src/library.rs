@@ -36,6 +36,19 @@ pub struct Offer {
     pub capabilities: String,
 }
 
+/// What an endpoint is asked for, beyond tagged messages and RMA.
+#[derive(Clone, Copy)]
+pub struct Wishes<'a> {
+    /// The provider's name.
+    pub provider: &'a str,
+    /// Its own address.
+    pub node: Option<&'a str>,
+    /// Asking for atomics may get a slower provider.
+    pub atomics: bool,
+    /// `FI_THREAD_SAFE` rather than `FI_THREAD_DOMAIN`.
+    pub thread_safe: bool,
+}
+
 /// A list from the library.
 pub(crate) struct Info(pub *mut fi_info, Library);
 
@@ -115,18 +128,18 @@ impl Library {
         }
     }
 
-    /// The entries for an unconnected endpoint at `node` with these capabilities.
-    pub(crate) fn find(&self, provider: &str, node: Option<&str>, caps: u64) -> Result<Info> {
+    /// The entries for an unconnected endpoint.
+    pub(crate) fn find(&self, Wishes { provider, node, atomics, thread_safe }: Wishes<'_>) -> Result<Info> {
         let provider = CString::new(provider).unwrap_or_default();
         // SAFETY: the library allocates every attribute, and frees the name with them.
         let hints = unsafe {
             let hints = Info((self.dupinfo)(ptr::null()), *self);
             let info = hints.0.as_mut().expect("memory for the hints");
-            info.caps = caps;
+            info.caps = FI_TAGGED | FI_RMA | if atomics { FI_ATOMIC } else { 0 };
             (*info.ep_attr).r#type = FI_EP_RDM;
             ((*info.tx_attr).msg_order, (*info.rx_attr).msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);
             (*info.domain_attr).mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-            (*info.domain_attr).threading = FI_THREAD_DOMAIN;
+            (*info.domain_attr).threading = if thread_safe { FI_THREAD_SAFE } else { FI_THREAD_DOMAIN };
             (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             hints
         };

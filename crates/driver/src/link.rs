@@ -5,7 +5,7 @@ use std::{mem, ptr};
 
 use ripstop_abi::*;
 
-use crate::library::Library;
+use crate::library::{Library, Wishes};
 use crate::{Error, Result};
 
 const NULL: Opaque = ptr::null_mut();
@@ -63,15 +63,9 @@ macro_rules! post {
 }
 
 impl Link {
-    /// Opens an endpoint with buffers of `len` bytes. Asking for `atomics` may get a slower provider.
-    pub fn open(
-        library: Library,
-        provider: &str,
-        node: Option<&str>,
-        atomics: bool,
-        len: usize,
-    ) -> Result<Self> {
-        let info = library.find(provider, node, FI_TAGGED | FI_RMA | if atomics { FI_ATOMIC } else { 0 })?;
+    /// Opens an endpoint with buffers of `len` bytes.
+    pub fn open(library: Library, wishes: Wishes<'_>, len: usize) -> Result<Self> {
+        let info = library.find(wishes)?;
         let len = len.next_multiple_of(PAGE);
         let mut link = Link {
             library,

@@ -240,7 +240,8 @@ fn seconds(text: &str) -> Result<Duration, String> {
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 1 to 86400".into())
 }
 
-fn bytes(text: &str) -> Result<usize, String> {
+/// A size such as `512`, `4K` or `64MiB`.
+pub fn parse_bytes(text: &str) -> Option<usize> {
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let shift = match unit.trim().to_ascii_uppercase().trim_end_matches("IB").trim_end_matches('B') {
         "" => Some(0),
@@ -249,9 +250,11 @@ fn bytes(text: &str) -> Result<usize, String> {
         "G" => Some(30),
         _ => None,
     };
-    let bytes =
-        digits.parse::<usize>().ok().zip(shift).and_then(|(count, shift)| count.checked_mul(1 << shift));
-    bytes
+    digits.parse::<usize>().ok()?.checked_mul(1 << shift?)
+}
+
+fn bytes(text: &str) -> Result<usize, String> {
+    parse_bytes(text)
         .filter(|bytes| (16 << 10..=512 << 30).contains(bytes))
         .ok_or_else(|| "expected a size from 16K to 512G".into())
 }

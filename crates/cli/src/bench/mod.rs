@@ -1,90 +1,123 @@
-//! `ripstop bench`: two local processes that use the library through its C interface.
+//! `ripstop bench`: two processes that use a libfabric through its C interface.
 
 mod cases;
 mod pair;
+mod plan;
+mod plot;
+mod remote;
+mod report;
 pub mod worker;
 
-use std::io::{self, Write};
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressStyle};
 
-use self::cases::Case;
-use self::pair::Pair;
-use crate::table::{self, row};
+use self::cases::{Case, Task, Timing};
+use self::pair::{Pair, Subject};
+use self::plan::{Sweep, parse_size, parse_sweep};
+use self::report::Figure;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// What to measure [default: a selection]
+    cases: Vec<Case>,
+    /// The sizes, such as 8,4K,1M
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
+    size: Vec<usize>,
+    /// Every half-octave in a range of sizes
+    #[arg(long, value_name = "FROM..TO", num_args = 0..=1, default_missing_value = "1..64M")]
+    #[arg(value_parser = parse_sweep, conflicts_with = "size", require_equals = true)]
+    sweep: Option<Sweep>,
+    /// How many receives or messages wait in `posted` and `unexpected`
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=200_000))]
+    depth: u32,
+    /// The paths to measure [default: shm and tcp, as far as the settings allow]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = ["shm", "tcp", "verbs", "bridge"])]
+    transport: Vec<String>,
+    /// Another libfabric.so.1, to run in turns beside ours
+    #[arg(long, value_name = "PATH")]
+    against: Option<PathBuf>,
+    /// Ask for FI_THREAD_SAFE rather than FI_THREAD_DOMAIN
+    #[arg(long)]
+    thread_safe: bool,
     /// How long to measure each figure
-    #[arg(long, value_name = "MS", default_value_t = 400, value_parser = clap::value_parser!(u64).range(1..=60_000))]
+    #[arg(long, value_name = "MS", default_value_t = 400, value_parser = value_parser!(u64).range(1..=60_000))]
     time: u64,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    /// Also draw the figures against their sizes
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    /// Be the other side for one run of `--connect` on another host
+    #[arg(long, value_name = "IP:PORT", conflicts_with = "connect")]
+    listen: Option<SocketAddr>,
+    /// Measure to a host that runs `--listen`
+    #[arg(long, value_name = "HOST:PORT")]
+    connect: Option<String>,
 }
 
-#[derive(Clone, Copy)]
-enum Unit {
-    Latency,
-    Rate,
-    Bandwidth,
-}
-
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
-
-const ROWS: &[(&str, Case, usize, Unit)] = &[
-    ("latency, one way", Case::Latency, 8, Unit::Latency),
-    ("latency, one way", Case::Latency, 4 * KIB, Unit::Latency),
-    ("latency, one way", Case::Latency, 64 * KIB, Unit::Latency),
-    ("message rate", Case::Stream, 8, Unit::Rate),
-    ("bandwidth", Case::Stream, 64 * KIB, Unit::Bandwidth),
-    ("bandwidth", Case::Stream, MIB, Unit::Bandwidth),
-    ("put rate", Case::Put, 8, Unit::Rate),
-    ("put bandwidth", Case::Put, MIB, Unit::Bandwidth),
-    ("get, round trip", Case::Get, 8, Unit::Latency),
-    ("fetch-add, round trip", Case::FetchAdd, 8, Unit::Latency),
-];
+/// Each library gets this many turns at a figure, so that a change in the machine hits both alike.
+const TURNS: u64 = 3;
 
 pub fn run(options: &Options) -> Result<()> {
-    let transports = crate::checked_settings()?.transports;
-    let library = crate::library::path()?;
-    let mut rows = vec![row(["", "size"])];
-    rows.extend(ROWS.iter().map(|&(title, _, size, _)| row([title, &bytes(size)])));
-    for (transport, _) in
-        [("shm", transports.shm), ("tcp", transports.tcp)].into_iter().filter(|(_, allowed)| *allowed)
-    {
-        eprintln!("measuring {transport}...");
-        let mut pair = Pair::start(&library, "ripstop", transport, MIB)?;
-        rows[0].push(transport.into());
-        for (&(_, case, size, unit), row) in ROWS.iter().zip(&mut rows[1..]) {
-            row.push(unit.show(median(pair.measure(case, size, Duration::from_millis(options.time))?), size));
-        }
-        pair.finish()?;
+    let allowed = crate::checked_settings()?.transports;
+    let mut libraries = vec![crate::library::path()?];
+    if let Some(path) = &options.against {
+        libraries.push(path.canonicalize().with_context(|| format!("--against {}", path.display()))?);
     }
-    table::print(&rows, 1)?;
-    if cfg!(debug_assertions) {
-        writeln!(io::stdout(), "\nThis is a debug build; use --release for real figures.")?;
+    if let Some(address) = options.listen {
+        return remote::serve(address, &libraries);
     }
-    Ok(())
-}
+    let far = options.connect.as_deref().map(remote::Host::connect).transpose()?;
+    let usual = [("shm", allowed.shm && far.is_none()), ("tcp", allowed.tcp)];
+    let transports = match options.transport.as_slice() {
+        [] => usual.into_iter().filter(|(_, usable)| *usable).map(|(name, _)| name.into()).collect(),
+        named => named.to_vec(),
+    };
+    ensure!(!transports.is_empty(), "the settings leave neither shm nor tcp; name a path with --transport");
 
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
-}
-
-fn bytes(size: usize) -> String {
-    match size {
-        MIB.. if size.is_multiple_of(MIB) => format!("{} MiB", size / MIB),
-        KIB.. if size.is_multiple_of(KIB) => format!("{} KiB", size / KIB),
-        _ => format!("{size} B"),
-    }
-}
-
-impl Unit {
-    fn show(self, nanoseconds: f64, size: usize) -> String {
-        match self {
-            Unit::Latency => format!("{:.2} µs  ", nanoseconds / 1e3),
-            Unit::Rate => format!("{:.2} M/s ", 1e3 / nanoseconds),
-            Unit::Bandwidth => format!("{:.2} GB/s", size as f64 / nanoseconds),
+    let tasks = plan::tasks(options)?;
+    let bar = ProgressBar::new((transports.len() * tasks.len()) as u64);
+    bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
+    let mut figures = Vec::new();
+    for transport in &transports {
+        // A libfabric that is asked for atomics may give a slower provider, so each case has its own pairs.
+        for tasks in tasks.chunk_by(|a, b| a.case == b.case) {
+            let subject = |library| Subject {
+                library,
+                transport: transport.clone(),
+                atomics: tasks[0].case == Case::FetchAdd,
+                thread_safe: options.thread_safe,
+                buffer_len: tasks.iter().map(Task::buffer_len).max().unwrap_or(0),
+            };
+            let pairs =
+                (0..libraries.len()).map(|library| Pair::start(&subject(library), &libraries, far.as_ref()));
+            let mut pairs = pairs.collect::<Result<Vec<_>>>()?;
+            for task in tasks {
+                bar.set_message(format!("{transport} {} {}", task.case, plan::size_name(task.size)));
+                figures.push(Figure::new(transport, task, &take_turns(&mut pairs, task)?));
+                bar.inc(1);
+            }
+            pairs.into_iter().try_for_each(Pair::finish)?;
         }
     }
+    bar.finish_and_clear();
+
+    if options.json { report::print_json(&figures) } else { report::print_table(&figures) }?;
+    options.plot.as_deref().map_or(Ok(()), |path| plot::draw(&figures, path))
+}
+
+/// The timings of each pair, turn by turn.
+fn take_turns(pairs: &mut [Pair], task: &Task) -> Result<Vec<Vec<Timing>>> {
+    let mut timings = vec![Vec::new(); pairs.len()];
+    for _ in 0..TURNS {
+        for (pair, timings) in pairs.iter_mut().zip(&mut timings) {
+            timings.push(pair.measure(&Task { time: task.time / TURNS as u32, ..*task })?);
+        }
+    }
+    Ok(timings)
 }

@@ -1,48 +1,54 @@
-//! One of the two measured processes. It prints its card, reads its peer's, and then answers each line
-//! `CASE SIZE MILLISECONDS` with a line of nanoseconds per operation.
+//! One of the two measured processes. It prints its card and reads its peer's, and then answers each task
+//! with its timing. Each is a line of JSON.
 
 use std::io::{self, BufRead};
-use std::path::PathBuf;
-use std::time::Duration;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail};
-use clap::ValueEnum;
-use ripstop_driver::{Library, Link};
+use anyhow::{Context, Result};
+use ripstop_driver::{Library, Link, Wishes};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::cases::{Case, Side, buffer_len};
+use super::cases::Side;
+use super::pair::Subject;
 
 #[derive(clap::Args)]
 pub struct Options {
     library: PathBuf,
-    provider: String,
-    /// The largest size that will be asked for
-    largest: usize,
+    subject: String,
+    address: IpAddr,
     #[arg(long)]
     leader: bool,
+}
+
+/// The command that starts a worker whose endpoint is at `address`.
+pub fn command(subject: &Subject, library: &Path, address: IpAddr, leader: bool) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("bench-worker").arg(library).args([serde_json::to_string(subject)?, address.to_string()]);
+    command.args(leader.then_some("--leader")).env("RIPSTOP_TRANSPORTS", &subject.transport);
+    Ok(command)
 }
 
 pub fn run(options: &Options) -> Result<()> {
     // A worker that polls for a dead parent's other child would spin for ever.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     pin(options.leader.into())?;
-    let library = Library::open(&options.library)?;
-    let mut link =
-        Link::open(library, &options.provider, Some("127.0.0.1"), true, buffer_len(options.largest))?;
-    println!("{}", link.card()?.iter().map(u8::to_string).collect::<Vec<_>>().join(" "));
+    let Subject { library, transport, atomics, thread_safe, buffer_len } =
+        serde_json::from_str(&options.subject)?;
+    // Another libfabric has a provider for each path, and its shm takes no address.
+    let provider = if library == 0 { "ripstop" } else { &transport };
+    let node = (provider != "shm").then(|| options.address.to_string());
+    let wishes = Wishes { provider, node: node.as_deref(), atomics, thread_safe };
+    let mut link = Link::open(Library::open(&options.library)?, wishes, buffer_len)
+        .with_context(|| format!("{}, provider {provider}", options.library.display()))?;
+    println!("{:?}", link.card()?);
 
     let mut lines = io::stdin().lock().lines();
-    let card = lines.next().context("no card came")??;
-    link.connect(&card.split(' ').map(str::parse).collect::<Result<Vec<u8>, _>>()?)?;
-    let mut side = Side { link, leader: options.leader, stamp: 0 };
+    link.connect(&serde_json::from_str::<Vec<u8>>(&lines.next().context("no card came")??)?)?;
+    let mut side = Side::new(link, options.leader);
     for line in lines {
-        let line = line?;
-        let [case, size, milliseconds] = line.split(' ').collect::<Vec<_>>()[..] else {
-            bail!("not a case: {line}")
-        };
-        let case = Case::from_str(case, false).map_err(|problem| anyhow!(problem))?;
-        let samples = side.measure(case, size.parse()?, Duration::from_millis(milliseconds.parse()?))?;
-        println!("{}", samples.iter().map(f64::to_string).collect::<Vec<_>>().join(" "));
+        println!("{}", serde_json::to_string(&side.measure(&serde_json::from_str(&line?)?)?)?);
     }
     Ok(())
 }

@@ -9,18 +9,35 @@ use crate::support::{LIBRARY, RIPSTOP, command, ripstop, run, start};
 #[test]
 fn bench_prints_a_figure_for_each_transport() {
     let outcome = run(ripstop().args(["bench", "--time", "20"]).env("RIPSTOP_SUMMARY", "1")).success();
-    assert_eq!(
-        outcome.stdout.lines().next().unwrap().split_whitespace().collect::<Vec<_>>(),
-        ["size", "shm", "tcp"]
-    );
-    for (title, unit) in [("latency", "µs"), ("message rate", "M/s"), ("bandwidth", "GB/s")] {
-        let row = outcome.stdout.lines().find(|line| line.starts_with(title)).unwrap();
-        assert_eq!(row.matches(unit).count(), 2, "{row}");
-    }
+    let rows: Vec<String> =
+        outcome.stdout.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for path in ["shm", "tcp"] {
+        for (title, unit) in [("latency 8 B", "µs"), ("stream 8 B", "M/s"), ("stream 1 MiB", "GB/s")] {
+            let title = format!("{path} {title} ");
+            assert!(rows.iter().any(|row| row.starts_with(&title) && row.ends_with(unit)), "{rows:?}");
+        }
         let [lines, peers, sent, received] = outcome.summary(path);
-        assert!((lines, peers) == (2, 2) && sent == received && sent > 8 << 20, "{outcome:?}");
+        assert!(lines == peers && sent == received && sent > 8 << 20, "{outcome:?}");
     }
+}
+
+#[test]
+fn bench_sweeps_against_another_library_on_another_host() {
+    let directory = tempfile::tempdir().unwrap();
+    let plot = directory.path().join("plot.svg");
+    let mut listener = ripstop();
+    listener.args(["bench", "--listen", "127.0.0.1:0", "--against"]).arg(&*LIBRARY);
+    let listener = start(&mut listener);
+    let address = listener.first_line().rsplit(' ').next().unwrap().to_owned();
+    let mut command = ripstop();
+    command.args(["bench", "posted", "unexpected", "burst", "--sweep=4..8", "--time", "10", "--json"]);
+    command.args(["--connect", &address, "--against"]).arg(&*LIBRARY).arg("--plot").arg(&plot);
+    let figures: Vec<serde_json::Value> = serde_json::from_str(&run(&mut command).success().stdout).unwrap();
+    listener.wait().success();
+    assert_eq!(figures.iter().map(|figure| figure["size"].as_u64().unwrap()).collect::<Vec<_>>(), [4, 6, 8].repeat(3));
+    let positive = |value: &serde_json::Value| value.as_f64().is_some_and(|value| value > 0.0);
+    assert!(figures.iter().all(|it| it["transport"] == "tcp" && positive(&it["speed_up"]) && positive(&it["ripstop"]["p99"])));
+    assert!(std::fs::read_to_string(plot).unwrap().contains("against, tcp"));
 }
 
 #[test]

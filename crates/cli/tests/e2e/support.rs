@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -116,6 +117,19 @@ pub fn start(command: &mut Command) -> Running {
 impl Running {
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Waits for the first line of its output.
+    pub fn first_line(&self) -> String {
+        let (start, mut bytes) = (Instant::now(), [0; 4096]);
+        loop {
+            let len = self.output[0].read_at(&mut bytes, 0).unwrap();
+            if let Some((line, _)) = String::from_utf8_lossy(&bytes[..len]).split_once('\n') {
+                return line.into();
+            }
+            assert!(start.elapsed() < LIMIT, "it printed no line");
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     pub fn wait(mut self) -> Outcome {
