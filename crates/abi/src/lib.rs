@@ -33,9 +33,20 @@ macro_rules! structures {
     };
 }
 
+macro_rules! groups {
+    ($($group:ident: $type:ty { $($name:ident = $value:expr),* $(,)? })*) => {
+        $(
+            $(pub const $name: $type = $value;)*
+            pub const $group: Names = &[$((stringify!($name), $name as u64)),*];
+        )*
+        pub(crate) const GROUPS: &[Names] = &[$($group),*];
+    };
+}
+
 mod attributes;
 mod operations;
 mod values;
+pub mod verbs;
 
 pub use attributes::*;
 pub use operations::*;

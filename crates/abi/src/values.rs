@@ -4,16 +4,6 @@ use std::ffi::c_int;
 
 use crate::Names;
 
-macro_rules! groups {
-    ($($group:ident: $type:ty { $($name:ident = $value:expr),* $(,)? })*) => {
-        $(
-            $(pub const $name: $type = $value;)*
-            pub const $group: Names = &[$((stringify!($name), $name as u64)),*];
-        )*
-        pub(crate) const GROUPS: &[Names] = &[$($group),*];
-    };
-}
-
 groups! {
     CAPABILITIES: u64 {
         FI_MSG = 1 << 1, FI_RMA = 1 << 2, FI_TAGGED = 1 << 3, FI_ATOMIC = 1 << 4, FI_MULTICAST = 1 << 5,

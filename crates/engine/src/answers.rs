@@ -139,7 +139,10 @@ impl<R: Reporter> Engine<R> {
         let (frame, len) = match answer {
             Answer::Acks(count) => (Frame::Ack { count: *count }, 0),
             Answer::Reply(len) => (Frame::Reply, *len),
-            Answer::Deny(denial) => (Frame::Deny { denial: *denial }, 0),
+            Answer::Deny(denial) => {
+                sink.cut(id, Lane::Answer);
+                (Frame::Deny { denial: *denial }, 0)
+            }
             Answer::Stream { cursor, .. } => {
                 let Some(bytes) = self.regions.resolve(cursor) else {
                     *answer = Answer::Deny(Denial::Interrupted);

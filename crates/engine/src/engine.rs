@@ -16,7 +16,8 @@ use crate::peers::{PeerId, Peers};
 use crate::regions::{Region, Regions};
 use crate::wire::{Frame, Header, Lane};
 
-/// Where an engine's frames go. A sink keeps no span beyond the call that passed it.
+/// Where an engine's frames go. A sink keeps no span beyond the call that passed it, except one that
+/// it is still pushing: it must let go of that if a [`Engine::transmit`] does not push it again.
 pub trait Sink {
     /// Starts a link, which takes frames at once. If it fails, the driver says so later with
     /// [`Engine::handle_ending`].
@@ -27,6 +28,9 @@ pub trait Sink {
 
     /// Takes the start of `bytes` as the next chunk in a lane, and returns how much: 0 if it has no room.
     fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> usize;
+
+    /// A lane's stream has ended early or starts again, so the next push there is no part of the last.
+    fn cut(&mut self, _link: LinkId, _lane: Lane) {}
 
     /// All that the link has taken must reach the peer, even if the endpoint closes now.
     fn owe(&mut self, link: LinkId);

@@ -79,6 +79,7 @@ impl<R: Reporter> Engine<R> {
         {
             match link.pull_sent {
                 None if *wanted > 0 => {
+                    sink.cut(id, Lane::Pull);
                     let begun = sink.send(
                         id,
                         &Frame::Begin { receive: *receive, len: *wanted }.encode(),

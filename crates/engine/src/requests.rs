@@ -154,6 +154,7 @@ impl<R: Reporter> Engine<R> {
     fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
         let link = &mut self.links[id];
         let Some(transmit) = self.operations.transmits.get_mut(outflow.op) else {
+            sink.cut(id, Lane::Request);
             let sent = sink.send(id, &Frame::Cut.encode(), Span::EMPTY);
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);

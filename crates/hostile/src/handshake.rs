@@ -34,6 +34,7 @@ pub fn handshake(input: &[u8]) {
         [1, 2].map(|port| Identity { address: ([127, 0, 0, 1], port).into(), incarnation: port.into() });
     let said = Enclosures {
         note: input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![7; len.into()]),
+        offer: input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![8; len.into()]),
     };
     let (mut dialer, mut acceptor) = (Dialer::new(caller, keys[0].as_ref(), &said), Acceptor::default());
     let mut seen = vec![Acceptor::welcome(callee, &said), dialer.hello()];

@@ -33,6 +33,8 @@ pub struct Domain {
     pub locking: Locking,
     pub virtual_addresses: bool,
     pub chooses_keys: bool,
+    /// Its regions may be registered with a device.
+    pub pins: bool,
     pub exposure: Mutex<Exposure>,
     /// For connected endpoints that have none of their own.
     pub eq: Mutex<Option<Shared<eq::Eq>>>,
@@ -162,8 +164,10 @@ pub unsafe extern "C" fn open_with_flags(
         let settings = keyed_settings(&fabric.settings, attr.auth_key, attr.auth_key_size)?;
         let connects_alone = parts.ep.r#type == FI_EP_MSG && attr.control_progress == FI_PROGRESS_AUTO;
         let automatic = attr.data_progress == FI_PROGRESS_AUTO || connects_alone || settings.auto_progress;
+        let address = interface_address(&parts, format, &settings)?;
         let domain = Domain {
-            address: interface_address(&parts, format, &settings)?,
+            address,
+            pins: settings.verbs_port(address).is_some(),
             progress: automatic.then(ProgressThread::start).transpose()?,
             fabric: fabric.share(),
             settings,

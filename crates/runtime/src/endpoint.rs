@@ -120,6 +120,7 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::revoke`].
     pub fn revoke(&mut self, key: u64) {
         self.engine.revoke(key);
+        self.after_receive(());
     }
 
     /// See [`Engine::send`].
@@ -282,9 +283,7 @@ impl<R: Reporter> Endpoint<R> {
 
     #[inline(never)]
     pub(crate) fn transmit(&mut self) -> bool {
-        let wrote = self.engine.transmit(&mut self.network);
-        self.network.flush();
-        wrote
+        self.network.transmit(&mut self.engine)
     }
 
     /// Takes what has arrived and writes what is waiting, without blocking. Returns whether anything moved.

@@ -1,12 +1,15 @@
 //! Every environment variable that ripstop reads, in one table.
 
 use std::io::Read;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use log::LevelFilter;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
+use ripstop_transport::verbs::{self, Choice, Port};
 
 use crate::JobKey;
 
@@ -14,12 +17,16 @@ use crate::JobKey;
 pub const KEY_LEN: RangeInclusive<usize> = 16..=4096;
 
 /// The paths that an endpoint may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Transports {
     /// Shared memory, to this user's processes on this host.
     pub shm: bool,
     /// TCP, to anywhere.
     pub tcp: bool,
+    /// InfiniBand or RoCE, where both ends have a device.
+    pub verbs: bool,
+    /// A vendor's libfabric, if one is configured. It then takes the place of verbs.
+    pub bridge: bool,
 }
 
 /// The values in effect. [`VARIABLES`] says what each means.
@@ -32,6 +39,9 @@ pub struct Settings {
     pub receive_budget: usize,
     pub auto_progress: bool,
     pub key: Option<JobKey>,
+    pub verbs_device: Option<Choice>,
+    pub bridge_provider: Option<String>,
+    pub bridge_library: Option<PathBuf>,
     pub providers: Option<String>,
     pub log_level: LevelFilter,
     pub interface: Option<String>,
@@ -42,12 +52,15 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Settings {
-            transports: Transports { shm: true, tcp: true },
+            transports: Transports { shm: true, tcp: true, verbs: true, bridge: true },
             summary: false,
             peer_timeout: Duration::from_secs(30),
             receive_budget: RECEIVE_BUDGET_DEFAULT,
             auto_progress: false,
             key: None,
+            verbs_device: None,
+            bridge_provider: None,
+            bridge_library: None,
             providers: None,
             log_level: LevelFilter::Error,
             interface: None,
@@ -92,7 +105,7 @@ pub struct SettingError {
 pub const VARIABLES: &[Variable] = &[
     Variable {
         name: "RIPSTOP_TRANSPORTS",
-        default: "shm,tcp",
+        default: "all that work",
         help: "The paths that peers may be reached by",
         apply: |settings, text| transports(text).map(|value| settings.transports = value),
     },
@@ -127,6 +140,37 @@ pub const VARIABLES: &[Variable] = &[
         default: "none",
         help: "A file from `ripstop key`; only peers that hold the same key are let in",
         apply: |settings, path| key_file(path).map(|value| settings.key = Some(value)),
+    },
+    Variable {
+        name: "RIPSTOP_VERBS_DEVICE",
+        default: "by address",
+        help: "DEVICE[:PORT[:GID_INDEX]], in place of the one that serves the endpoint's address",
+        apply: |settings, text| Ok(text.parse().map(|value| settings.verbs_device = Some(value))?),
+    },
+    Variable {
+        name: "RIPSTOP_BRIDGE_LIBRARY",
+        default: "none",
+        help: "The path of the vendor's libfabric.so.1, for RIPSTOP_BRIDGE",
+        apply: |settings, path| match Path::new(path).canonicalize() {
+            Ok(path) => {
+                settings.bridge_library = Some(path);
+                Ok(())
+            }
+            Err(error) => Err(format!("cannot be read: {error}")),
+        },
+    },
+    Variable {
+        name: "RIPSTOP_BRIDGE",
+        default: "none",
+        help: "The provider in that library that carries frames to other hosts, such as psm2",
+        apply: |settings, name| match settings.bridge_library {
+            None => Err("needs RIPSTOP_BRIDGE_LIBRARY too".into()),
+            Some(_) if name.len() > 64 => Err("is too long for a provider's name".into()),
+            Some(_) => {
+                settings.bridge_provider = Some(name.into());
+                Ok(())
+            }
+        },
     },
     Variable {
         name: "FI_PROVIDER",
@@ -188,7 +232,30 @@ impl Settings {
                 applied.map_err(|problem| SettingError { name: variable.name, value, problem })?;
             }
         }
+        let Transports { shm, tcp, .. } = settings.transports;
+        if !shm && !tcp && !settings.may_have_carrier() {
+            let problem =
+                "names only paths that this host lacks: no verbs device is active, and no bridge is set";
+            let (name, value) = (VARIABLES[0].name, VARIABLES[0].value().unwrap_or_default());
+            return Err(SettingError { name, value, problem: problem.into() });
+        }
         Ok(settings)
+    }
+
+    /// The provider and the library, if the bridge is to be used.
+    pub fn bridge(&self) -> Option<(&str, &Path)> {
+        self.bridge_provider.as_deref().zip(self.bridge_library.as_deref()).filter(|_| self.transports.bridge)
+    }
+
+    /// Whether links may ride on verbs or the bridge, with a TCP link beside each.
+    pub(crate) fn may_have_carrier(&self) -> bool {
+        self.bridge().is_some() || (self.transports.verbs && !verbs::ports().is_empty())
+    }
+
+    /// The verbs port that an endpoint at this address would use.
+    pub fn verbs_port(&self, address: IpAddr) -> Option<Port> {
+        (self.transports.verbs && self.bridge().is_none())
+            .then(|| verbs::choose(address, self.verbs_device.as_ref()))?
     }
 
     /// The ports to choose from, if they are limited.
@@ -213,21 +280,18 @@ fn switch(text: &str) -> Result<bool, String> {
 }
 
 fn transports(text: &str) -> Result<Transports, String> {
-    let mut chosen = Transports { shm: false, tcp: false };
+    const EXPECTED: &str = "expected a list out of shm, tcp, verbs, bridge";
+    let mut chosen = Transports::default();
     for name in text.split(',').map(str::trim).filter(|name| !name.is_empty()) {
         match name.to_ascii_lowercase().as_str() {
             "shm" => chosen.shm = true,
             "tcp" => chosen.tcp = true,
-            // Reserved names, so that one list can serve hosts with and without them.
-            "verbs" | "bridge" => {}
-            _ => return Err(format!("unknown transport \"{name}\"; expected a list out of shm, tcp")),
+            "verbs" => chosen.verbs = true,
+            "bridge" => chosen.bridge = true,
+            _ => return Err(format!("unknown transport \"{name}\"; {EXPECTED}")),
         }
     }
-    if chosen.shm || chosen.tcp {
-        Ok(chosen)
-    } else {
-        Err("names no transport that this build has: shm, tcp".into())
-    }
+    if chosen == Transports::default() { Err(EXPECTED.into()) } else { Ok(chosen) }
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

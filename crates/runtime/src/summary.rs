@@ -5,14 +5,21 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use ripstop_transport::carried::Work;
 use ripstop_transport::process::{AtExit, at_exit, lock};
 use rustc_hash::FxHashSet;
+
+use crate::Settings;
 
 /// One endpoint's counts. The exit handler may read them while the endpoint is in use.
 #[derive(Default)]
 pub(crate) struct Summary {
     pub shm: Tally,
     pub tcp: Tally,
+    /// Verbs or the bridge, of which an endpoint has only one.
+    pub carried: Tally,
+    pub work: Arc<Work>,
+    bridged: bool,
     /// It is wanted, and has not been printed.
     due: AtomicBool,
 }
@@ -36,8 +43,9 @@ impl Count {
 }
 
 impl Summary {
-    pub(crate) fn new(wanted: bool) -> Arc<Self> {
-        let summary = Arc::new(Summary { due: wanted.into(), ..Summary::default() });
+    pub(crate) fn new(settings: &Settings) -> Arc<Self> {
+        let (wanted, bridged) = (settings.summary, settings.bridge().is_some());
+        let summary = Arc::new(Summary { due: wanted.into(), bridged, ..Summary::default() });
         if wanted {
             at_exit(Arc::downgrade(&summary) as _);
         }
@@ -55,12 +63,19 @@ impl Summary {
         if !self.due.swap(false, Relaxed) {
             return;
         }
-        for (path, tally) in [("shm", &self.shm), ("tcp", &self.tcp)] {
+        let Work { requests, registrations, copied, relayed } = &*self.work;
+        let work = format!(
+            " requests={requests:?} registrations={registrations:?} copied={copied:?} relayed={relayed:?}"
+        );
+        let carrier = if self.bridged { "bridge" } else { "verbs" };
+        for (path, tally, more) in
+            [("shm", &self.shm, ""), ("tcp", &self.tcp, ""), (carrier, &self.carried, &work)]
+        {
             let (peers, sent, received) =
                 (lock(&tally.peers).len(), tally.sent.0.load(Relaxed), tally.received.0.load(Relaxed));
             if peers > 0 || sent > 0 {
                 // One write, so that the lines of several ranks do not mix.
-                let line = format!("ripstop: {path} peers={peers} sent={sent} received={received}\n");
+                let line = format!("ripstop: {path} peers={peers} sent={sent} received={received}{more}\n");
                 let _ = std::io::stderr().write_all(line.as_bytes());
             }
         }

@@ -28,6 +28,7 @@ pub const GREETING_LEN: usize = 128;
 
 /// The longest note.
 pub const NOTE_MAX: usize = 256;
+const ENCLOSURE_MAX: usize = 512;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
 pub const VERSIONS: RangeInclusive<u16> = 1..=1;
@@ -42,15 +43,18 @@ pub type Bytes = Vec<u8>;
 pub struct Enclosures {
     /// Only on a connection: what one program has to say to the other.
     pub note: Option<Vec<u8>>,
+    /// How to reach the sender by a carrier.
+    pub offer: Option<Vec<u8>>,
 }
 
 impl Enclosures {
     /// Those of a whole greeting.
     pub fn of(bytes: &[u8]) -> Self {
-        let note = Greeting::read_from_prefix(bytes)
-            .ok()
-            .and_then(|(greeting, rest)| rest.get(..greeting.note_len()?).map(Vec::from));
-        Enclosures { note }
+        let Ok((greeting, mut rest)) = Greeting::read_from_prefix(bytes) else {
+            return Enclosures::default();
+        };
+        let [note, offer] = greeting.enclosed_lens().map(|len| rest.split_off(..len?).map(Vec::from));
+        Enclosures { note: note.filter(|note| note.len() <= NOTE_MAX), offer }
     }
 }
 
@@ -68,9 +72,9 @@ struct Greeting {
     ip: [u8; 16],
     incarnation: U64,
     has_key: u8,
-    has_note: u8,
-    note_len: U16,
-    reserved: [u8; 20],
+    /// Of the note and the offer: 0 if there is none, and otherwise one more than its length.
+    enclosed: [U16; 2],
+    reserved: [u8; 19],
     nonce: [u8; 32],
     proof: [u8; 32],
 }
@@ -130,7 +134,7 @@ pub enum Refusal {
     #[error("the handshake took too long")]
     Expired,
     /// The acceptor cannot use this transport now, but may take another.
-    #[error("shared memory could not be mapped")]
+    #[error("the two sides have no path in common that works (see RIPSTOP_TRANSPORTS)")]
     Path,
     /// The passive endpoint's program said no.
     #[error("the connection was rejected")]
@@ -162,8 +166,8 @@ pub fn length(start: &[u8]) -> usize {
     if start.iter().zip(MAGIC).any(|(byte, magic)| *byte != magic) {
         return start.len();
     }
-    let note = Greeting::read_from_prefix(start).ok().and_then(|(greeting, _)| greeting.note_len());
-    GREETING_LEN + note.unwrap_or(0).next_multiple_of(LINE)
+    let lens = Greeting::read_from_prefix(start).map_or([None; 2], |(greeting, _)| greeting.enclosed_lens());
+    GREETING_LEN + lens.into_iter().flatten().sum::<usize>().next_multiple_of(LINE)
 }
 
 impl Greeting {
@@ -206,15 +210,16 @@ impl Greeting {
         }
     }
 
-    fn note_len(&self) -> Option<usize> {
-        (self.has_note != 0).then(|| NOTE_MAX.min(self.note_len.get().into()))
+    fn enclosed_lens(&self) -> [Option<usize>; 2] {
+        self.enclosed.map(|len| Some(ENCLOSURE_MAX.min(usize::from(len.get()).checked_sub(1)?)))
     }
 
-    fn enclose(self, Enclosures { note }: &Enclosures) -> Bytes {
-        let text = note.as_deref().unwrap_or_default();
-        assert!(text.len() <= NOTE_MAX);
-        let head = Greeting { has_note: note.is_some().into(), note_len: (text.len() as u16).into(), ..self };
-        let mut bytes = [head.as_bytes(), text].concat();
+    fn enclose(self, Enclosures { note, offer }: &Enclosures) -> Bytes {
+        let [note_bytes, offer_bytes] = [note, offer].map(|bytes| bytes.as_deref().unwrap_or_default());
+        assert!(note_bytes.len() <= NOTE_MAX && offer_bytes.len() <= ENCLOSURE_MAX);
+        let enclosed =
+            [note, offer].map(|bytes| bytes.as_ref().map_or(0, |bytes| bytes.len() as u16 + 1).into());
+        let mut bytes = [Greeting { enclosed, ..self }.as_bytes(), note_bytes, offer_bytes].concat();
         bytes.resize(bytes.len().next_multiple_of(LINE), 0);
         bytes
     }

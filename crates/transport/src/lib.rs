@@ -6,7 +6,10 @@
 //!   they belong, piece by piece, and the transport fills it by the shortest way that it has.
 //!
 //! No span is kept beyond the call that passed it, so memory can be taken back between any two calls.
+//! The one exception is a loan to an adapter: see [`carried::Rider::push`].
 
+mod bridge;
+pub mod carried;
 pub mod greeter;
 pub mod handshake;
 #[allow(unsafe_code)]
@@ -19,6 +22,7 @@ pub mod shm;
 #[allow(unsafe_code)]
 mod sys;
 pub mod tcp;
+pub mod verbs;
 
 use ripstop_memory::{Span, SpanMut};
 

@@ -154,14 +154,19 @@ extern "C" fn run_exit_hooks() {
 
 /// Starts a thread with every signal blocked, so that the program's signals go to its own threads.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    with_signals_blocked(|| Builder::new().name(name.into()).spawn(work))
+}
+
+/// Any thread that `work` starts inherits the mask.
+pub(crate) fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: the sets are plain data, and the caller's mask is put back.
     unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = Builder::new().name(name.into()).spawn(work);
+        let outcome = work();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        thread
+        outcome
     }
 }
 

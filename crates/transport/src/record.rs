@@ -1,4 +1,4 @@
-//! The unit of both the ring and the TCP stream: a whole number of 64-byte lines.
+//! The unit of the ring, the TCP stream and packets: a whole number of 64-byte lines.
 //!
 //! The first line holds a prefix word, a frame's header, and a payload of up to 24 bytes. A longer
 //! payload, and any chunk, starts on the second line.
@@ -20,6 +20,8 @@ pub(crate) enum Kind {
     Wrap,
     /// On TCP: the link is being closed on purpose.
     Goodbye,
+    /// In a packet: a word from one end of the link to the other, in place of a frame's header.
+    Note,
 }
 
 /// A record's first word: `stamp`, `kind` (7 bits) and `pooled` (1), `lane`, `lead`, and `len` (32).
@@ -58,6 +60,7 @@ impl Prefix {
             1 => Kind::Chunk,
             2 => Kind::Wrap,
             3 => Kind::Goodbye,
+            4 => Kind::Note,
             _ => return Err(Closed::Broken("a malformed record")),
         };
         Ok(Prefix {

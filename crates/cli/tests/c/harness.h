@@ -1,6 +1,6 @@
 /* Scenarios that use the library as any C program does, with real processes.
  *
- * Usage: scenarios NAME PATHS, where PATHS is shm, tcp or mixed. Under "mixed" the first process has both
+ * Usage: scenarios NAME PATHS, where PATHS is shm, tcp, verbs, bridge or mixed. Under "mixed" the first process has both
  * transports, and its peers take turns to have only tcp and both. */
 #pragma once
 #define _GNU_SOURCE

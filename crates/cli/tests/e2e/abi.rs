@@ -75,6 +75,28 @@ fn layouts_and_constants_are_those_of_the_headers() {
     run(command("cc").args(["-fsyntax-only", "-w", "-I", &root]).arg(file)).success();
 }
 
+#[test]
+fn the_layouts_of_verbs_are_those_of_its_header() {
+    if !have(&["cc", "/usr/include/infiniband/verbs.h"]) {
+        return;
+    }
+    let mut conditions: Vec<String> =
+        ripstop_abi::verbs::constants().map(|(name, value)| format!("{name} == {value}")).collect();
+    for ripstop_abi::Structure { name, size, fields } in ripstop_abi::verbs::structures() {
+        for (field, offset, len) in fields.iter().filter(|(field, ..)| !field.starts_with('_')) {
+            conditions.push(format!("offsetof(struct {name}, {field}) == {offset}"));
+            conditions.push(format!("sizeof(((struct {name} *)0)->{field}) == {len}"));
+        }
+        let whole = fields.iter().all(|(field, ..)| *field != "_rest");
+        conditions.extend(whole.then(|| format!("sizeof(struct {name}) == {size}")));
+    }
+    let asserts: String = conditions.iter().map(|it| format!("_Static_assert({it}, \"{it}\");\n")).collect();
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("layouts.c");
+    fs::write(&file, format!("#include <infiniband/verbs.h>\n{asserts}")).unwrap();
+    run(command("cc").args(["-fsyntax-only", "-w"]).arg(file)).success();
+}
+
 fn exports(library: &Path) -> BTreeSet<String> {
     let listing = run(command("nm").args(["-D", "--defined-only"]).arg(library)).success().stdout;
     listing
@@ -87,7 +109,7 @@ fn exports(library: &Path) -> BTreeSet<String> {
 
 #[test]
 fn the_exports_are_those_of_libfabric_2_6() {
-    let stock = crate::mpi::conda("mpich5").join("lib/libfabric.so.1");
+    let stock = crate::mpi::stock();
     if !have(&["nm", "readelf", stock.to_str().unwrap()]) {
         return;
     }

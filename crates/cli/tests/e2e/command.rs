@@ -34,9 +34,16 @@ fn bench_sweeps_against_another_library_on_another_host() {
     command.args(["--connect", &address, "--against"]).arg(&*LIBRARY).arg("--plot").arg(&plot);
     let figures: Vec<serde_json::Value> = serde_json::from_str(&run(&mut command).success().stdout).unwrap();
     listener.wait().success();
-    assert_eq!(figures.iter().map(|figure| figure["size"].as_u64().unwrap()).collect::<Vec<_>>(), [4, 6, 8].repeat(3));
+    assert_eq!(
+        figures.iter().map(|figure| figure["size"].as_u64().unwrap()).collect::<Vec<_>>(),
+        [4, 6, 8].repeat(3)
+    );
     let positive = |value: &serde_json::Value| value.as_f64().is_some_and(|value| value > 0.0);
-    assert!(figures.iter().all(|it| it["transport"] == "tcp" && positive(&it["speed_up"]) && positive(&it["ripstop"]["p99"])));
+    assert!(
+        figures.iter().all(|it| it["transport"] == "tcp"
+            && positive(&it["speed_up"])
+            && positive(&it["ripstop"]["p99"]))
+    );
     assert!(std::fs::read_to_string(plot).unwrap().contains("against, tcp"));
 }
 

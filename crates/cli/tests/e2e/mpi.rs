@@ -226,3 +226,8 @@ macro_rules! tests_of {
 }
 
 tests_of!(open_mpi_4: OPEN_MPI_4, open_mpi_5: OPEN_MPI_5, mpich_5: MPICH_5);
+
+/// libfabric 2.6 itself.
+pub fn stock() -> PathBuf {
+    conda("mpich5").join("lib/libfabric.so.1")
+}

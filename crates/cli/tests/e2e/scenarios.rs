@@ -1,4 +1,4 @@
-//! The C scenarios in `tests/c`, each on shared memory, on TCP, and on both mixed.
+//! The C scenarios in `tests/c`, each on shared memory, on TCP, on both mixed, and on the bridge.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -52,13 +52,17 @@ fn program() -> Command {
 
 fn play(name: &str, paths: &str, needs: &[&str]) {
     if have(&["cc", HEADERS]) && have(needs) {
-        let outcome = run(program().args([name, paths])).success();
+        let mut program = program();
+        if paths == "bridge" {
+            program.env("RIPSTOP_BRIDGE", "tcp").env("RIPSTOP_BRIDGE_LIBRARY", needs[0]);
+        }
+        let outcome = run(program.args([name, paths])).success();
         assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
     }
 }
 
 macro_rules! scenarios {
-    (on_every_path { $($each:ident)* } once { $($once:ident)* } in_namespaces { $($apart:ident)* }) => {
+    (on_every_path { $($each:ident)* } once { $($once:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
         $(mod $each {
             #[test]
             fn shm() {
@@ -73,6 +77,11 @@ macro_rules! scenarios {
             #[test]
             fn mixed() {
                 super::play(stringify!($each), "mixed", &[]);
+            }
+
+            #[test]
+            fn bridge() {
+                super::play(stringify!($each), "bridge", &[crate::mpi::stock().to_str().unwrap()]);
             }
         })*
 
@@ -89,7 +98,11 @@ macro_rules! scenarios {
         #[test]
         fn none_is_left_out() {
             if have(&["cc", HEADERS]) {
-                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($once),)* $(stringify!($apart),)*]);
+                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($once),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
+                // For scripts/rdma-tests.
+                let in_guest = [$(stringify!($each),)* $(stringify!($verbs),)*].join("\n");
+                artifact("scenarios-for-verbs", |out| fs::write(out, in_guest).unwrap());
+                artifact("scenarios-for-any-path", |out| fs::write(out, [$(stringify!($each),)*].join("\n")).unwrap());
                 assert_eq!(run(&mut program()).success().stdout.lines().collect::<BTreeSet<_>>(), listed);
             }
         }
@@ -178,5 +191,13 @@ scenarios! {
         tunnels_and_bridges_rank_last
         a_passive_endpoint_with_no_host_listens_on_every_interface
         a_silent_host_times_out_and_comes_back
+    }
+    with_a_device {
+        a_short_message_is_one_request_and_no_registration
+        a_long_transfer_between_regions_is_not_copied
+        verbs_is_chosen_unasked_where_both_ends_have_it
+        little_lockable_memory_means_smaller_pools_or_tcp
+        a_failed_queue_pair_is_a_lost_peer_that_can_be_dialled_again
+        a_storm_frees_every_queue_pair_and_registration
     }
 }

@@ -81,7 +81,7 @@ fn fi_pingpong_checks_its_data() {
 
 #[test]
 fn another_libfabric_loads_us_as_a_provider() {
-    let newest = crate::mpi::conda("mpich5").join("lib/libfabric.so.1");
+    let newest = crate::mpi::stock();
     if !have(&["fi_pingpong", newest.to_str().unwrap()]) {
         return;
     }

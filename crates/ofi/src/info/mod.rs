@@ -86,7 +86,10 @@ pub unsafe fn list(
                 .and_then(|ends| {
                     let offers = offer::negotiate(&hints, api_version, settings.auto_progress)?;
                     let mut places = ends.places(&usable, hints.info.addr_format)?;
-                    places.iter_mut().for_each(|place| place.wildcard &= settings.interface.is_none());
+                    for place in &mut places {
+                        place.wildcard &= settings.interface.is_none();
+                        place.device = settings.verbs_port(place.source.ip()).map(|port| port.device);
+                    }
                     entries(&hints, &offers, providers, places)
                 });
             found.map_err(|mismatch| {
@@ -106,7 +109,7 @@ pub unsafe fn list(
 
 fn allowed_providers(settings: &Settings) -> Result<Vec<&'static Provider>> {
     let filter = settings.providers.as_deref().unwrap_or("^");
-    let allowed: Vec<_> = PROVIDERS.iter().filter(|provider| provider.passes(filter)).collect();
+    let allowed: Vec<_> = providers::present().filter(|provider| provider.passes(filter)).collect();
     if allowed.is_empty() {
         log::error!("FI_PROVIDER={filter}: leaves none of this library's providers: {}", providers::names());
         return Err(Error(FI_ENODATA));
@@ -142,7 +145,10 @@ fn narrow<T>(
 fn names(provider: &Provider, place: &Place) -> (String, String) {
     match provider.format {
         Format::Text => (provider.name.into(), provider.name.into()),
-        Format::Socket => (interfaces::network(&place.interface), place.interface.name.clone()),
+        Format::Socket => {
+            let device = place.device.as_ref().filter(|_| provider.needs_device());
+            (interfaces::network(&place.interface), device.unwrap_or(&place.interface.name).clone())
+        }
     }
 }
 
@@ -200,6 +206,9 @@ unsafe fn entries(
         let listed = if provider.format == Format::Text { 1 } else { places.len() };
         pairs.extend(places[..listed].iter().map(|place| (provider, place)));
     }
+    let usable =
+        |&(provider, place): &(&Provider, &Place)| place.device.is_some() || !provider.needs_device();
+    narrow(&mut pairs, ("fabric_attr->prov_name", &"verbs"), usable, |_| "no device at that address".into())?;
     if let Some(name) = fabric {
         let own = |&(provider, place): &(&Provider, &Place)| names(provider, place).0;
         narrow(&mut pairs, ("fabric_attr->name", &name), |pair| own(pair) == name, own)?;
@@ -240,7 +249,7 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     (entry.fabric.name, entry.domain.name) = (fabric.as_ptr().cast_mut(), domain.as_ptr().cast_mut());
     entry.info.addr_format = provider.format.number(place.source.ip());
     // Only a passive endpoint can listen on every interface: any other is known to its peers by its address.
-    let everywhere = place.wildcard && entry.ep.r#type == FI_EP_MSG;
+    let everywhere = place.wildcard && !provider.needs_device() && entry.ep.r#type == FI_EP_MSG;
     let ip = if everywhere { interfaces::wildcard_like(place.source.ip()) } else { place.source.ip() };
     let mut source = provider.format.encode((ip, place.source.port()).into());
     (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());

@@ -18,6 +18,8 @@ pub struct Place {
     pub remote: bool,
     /// The caller named a source with no host.
     pub wildcard: bool,
+    /// The verbs device that serves it.
+    pub device: Option<String>,
 }
 
 /// The candidates for each end; none means any.
@@ -87,6 +89,7 @@ impl Ends {
                     destination,
                     remote,
                     wildcard: !named && !self.sources.is_empty(),
+                    device: None,
                 });
             }
         }

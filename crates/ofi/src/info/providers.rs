@@ -32,11 +32,28 @@ pub const PROVIDERS: &[Provider] = &[
         endpoint_types: &[FI_EP_RDM],
     },
     Provider { name: "shm", protocol: FI_PROTO_SHM, format: Format::Text, endpoint_types: &[FI_EP_RDM] },
+    Provider {
+        name: "verbs",
+        protocol: FI_PROTO_RDMA_CM_IB_RC,
+        format: Format::Socket,
+        endpoint_types: &[FI_EP_MSG],
+    },
+    Provider {
+        name: "verbs;ofi_rxm",
+        protocol: FI_PROTO_RXM,
+        format: Format::Socket,
+        endpoint_types: &[FI_EP_RDM],
+    },
 ];
 
 impl Provider {
     pub fn named(name: &str) -> Option<&'static Provider> {
         PROVIDERS.iter().find(|provider| provider.name.eq_ignore_ascii_case(name))
+    }
+
+    /// It is listed only where there is a device, and its domains are named after those.
+    pub fn needs_device(&self) -> bool {
+        self.has_layer("verbs")
     }
 
     fn has_layer(&self, layer: &str) -> bool {
@@ -61,6 +78,12 @@ impl Provider {
     }
 }
 
+/// Those that this host has.
+pub fn present() -> impl Iterator<Item = &'static Provider> {
+    let has_device = !ripstop_runtime::verbs_ports().is_empty();
+    PROVIDERS.iter().filter(move |provider| has_device || !provider.needs_device())
+}
+
 pub fn names() -> String {
-    PROVIDERS.iter().map(|provider| provider.name).collect::<Vec<_>>().join(", ")
+    present().map(|provider| provider.name).collect::<Vec<_>>().join(", ")
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Reporter};
+use ripstop_transport::carried::Rider;
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::handshake::{Acceptor, Enclosures, Identity, Next, Refusal};
 use ripstop_transport::poller::{EVENTS_MAX, Interest, has_hung_up};
@@ -61,6 +62,10 @@ struct Visitor {
 }
 
 impl Reception {
+    pub(super) fn is_idle(&self) -> bool {
+        self.unwelcomed.is_empty()
+    }
+
     pub(super) fn new(listeners: Listeners) -> Self {
         let (visitors, unwelcomed, paused, last_shortage, requests) = Default::default();
         let (listeners, backlog) = (Some(listeners), usize::MAX);
@@ -186,7 +191,9 @@ impl Network {
             Ok(Some(greeting)) => match visitor.acceptor.receive(&greeting, self.me, key) {
                 // If this fails the visitor has hung up, which the next read finds.
                 Ok(Next::Send(challenge)) => drop(greeter::send(&visitor.socket, &challenge, &[])),
-                Ok(Next::Open(_, Enclosures { note })) if note.is_some() != (self.role == Role::Passive) => {
+                Ok(Next::Open(_, Enclosures { note, .. }))
+                    if note.is_some() != (self.role == Role::Passive) =>
+                {
                     return self.refuse(id, Refusal::Role);
                 }
                 Ok(Next::Open(identity, enclosures)) => {
@@ -253,9 +260,10 @@ impl Network {
             },
         };
         drop(greeter);
-        let Some(note) = enclosures.note else { return self.welcome(engine, path, identity) };
+        let Enclosures { note, offer } = enclosures;
+        let Some(note) = note else { return self.welcome(engine, path, identity, offer) };
         let (path, local, _place) = (Some(Box::new(path)), self.me.address, self.reception.requests.clone());
-        self.tell(Event::Request(Request { path, identity, local, note, reply: Vec::new(), _place }));
+        self.tell(Event::Request(Request { path, identity, local, note, offer, reply: Vec::new(), _place }));
     }
 
     pub(super) fn welcome<R: Reporter>(
@@ -263,8 +271,21 @@ impl Network {
         engine: &mut Engine<R>,
         mut path: Path,
         identity: Identity,
+        offer: Option<Vec<u8>>,
     ) {
-        let welcome = Acceptor::welcome(self.me, &self.enclosures);
+        let remote = matches!(path, Path::Tcp(_));
+        let rider = remote.then(|| self.answer_offer(identity.address, offer.as_deref())).flatten();
+        if remote
+            && rider.is_none()
+            && (!self.settings.transports.tcp || offer.as_deref().is_some_and(Rider::is_required))
+        {
+            log::error!("{} refused {}: {}", self.me.address, identity.address, Refusal::Path);
+            let refusal = Refusal::Path.to_bytes(&Enclosures::default());
+            return drop(path.socket().map(|socket| greeter::send(socket, &refusal, &[])));
+        }
+        let enclosures =
+            Enclosures { note: self.note.clone(), offer: rider.as_ref().map(|rider| rider.offer()) };
+        let welcome = Acceptor::welcome(self.me, &enclosures);
         match (&mut path, &self.home) {
             (Path::Tcp(link), _) => link.greet(&welcome),
             // A dialer that has gone may still have left messages, so other errors do not stop us.
@@ -286,7 +307,7 @@ impl Network {
         }
         let id = engine.accept(identity.address, current && identity.address < self.me.address);
         let link = self.links.insert(id, identity.address, path);
-        (link.accepted, link.incarnation) = (true, identity.incarnation);
+        (link.accepted, link.incarnation, link.rider) = (true, identity.incarnation, rider);
         if let Path::Tcp(_) = link.path {
             self.remotes.wrote(link);
         }
@@ -294,6 +315,7 @@ impl Network {
             .path
             .socket()
             .map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
+        self.start_rider(id, false);
         self.established(id, None);
         match watched {
             Some(Err(error)) => {
@@ -326,7 +348,7 @@ impl Network {
             self.pause_doors();
         }
         for (path, identity) in std::mem::take(&mut self.reception.unwelcomed) {
-            self.welcome(engine, path, identity);
+            self.welcome(engine, path, identity, None);
         }
         for id in self.reception.visitors.keys().collect::<Vec<_>>() {
             // We may be the one that was stopped, so an overdue visitor gets a hearing first.

@@ -7,10 +7,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ripstop_engine::{Cause, Ending, Engine, LinkId, Reporter};
+use ripstop_transport::carried::Rider;
 use ripstop_transport::greeter;
 use ripstop_transport::handshake::{Enclosures, Identity, Refusal};
 
-use super::{Network, Path};
+use super::{Link, Network, Path};
 
 /// Whom an endpoint talks to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +56,7 @@ pub struct Request {
     pub(super) identity: Identity,
     pub(super) local: SocketAddr,
     pub(super) note: Vec<u8>,
+    pub(super) offer: Option<Vec<u8>>,
     pub(super) reply: Vec<u8>,
     /// Its place in the passive endpoint's backlog.
     pub(super) _place: Arc<()>,
@@ -80,7 +82,7 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         if let Some(socket) = self.path.as_ref().and_then(|path| path.socket()) {
-            let enclosures = Enclosures { note: Some(std::mem::take(&mut self.reply)) };
+            let enclosures = Enclosures { note: Some(std::mem::take(&mut self.reply)), offer: None };
             let _ = greeter::send(socket, &Refusal::Rejected.to_bytes(&enclosures), &[]);
         }
     }
@@ -104,14 +106,19 @@ impl Network {
 
     /// What our hello or our welcome will say.
     pub(crate) fn begin_connection(&mut self, note: &[u8]) {
-        (self.phase, self.enclosures.note) = (Phase::Pending, Some(note.to_vec()));
+        (self.phase, self.note) = (Phase::Pending, Some(note.to_vec()));
     }
 
     pub(crate) fn accept_request<R: Reporter>(&mut self, engine: &mut Engine<R>, mut request: Request) {
         self.stop_accepting();
         self.me.address = request.local;
         let path = request.path.take().expect("a request is accepted once");
-        self.welcome(engine, *path, request.identity);
+        self.welcome(engine, *path, request.identity, request.offer.take());
+        if self.links.iter().next().is_none() && self.reception.is_idle() && self.phase == Phase::Pending {
+            self.phase = Phase::Over;
+            engine.desert(Cause::Refused);
+            self.tell(Event::Ended { peer: request.peer(), ending: Ending::Refused, note: Vec::new() });
+        }
         self.flush();
     }
 
@@ -138,14 +145,13 @@ impl Network {
     /// Says goodbye, and leaves it to the peer to hang up. A dial just ends.
     pub(crate) fn shut_down<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         self.phase = Phase::Over;
-        let Some(link) = self.links.iter().next() else { return };
+        let Some(&mut Link { id, .. }) = self.links.iter().next() else { return };
+        self.with_rider(id, Rider::relay_owed);
+        let link = self.links.live(id);
         match &mut link.path {
             Path::Shm(path) if link.dial.is_none() => path.shut_down(),
             Path::Tcp(path) if link.dial.is_none() => path.shut_down(),
-            _ => {
-                let id = link.id;
-                self.conclude(engine, id, Ending::Goodbye, Vec::new());
-            }
+            _ => self.conclude(engine, id, Ending::Goodbye, Vec::new()),
         }
     }
 }

@@ -102,7 +102,7 @@ impl Link {
 impl Network {
     pub(super) fn start_dial(&mut self, id: LinkId, peer: SocketAddr) {
         self.links.insert(id, peer, Path::None).dial = Some(Box::new(Dial {
-            dialer: Dialer::new(self.me, self.settings.key.as_ref(), &self.enclosures),
+            dialer: Dialer::new(self.me, self.settings.key.as_ref(), &Enclosures::default()),
             greeter: Greeter::default(),
             early: Vec::new(),
             early_cost: 0,
@@ -137,10 +137,9 @@ impl Network {
         self.drop_path(id);
         self.schedule.hurry();
         let dial = self.links.live(id).dial();
-        (dial.dialer, dial.greeter) =
-            (Dialer::new(self.me, self.settings.key.as_ref(), &self.enclosures), Greeter::default());
-        let (hello, waited) = (dial.dialer.hello(), dial.started.elapsed());
-        let opened = self.open_path(id, &hello).and_then(|path| {
+        dial.greeter = Greeter::default();
+        let waited = dial.started.elapsed();
+        let opened = self.open_path(id).and_then(|path| {
             if let Some(socket) = path.socket() {
                 self.poller.watch(socket, Token::Link(id.index()).into(), Interest::Read)?;
             }
@@ -162,15 +161,25 @@ impl Network {
         }
     }
 
+    /// Starts a handshake, and returns its first greeting.
+    fn hello(&mut self, id: LinkId) -> Vec<u8> {
+        let link = self.links.live(id);
+        let enclosures =
+            Enclosures { note: self.note.clone(), offer: link.rider.as_ref().map(|rider| rider.offer()) };
+        link.dial().dialer = Dialer::new(self.me, self.settings.key.as_ref(), &enclosures);
+        link.dial().dialer.hello()
+    }
+
     /// No path means that a retry has been arranged.
-    fn open_path(&mut self, id: LinkId, hello: &[u8]) -> io::Result<Path> {
+    fn open_path(&mut self, id: LinkId) -> io::Result<Path> {
+        let hello = self.hello(id);
         let link = self.links.live(id);
         let (peer, tcp_allowed) = (link.peer, self.settings.transports.tcp);
         let dial = link.dial();
         if let Some(home) = self.home.as_ref().filter(|_| !dial.avoid_shm)
             && let Some(socket) = find_neighbour(peer, self.role)?
         {
-            match shm::Link::dial(socket, home, hello) {
+            match shm::Link::dial(socket, home, &hello) {
                 Ok(link) => return Ok(Path::Shm(link)),
                 Err(error)
                     if is_shortage(&error) && (!tcp_allowed || dial.started.elapsed() < SHM_PATIENCE) =>
@@ -180,7 +189,7 @@ impl Network {
                 Err(error) => log::warn!("cannot share memory with {peer}: {error}"),
             }
         }
-        if !tcp_allowed {
+        if !tcp_allowed && !self.settings.may_have_carrier() {
             let problem = "it takes no shared-memory link from us, and RIPSTOP_TRANSPORTS leaves out tcp";
             return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
         }
@@ -190,7 +199,12 @@ impl Network {
             return Ok(Path::None);
         }
         let mut link = tcp::Link::dial(peer, self.settings.peer_timeout)?;
-        link.greet(hello);
+        self.links.live(id).rider = self.new_rider(peer);
+        if !tcp_allowed && self.links.live(id).rider.is_none() {
+            let problem = "we have no carrier to it, and RIPSTOP_TRANSPORTS leaves out tcp";
+            return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
+        }
+        link.greet(&self.hello(id));
         // A program that has asked for a connection need not call again for its peer to hear of it.
         if self.role == Role::Connected {
             link.posted(false);
@@ -279,6 +293,10 @@ impl Network {
             log::error!("{} cannot map the shared memory of {}: {error}", self.me.address, link.peer);
             return self.fail(id, Ending::Lost);
         }
+        if !self.hear_answer(id, enclosures.offer.as_deref()) {
+            return self.fail(id, Ending::Lost);
+        }
+        let link = self.links.live(id);
         (link.dial, link.incarnation) = (None, identity.incarnation);
         self.established(id, enclosures.note);
         self.on_socket(engine, id);

@@ -1,6 +1,7 @@
 //! An endpoint's links: the table of them, and the engine's way into it.
 
 mod accept;
+mod carriage;
 mod connection;
 mod dial;
 mod local;
@@ -16,12 +17,14 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink};
 use ripstop_memory::{Span, SpanMut};
-use ripstop_transport::handshake::{Enclosures, Identity};
+use ripstop_transport::carried::Rider;
+use ripstop_transport::handshake::Identity;
 use ripstop_transport::poller::{Interest, Poller, Timer};
 use ripstop_transport::process::random;
 use ripstop_transport::{Closed, Receiver, shm, tcp};
 
 use self::accept::Reception;
+use self::carriage::Carriage;
 pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request, Role};
 use self::dial::{Dial, Dials};
@@ -35,19 +38,22 @@ use crate::summary::{Count, Summary};
 /// where the two are equal on each path.
 const SHM_EAGER_MAX: usize = 64 << 10;
 const TCP_EAGER_MAX: usize = 256 << 10;
+/// No longer, since a message that may be stashed must be copied.
+const CARRIED_EAGER_MAX: usize = ripstop_transport::verbs::COPIED_MAX;
 
 pub(crate) struct Network {
     me: Identity,
     role: Role,
     pub phase: Phase,
-    /// For our hellos and welcomes.
-    enclosures: Enclosures,
+    /// Of a connection: for our hello or our welcome.
+    note: Option<Vec<u8>>,
     pub observer: Option<Observer>,
     settings: Settings,
     links: Links,
     home: Option<shm::Home>,
     locals: Locals,
     remotes: Remotes,
+    carriage: Carriage,
     dials: Dials,
     reception: Reception,
     poller: Poller,
@@ -66,6 +72,10 @@ struct Link {
     id: LinkId,
     peer: SocketAddr,
     path: Path,
+    /// TCP: its channel on the carrier, which takes its records once it has been welcomed.
+    rider: Option<Box<Rider>>,
+    /// With a rider: how its TCP link ended, while the carrier is being drained.
+    witness_ended: Option<Closed>,
     /// Until the peer has welcomed us.
     dial: Option<Box<Dial>>,
     incarnation: u64,
@@ -109,6 +119,8 @@ impl Links {
             id,
             peer,
             path,
+            rider: None,
+            witness_ended: None,
             dial: None,
             incarnation: 0,
             accepted,
@@ -178,21 +190,26 @@ impl Network {
             me: Identity { address: listeners.address, incarnation: u64::from_ne_bytes(random()) },
             role,
             phase: Phase::Unused,
-            enclosures: Enclosures::default(),
+            note: None,
             observer: None,
             settings: settings.clone(),
             links: Links::default(),
             home,
             locals: Locals::default(),
             remotes: Remotes::default(),
+            carriage: Carriage::default(),
             dials: Dials::default(),
             reception: Reception::new(listeners),
             poller,
             timer,
             alarm: None,
             schedule: Schedule::default(),
-            summary: Summary::new(settings.summary),
+            summary: Summary::new(settings),
         };
+        // With no other path, a carrier that does not work is an error now rather than at every post.
+        if !settings.transports.shm && !settings.transports.tcp && role != Role::Passive {
+            network.open_hub()?;
+        }
         network.open_doors()?;
         Ok(network)
     }
@@ -209,10 +226,14 @@ impl Network {
     #[inline(always)]
     pub(crate) fn poll<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         self.flush();
-        let found = match self.poll_local(engine) {
+        let mut found = match self.poll_local(engine) {
             Found::Awaited => return true,
             found => found == Found::Backlog,
         };
+        if self.carriage.hub.is_some() {
+            std::hint::cold_path();
+            found |= self.poll_carrier(engine);
+        }
         if self.schedule.is_due(found, &self.remotes) {
             std::hint::cold_path();
 
@@ -231,11 +252,11 @@ impl Network {
     /// Returns `false` if there is some already.
     pub(crate) fn fall_asleep(&mut self, backlog: &[LinkId]) -> bool {
         self.schedule.hurry();
-        let mut quiet = self.look_away_from_all() && !self.dials.has_failures();
+        let mut quiet = self.look_away_from_all() && !self.dials.has_failures() && self.arm_carrier();
         for &id in backlog {
             match self.links.get(id) {
                 Some(Link { dial: None, path: Path::Shm(link), .. }) => quiet &= link.want_room(),
-                Some(Link { dial: None, path: Path::Tcp(_), .. }) => self.set_stalled(id, true),
+                Some(Link { dial: None, rider: None, path: Path::Tcp(_), .. }) => self.set_stalled(id, true),
                 _ => {}
             }
         }
@@ -256,8 +277,21 @@ impl Network {
     }
 
     pub(crate) fn say_goodbye(&mut self) {
-        self.links.iter().for_each(Link::say_goodbye);
+        for id in self.links.iter().map(|link| link.id).collect::<Vec<_>>() {
+            self.say_goodbye_on(id);
+        }
         self.summary.print();
+    }
+
+    fn say_goodbye_on(&mut self, id: LinkId) {
+        self.with_rider(id, Rider::relay_owed);
+        let link = self.links.live(id);
+        match &mut link.path {
+            Path::None => {}
+            Path::Shm(path) => path.say_goodbye(),
+            Path::Tcp(_) if link.dial.as_ref().is_some_and(|dial| !dial.may_send_frames()) => {}
+            Path::Tcp(path) => path.say_goodbye(),
+        }
     }
 
     /// Notes a link that has finished its handshake.
@@ -265,6 +299,7 @@ impl Network {
         let link = self.links.live(id);
         let (tally, name) = match link.path {
             Path::Shm(_) => (&self.summary.shm, "shm"),
+            _ if link.rider.is_some() => (&self.summary.carried, "a carrier"),
             _ => (&self.summary.tcp, "tcp"),
         };
         log::debug!("{} has a link to {} over {name}", self.me.address, link.peer);
@@ -299,6 +334,7 @@ impl Network {
     }
 
     fn drop_path(&mut self, id: LinkId) {
+        self.drop_rider(id);
         let link = self.links.live(id);
         link.stalled = false;
         let path = std::mem::replace(&mut link.path, Path::None);
@@ -333,17 +369,6 @@ impl Network {
     }
 }
 
-impl Link {
-    fn say_goodbye(&mut self) {
-        match &mut self.path {
-            Path::None => {}
-            Path::Shm(link) => link.say_goodbye(),
-            Path::Tcp(_) if self.dial.as_ref().is_some_and(|dial| !dial.may_send_frames()) => {}
-            Path::Tcp(link) => link.say_goodbye(),
-        }
-    }
-}
-
 impl Sink for Network {
     fn dial(&mut self, id: LinkId, address: SocketAddr) {
         self.start_dial(id, address);
@@ -370,21 +395,22 @@ impl Sink for Network {
                 }
                 taken
             }
-            (Path::Tcp(path), _) => {
-                let taken = path.push(lane as u8, bytes);
-                self.summary.tcp.sent.add(taken);
-                self.remotes.wrote(link);
-                taken
-            }
-            _ => 0,
+            _ => self.push_remote(id, lane, bytes),
         }
+    }
+
+    fn cut(&mut self, id: LinkId, lane: Lane) {
+        self.with_rider(id, |rider, _| rider.cut(lane as u8));
     }
 
     #[inline(always)]
     fn owe(&mut self, id: LinkId) {
         let link = self.links.live(id);
         if let Path::Tcp(path) = &link.path {
-            path.owe();
+            match (&mut link.rider, &link.dial) {
+                (Some(rider), None) => rider.owe(),
+                _ => path.owe(),
+            }
         }
         if let Some(dial) = &mut link.dial {
             dial.owed = true;
@@ -394,13 +420,14 @@ impl Sink for Network {
     fn eager_max(&self, id: LinkId) -> usize {
         match self.links.0[id.index()].as_deref() {
             Some(Link { dial: None, path: Path::Shm(_), .. }) => SHM_EAGER_MAX,
+            Some(Link { dial: None, rider: Some(_), .. }) => CARRIED_EAGER_MAX,
             Some(Link { dial: None, path: Path::Tcp(_), .. }) => TCP_EAGER_MAX,
             _ => 0,
         }
     }
 
     fn hang_up(&mut self, id: LinkId) {
-        self.links.live(id).say_goodbye();
+        self.say_goodbye_on(id);
         self.remove(id);
     }
 }

@@ -65,7 +65,7 @@ impl Listeners {
             }
             listener => listener?,
         };
-        if settings.transports.tcp {
+        if settings.transports.tcp || settings.may_have_carrier() {
             tcp::listen(&self.tcp)?;
             self.tcp_listens = true;
         }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, Header, LinkId, Reporter};
+use ripstop_engine::{Engine, Header, Lane, LinkId, Reporter};
 use ripstop_memory::Span;
 use ripstop_transport::Closed;
 use ripstop_transport::poller::Interest;
@@ -10,6 +10,7 @@ use ripstop_transport::tcp::{Health, Staging};
 
 use super::sockets::Token;
 use super::{Delivery, Link, Network, Path};
+use crate::summary::Summary;
 
 /// How often a link with data in flight is checked for a silent host.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
@@ -49,10 +50,35 @@ impl Network {
     pub(super) fn write_remote(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> bool {
         let link = self.links.live(id);
         let Path::Tcp(path) = &mut link.path else { return false };
-        let sent = path.send(&header, payload);
-        self.summary.tcp.sent.add(if sent { payload.len() } else { 0 });
+        let sent = match (&mut link.rider, &link.dial, &mut self.carriage.hub) {
+            (Some(rider), None, Some(hub)) => rider.send(hub, &header, payload),
+            _ => path.send(&header, payload),
+        };
+        let tally = if link.rider.is_some() { &self.summary.carried } else { &self.summary.tcp };
+        tally.sent.add(if sent { payload.len() } else { 0 });
         self.remotes.wrote(link);
         sent
+    }
+
+    pub(super) fn push_remote(&mut self, id: LinkId, lane: Lane, bytes: Span<'_>) -> usize {
+        let link = self.links.live(id);
+        self.remotes.wrote(link);
+        match (&mut link.rider, &mut self.carriage.hub, &mut link.path) {
+            (Some(rider), Some(hub), _) => {
+                let taken = rider.push(hub, lane as u8, bytes);
+                self.summary.carried.sent.add(taken);
+                if taken == 0 {
+                    self.note_lender(id);
+                }
+                taken
+            }
+            (.., Path::Tcp(path)) => {
+                let taken = path.push(lane as u8, bytes);
+                self.summary.tcp.sent.add(taken);
+                taken
+            }
+            _ => 0,
+        }
     }
 
     /// After a post, which may be one of a burst.
@@ -67,8 +93,11 @@ impl Network {
 
     fn posted_on(&mut self, id: LinkId, more_follow: bool) {
         self.remotes.written = None;
-        if let Some(Link { path: Path::Tcp(path), .. }) = self.links.get(id) {
-            path.posted(more_follow);
+        match self.links.get(id) {
+            // No thread would post what a carrier was left holding.
+            Some(Link { rider: Some(_), dial: None, .. }) => self.flush_links(),
+            Some(Link { path: Path::Tcp(path), .. }) => path.posted(more_follow),
+            _ => {}
         }
     }
 
@@ -86,6 +115,10 @@ impl Network {
         while let Some(id) = self.remotes.unflushed.pop() {
             let Some(link) = self.links.get(id) else { continue };
             link.unflushed = false;
+            if self.flush_rider(id) == Some(false) {
+                continue;
+            }
+            let link = self.links.live(id);
             let Path::Tcp(path) = &mut link.path else { continue };
             // A stalled peer is no reason to keep looking at sockets.
             if !link.stalled {
@@ -125,9 +158,25 @@ impl Network {
 
     /// Returns whether anything happened.
     pub(super) fn read_remote<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) -> bool {
-        let Some(Link { path: Path::Tcp(path), dial: None, .. }) = self.links.get(id) else { return false };
-        let mut delivery = Delivery { engine, link: id, received: &self.summary.tcp.received };
-        match path.poll(&mut self.remotes.staging, &mut delivery) {
+        let Some(link @ Link { dial: None, .. }) = self.links.get(id) else { return false };
+        let Path::Tcp(path) = &mut link.path else { return false };
+        let (staging, Summary { tcp, carried, .. }) = (&mut self.remotes.staging, &*self.summary);
+        let outcome = match (&mut link.rider, &mut self.carriage.hub) {
+            (Some(rider), Some(hub)) => {
+                let mut delivery = Delivery { engine, link: id, received: &carried.received };
+                let outcome = path.poll(staging, &mut rider.unwrap(hub, &mut delivery));
+                self.remotes.wrote(link);
+                link.witness_ended = outcome.err();
+                // What the carrier has of this link may be older than the end of its witness.
+                if matches!(outcome, Err(Closed::Goodbye | Closed::Lost)) {
+                    self.poll_carrier(engine);
+                }
+                outcome
+            }
+            _ => path.poll(staging, &mut Delivery { engine, link: id, received: &tcp.received }),
+        };
+        match outcome {
+            _ if self.links.get(id).is_none() => {}
             Ok(false) => return false,
             Ok(true) => {
                 let streak =

@@ -29,6 +29,7 @@ const FAVOURITE_STREAK: u32 = 8;
 #[derive(Clone, Copy)]
 pub(super) enum Token {
     Timer,
+    Carrier,
     Door(Door),
     Link(usize),
     Visitor(VisitorId),
@@ -41,7 +42,8 @@ impl From<Token> for u64 {
             Token::Timer => 0,
             Token::Door(Door::Shm) => 1,
             Token::Door(Door::Tcp) => 2,
-            Token::Link(index) => 3 + index as u64,
+            Token::Carrier => 3,
+            Token::Link(index) => 4 + index as u64,
             Token::Visitor(visitor) => visitor.data().as_ffi(),
         }
     }
@@ -53,7 +55,8 @@ impl From<u64> for Token {
             0 => Token::Timer,
             1 => Token::Door(Door::Shm),
             2 => Token::Door(Door::Tcp),
-            3..=0xffff_ffff => Token::Link(number as usize - 3),
+            3 => Token::Carrier,
+            4..=0xffff_ffff => Token::Link(number as usize - 4),
             _ => Token::Visitor(KeyData::from_ffi(number).into()),
         }
     }
@@ -116,6 +119,7 @@ impl Network {
         for &event in &events {
             match event.into() {
                 Token::Timer => self.tend(engine),
+                Token::Carrier => self.carriage.hub.iter_mut().for_each(|hub| hub.on_ready()),
                 Token::Door(door) => self.answer_door(engine, door),
                 Token::Visitor(visitor) => self.hear_visitor(engine, visitor),
                 Token::Link(index) => {
@@ -125,7 +129,8 @@ impl Network {
                 }
             }
         }
-        let found = !events.is_empty();
+        // A vendor's descriptor may stay readable with nothing to read, and its news has been polled for anyway.
+        let found = events.iter().any(|&event| event != Token::Carrier.into());
         self.schedule.events = events;
         if found {
             // One event is often the first of several: the rest of a handshake, or of a long list.
@@ -160,6 +165,7 @@ impl Network {
         let now = Instant::now();
         self.take_second_looks(now);
         self.await_readers();
+        self.probe_again();
         self.tend_dials(engine, now);
         self.tend_reception(engine, now);
         self.check_health(engine, now);

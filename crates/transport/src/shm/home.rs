@@ -96,12 +96,16 @@ impl Home {
 
     /// A free chunk. There is one while the share is not zero.
     #[inline]
-    pub(crate) fn take_chunk(&mut self) -> (u16, SpanMut<'_>) {
-        let chunk = self.recycled.pop().unwrap_or_else(|| {
+    pub(crate) fn take_chunk(&mut self) -> u16 {
+        self.recycled.pop().unwrap_or_else(|| {
             self.fresh += 1;
             self.fresh as u16 - 1
-        });
-        (chunk, self.pool.span_mut(usize::from(chunk) * CHUNK_LEN, CHUNK_LEN))
+        })
+    }
+
+    #[inline]
+    pub(crate) fn place(&self, offset: usize, len: usize) -> SpanMut<'_> {
+        self.pool.span_mut(offset, len)
     }
 
     #[inline]
@@ -128,10 +132,10 @@ impl Neighbour {
     }
 
     #[inline]
-    pub(crate) fn chunk(&self, chunk: usize, len: usize) -> Result<Span<'_>, Closed> {
-        if chunk >= CHUNKS || len > CHUNK_LEN {
+    pub(crate) fn payload(&self, offset: usize, len: usize) -> Result<Span<'_>, Closed> {
+        if len > CHUNK_LEN || offset > POOL_LEN - len {
             return Err(Closed::Broken("a chunk outside its pool"));
         }
-        Ok(self.pool.span(chunk * CHUNK_LEN, len))
+        Ok(self.pool.span(offset, len))
     }
 }

@@ -42,6 +42,8 @@ pub struct Link {
     neighbour: Option<Neighbour>,
     /// Our pool chunks that the peer may be reading, each with the count at which it no longer is.
     lent: VecDeque<(u64, u16)>,
+    /// How much of the last of those is taken. Frames share a chunk.
+    filled: usize,
     copier: Copier,
     socket: Fd,
 }
@@ -49,7 +51,16 @@ pub struct Link {
 impl Link {
     fn new(socket: Fd, pair: Pair, half: usize, neighbour: Option<Neighbour>) -> Self {
         let (producer, consumer) = (Producer::new(half), Consumer::new(1 - half));
-        Link { pair, producer, consumer, neighbour, lent: VecDeque::new(), copier: Copier::default(), socket }
+        Link {
+            pair,
+            producer,
+            consumer,
+            neighbour,
+            lent: VecDeque::new(),
+            filled: 0,
+            copier: Copier::default(),
+            socket,
+        }
     }
 
     /// Makes the pair and sends it with `hello`. The link takes frames at once.
@@ -95,7 +106,9 @@ impl Link {
     fn send_long(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
         let prefix = Prefix::new(Kind::Frame, payload.len());
-        if payload.len() > IN_RING_MAX && self.may_borrow(home) {
+        // A ring that is filling up is kept for headers, so that a peer which is busy holds up few injects.
+        let pooled = payload.len() > IN_RING_MAX || self.producer.is_filling(&self.pair);
+        if pooled && self.may_borrow(home, payload.len()) {
             return self.write_pooled(home, prefix, &header, payload);
         }
         self.write_in_ring(prefix, &header, payload)
@@ -103,7 +116,7 @@ impl Link {
 
     /// Writes the start of `bytes` as a chunk, and returns how much. [`Link::notify`] must follow.
     pub fn push(&mut self, home: &mut Home, lane: u8, bytes: Span<'_>) -> usize {
-        let pooled = bytes.len() > IN_RING_MAX && self.may_borrow(home);
+        let pooled = bytes.len() > IN_RING_MAX && self.may_borrow(home, bytes.len());
         // The peer is about to give a chunk back, and that is quicker than the ring.
         if !pooled && bytes.len() > IN_RING_MAX && !self.lent.is_empty() {
             return 0;
@@ -126,7 +139,14 @@ impl Link {
         room
     }
 
-    fn may_borrow(&mut self, home: &mut Home) -> bool {
+    fn fits_last_chunk(&self, len: usize) -> bool {
+        !self.lent.is_empty() && self.filled + len <= CHUNK_LEN
+    }
+
+    fn may_borrow(&mut self, home: &mut Home, len: usize) -> bool {
+        if self.fits_last_chunk(len) {
+            return true;
+        }
         if self.lent.len() >= home.share() {
             self.reclaim(home);
         }
@@ -137,9 +157,13 @@ impl Link {
         if !self.producer.reserve(&self.pair, 1) {
             return false;
         }
-        let (chunk, place) = home.take_chunk();
-        self.copier.copy(place, payload);
-        self.producer.write(&self.pair, Prefix { pooled: true, ..prefix }, header, Span::EMPTY, chunk.into());
+        let shared = self.fits_last_chunk(payload.len()).then(|| self.lent.pop_back()).flatten();
+        let (chunk, offset) =
+            shared.map_or_else(|| (home.take_chunk(), 0), |(_, chunk)| (chunk, self.filled));
+        let place = usize::from(chunk) * CHUNK_LEN + offset;
+        self.filled = offset + payload.len().next_multiple_of(LINE);
+        self.copier.copy(home.place(place, payload.len()), payload);
+        self.producer.write(&self.pair, Prefix { pooled: true, ..prefix }, header, Span::EMPTY, place as u64);
         self.lent.push_back((self.producer.produced(), chunk));
         // Now rather than before the next copy, where its cache miss would delay that message.
         if self.lent.len() >= LENT_UNCHECKED && !home.has_recycled() {
@@ -224,14 +248,14 @@ impl Link {
     fn deliver_long(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
         let Some(Record { prefix, header, place }) = self.consumer.next(&self.pair)? else { return Ok(()) };
         let payload = match &self.neighbour {
-            Some(neighbour) if prefix.pooled => neighbour.chunk(place, prefix.len)?,
+            Some(neighbour) if prefix.pooled => neighbour.payload(place, prefix.len)?,
             _ => self.pair.span(place, prefix.len),
         };
         match prefix.kind {
             Kind::Frame => receiver.frame(&header, payload)?,
             Kind::Chunk => deliver_chunk(receiver, prefix.lane, payload)?,
             Kind::Wrap => {}
-            Kind::Goodbye => return Err(Closed::Broken("a malformed record")),
+            Kind::Goodbye | Kind::Note => return Err(Closed::Broken("a malformed record")),
         }
         // The sender is likely to be waiting for this chunk.
         if prefix.pooled {

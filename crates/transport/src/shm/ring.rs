@@ -132,6 +132,11 @@ impl Producer {
         end < self.consumed + SLOTS as u64 || end < self.refresh(pair) + SLOTS as u64
     }
 
+    /// Whether more than a third of the ring is unread.
+    pub(crate) fn is_filling(&mut self, pair: &Pair) -> bool {
+        !self.has_room(pair, SLOTS / 3 * 2)
+    }
+
     /// Makes room for a record of this many slots in one piece, if the consumer is far enough along.
     #[inline(always)]
     pub(crate) fn reserve(&mut self, pair: &Pair, slots: usize) -> bool {
@@ -147,7 +152,7 @@ impl Producer {
         self.has_room(pair, slots)
     }
 
-    /// Writes a record into reserved room. `chunk` is where a pooled payload is.
+    /// Writes a record into reserved room. `place` is where a pooled payload is.
     #[inline(always)]
     pub(crate) fn write(
         &mut self,
@@ -155,11 +160,11 @@ impl Producer {
         prefix: Prefix,
         header: &Header,
         payload: Span<'_>,
-        chunk: u64,
+        place: u64,
     ) {
         let line: &[AtomicU64; 6] = pair.words(self.at.word());
         if prefix.pooled {
-            line[5].store(chunk, Relaxed);
+            line[5].store(place, Relaxed);
         } else {
             pair.span_mut(self.at.word() * 8 + prefix.payload_offset(), prefix.len).copy_from(payload);
         }
@@ -222,7 +227,7 @@ impl Producer {
 pub(crate) struct Record {
     pub prefix: Prefix,
     pub header: Header,
-    /// The pool chunk of a pooled payload, or else the payload's offset in the pair.
+    /// The payload's offset, in the pool or else in the pair.
     pub place: usize,
 }
 

@@ -13,7 +13,7 @@ use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
 use super::socket;
 use super::wire::{Outbox, Wire};
-use crate::process::{self, Fd};
+use crate::process::{self, AtExit, Fd};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, sys};
 
@@ -188,11 +188,46 @@ impl Link {
         defer(&self.wire, &mut self.wire.outbox(), &mut self.flusher);
     }
 
+    /// From now on only the result may write records.
+    pub fn relay(&mut self) -> Relay {
+        self.flusher = self.flusher.take().or_else(|| Flusher::get().ok());
+        Relay { wire: self.wire.clone(), flusher: self.flusher.clone() }
+    }
+
     /// Makes the coming hang-up a goodbye, if the socket has room to say so.
     pub fn say_goodbye(&mut self) {
         let mut outbox = self.wire.outbox();
         outbox.append(Prefix::new(Kind::Goodbye, 0), &[0; 4], Span::EMPTY);
         outbox.flush(&self.wire.socket);
+    }
+}
+
+/// Writes chunks to a link from any thread. It always has room, so its owner must bound what it writes.
+pub struct Relay {
+    wire: Arc<Wire>,
+    flusher: Option<Arc<Flusher>>,
+}
+
+impl Relay {
+    pub(crate) fn send(&self, lane: u8, bytes: Span<'_>, owed: bool) {
+        let mut outbox = self.wire.outbox();
+        outbox.append(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
+        if owed {
+            self.wire.owed.store(outbox.end(), Relaxed);
+        }
+        if !outbox.flush(&self.wire.socket) {
+            defer(&self.wire, &mut outbox, &mut self.flusher.clone());
+        }
+    }
+
+    pub(crate) fn at_exit(&self) {
+        self.wire.at_exit();
+    }
+}
+
+impl AsFd for Relay {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.wire.socket.as_fd()
     }
 }
 

@@ -11,5 +11,5 @@ mod wire;
 
 pub(crate) use flusher::Flusher;
 pub use inbound::Staging;
-pub use link::{Health, Link};
+pub use link::{Health, Link, Relay};
 pub use socket::{bind, listen, local_address};

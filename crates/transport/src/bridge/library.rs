@@ -1,0 +1,221 @@
+//! Loading the vendor's libfabric apart from ours, and opening its objects.
+
+use std::ffi::{CString, c_char, c_int};
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::{io, mem, ptr};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use ripstop_abi::*;
+
+use crate::carried::PACKET_MAX;
+use crate::process::{Birth, with_signals_blocked};
+
+pub const NULL: Opaque = ptr::null_mut();
+
+/// Calls a function in one of an object's tables.
+macro_rules! call {
+    ($object:expr, $table:ident . $slot:ident ($($argument:expr),*)) => {
+        ((*(*$object).$table).$slot)($($argument),*) as isize
+    };
+}
+pub(super) use call;
+
+/// An open object, which keeps open those that it was made from.
+pub struct Object {
+    pub raw: *mut fid,
+    birth: Birth,
+    _parents: Vec<Arc<Object>>,
+}
+
+// SAFETY: the domain is opened as `FI_THREAD_SAFE`.
+unsafe impl Send for Object {}
+// SAFETY: as above.
+unsafe impl Sync for Object {}
+
+impl Object {
+    /// # Safety
+    /// `open` makes an object when it returns 0.
+    pub unsafe fn open<T>(
+        name: &str,
+        parents: &[&Arc<Object>],
+        open: impl FnOnce(*mut *mut T) -> isize,
+    ) -> io::Result<Arc<Object>> {
+        let mut raw = ptr::null_mut();
+        check(name, open(&mut raw))?;
+        Ok(Arc::new(Object {
+            raw: raw.cast(),
+            birth: Birth::here(),
+            _parents: parents.iter().copied().cloned().collect(),
+        }))
+    }
+
+    pub fn cast<T>(&self) -> *mut T {
+        self.raw.cast()
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // A forked child's copy must not speak for its parent.
+        if !self.birth.is_inherited() {
+            // SAFETY: it is open, and nothing that was made from it is.
+            unsafe { call!(self.raw, ops.close(self.raw)) };
+        }
+    }
+}
+
+pub fn check(name: &str, result: isize) -> io::Result<()> {
+    match -result as c_int {
+        ..=0 => Ok(()),
+        number @ ..FI_EOTHER => {
+            Err(io::Error::other(format!("{name}: {}", io::Error::from_raw_os_error(number))))
+        }
+        number => Err(io::Error::other(format!("{name}: libfabric's error {number}"))),
+    }
+}
+
+/// An enabled endpoint, and what it was made from.
+pub struct Opened {
+    pub ep: Arc<Object>,
+    pub cq: Arc<Object>,
+    pub av: Arc<Object>,
+    pub domain: Arc<Object>,
+    pub fabric: Arc<Object>,
+    pub mr_mode: c_int,
+    pub sends_max: usize,
+    pub receives_max: usize,
+    pub descriptor: Option<RawFd>,
+}
+
+/// Some libraries take signals as they load or open, and start threads. The program's handlers stay its own.
+pub fn quietly<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: each disposition is only read, and put back as it was.
+    unsafe {
+        let before: Vec<_> = (1..libc::SIGRTMIN() - 2)
+            .map(|signal| {
+                let mut action: libc::sigaction = mem::zeroed();
+                libc::sigaction(signal, ptr::null(), &mut action);
+                (signal, action)
+            })
+            .collect();
+        let outcome = with_signals_blocked(work);
+        for (signal, action) in before {
+            let mut now: libc::sigaction = mem::zeroed();
+            if libc::sigaction(signal, ptr::null(), &mut now) == 0 && now.sa_sigaction != action.sa_sigaction
+            {
+                libc::sigaction(signal, &action, ptr::null_mut());
+            }
+        }
+        outcome
+    }
+}
+
+pub fn open(path: &Path, provider: &str, address: IpAddr) -> io::Result<Opened> {
+    type GetInfo = unsafe extern "C" fn(
+        u32,
+        *const c_char,
+        *const c_char,
+        u64,
+        *const fi_info,
+        *mut *mut fi_info,
+    ) -> c_int;
+    let unloadable = |error: libloading::Error| {
+        io::Error::other(format!(
+            "RIPSTOP_BRIDGE_LIBRARY: {}",
+            std::error::Error::source(&error).unwrap_or(&error)
+        ))
+    };
+    // SAFETY: the user vouches that it is a libfabric, which has these functions with these types. It binds
+    // its own symbols rather than ours, and is never unloaded. The hints and the list are its own.
+    unsafe {
+        let library =
+            Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | libc::RTLD_DEEPBIND).map_err(unloadable)?;
+        let library = mem::ManuallyDrop::new(library);
+        if library.get::<Opaque>("fi_prov_ini").is_ok() {
+            return Err(io::Error::other(
+                "RIPSTOP_BRIDGE_LIBRARY is ripstop or a provider, not another libfabric",
+            ));
+        }
+        let getinfo: GetInfo = *library.get("fi_getinfo").map_err(unloadable)?;
+        let dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info =
+            *library.get("fi_dupinfo").map_err(unloadable)?;
+        let freeinfo: unsafe extern "C" fn(*mut fi_info) = *library.get("fi_freeinfo").map_err(unloadable)?;
+        let open_fabric = *library.get("fi_fabric").map_err(unloadable)?;
+
+        let hints = dupinfo(ptr::null()).as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
+        (hints.caps, hints.mode) = (FI_MSG, FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA);
+        ((*hints.ep_attr).r#type, (*hints.ep_attr).max_msg_size) = (FI_EP_RDM, PACKET_MAX);
+        (*hints.domain_attr).mr_mode =
+            FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+        (*hints.domain_attr).threading = FI_THREAD_SAFE;
+        (*hints.domain_attr).resource_mgmt = FI_RM_ENABLED;
+        (*hints.fabric_attr).prov_name = libc::strdup(CString::new(provider)?.as_ptr());
+        let (node, mut list) = (CString::new(address.to_string())?, ptr::null_mut());
+        // A network that has IP addresses should use the endpoint's.
+        let found = [(node.as_ptr(), FI_SOURCE), (ptr::null(), 0)]
+            .into_iter()
+            .any(|(node, flags)| getinfo(version(1, 9), node, ptr::null(), flags, hints, &mut list) == 0);
+        freeinfo(hints);
+        if !found {
+            return Err(io::Error::other(format!(
+                "{} offers no provider {provider}; is FI_PROVIDER set?",
+                path.display()
+            )));
+        }
+        let opened = open_objects(list, open_fabric);
+        freeinfo(list);
+        opened
+    }
+}
+
+type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, Opaque) -> c_int;
+
+/// # Safety
+/// The entry is one of that library's.
+unsafe fn open_objects(info: *mut fi_info, open_fabric: OpenFabric) -> io::Result<Opened> {
+    // SAFETY: these are the calls of `fi_setup(7)`, each on an object that has just been opened.
+    unsafe {
+        let fabric =
+            Object::open("fi_fabric", &[], |out| open_fabric((*info).fabric_attr, out, NULL) as isize)?;
+        let raw = fabric.cast::<fid_fabric>();
+        let domain =
+            Object::open("fi_domain", &[&fabric], |out| call!(raw, ops.domain(raw, info, out, NULL)))?;
+        let raw = domain.cast::<fid_domain>();
+        let av = Object::open("fi_av_open", &[&domain], |out| {
+            call!(raw, ops.av_open(raw, &mut mem::zeroed(), out, NULL))
+        })?;
+        let (sends_max, receives_max) = ((*(*info).tx_attr).size, (*(*info).rx_attr).size);
+        let open_cq = |wait_obj| {
+            let mut attr = fi_cq_attr {
+                size: sends_max + receives_max,
+                format: FI_CQ_FORMAT_MSG,
+                wait_obj,
+                ..mem::zeroed()
+            };
+            Object::open("fi_cq_open", &[&domain], |out| call!(raw, ops.cq_open(raw, &mut attr, out, NULL)))
+        };
+        let cq = open_cq(FI_WAIT_FD).or_else(|_| open_cq(FI_WAIT_NONE))?;
+        let ep =
+            Object::open("fi_endpoint", &[&av, &cq], |out| call!(raw, ops.endpoint(raw, info, out, NULL)))?;
+        check("fi_ep_bind", call!(ep.raw, ops.bind(ep.raw, av.raw, 0)))?;
+        check("fi_ep_bind", call!(ep.raw, ops.bind(ep.raw, cq.raw, FI_TRANSMIT | FI_RECV)))?;
+        check("fi_enable", call!(ep.raw, ops.control(ep.raw, FI_ENABLE, NULL)))?;
+        let mut fd: RawFd = -1;
+        let waitable = call!(cq.raw, ops.control(cq.raw, FI_GETWAIT, (&raw mut fd).cast())) == 0 && fd >= 0;
+        let mr_mode = (*(*info).domain_attr).mr_mode;
+        Ok(Opened {
+            ep,
+            cq,
+            av,
+            domain,
+            fabric,
+            mr_mode,
+            sends_max,
+            receives_max,
+            descriptor: waitable.then_some(fd),
+        })
+    }
+}

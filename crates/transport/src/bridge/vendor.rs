@@ -1,0 +1,234 @@
+//! Sending and receiving packets on the vendor's endpoint.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::{io, mem, ptr};
+
+use ripstop_abi::*;
+use ripstop_memory::SpanMut;
+use rustc_hash::FxHashMap;
+
+use super::library::{self, NULL, Object, Opened, call, check};
+use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, add, token_of};
+use crate::verbs::Bulk;
+
+const NAME_MAX: usize = 192;
+const POLL_MAX: usize = 32;
+
+/// What the vendor is given as an operation's context.
+#[repr(C)]
+struct Operation {
+    /// The vendor's own, under `FI_CONTEXT2`.
+    scratch: std::cell::UnsafeCell<[usize; 8]>,
+    buffer: Buffer,
+    /// Of a send.
+    token: Option<Token>,
+}
+
+pub struct Vendor {
+    /// Declared first, so that the endpoint closes while the buffers that it holds are still there.
+    opened: Opened,
+    registrations: u64,
+    name: String,
+    peers: FxHashMap<Token, fi_addr_t>,
+    /// What the vendor holds, by address. A dead peer's sends may stay here for good.
+    operations: FxHashMap<usize, Box<Operation>>,
+    sends: usize,
+    /// Receive buffers that it has no room for now.
+    unposted: VecDeque<Buffer>,
+    pending: Vec<Arrival>,
+    work: Arc<Work>,
+}
+
+impl Vendor {
+    pub fn open(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
+        let opened = library::quietly(|| library::open(library, provider, address))?;
+        let (registrations, peers, operations, sends, unposted, pending) = Default::default();
+        Ok(Vendor {
+            registrations,
+            opened,
+            name: format!("the bridge over {provider}"),
+            peers,
+            operations,
+            sends,
+            unposted,
+            pending,
+            work,
+        })
+    }
+
+    /// Starts a receive, or with a peer a send. Returns whether the vendor took it.
+    fn post(&mut self, buffer: &Buffer, len: usize, peer: Option<(Token, fi_addr_t)>) -> bool {
+        let token = peer.map(|(token, _)| token);
+        let operation = Box::new(Operation { scratch: Default::default(), buffer: buffer.clone(), token });
+        let (ep, context) = (self.opened.ep.cast::<fid_ep>(), operation.scratch.get().cast());
+        let (start, descriptor) =
+            (buffer.span().as_ptr().cast(), ptr::with_exposed_provenance_mut(buffer.key()));
+        // SAFETY: the endpoint is open, and the operation keeps its buffer until it ends or that closes.
+        let result = unsafe {
+            match peer {
+                Some((_, to)) => call!(ep, msg.send(ep, start, len, descriptor, to, context)),
+                None => call!(ep, msg.recv(ep, start, len, descriptor, FI_ADDR_UNSPEC, context)),
+            }
+        };
+        if result == 0 {
+            self.operations.insert(context.addr(), operation);
+            self.sends += usize::from(peer.is_some());
+        } else if let Some(token) = token.filter(|_| result != -FI_EAGAIN as isize) {
+            let reason = check("fi_send", result).err().map(|error| error.to_string());
+            self.pending.push(Arrival { token, packet: Err(reason.unwrap_or_default()) });
+        }
+        result == 0
+    }
+
+    fn post_receives(&mut self) {
+        while self.operations.len() - self.sends < self.opened.receives_max
+            && let Some(buffer) = self.unposted.pop_front()
+        {
+            if !self.post(&buffer, buffer.span().len(), None) {
+                return self.unposted.push_front(buffer);
+            }
+        }
+    }
+
+    fn end(&mut self, context: Opaque, outcome: Result<usize, i32>) {
+        let Some(operation) = self.operations.remove(&context.addr()) else { return };
+        let Operation { buffer, token, .. } = *operation;
+        self.sends -= usize::from(token.is_some());
+        match (token, outcome) {
+            (Some(_), Ok(_)) => {}
+            (Some(token), Err(error)) => {
+                let reason = check("a send", -error as isize).err().map(|error| error.to_string());
+                self.pending.push(Arrival { token, packet: Err(reason.unwrap_or_default()) });
+            }
+            (None, _) => {
+                match outcome.ok().and_then(|len| Some((token_of(buffer.span().as_span().take(len))?, len))) {
+                    Some((token, len)) => self.pending.push(Arrival { token, packet: Ok((buffer, len)) }),
+                    None => self.unposted.push_back(buffer),
+                }
+            }
+        }
+    }
+
+    fn collect(&mut self) {
+        let cq = self.opened.cq.cast::<fid_cq>();
+        // SAFETY: the queue is open, and the entries are of its format.
+        unsafe {
+            let mut entries = [mem::MaybeUninit::<fi_cq_msg_entry>::uninit(); POLL_MAX];
+            loop {
+                let count = call!(cq, ops.read(cq, entries.as_mut_ptr().cast(), POLL_MAX));
+                for entry in entries[..count.max(0) as usize].iter().map(|entry| entry.assume_init_ref()) {
+                    self.end(entry.op_context, Ok(entry.len));
+                }
+                let mut failure: fi_cq_err_entry = mem::zeroed();
+                if count == -FI_EAVAIL as isize && call!(cq, ops.readerr(cq, &mut failure, 0)) == 1 {
+                    self.end(failure.op_context, Err(failure.err.abs()));
+                } else if count < POLL_MAX as isize {
+                    return self.post_receives();
+                }
+            }
+        }
+    }
+}
+
+impl Carrier for Vendor {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn open(&mut self, _: Token) -> io::Result<Vec<u8>> {
+        let (ep, mut name, mut len) = (self.opened.ep.cast::<fid_ep>(), [0; NAME_MAX], NAME_MAX);
+        // SAFETY: the buffer is as long as it is said to be.
+        check("fi_getname", unsafe { call!(ep, cm.getname(ep.cast(), name.as_mut_ptr().cast(), &mut len)) })?;
+        Ok(name[..len.min(NAME_MAX)].into())
+    }
+
+    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<Option<Bulk>> {
+        let (av, mut name, mut peer) = (self.opened.av.cast::<fid_av>(), [0; 2 * NAME_MAX], FI_ADDR_NOTAVAIL);
+        name.iter_mut().zip(theirs).take(NAME_MAX).for_each(|(byte, given)| *byte = *given);
+        // SAFETY: the buffer is longer than any address, and ends with a zero.
+        let inserted = unsafe { call!(av, ops.insert(av, name.as_ptr().cast(), 1, &mut peer, 0, NULL)) };
+        check("fi_av_insert", if inserted == 0 { -FI_EINVAL as isize } else { inserted })?;
+        self.peers.insert(token, peer);
+        Ok(None)
+    }
+
+    fn close(&mut self, token: Token) {
+        let Some(mut peer) = self.peers.remove(&token) else { return };
+        // Providers differ in whether they count insertions, and in what they do to a removed peer's sends.
+        let busy = self.sends > 0 && self.operations.values().any(|operation| operation.token == Some(token));
+        if !busy && !self.peers.values().any(|&other| other == peer) {
+            let av = self.opened.av.cast::<fid_av>();
+            // SAFETY: the vector is open, and the address is in it.
+            unsafe { call!(av, ops.remove(av, &mut peer, 1, 0)) };
+        }
+    }
+
+    fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
+        let Opened { domain, ep, mr_mode, .. } = &self.opened;
+        if mr_mode & FI_MR_LOCAL == 0 {
+            return Ok(Registration { key: 0, _hold: Box::new(()) });
+        }
+        let (raw, start, key) = (domain.cast::<fid_domain>(), memory.as_ptr().cast(), self.registrations);
+        // SAFETY: the domain is open, and the memory stays until the endpoint has closed.
+        unsafe {
+            let register = |out| {
+                call!(raw, mr.reg(raw.cast(), start, memory.len(), FI_SEND | FI_RECV, 0, key, 0, out, NULL))
+            };
+            let mr = Object::open("fi_mr_reg (see ulimit -l)", &[domain], register)?;
+            if mr_mode & FI_MR_ENDPOINT != 0 {
+                check("fi_mr_bind", call!(mr.raw, ops.bind(mr.raw, ep.raw, 0)))?;
+                check("fi_mr_enable", call!(mr.raw, ops.control(mr.raw, FI_ENABLE, NULL)))?;
+            }
+            self.registrations += 1;
+            Ok(Registration { key: (*mr.cast::<fid_mr>()).mem_desc.expose_provenance(), _hold: Box::new(mr) })
+        }
+    }
+
+    fn add_receives(&mut self, buffers: Vec<Buffer>) -> io::Result<()> {
+        self.unposted.extend(buffers);
+        self.post_receives();
+        Ok(())
+    }
+
+    fn repost(&mut self, buffer: Buffer) {
+        self.unposted.push_back(buffer);
+        self.post_receives();
+    }
+
+    /// Whatever it does not take is relayed, so sends that a dead peer leaves in its queue starve nobody.
+    fn send(&mut self, token: Token, packets: &[(Buffer, usize)]) -> usize {
+        let Some(&peer) = self.peers.get(&token) else { return 0 };
+        let room = self.opened.sends_max.saturating_sub(self.sends);
+        let taken = packets
+            .iter()
+            .take(room)
+            .take_while(|(buffer, len)| self.post(buffer, *len, Some((token, peer))))
+            .count();
+        add(&self.work.requests, taken);
+        taken
+    }
+
+    fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
+        self.collect();
+        arrivals.append(&mut self.pending);
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        // SAFETY: the queue keeps it open.
+        self.opened.descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }).into_iter().collect()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.collect();
+        let Opened { fabric, cq, descriptor, .. } = &self.opened;
+        let (fabric, mut cq) = (fabric.cast::<fid_fabric>(), cq.raw);
+        // SAFETY: both are open.
+        let busy = descriptor.is_some()
+            && unsafe { call!(fabric, ops.trywait(fabric, &mut cq, 1)) } == -FI_EAGAIN as isize;
+        !busy && self.pending.is_empty()
+    }
+}

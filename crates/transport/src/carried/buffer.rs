@@ -1,0 +1,92 @@
+//! The registered memory that packets are in.
+
+use std::any::Any;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ripstop_memory::SpanMut;
+use rustix::mm::{MapFlags, ProtFlags};
+
+/// Room for the longest frame, or for a hundred short ones.
+pub const PACKET_MAX: usize = 8 << 10;
+
+/// Buffers are registered this many at a time.
+pub const SLAB_BUFFERS: usize = 8;
+const SLAB_LEN: usize = SLAB_BUFFERS * PACKET_MAX;
+
+/// A carrier's hold on some memory.
+pub struct Registration {
+    /// What it wants to be given with each address in that memory.
+    pub key: usize,
+    pub _hold: Box<dyn Any + Send + Sync>,
+}
+
+impl Registration {
+    const NO_KEY: usize = usize::MAX;
+
+    /// For memory that the carrier does not know.
+    pub fn none() -> Self {
+        Registration { key: Registration::NO_KEY, _hold: Box::new(()) }
+    }
+}
+
+struct Pages(NonNull<u8>);
+
+// SAFETY: the pages belong to the process, and are reached only through spans.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    fn span(&self) -> SpanMut<'_> {
+        // SAFETY: they are mapped while they are borrowed.
+        unsafe { SpanMut::from_raw(self.0.as_ptr(), SLAB_LEN) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows them any more.
+        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), SLAB_LEN) };
+    }
+}
+
+struct Slab {
+    /// Declared first, so that it ends before the pages do.
+    registration: Registration,
+    pages: Pages,
+}
+
+/// [`PACKET_MAX`] bytes. Whoever holds a clone may still be using them.
+#[derive(Clone)]
+pub struct Buffer(Arc<(Arc<Slab>, usize)>);
+
+impl Buffer {
+    pub fn slab(register: impl FnOnce(SpanMut<'_>) -> io::Result<Registration>) -> io::Result<Vec<Buffer>> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe {
+            rustix::mm::mmap_anonymous(std::ptr::null_mut(), SLAB_LEN, protection, MapFlags::PRIVATE)
+        }?;
+        let pages = Pages(NonNull::new(start.cast()).expect("a mapping is never at zero"));
+        let slab = Arc::new(Slab { registration: register(pages.span())?, pages });
+        Ok((0..SLAB_BUFFERS).map(|index| Buffer(Arc::new((slab.clone(), index * PACKET_MAX)))).collect())
+    }
+
+    pub fn span(&self) -> SpanMut<'_> {
+        self.0.0.pages.span().skip(self.0.1).take(PACKET_MAX)
+    }
+
+    pub fn key(&self) -> usize {
+        self.0.0.registration.key
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.key() != Registration::NO_KEY
+    }
+
+    pub fn is_only_ours(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+}

@@ -1,0 +1,152 @@
+//! An endpoint's carrier, and the buffers that its links share.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::buffer::SLAB_BUFFERS;
+use super::window::{WINDOW_MAX, WINDOW_MIN, Window};
+use super::{Buffer, Carrier, Registration, Token, Work};
+use crate::{bridge, verbs};
+
+/// The receive buffers that busy links may have among them, beyond what every link has: 8 MiB.
+const SHARED_MAX: u64 = 1024;
+
+/// What a carrier has to report about one link.
+pub struct Arrival {
+    /// Which link. It may have closed.
+    pub token: Token,
+    /// A packet and its length, or why the carrier has failed.
+    pub(crate) packet: Result<(Buffer, usize), String>,
+}
+
+/// See the module.
+pub struct Hub {
+    /// Buffers to send from. Those that a carrier still holds collect at the front.
+    spare: VecDeque<Buffer>,
+    pub(super) carrier: Box<dyn Carrier>,
+    pub(super) work: Arc<Work>,
+    /// The receive buffers that there are, how many of them links have been promised, and how many of those
+    /// are beyond the least.
+    posted: u64,
+    promised: u64,
+    shared: u64,
+    /// No more memory could be registered, so windows stay as they are.
+    exhausted: bool,
+}
+
+impl Hub {
+    /// On the verbs device that serves `address`, or the one that is named.
+    pub fn verbs(address: IpAddr, named: Option<&verbs::Choice>, work: Arc<Work>) -> io::Result<Self> {
+        Hub::new(Box::new(verbs::Adapter::open(address, named, work.clone())?), work)
+    }
+
+    /// On a provider of another libfabric.
+    pub fn bridge(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
+        Hub::new(Box::new(bridge::Vendor::open(library, provider, address, work.clone())?), work)
+    }
+
+    fn new(carrier: Box<dyn Carrier>, work: Arc<Work>) -> io::Result<Self> {
+        let (spare, posted, promised, shared, exhausted) = Default::default();
+        let mut hub = Hub { spare, carrier, work, posted, promised, shared, exhausted };
+        hub.add_spares()?;
+        Ok(hub)
+    }
+
+    fn add_spares(&mut self) -> io::Result<()> {
+        self.spare.extend(Buffer::slab(|memory| self.carrier.register(memory))?);
+        Ok(())
+    }
+
+    /// A buffer to send from. If no more can be registered it is a plain one, which can only be relayed.
+    pub(super) fn take_buffer(&mut self) -> Option<Buffer> {
+        for _ in 0..self.spare.len().min(SLAB_BUFFERS) {
+            match self.spare.pop_back_if(|buffer| buffer.is_only_ours()) {
+                None => self.spare.rotate_right(1),
+                free => return free,
+            }
+        }
+        if self.exhausted || self.add_spares().inspect_err(|error| self.note_exhausted(error)).is_err() {
+            self.spare.extend(Buffer::slab(|_| Ok(Registration::none())).ok()?);
+        }
+        self.spare.pop_back()
+    }
+
+    pub(super) fn recycle(&mut self, buffer: Buffer) {
+        self.spare.push_back(buffer);
+    }
+
+    fn note_exhausted(&mut self, error: &io::Error) {
+        if !std::mem::replace(&mut self.exhausted, true) {
+            log::error!("{} goes on with the buffers that it has: {error}", self.carrier.name());
+        }
+    }
+
+    fn promise(&mut self, count: u64) -> io::Result<()> {
+        while self.posted < self.promised + count {
+            let buffers = Buffer::slab(|memory| self.carrier.register(memory))?;
+            self.carrier.add_receives(buffers)?;
+            self.posted += SLAB_BUFFERS as u64;
+        }
+        self.promised += count;
+        Ok(())
+    }
+
+    pub(super) fn open_window(&mut self) -> io::Result<Window> {
+        self.promise(WINDOW_MIN).map(|()| Window::new())
+    }
+
+    pub(super) fn close_window(&mut self, window: &Window) {
+        self.promised -= window.size;
+        self.shared -= window.size - WINDOW_MIN;
+    }
+
+    /// Before a link gives room back: a window in use grows, or shrinks if little is left for the others.
+    pub(super) fn review(&mut self, window: &mut Window) {
+        let left = SHARED_MAX - self.shared;
+        if left < SHARED_MAX / 8 {
+            let less = ((window.size - WINDOW_MIN) / 2).min(window.untold().saturating_sub(window.size / 4));
+            (window.size, self.promised, self.shared) =
+                (window.size - less, self.promised - less, self.shared - less);
+            return;
+        }
+        let more = window.untold().min(WINDOW_MAX - window.size).min(left / 8);
+        if more > 0
+            && !self.exhausted
+            && self.promise(more).inspect_err(|error| self.note_exhausted(error)).is_ok()
+        {
+            window.size += more;
+            self.shared += more;
+        }
+    }
+
+    /// Appends what has happened. Each must be given to [`Rider::take`](super::Rider::take) or [`Hub::discard`].
+    pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
+        self.carrier.poll(arrivals);
+    }
+
+    /// Drops an arrival whose link has gone.
+    pub fn discard(&mut self, arrival: Arrival) {
+        if let Ok((buffer, _)) = arrival.packet {
+            self.carrier.repost(buffer);
+        }
+    }
+
+    /// Those that become readable after [`Hub::arm`]. With none, it must be polled.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.carrier.descriptors()
+    }
+
+    /// Prepares to sleep. Returns `false` if there is news already.
+    pub fn arm(&mut self) -> bool {
+        self.carrier.arm()
+    }
+
+    /// One of its descriptors is readable.
+    pub fn on_ready(&mut self) {
+        self.carrier.on_ready();
+    }
+}

@@ -1,0 +1,85 @@
+//! Links that ride on a network other than TCP: verbs, or a vendor's libfabric.
+//!
+//! Such a link starts as a TCP link, which stays as the *witness* of the peer's death. Its records are
+//! packed into numbered **packets**. A packet goes by the [`Carrier`] once that has been shown to work, and
+//! until then, or when the carrier will not take it, is *relayed* over the witness. A closing link relays
+//! what it owes and has not had acknowledged, so no promise depends on how a carrier shuts down.
+
+#[allow(unsafe_code)]
+mod buffer;
+mod hub;
+mod packet;
+mod rider;
+mod window;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ripstop_memory::SpanMut;
+
+pub(crate) use buffer::{Buffer, PACKET_MAX, Registration};
+pub use hub::{Arrival, Hub};
+pub(crate) use packet::{Note, token_of};
+pub use rider::Rider;
+pub(crate) use window::WINDOW_MAX;
+
+use crate::verbs::Bulk;
+
+/// Names a link to its carrier. It is random, and only the peer is told it.
+pub type Token = u64;
+
+/// The work that a carrier has been given, for the summary.
+#[derive(Default)]
+pub struct Work {
+    /// Sends, reads and window operations posted.
+    pub requests: AtomicU64,
+    /// Registrations of the caller's memory.
+    pub registrations: AtomicU64,
+    /// Payload bytes that were copied through packets, in or out.
+    pub copied: AtomicU64,
+    /// Packet bytes that went over the witness instead.
+    pub relayed: AtomicU64,
+}
+
+pub(crate) fn add(count: &AtomicU64, amount: usize) {
+    count.store(count.load(Relaxed) + amount as u64, Relaxed);
+}
+
+/// Moves whole packets between buffers of ours. It may reorder them, but must say if it loses one.
+pub(crate) trait Carrier: Send {
+    /// Both ends must have the same.
+    fn name(&self) -> &str;
+
+    /// Makes a link's channel, and returns what the peer needs to reach it.
+    fn open(&mut self, token: Token) -> io::Result<Vec<u8>>;
+
+    /// Aims a channel at the peer's. Returns the way to move chunks without copying, if there is one.
+    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<Option<Bulk>>;
+
+    fn close(&mut self, token: Token);
+
+    /// Makes memory fit for buffers, until the registration is dropped.
+    fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration>;
+
+    /// Adds buffers for packets to arrive in.
+    fn add_receives(&mut self, buffers: Vec<Buffer>) -> io::Result<()>;
+
+    /// Gives back a buffer in which a packet arrived.
+    fn repost(&mut self, buffer: Buffer);
+
+    /// Takes the first of these packets, and returns how many. It may keep a clone of a buffer.
+    fn send(&mut self, token: Token, packets: &[(Buffer, usize)]) -> usize;
+
+    /// Appends what has happened.
+    fn poll(&mut self, arrivals: &mut Vec<Arrival>);
+
+    /// Those that become readable after [`Carrier::arm`]. With none, it must be polled.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// Prepares to sleep. Returns `false` if it has news already; a poll must follow either way.
+    fn arm(&mut self) -> bool;
+
+    /// One of its descriptors is readable.
+    fn on_ready(&mut self) {}
+}

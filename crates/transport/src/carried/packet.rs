@@ -1,0 +1,115 @@
+//! The layout of a packet: a heading, and then records as on any other transport.
+
+use ripstop_memory::{Span, SpanMut};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Token;
+use crate::record::{HEADER_END, Kind, Prefix};
+use crate::{Closed, Header};
+
+pub const HEADING_LEN: usize = size_of::<Heading>();
+
+/// The number of a packet that only shows that the carrier works.
+pub const PROBE: u64 = u64::MAX;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Heading {
+    /// The receiver's.
+    pub token: Token,
+    pub number: u64,
+    /// How many packets the sender has taken, and how many more it has room for.
+    pub taken: u64,
+    pub window: u32,
+    /// With the heading.
+    pub len: u32,
+}
+
+fn read<T: FromBytes + IntoBytes>(bytes: Span<'_>) -> Option<T> {
+    let mut value = T::new_zeroed();
+    (SpanMut::from(value.as_mut_bytes()).copy_from(bytes) == size_of::<T>()).then_some(value)
+}
+
+impl Heading {
+    pub fn of(packet: Span<'_>) -> Option<Heading> {
+        read(packet)
+    }
+}
+
+/// For a carrier that cannot tell who sent a packet.
+pub fn token_of(packet: Span<'_>) -> Option<Token> {
+    Heading::of(packet).map(|heading| heading.token)
+}
+
+/// What the two ends of a link say to each other about a chunk that is not copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// The lender has a queue pair to be read through.
+    Open {
+        number: u32,
+    },
+    /// The reader's queue pair; 0 if it wants copies.
+    Opened {
+        number: u32,
+    },
+    Offer {
+        lane: u8,
+        address: u64,
+        key: u32,
+        len: usize,
+    },
+    /// The reader has this much of the offer in place; 0 if it wants a copy.
+    Read {
+        len: usize,
+        failed: bool,
+    },
+    /// What was read counts: its transfer was not given up meanwhile.
+    Commit {
+        lane: u8,
+        len: usize,
+    },
+}
+
+impl Note {
+    pub fn encode(self) -> Header {
+        match self {
+            Note::Open { number } => [0, number.into(), 0, 0],
+            Note::Opened { number } => [1, number.into(), 0, 0],
+            Note::Offer { lane, address, key, len } => {
+                [2, u64::from(key) << 8 | u64::from(lane), address, len as u64]
+            }
+            Note::Read { len, failed } => [3, failed.into(), 0, len as u64],
+            Note::Commit { lane, len } => [4, lane.into(), 0, len as u64],
+        }
+    }
+
+    pub fn decode([kind, small, address, len]: Header) -> Result<Note, Closed> {
+        let (lane, len) = (small as u8, len as u32 as usize);
+        Ok(match kind {
+            0 => Note::Open { number: small as u32 },
+            1 => Note::Opened { number: small as u32 },
+            2 => Note::Offer { lane, address, key: (small >> 8) as u32, len },
+            3 => Note::Read { len, failed: small != 0 },
+            4 => Note::Commit { lane, len },
+            _ => return Err(Closed::Broken("a note of an unknown kind")),
+        })
+    }
+}
+
+pub fn write_record(place: SpanMut<'_>, prefix: Prefix, &[a, b, c, d]: &Header, payload: Span<'_>) {
+    place.copy_from([prefix.encode(), a, b, c, d].as_bytes().into());
+    place.skip(prefix.payload_offset()).copy_from(payload);
+}
+
+/// Splits off the first record.
+pub fn read_record<'a>(records: &mut Span<'a>) -> Result<(Prefix, Header, Span<'a>), Closed> {
+    const MALFORMED: Closed = Closed::Broken("a malformed record");
+    let [word, header @ ..] = read::<[u64; HEADER_END / 8]>(*records).ok_or(MALFORMED)?;
+    let prefix = Prefix::decode(word)?;
+    if prefix.pooled || prefix.size() > records.len() || matches!(prefix.kind, Kind::Wrap | Kind::Goodbye) {
+        return Err(MALFORMED);
+    }
+    let payload = records.skip(prefix.payload_offset()).take(prefix.len);
+    *records = records.skip(prefix.size());
+    Ok((prefix, header, payload))
+}

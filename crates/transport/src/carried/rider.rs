@@ -1,0 +1,436 @@
+//! One end of a carried link.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use ripstop_memory::{Span, SpanMut};
+use zerocopy::IntoBytes;
+
+use super::packet::{self, HEADING_LEN, Heading, PROBE};
+use super::window::Window;
+use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token, add};
+use crate::process::{AtExit, at_exit, lock, random};
+use crate::record::{Kind, LINE, Prefix};
+use crate::tcp::Relay;
+use crate::verbs::{Bulk, Verdict};
+use crate::{Closed, Header, Receiver, deliver_chunk};
+
+/// The lane of the witness that relayed packets are in.
+const RELAY_LANE: u8 = u8::MAX;
+
+/// A link's channel, from its offer on. It must be given back with [`Rider::close`].
+pub struct Rider {
+    token: Token,
+    /// For our greeting.
+    offer: Vec<u8>,
+    their_token: Token,
+    /// The link may not go on without the carrier.
+    required: bool,
+    standing: Standing,
+    /// Kept for good, since nothing acknowledges it.
+    probe: Option<Buffer>,
+    window: Window,
+    /// The packet that records are being added to, and its length.
+    open: Option<(Buffer, usize)>,
+    /// Packets that the carrier will be given together.
+    batch: Vec<(Buffer, usize)>,
+    /// From the moment that both ends have agreed.
+    kept: Option<Arc<Kept>>,
+    /// The number after that of the last packet that must arrive.
+    owed: u64,
+    /// Packets that have overtaken another, and the start of one that is being relayed.
+    early: BTreeMap<u64, Vec<u8>>,
+    partial: Vec<u8>,
+    bulk: Option<Bulk>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// The dialer probes first, since by then both channels are connected.
+    Listening,
+    MustProbe {
+        heard: bool,
+    },
+    Probed,
+    Proven,
+    Failed,
+}
+
+/// The packets that the peer has not acknowledged, where the exit handler can reach them.
+struct Kept {
+    relay: Relay,
+    packets: Mutex<Unacknowledged>,
+}
+
+#[derive(Default)]
+struct Unacknowledged {
+    packets: VecDeque<(u64, Buffer, usize)>,
+    owed: u64,
+}
+
+impl Kept {
+    fn relay_owed(&self) {
+        let Unacknowledged { packets, owed } = &mut *lock(&self.packets);
+        for (_, buffer, len) in packets.iter().take_while(|(number, ..)| number < owed) {
+            self.relay.send(RELAY_LANE, buffer.span().as_span().take(*len), true);
+        }
+        *owed = 0;
+    }
+}
+
+impl AtExit for Kept {
+    fn at_exit(&self) {
+        self.relay_owed();
+        self.relay.at_exit();
+    }
+}
+
+impl Rider {
+    /// Makes a channel. With `required`, the link is refused or lost rather than left on TCP.
+    pub fn new(hub: &mut Hub, required: bool) -> io::Result<Self> {
+        let (token, window) = (Token::from_ne_bytes(random()), hub.open_window()?);
+        let channel = hub.carrier.open(token).inspect_err(|_| hub.close_window(&window))?;
+        let offer =
+            [&[required.into()], token.as_bytes(), hub.carrier.name().as_bytes(), &[0], &channel].concat();
+        let (their_token, open, batch, kept, owed, early, partial, bulk) = Default::default();
+        let standing = Standing::Listening;
+        Ok(Rider {
+            token,
+            offer,
+            their_token,
+            required,
+            standing,
+            probe: None,
+            window,
+            open,
+            batch,
+            kept,
+            owed,
+            early,
+            partial,
+            bulk,
+        })
+    }
+
+    /// What arrivals for it will say.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// For our hello or our welcome.
+    pub fn offer(&self) -> Vec<u8> {
+        self.offer.clone()
+    }
+
+    /// Whether the maker of an offer will have no link without the carrier.
+    pub fn is_required(offer: &[u8]) -> bool {
+        offer.first() == Some(&1)
+    }
+
+    /// Aims the channel at the one in the peer's offer.
+    pub fn connect(&mut self, hub: &mut Hub, offer: &[u8]) -> io::Result<()> {
+        let malformed = || io::Error::other("its offer is malformed");
+        let (token, rest) = offer.get(1..).and_then(<[u8]>::split_first_chunk).ok_or_else(malformed)?;
+        self.their_token = Token::from_ne_bytes(*token);
+        let (name, channel) = rest.split_at(rest.iter().position(|&byte| byte == 0).ok_or_else(malformed)?);
+        self.standing = Standing::Failed;
+        if name != hub.carrier.name().as_bytes() {
+            return Err(io::Error::other(format!("it offers {}", String::from_utf8_lossy(name))));
+        }
+        self.bulk = hub.carrier.connect(self.token, &channel[1..])?;
+        self.standing = Standing::Listening;
+        Ok(())
+    }
+
+    /// Both ends have agreed, so from here on all records go in packets. A flush must follow.
+    pub fn start(&mut self, hub: &mut Hub, relay: Relay, dialled: bool) {
+        let kept = Arc::new(Kept { relay, packets: Mutex::default() });
+        at_exit(Arc::downgrade(&kept) as _);
+        self.kept = Some(kept);
+        // The first packet is relayed. So nothing overtakes the frames that came before it, and its place
+        // in the window is free for the probe.
+        self.begin_packet(hub);
+        self.flush(hub);
+        if dialled && self.standing == Standing::Listening {
+            self.standing = Standing::MustProbe { heard: false };
+        }
+    }
+
+    /// Whether it needs flushing again, though nothing may tell when.
+    pub fn is_probing(&self) -> bool {
+        matches!(self.standing, Standing::MustProbe { .. })
+    }
+
+    fn kept(&self) -> &Kept {
+        self.kept.as_ref().expect("a link that has started")
+    }
+
+    fn begin_packet(&mut self, hub: &mut Hub) {
+        self.open = hub.take_buffer().map(|buffer| (buffer, HEADING_LEN));
+    }
+
+    /// The room in a packet that has at least `least`, if the window allows one.
+    fn room(&mut self, hub: &mut Hub, least: usize) -> Option<usize> {
+        if self.open.as_ref().is_some_and(|(_, len)| PACKET_MAX - len < least) {
+            self.seal(hub);
+        }
+        if self.open.is_none() && self.window.may_send_records() {
+            self.begin_packet(hub);
+        }
+        self.open.as_ref().map(|(_, len)| PACKET_MAX - len)
+    }
+
+    fn write(&mut self, hub: &mut Hub, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
+        let Some((buffer, len)) = self.room(hub, prefix.size()).and(self.open.as_mut()) else { return false };
+        packet::write_record(buffer.span().skip(*len), prefix, header, payload);
+        *len += prefix.size();
+        add(&hub.work.copied, payload.len());
+        true
+    }
+
+    fn write_note(&mut self, hub: &mut Hub, note: Note) -> bool {
+        self.write(hub, Prefix::new(Kind::Note, 0), &note.encode(), Span::EMPTY)
+    }
+
+    /// Takes a frame, if there is room. A flush must follow.
+    pub fn send(&mut self, hub: &mut Hub, header: &Header, payload: Span<'_>) -> bool {
+        self.write(hub, Prefix::new(Kind::Frame, payload.len()), header, payload)
+    }
+
+    /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow.
+    ///
+    /// When it returns 0 it may have lent the bytes to the peer's adapter. [`Rider::review_loan`] takes
+    /// them back, unless they have been pushed again since [`Rider::doubt_loan`].
+    pub fn push(&mut self, hub: &mut Hub, lane: u8, bytes: Span<'_>) -> usize {
+        if let Some(mut bulk) = self.bulk.take_if(|_| self.standing == Standing::Proven) {
+            let verdict = bulk.push(lane, bytes, |note| self.write_note(hub, note));
+            self.bulk = Some(bulk);
+            if let Verdict::Moved(len) = verdict {
+                return len;
+            }
+        }
+        let Some(room) = self.room(hub, (LINE + bytes.len().next_multiple_of(LINE)).min(PACKET_MAX / 8))
+        else {
+            return 0;
+        };
+        let bytes = bytes.take(room / LINE * LINE - LINE);
+        self.write(hub, Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
+        self.bulk.iter_mut().for_each(|bulk| bulk.copied(bytes.len()));
+        bytes.len()
+    }
+
+    /// A lane's stream has ended early, so what is pushed next is no part of it.
+    pub fn cut(&mut self, lane: u8) {
+        self.bulk.iter_mut().for_each(|bulk| bulk.cut(lane));
+    }
+
+    /// See [`Rider::push`].
+    pub fn doubt_loan(&mut self) {
+        self.bulk.iter_mut().for_each(Bulk::doubt);
+    }
+
+    /// Returns whether anything is still lent.
+    pub fn review_loan(&mut self) -> bool {
+        self.bulk.as_mut().is_some_and(Bulk::review)
+    }
+
+    /// All that the link has taken must arrive, even if the caller closes or exits.
+    pub fn owe(&mut self) {
+        self.owed = self.window.next + u64::from(self.open.is_some());
+    }
+
+    fn write_heading(&self, buffer: &Buffer, number: u64, len: usize) {
+        let (token, taken, window) = (self.their_token, self.window.taken, self.window.size as u32);
+        buffer.span().copy_from(Heading { token, number, taken, window, len: len as u32 }.as_bytes().into());
+    }
+
+    fn seal(&mut self, hub: &mut Hub) {
+        let Some((buffer, len)) = self.open.take() else { return };
+        hub.review(&mut self.window);
+        let number = self.window.tell();
+        self.write_heading(&buffer, number, len);
+        self.batch.push((buffer, len));
+    }
+
+    /// Sends all that has been taken, and whatever the peer is owed for what it sent. Returns whether any
+    /// of that was relayed.
+    pub fn flush(&mut self, hub: &mut Hub) -> bool {
+        if let Some(reply) = self.bulk.as_ref().and_then(Bulk::reply)
+            && self.write_note(hub, reply)
+        {
+            self.bulk.iter_mut().for_each(Bulk::replied);
+        }
+        if self.open.is_none() && self.window.must_tell() {
+            self.begin_packet(hub);
+        }
+        self.seal(hub);
+        self.probe(hub);
+        let fit = self.batch.iter().take_while(|(buffer, _)| buffer.is_registered()).count();
+        let usable = self.standing == Standing::Proven && fit > 0;
+        let carried = if usable { hub.carrier.send(self.token, &self.batch[..fit]) } else { 0 };
+
+        let kept = self.kept.as_ref().expect("a link that has started");
+        let mut unacknowledged = lock(&kept.packets);
+        unacknowledged.owed = self.owed;
+        let (first, relayed) = (self.window.next - self.batch.len() as u64, carried < self.batch.len());
+        for (number, (buffer, len)) in (first..).zip(self.batch.drain(..)) {
+            if number < first + carried as u64 {
+                unacknowledged.packets.push_back((number, buffer, len));
+                continue;
+            }
+            kept.relay.send(RELAY_LANE, buffer.span().as_span().take(len), number < self.owed);
+            add(&hub.work.relayed, len);
+            hub.recycle(buffer);
+        }
+        relayed
+    }
+
+    fn probe(&mut self, hub: &mut Hub) {
+        let Standing::MustProbe { heard } = self.standing else { return };
+        let Some(buffer) = hub.take_buffer() else { return };
+        self.write_heading(&buffer, PROBE, HEADING_LEN);
+        let packet = [(buffer, HEADING_LEN)];
+        if packet[0].0.is_registered() && hub.carrier.send(self.token, &packet) == 1 {
+            self.standing = if heard { Standing::Proven } else { Standing::Probed };
+            self.probe = packet.into_iter().next().map(|(buffer, _)| buffer);
+        } else {
+            packet.into_iter().for_each(|(buffer, _)| hub.recycle(buffer));
+        }
+    }
+
+    /// Before a goodbye.
+    pub fn relay_owed(&mut self, hub: &mut Hub) {
+        self.flush(hub);
+        self.kept().relay_owed();
+        self.owed = 0;
+    }
+
+    /// Takes what the carrier has for this link. A flush must follow.
+    pub fn take(
+        &mut self,
+        hub: &mut Hub,
+        arrival: Arrival,
+        receiver: &mut impl Receiver,
+    ) -> Result<(), Closed> {
+        let outcome = match &arrival.packet {
+            Ok((buffer, len)) => {
+                self.standing = match self.standing {
+                    Standing::Listening | Standing::MustProbe { .. } => Standing::MustProbe { heard: true },
+                    Standing::Probed => Standing::Proven,
+                    settled => settled,
+                };
+                self.take_packet(hub, buffer.span().as_span().take(*len), receiver)
+            }
+            Err(_) if self.standing == Standing::Failed => Ok(()),
+            Err(reason) if self.standing == Standing::Proven || self.required => {
+                log::warn!("{} failed: {reason}", hub.carrier.name());
+                Err(Closed::Lost)
+            }
+            Err(reason) => {
+                log::error!("{} cannot reach a peer, which gets TCP instead: {reason}", hub.carrier.name());
+                self.standing = Standing::Failed;
+                Ok(())
+            }
+        };
+        hub.discard(arrival);
+        outcome
+    }
+
+    fn take_packet(
+        &mut self,
+        hub: &mut Hub,
+        packet: Span<'_>,
+        receiver: &mut impl Receiver,
+    ) -> Result<(), Closed> {
+        let heading =
+            Heading::of(packet).filter(|it| it.token == self.token && it.len as usize == packet.len());
+        let Heading { number, taken, window, .. } = heading.ok_or(Closed::Broken("a malformed packet"))?;
+        if number == PROBE || number < self.window.taken {
+            return Ok(());
+        }
+        if !self.window.admits(number) {
+            return Err(Closed::Broken("a packet beyond its window"));
+        }
+        self.window.hear(taken, window);
+        let mut unacknowledged = lock(&self.kept().packets);
+        while let Some((_, buffer, _)) = unacknowledged.packets.pop_front_if(|(number, ..)| *number < taken) {
+            hub.recycle(buffer);
+        }
+        drop(unacknowledged);
+        if number > self.window.taken {
+            self.early.insert(number, packet.to_vec());
+            return Ok(());
+        }
+        self.deliver(hub, packet, receiver)?;
+        while let Some(packet) = self.early.remove(&self.window.taken) {
+            self.deliver(hub, packet.as_slice().into(), receiver)?;
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, hub: &Hub, packet: Span<'_>, receiver: &mut impl Receiver) -> Result<(), Closed> {
+        self.window.taken += 1;
+        let mut records = packet.skip(HEADING_LEN);
+        while !records.is_empty() {
+            let (prefix, header, payload) = packet::read_record(&mut records)?;
+            add(&hub.work.copied, payload.len());
+            match (prefix.kind, &mut self.bulk, &self.kept) {
+                (Kind::Frame, ..) => receiver.frame(&header, payload)?,
+                (Kind::Chunk, ..) => deliver_chunk(receiver, prefix.lane, payload)?,
+                (_, Some(bulk), Some(kept)) => bulk.on_note(Note::decode(header)?, receiver, &kept.relay)?,
+                _ => return Err(Closed::Broken("a note that its carrier has no use for")),
+            }
+        }
+        Ok(())
+    }
+
+    /// What to poll the witness with. A flush must follow.
+    pub fn unwrap<'a>(&'a mut self, hub: &'a mut Hub, receiver: &'a mut impl Receiver) -> impl Receiver {
+        Unwrapper { rider: self, hub, receiver }
+    }
+
+    /// Ends the adapter's part in the link.
+    pub fn close(mut self, hub: &mut Hub) {
+        self.bulk = None;
+        hub.carrier.close(self.token);
+        hub.close_window(&self.window);
+        let kept = self.kept.iter().flat_map(|kept| std::mem::take(&mut lock(&kept.packets).packets));
+        let unsent = self.open.into_iter().chain(self.batch).map(|(buffer, _)| buffer);
+        kept.map(|(_, buffer, _)| buffer)
+            .chain(unsent)
+            .chain(self.probe)
+            .for_each(|buffer| hub.recycle(buffer));
+    }
+}
+
+/// Puts relayed packets together again, and passes on the frames that came before the first.
+struct Unwrapper<'a, R> {
+    rider: &'a mut Rider,
+    hub: &'a mut Hub,
+    receiver: &'a mut R,
+}
+
+impl<R: Receiver> Receiver for Unwrapper<'_, R> {
+    fn frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed> {
+        self.receiver.frame(header, payload)
+    }
+
+    fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
+        let length =
+            |start: &[u8]| Heading::of(start.into()).map_or(HEADING_LEN, |heading| heading.len as usize);
+        let mut packet = std::mem::take(&mut self.rider.partial);
+        let (have, wanted) = (packet.len(), length(&packet));
+        if lane != RELAY_LANE || wanted <= have || wanted > PACKET_MAX {
+            return Err(Closed::Broken("a malformed packet"));
+        }
+        packet.resize(wanted, 0);
+        let filled = fill(SpanMut::from(&mut packet[have..]));
+        packet.truncate(have + filled);
+        if packet.len() == length(&packet) {
+            return self.rider.take_packet(self.hub, packet.as_slice().into(), self.receiver);
+        }
+        self.rider.partial = packet;
+        Ok(())
+    }
+}

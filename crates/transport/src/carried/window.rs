@@ -1,0 +1,53 @@
+//! Flow control for packets. A packet is sent only when a buffer waits for it, so no adapter ever retries
+//! for want of one.
+
+/// Every link has this many of the endpoint's receive buffers. It is the least that cannot deadlock.
+pub const WINDOW_MIN: u64 = 4;
+pub const WINDOW_MAX: u64 = 64;
+
+pub struct Window {
+    /// The number of our next packet, and of the first that the peer has no room for.
+    pub next: u64,
+    limit: u64,
+    /// How many of the peer's packets we have taken.
+    pub taken: u64,
+    /// How many more we have room for, and the limit that we last told it.
+    pub size: u64,
+    told: u64,
+}
+
+impl Window {
+    pub fn new() -> Self {
+        Window { next: 0, limit: WINDOW_MIN, taken: 0, size: WINDOW_MIN, told: WINDOW_MIN }
+    }
+
+    /// The last place is kept for a packet that gives room back.
+    pub fn may_send_records(&self) -> bool {
+        self.next + 1 < self.limit
+    }
+
+    /// Whether a packet should go just to give room back. One such packet is too little to call for another.
+    pub fn must_tell(&self) -> bool {
+        self.untold() >= self.size / 2 && self.next < self.limit
+    }
+
+    /// The room that the peer has not heard of, by which the window can shrink.
+    pub fn untold(&self) -> u64 {
+        self.taken + self.size - self.told
+    }
+
+    /// Numbers a packet, which tells the peer of our room.
+    pub fn tell(&mut self) -> u64 {
+        self.told = self.taken + self.size;
+        self.next += 1;
+        self.next - 1
+    }
+
+    pub fn hear(&mut self, taken: u64, size: u32) {
+        self.limit = self.limit.max(taken.min(self.next) + u64::from(size).min(WINDOW_MAX));
+    }
+
+    pub fn admits(&self, number: u64) -> bool {
+        number < self.told
+    }
+}
