@@ -217,9 +217,6 @@ impl<R: Reporter> Engine<R> {
         SpanMut::from(bytes.as_mut_slice()).copy_from(payload);
         let message = self.admit(id, envelope, Content::Whole(bytes));
         self.inbox.hand(message, Holder::Waiting);
-        if tag.is_some() {
-            self.reporter.unexpected();
-        }
     }
 
     fn on_message_chunk(

@@ -7,9 +7,6 @@ pub trait Reporter {
     /// Called once for each. `peers` can name the completion's source.
     fn report(&mut self, completion: &Completion, peers: &Peers);
 
-    /// A tagged message has arrived that no receive was posted for.
-    fn unexpected(&mut self) {}
-
     /// A peer's write or atomic on the region with this key is done.
     fn region_written(&mut self, _key: u64) {}
 

@@ -14,7 +14,7 @@ use ripstop_runtime::{lock, pace};
 
 use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, read, ssize};
 use crate::domain::Domain;
-use crate::entries::{Entries, Entry, PAUSE};
+use crate::entries::{Entries, Entry};
 use crate::members::Members;
 use crate::object::{Class, Object, Shared};
 use crate::outlets::UNREAD_MAX;
@@ -63,10 +63,7 @@ impl Harvest {
         for entry in queue.waiting() {
             if entry.error != 0 || self.count == self.room {
                 std::hint::cold_path();
-                if entry.error == PAUSE && self.count == 0 {
-                    return queue.end_pause();
-                }
-                self.met_error |= entry.error > 0;
+                self.met_error |= entry.error != 0;
                 self.has_more = true;
                 break;
             }

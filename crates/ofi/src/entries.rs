@@ -6,9 +6,6 @@ use std::net::SocketAddr;
 
 use ripstop_abi::{FI_EADDRNOTAVAIL, fi_addr_t};
 
-/// In place of an error: see [`Entries::pause`].
-pub const PAUSE: c_int = -1;
-
 /// It starts as an `fi_cq_tagged_entry` does, and so as the entries of every format do.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -32,7 +29,6 @@ pub struct Entries {
     slots: Vec<Entry>,
     head: usize,
     tail: usize,
-    paused: bool,
     /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
     pub strangers: VecDeque<SocketAddr>,
 }
@@ -86,38 +82,19 @@ impl Entries {
         }
     }
 
-    /// Has the read that gets this far find nothing, once.
-    ///
-    /// MPICH looks at its own shared memory only when we have nothing, and `MPI_Dist_graph_create` gives a
-    /// wrong graph if it has not done so since the other ranks' messages came.
-    pub fn pause(&mut self) {
-        if !std::mem::replace(&mut self.paused, true) {
-            self.push().error = PAUSE;
-        }
-    }
-
-    pub fn end_pause(&mut self) {
-        self.paused = false;
-        self.consume(1);
-    }
-
     pub fn newest(&mut self) -> &mut Entry {
         &mut self.slots[self.tail - 1]
     }
 
     /// The first entry, if it is an error, and its stranger.
     pub fn pop_error(&mut self) -> Option<(Entry, Option<SocketAddr>)> {
-        let entry = self.waiting().first().copied().filter(|entry| entry.error > 0)?;
+        let entry = self.waiting().first().copied().filter(|entry| entry.error != 0)?;
         self.consume(1);
         Some((entry, self.strangers.pop_front_if(|_| entry.error == FI_EADDRNOTAVAIL)))
     }
 
     pub fn append(&mut self, other: &mut Entries) {
         self.strangers.append(&mut other.strangers);
-        std::mem::take(other)
-            .waiting()
-            .iter()
-            .filter(|entry| entry.error != PAUSE)
-            .for_each(|entry| *self.push() = *entry);
+        std::mem::take(other).waiting().iter().for_each(|entry| *self.push() = *entry);
     }
 }

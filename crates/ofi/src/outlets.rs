@@ -169,11 +169,6 @@ impl Reporter for Outlets {
         }
     }
 
-    fn unexpected(&mut self) {
-        let route = self.routes[Kind::TaggedReceive as usize];
-        self.entries.get_mut(usize::from(route.entries)).into_iter().for_each(Entries::pause);
-    }
-
     #[inline(always)]
     fn region_written(&mut self, key: u64) {
         if !self.region_counters.is_empty() {

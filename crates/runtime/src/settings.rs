@@ -151,12 +151,12 @@ pub const VARIABLES: &[Variable] = &[
         name: "RIPSTOP_BRIDGE_LIBRARY",
         default: "none",
         help: "The path of the vendor's libfabric.so.1, for RIPSTOP_BRIDGE",
-        apply: |settings, path| match Path::new(path).canonicalize() {
-            Ok(path) => {
-                settings.bridge_library = Some(path);
+        apply: |settings, path| match Path::new(path).try_exists() {
+            Ok(false) => Err("does not exist".into()),
+            _ => {
+                settings.bridge_library = Some(Path::new(".").join(path));
                 Ok(())
             }
-            Err(error) => Err(format!("cannot be read: {error}")),
         },
     },
     Variable {

@@ -1,5 +1,6 @@
 #include "harness.h"
 #include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <malloc.h>
 #include <poll.h>
@@ -29,6 +30,11 @@ double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+int scaled(int repeats) {
+    const char *divisor = getenv("RIPSTOP_TEST_DIVISOR");
+    return divisor ? (repeats + atoi(divisor) - 1) / atoi(divisor) : repeats;
 }
 
 void pause_ms(int milliseconds) { poll(NULL, 0, milliseconds); }
@@ -345,6 +351,8 @@ struct window borrow(struct node *me, struct peer *peer) {
 
 void drop_privileges(void) {
     enum { NOBODY = 65534 };
+    /* It may be in a directory that only root can enter. */
+    if (getenv("RIPSTOP_BRIDGE_LIBRARY")) CHECK(dlopen(getenv("RIPSTOP_BRIDGE_LIBRARY"), RTLD_NOW | RTLD_DEEPBIND));
     CHECK(!setgid(NOBODY) && !setuid(NOBODY));
     prctl(PR_SET_PDEATHSIG, SIGKILL);
 }

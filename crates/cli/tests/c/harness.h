@@ -98,6 +98,8 @@ typedef void body(struct node *me, struct peer *parent);
 extern const char *paths;
 extern double patience;
 double now(void);
+/* A count of repeats, divided by RIPSTOP_TEST_DIVISOR where endpoints are slow to open. */
+int scaled(int repeats);
 void pause_ms(int milliseconds);
 
 struct fi_info *hints_for(struct setup setup);

@@ -74,7 +74,8 @@ SCENARIO(a_storm_of_dials_with_a_third_dying) {
     close_node(server.me);
 }
 
-enum { VISITS = 10000, WARM_VISITS = 500 };
+#define VISITS scaled(10000)
+#define WARM_VISITS scaled(500)
 
 /* Every other visitor gives up on its reply, which the server is left holding. */
 static void visit_one_after_another(struct node *me, struct peer *parent) {
@@ -104,7 +105,7 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     patience *= 4;
     serve_until_told(&server, &clients);
     finish(server.me, &clients), settle(&server, descriptors);
-    CHECK(server.served == VISITS && heap_in_use() < heap + 256 * KIB);
+    CHECK((int)server.served == VISITS && heap_in_use() < heap + 256 * KIB);
     close_node(server.me);
 }
 
@@ -112,6 +113,8 @@ enum { FLOOD_SIZE = 1000 };
 
 static void flood_until_held_back(struct node *me, struct peer *parent) {
     uint64_t message[FLOOD_SIZE / 8] = {0}, sent = 0;
+    greet(me, parent), hear(NULL, parent);
+    size_t heap = heap_in_use();
     for (double last = now(); now() < last + 0.3 || !sent;) {
         message[0] = sent;
         long result = fi_tinject(me->ep, message, sizeof message, parent->addr, 1);
@@ -121,7 +124,7 @@ static void flood_until_held_back(struct node *me, struct peer *parent) {
     /* The one message that the receiver waits for gets past all the others. */
     send_now(me, parent->addr, message, sizeof message, 2);
     hear(me, parent);
-    CHECK(heap_in_use() < 4 * MIB);
+    CHECK(heap_in_use() < heap + 2 * MIB);
 }
 
 SCENARIO(a_flood_is_held_back_and_arrives_in_order) {
@@ -130,8 +133,9 @@ SCENARIO(a_flood_is_held_back_and_arrives_in_order) {
     struct peer peer = start(me, flood_until_held_back, (struct setup){0});
     struct peer other = start(me, echo, (struct setup){0});
     uint64_t message[FLOOD_SIZE / 8], sent;
+    greet(me, &peer);
     size_t heap = heap_in_use();
-    get(me, &peer, &sent, sizeof sent);
+    tell(&peer), get(me, &peer, &sent, sizeof sent);
     CHECK(sent * FLOOD_SIZE < 4 * MIB && heap_in_use() < heap + 4 * MIB);
     receive_now(me, peer.addr, message, sizeof message, 2);
     check_echo(me, &other, 100);
@@ -161,7 +165,7 @@ SCENARIO(stopped_receivers_do_not_hold_up_another) {
     tell(&lively), finish(me, &lively), close_node(me);
 }
 
-enum { CROSSINGS = 10000 };
+#define CROSSINGS scaled(10000)
 
 static void cross(struct node *me, struct peer *peer) {
     int descriptors = 0;

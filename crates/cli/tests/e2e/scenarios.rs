@@ -55,6 +55,7 @@ fn play(name: &str, paths: &str, needs: &[&str]) {
         let mut program = program();
         if paths == "bridge" {
             program.env("RIPSTOP_BRIDGE", "tcp").env("RIPSTOP_BRIDGE_LIBRARY", needs[0]);
+            program.env("RIPSTOP_TEST_DIVISOR", "10");
         }
         let outcome = run(program.args([name, paths])).success();
         assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);

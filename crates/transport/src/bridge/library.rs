@@ -3,15 +3,15 @@
 use std::ffi::{CString, c_char, c_int};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 use std::{io, mem, ptr};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use ripstop_abi::*;
 
 use crate::carried::PACKET_MAX;
-use crate::process::{Birth, with_signals_blocked};
+use crate::process::{Birth, lock, with_signals_blocked};
 
 pub const NULL: Opaque = ptr::null_mut();
 
@@ -77,21 +77,42 @@ pub fn check(name: &str, result: isize) -> io::Result<()> {
     }
 }
 
+/// A fabric and a domain, which the process's endpoints share since finding them takes milliseconds.
+pub struct Provider {
+    pub domain: Arc<Object>,
+    pub fabric: Arc<Object>,
+    pub mr_mode: c_int,
+    info: Info,
+}
+
+/// A list from the library, and its way to free one.
+struct Info(*mut fi_info, unsafe extern "C" fn(*mut fi_info));
+
+// SAFETY: it is only read.
+unsafe impl Send for Info {}
+// SAFETY: as above.
+unsafe impl Sync for Info {}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: the list is the library's, and nothing refers to it any more.
+        unsafe { (self.1)(self.0) };
+    }
+}
+
 /// An enabled endpoint, and what it was made from.
 pub struct Opened {
     pub ep: Arc<Object>,
     pub cq: Arc<Object>,
     pub av: Arc<Object>,
-    pub domain: Arc<Object>,
-    pub fabric: Arc<Object>,
-    pub mr_mode: c_int,
+    pub provider: Arc<Provider>,
     pub sends_max: usize,
     pub receives_max: usize,
     pub descriptor: Option<RawFd>,
 }
 
 /// Some libraries take signals as they load or open, and start threads. The program's handlers stay its own.
-pub fn quietly<T>(work: impl FnOnce() -> T) -> T {
+fn quietly<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: each disposition is only read, and put back as it was.
     unsafe {
         let before: Vec<_> = (1..libc::SIGRTMIN() - 2)
@@ -113,7 +134,28 @@ pub fn quietly<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-pub fn open(path: &Path, provider: &str, address: IpAddr) -> io::Result<Opened> {
+impl Provider {
+    pub fn get(path: &Path, name: &str, address: IpAddr) -> io::Result<Arc<Provider>> {
+        type Key = (PathBuf, String, IpAddr);
+        static OPEN: Mutex<Vec<(Key, Weak<Provider>)>> = Mutex::new(Vec::new());
+        let (mut open, key) = (lock(&OPEN), (path.into(), name.into(), address));
+        open.retain(|(_, provider)| provider.upgrade().is_some_and(|it| !it.domain.birth.is_inherited()));
+        if let Some(provider) = open.iter().find(|(known, _)| *known == key).and_then(|(_, it)| it.upgrade())
+        {
+            return Ok(provider);
+        }
+        let provider = Arc::new(quietly(|| load(path, name, address))?);
+        open.push((key, Arc::downgrade(&provider)));
+        Ok(provider)
+    }
+
+    pub fn open_endpoint(self: Arc<Self>) -> io::Result<Opened> {
+        quietly(|| open_endpoint(self))
+    }
+}
+
+fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
+    type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, Opaque) -> c_int;
     type GetInfo = unsafe extern "C" fn(
         u32,
         *const c_char,
@@ -143,7 +185,7 @@ pub fn open(path: &Path, provider: &str, address: IpAddr) -> io::Result<Opened> 
         let dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info =
             *library.get("fi_dupinfo").map_err(unloadable)?;
         let freeinfo: unsafe extern "C" fn(*mut fi_info) = *library.get("fi_freeinfo").map_err(unloadable)?;
-        let open_fabric = *library.get("fi_fabric").map_err(unloadable)?;
+        let open_fabric: OpenFabric = *library.get("fi_fabric").map_err(unloadable)?;
 
         let hints = dupinfo(ptr::null()).as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
         (hints.caps, hints.mode) = (FI_MSG, FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA);
@@ -165,26 +207,22 @@ pub fn open(path: &Path, provider: &str, address: IpAddr) -> io::Result<Opened> 
                 path.display()
             )));
         }
-        let opened = open_objects(list, open_fabric);
-        freeinfo(list);
-        opened
+        let info = Info(list, freeinfo);
+        let fabric =
+            Object::open("fi_fabric", &[], |out| open_fabric((*list).fabric_attr, out, NULL) as isize)?;
+        let raw = fabric.cast::<fid_fabric>();
+        let domain =
+            Object::open("fi_domain", &[&fabric], |out| call!(raw, ops.domain(raw, list, out, NULL)))?;
+        Ok(Provider { domain, fabric, mr_mode: (*(*list).domain_attr).mr_mode, info })
     }
 }
 
-type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, Opaque) -> c_int;
-
-/// # Safety
-/// The entry is one of that library's.
-unsafe fn open_objects(info: *mut fi_info, open_fabric: OpenFabric) -> io::Result<Opened> {
-    // SAFETY: these are the calls of `fi_setup(7)`, each on an object that has just been opened.
+fn open_endpoint(provider: Arc<Provider>) -> io::Result<Opened> {
+    let (domain, info) = (&provider.domain, provider.info.0);
+    let raw = domain.cast::<fid_domain>();
+    // SAFETY: these are the calls of `fi_setup(7)`, each on an open object.
     unsafe {
-        let fabric =
-            Object::open("fi_fabric", &[], |out| open_fabric((*info).fabric_attr, out, NULL) as isize)?;
-        let raw = fabric.cast::<fid_fabric>();
-        let domain =
-            Object::open("fi_domain", &[&fabric], |out| call!(raw, ops.domain(raw, info, out, NULL)))?;
-        let raw = domain.cast::<fid_domain>();
-        let av = Object::open("fi_av_open", &[&domain], |out| {
+        let av = Object::open("fi_av_open", &[domain], |out| {
             call!(raw, ops.av_open(raw, &mut mem::zeroed(), out, NULL))
         })?;
         let (sends_max, receives_max) = ((*(*info).tx_attr).size, (*(*info).rx_attr).size);
@@ -195,7 +233,7 @@ unsafe fn open_objects(info: *mut fi_info, open_fabric: OpenFabric) -> io::Resul
                 wait_obj,
                 ..mem::zeroed()
             };
-            Object::open("fi_cq_open", &[&domain], |out| call!(raw, ops.cq_open(raw, &mut attr, out, NULL)))
+            Object::open("fi_cq_open", &[domain], |out| call!(raw, ops.cq_open(raw, &mut attr, out, NULL)))
         };
         let cq = open_cq(FI_WAIT_FD).or_else(|_| open_cq(FI_WAIT_NONE))?;
         let ep =
@@ -205,17 +243,6 @@ unsafe fn open_objects(info: *mut fi_info, open_fabric: OpenFabric) -> io::Resul
         check("fi_enable", call!(ep.raw, ops.control(ep.raw, FI_ENABLE, NULL)))?;
         let mut fd: RawFd = -1;
         let waitable = call!(cq.raw, ops.control(cq.raw, FI_GETWAIT, (&raw mut fd).cast())) == 0 && fd >= 0;
-        let mr_mode = (*(*info).domain_attr).mr_mode;
-        Ok(Opened {
-            ep,
-            cq,
-            av,
-            domain,
-            fabric,
-            mr_mode,
-            sends_max,
-            receives_max,
-            descriptor: waitable.then_some(fd),
-        })
+        Ok(Opened { ep, cq, av, provider, sends_max, receives_max, descriptor: waitable.then_some(fd) })
     }
 }

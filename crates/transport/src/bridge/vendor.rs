@@ -5,15 +5,19 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, mem, ptr};
 
 use ripstop_abi::*;
 use ripstop_memory::SpanMut;
 use rustc_hash::FxHashMap;
 
-use super::library::{self, NULL, Object, Opened, call, check};
+use super::library::{NULL, Object, Opened, Provider, call, check};
 use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, add, token_of};
+use crate::process::is_shortage;
 use crate::verbs::Bulk;
+
+static KEYS: AtomicU64 = AtomicU64::new(0);
 
 const NAME_MAX: usize = 192;
 const POLL_MAX: usize = 32;
@@ -31,7 +35,6 @@ struct Operation {
 pub struct Vendor {
     /// Declared first, so that the endpoint closes while the buffers that it holds are still there.
     opened: Opened,
-    registrations: u64,
     name: String,
     peers: FxHashMap<Token, fi_addr_t>,
     /// What the vendor holds, by address. A dead peer's sends may stay here for good.
@@ -43,12 +46,15 @@ pub struct Vendor {
     work: Arc<Work>,
 }
 
+fn is_passing(result: isize) -> bool {
+    result == -FI_EAGAIN as isize || is_shortage(&io::Error::from_raw_os_error(-result as i32))
+}
+
 impl Vendor {
     pub fn open(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
-        let opened = library::quietly(|| library::open(library, provider, address))?;
-        let (registrations, peers, operations, sends, unposted, pending) = Default::default();
+        let opened = Provider::get(library, provider, address)?.open_endpoint()?;
+        let (peers, operations, sends, unposted, pending) = Default::default();
         Ok(Vendor {
-            registrations,
             opened,
             name: format!("the bridge over {provider}"),
             peers,
@@ -77,7 +83,7 @@ impl Vendor {
         if result == 0 {
             self.operations.insert(context.addr(), operation);
             self.sends += usize::from(peer.is_some());
-        } else if let Some(token) = token.filter(|_| result != -FI_EAGAIN as isize) {
+        } else if let Some(token) = token.filter(|_| !is_passing(result)) {
             let reason = check("fi_send", result).err().map(|error| error.to_string());
             self.pending.push(Arrival { token, packet: Err(reason.unwrap_or_default()) });
         }
@@ -168,11 +174,12 @@ impl Carrier for Vendor {
     }
 
     fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
-        let Opened { domain, ep, mr_mode, .. } = &self.opened;
+        let (Opened { ep, .. }, Provider { domain, mr_mode, .. }) = (&self.opened, &*self.opened.provider);
         if mr_mode & FI_MR_LOCAL == 0 {
             return Ok(Registration { key: 0, _hold: Box::new(()) });
         }
-        let (raw, start, key) = (domain.cast::<fid_domain>(), memory.as_ptr().cast(), self.registrations);
+        let (raw, start, key) =
+            (domain.cast::<fid_domain>(), memory.as_ptr().cast(), KEYS.fetch_add(1, Relaxed));
         // SAFETY: the domain is open, and the memory stays until the endpoint has closed.
         unsafe {
             let register = |out| {
@@ -183,7 +190,6 @@ impl Carrier for Vendor {
                 check("fi_mr_bind", call!(mr.raw, ops.bind(mr.raw, ep.raw, 0)))?;
                 check("fi_mr_enable", call!(mr.raw, ops.control(mr.raw, FI_ENABLE, NULL)))?;
             }
-            self.registrations += 1;
             Ok(Registration { key: (*mr.cast::<fid_mr>()).mem_desc.expose_provenance(), _hold: Box::new(mr) })
         }
     }
@@ -224,8 +230,8 @@ impl Carrier for Vendor {
 
     fn arm(&mut self) -> bool {
         self.collect();
-        let Opened { fabric, cq, descriptor, .. } = &self.opened;
-        let (fabric, mut cq) = (fabric.cast::<fid_fabric>(), cq.raw);
+        let Opened { provider, cq, descriptor, .. } = &self.opened;
+        let (fabric, mut cq) = (provider.fabric.cast::<fid_fabric>(), cq.raw);
         // SAFETY: both are open.
         let busy = descriptor.is_some()
             && unsafe { call!(fabric, ops.trywait(fabric, &mut cq, 1)) } == -FI_EAGAIN as isize;

@@ -266,14 +266,18 @@ impl Rider {
         }
         self.seal(hub);
         self.probe(hub);
-        let fit = self.batch.iter().take_while(|(buffer, _)| buffer.is_registered()).count();
+        let first = self.window.next - self.batch.len() as u64;
+        let numbered = (first..).zip(&self.batch);
+        let fit = numbered
+            .take_while(|(number, (buffer, _))| buffer.is_registered() && self.window.has_room_for(*number))
+            .count();
         let usable = self.standing == Standing::Proven && fit > 0;
         let carried = if usable { hub.carrier.send(self.token, &self.batch[..fit]) } else { 0 };
 
         let kept = self.kept.as_ref().expect("a link that has started");
         let mut unacknowledged = lock(&kept.packets);
         unacknowledged.owed = self.owed;
-        let (first, relayed) = (self.window.next - self.batch.len() as u64, carried < self.batch.len());
+        let relayed = carried < self.batch.len();
         for (number, (buffer, len)) in (first..).zip(self.batch.drain(..)) {
             if number < first + carried as u64 {
                 unacknowledged.packets.push_back((number, buffer, len));

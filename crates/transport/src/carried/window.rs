@@ -1,9 +1,13 @@
 //! Flow control for packets. A packet is sent only when a buffer waits for it, so no adapter ever retries
 //! for want of one.
 
-/// Every link has this many of the endpoint's receive buffers. It is the least that cannot deadlock.
+/// Every link has this many of the endpoint's receive buffers.
 pub const WINDOW_MIN: u64 = 4;
 pub const WINDOW_MAX: u64 = 64;
+/// A link's first packets may be relayed if they find no room, so that a young window holds nobody up.
+const OPENING: u64 = WINDOW_MAX;
+/// The furthest that an honest peer's packet can be ahead: those, a window, and packets that give room back.
+const AHEAD_MAX: u64 = 4 * WINDOW_MAX;
 
 pub struct Window {
     /// The number of our next packet, and of the first that the peer has no room for.
@@ -23,12 +27,17 @@ impl Window {
 
     /// The last place is kept for a packet that gives room back.
     pub fn may_send_records(&self) -> bool {
-        self.next + 1 < self.limit
+        self.next + 1 < self.limit || self.next < OPENING
+    }
+
+    /// Whether a buffer waits for this packet. If not, it can only be relayed.
+    pub fn has_room_for(&self, number: u64) -> bool {
+        number < self.limit
     }
 
     /// Whether a packet should go just to give room back. One such packet is too little to call for another.
     pub fn must_tell(&self) -> bool {
-        self.untold() >= self.size / 2 && self.next < self.limit
+        self.untold() >= self.size / 2
     }
 
     /// The room that the peer has not heard of, by which the window can shrink.
@@ -48,6 +57,6 @@ impl Window {
     }
 
     pub fn admits(&self, number: u64) -> bool {
-        number < self.told
+        number < self.taken + AHEAD_MAX
     }
 }

@@ -334,7 +334,13 @@ impl Qp {
         let mut status = None;
         while self.cq.poll::<1>(|completion| status = Some(completion.status)) == 0 && !give_up() {}
         match status {
-            Some(IBV_WC_SUCCESS) => Ok(self),
+            Some(IBV_WC_SUCCESS) => {
+                if request.opcode == IBV_WR_BIND_MW {
+                    // SAFETY: the window is live, and its next binding names it by its present key.
+                    unsafe { (*request.bind_mw.mw).rkey = request.bind_mw.rkey };
+                }
+                Ok(self)
+            }
             Some(status) => Err(io::Error::other(self.cq.device.describe(status))),
             None => Err(io::ErrorKind::TimedOut.into()),
         }
