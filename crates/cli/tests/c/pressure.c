@@ -1,6 +1,7 @@
 /* Many peers, slow peers, and running out of things. */
 #include "harness.h"
 #include <sys/resource.h>
+#include <sys/un.h>
 
 /* Answers each request, which is its sender's name. */
 struct server { struct node *me; struct op request, replies[1024]; char name[FI_NAME_MAX]; unsigned served; size_t reply_size; };
@@ -167,13 +168,30 @@ SCENARIO(stopped_receivers_do_not_hold_up_another) {
 
 #define CROSSINGS scaled(10000)
 
+static bool is_at(const struct sockaddr_storage *address, int port) {
+    char ending[32];
+    sprintf(ending, "ripstop/127.0.0.1:%d", port);
+    if (address->ss_family == AF_UNIX) return !strcmp(((struct sockaddr_un *)address)->sun_path + 1, ending);
+    return address->ss_family == AF_INET && port_of(address) == port;
+}
+
+/* The connected sockets that have an end at either name. A vendor's library has sockets of its own. */
+static int links_between(const char *ours, const char *theirs) {
+    int count = 0;
+    for (int fd = 0; fd < 256; fd++) {
+        struct sockaddr_storage near = {0}, far = {0};
+        if (getpeername(fd, (void *)&far, &(socklen_t){sizeof far})) continue;
+        getsockname(fd, (void *)&near, &(socklen_t){sizeof near});
+        count += is_at(&near, port_of(ours)) || is_at(&far, port_of(theirs));
+    }
+    return count;
+}
+
 static void cross(struct node *me, struct peer *peer) {
-    int descriptors = 0;
     for (int round = 0; round < CROSSINGS; round++) {
         char name[FI_NAME_MAX], theirs[FI_NAME_MAX];
         struct node fresh = *me;
         fresh.ep = add_endpoint(me, name);
-        if (round % 100 == 0) descriptors = open_descriptors();
         put(peer, name, sizeof name), get(NULL, peer, theirs, sizeof theirs);
         fi_addr_t addr = insert(me, theirs);
         /* The first is on our own dial, and later ones may be on the peer's. */
@@ -181,7 +199,7 @@ static void cross(struct node *me, struct peer *peer) {
             MUST(fi_tinject(fresh.ep, &i, sizeof i, addr, 1));
             CHECK(receive_now(&fresh, addr, &got, sizeof got, 1) && got == i);
         }
-        if (round % 100 == 0) UNTIL(me, open_descriptors() <= descriptors + 1 + !round);
+        if (round % 100 == 0) UNTIL(me, links_between(name, theirs) == 1);
         tell(peer), hear(me, peer);
         MUST(fi_close(&fresh.ep->fid)), MUST(fi_av_remove(me->av, &addr, 1, 0));
     }
