@@ -48,12 +48,28 @@ impl Link {
         self.answer_window -= awaited.cost();
         self.awaiting.push_back(awaited);
     }
+
+    /// The request that an answer is for. A success in one frame must be of the `len` asked for.
+    #[inline(always)]
+    fn take_answered(&mut self, len: Option<usize>) -> Result<TransmitId, Violation> {
+        let awaited = *self.awaiting.front().ok_or(Violation("an answer to nothing"))?;
+        if len.is_some_and(|len| len != awaited.len) {
+            return Err(Violation("an answer of the wrong length"));
+        }
+        self.awaiting.pop_front();
+        self.answered += 1;
+        self.answer_landed = 0;
+        self.answer_window += awaited.cost();
+        Ok(awaited.op)
+    }
 }
 
 /// The answers that we owe a peer.
 #[derive(Default)]
 pub(crate) struct Answers {
     queue: VecDeque<Answer>,
+    /// The successes that follow all that is in the queue.
+    acks: usize,
     /// The payloads of the replies in the queue, from `replies_sent` on.
     replies: Vec<u8>,
     replies_sent: usize,
@@ -78,19 +94,29 @@ impl Answers {
 
     #[inline]
     fn push(&mut self, answer: Answer) {
+        self.queue_acks();
         self.count += 1;
         self.queue.push_back(answer);
     }
 
+    #[inline]
+    fn queue_acks(&mut self) {
+        if self.acks > 0 {
+            self.queue.push_back(Answer::Acks(std::mem::take(&mut self.acks)));
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn conclude(&mut self, outcome: Result<(), Denial>) {
-        match (outcome, self.queue.back_mut()) {
-            (Ok(()), Some(Answer::Acks(count))) if *count < ANSWER_WINDOW => {
-                *count += 1;
-                self.count += 1;
-            }
-            (Ok(()), _) => self.push(Answer::Acks(1)),
-            (Err(denial), _) => self.push(Answer::Deny(denial)),
+        if let Err(denial) = outcome {
+            std::hint::cold_path();
+            return self.push(Answer::Deny(denial));
+        }
+        (self.acks, self.count) = (self.acks + 1, self.count + 1);
+        // A peer that never reads must fill the queue, and so be found out.
+        if self.acks == ANSWER_WINDOW {
+            std::hint::cold_path();
+            self.queue_acks();
         }
     }
 
@@ -125,7 +151,8 @@ impl Answers {
 
     /// Drops the failures at the end of the queue: losing the link tells the peer as much.
     pub(crate) fn keep_successes(&mut self) {
-        while self.queue.pop_back_if(|answer| matches!(answer, Answer::Deny(_))).is_some() {}
+        while self.acks == 0 && self.queue.pop_back_if(|answer| matches!(answer, Answer::Deny(_))).is_some() {
+        }
     }
 }
 
@@ -135,7 +162,17 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn write_answer(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
         let link = &mut self.links[id];
         let answers = &mut link.answers;
-        let Some(answer) = answers.queue.front_mut() else { return Step::Idle };
+        let Some(answer) = answers.queue.front_mut() else {
+            if answers.acks == 0 {
+                return Step::Idle;
+            }
+            let sent = sink.send(id, &Frame::Ack { count: answers.acks }.encode(), Span::EMPTY);
+            if sent {
+                answers.acks = 0;
+                sink.owe(id);
+            }
+            return Step::from_sent(sent);
+        };
         let (frame, len) = match answer {
             Answer::Acks(count) => (Frame::Ack { count: *count }, 0),
             Answer::Reply(len) => (Frame::Reply, *len),
@@ -171,10 +208,13 @@ impl<R: Reporter> Engine<R> {
 
     #[inline]
     pub(crate) fn on_ack(&mut self, id: LinkId, count: usize) -> Result<(), Violation> {
+        let link = &mut self.links[id];
         for _ in 0..count {
-            let op = self.take_awaited(id, Some(0))?;
-            self.complete_transmit(op, Span::EMPTY);
+            if let Some((ticket, _)) = self.operations.transmits.vacate(link.take_answered(Some(0))?) {
+                ticket.redeem(&mut self.reporter, &self.peers, |_| {});
+            }
         }
+        self.resume_requests(id);
         Ok(())
     }
 
@@ -214,20 +254,17 @@ impl<R: Reporter> Engine<R> {
         Ok(())
     }
 
-    /// The request that an answer is for. A success in one frame must be of the `len` asked for.
     #[inline(always)]
     fn take_awaited(&mut self, id: LinkId, len: Option<usize>) -> Result<TransmitId, Violation> {
-        let link = &mut self.links[id];
-        let awaited = link.awaiting.pop_front().ok_or(Violation("an answer to nothing"))?;
-        if len.is_some_and(|len| len != awaited.len) {
-            return Err(Violation("an answer of the wrong length"));
-        }
-        link.answered += 1;
-        link.answer_landed = 0;
-        link.answer_window += awaited.cost();
+        self.links[id].take_answered(len).inspect(|_| self.resume_requests(id))
+    }
+
+    /// An answer may be what a request, or the link's retirement, was waiting for.
+    #[inline(always)]
+    fn resume_requests(&mut self, id: LinkId) {
+        let link = &self.links[id];
         if !link.is_clear() || link.standing != Standing::Established {
             self.activate(id);
         }
-        Ok(awaited.op)
     }
 }

@@ -1,6 +1,6 @@
 //! What comes in: every frame is checked and dispatched here, and eager messages are taken in.
 
-use ripstop_memory::{Span, SpanMut};
+use ripstop_memory::{INLINE_COPY_MAX, Span, SpanMut};
 
 use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::credit::Currency;
@@ -10,7 +10,10 @@ use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::link::{Inflow, Link, LinkId, Standing};
 use crate::matching::Envelope;
 use crate::operations::{ReceiveId, Role};
-use crate::wire::{Frame, Header, Label, Lane};
+use crate::receive::describe;
+use crate::wire::{Frame, Header, Label, Lane, kind};
+
+const ANY_KIND: u8 = 0;
 
 /// How much of an unwanted stream is dropped at a time.
 const SWALLOW_MAX: usize = 64 << 10;
@@ -32,31 +35,74 @@ impl<R: Reporter> Engine<R> {
     /// ever copied, and is no longer than [`FRAME_PAYLOAD_MAX`].
     #[inline(always)]
     pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
-        let link = &mut self.links[id];
-        match Frame::decode_plain_message(header) {
-            Some(label)
-                if link.standing == Standing::Established
-                    && link.inflow.is_none()
-                    && Frame::len(header) == payload.len() =>
-            {
-                self.on_short_message(id, label, payload)
-            }
-            _ => {
-                std::hint::cold_path();
-                self.handle_any_frame(id, *header, payload)
-            }
+        match header[0] as u8 {
+            kind::MESSAGE if self.take_expected(id, header, payload) => Ok(()),
+            kind::MESSAGE => self.handle_kind::<{ kind::MESSAGE }>(id, header, payload),
+            kind::WRITE => self.handle_kind::<{ kind::WRITE }>(id, header, payload),
+            kind::ATOMIC => self.handle_kind::<{ kind::ATOMIC }>(id, header, payload),
+            kind::REPLY => self.handle_kind::<{ kind::REPLY }>(id, header, payload),
+            _ => self.handle_kind::<ANY_KIND>(id, header, payload),
         }
     }
 
+    /// Takes the commonest frame: a short message for the oldest receive. For any other, nothing happens.
+    /// It makes no call before its last step, and is not inlined, so that its values stay in registers.
     #[inline(never)]
-    fn handle_any_frame(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> Result<(), Violation> {
+    fn take_expected(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        let (Some(label), Some(oldest)) = (Frame::decode_plain_message(header), self.posted.oldest()) else {
+            return false;
+        };
+        let (link, len) = (&mut self.links[id], payload.len());
+        let (account, cost) = (&mut link.accounts[Currency::Bytes], len + MESSAGE_OVERHEAD);
+        let in_turn = link.standing == Standing::Established && link.inflow.is_none();
+        if !in_turn || Frame::len(header) != len || len > INLINE_COPY_MAX || !account.is_quiet_after(cost) {
+            return false;
+        }
+        let envelope = Envelope { source: link.peer, label, len };
+        let mut place = SpanMut::EMPTY;
+        let Some((ticket, _)) = self.operations.receives.try_vacate(
+            oldest,
+            #[inline(always)]
+            |receive| {
+                receive.filter.takes(&envelope)
+                    && matches!(receive.role, Role::Single)
+                    && receive
+                        .buffer
+                        .contiguous()
+                        .inspect(|&buffer| place = buffer)
+                        .is_some_and(|buffer| buffer.len() >= len)
+            },
+        ) else {
+            return false;
+        };
+        account.pass(cost);
+        self.posted.take_oldest();
+        place.copy_from(payload);
+        ticket.redeem(
+            &mut self.reporter,
+            &self.peers,
+            #[inline(always)]
+            |completion| describe(completion, &envelope),
+        );
+        true
+    }
+
+    /// A copy is compiled for each `KIND` that is common, free of the others' work.
+    #[inline(never)]
+    fn handle_kind<const KIND: u8>(
+        &mut self,
+        id: LinkId,
+        header: &Header,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        assert!(KIND == ANY_KIND || header[0] as u8 == KIND);
         let link = &mut self.links[id];
         match link.standing {
             Standing::Unheard => link.standing = Standing::Established,
             Standing::Closing => return Ok(()),
             Standing::Established | Standing::Retiring { .. } => {}
         }
-        match Frame::decode(&header)? {
+        match Frame::decode(header)? {
             Frame::Message { label, len, confirm } => {
                 check_request(link, len, payload)?;
                 self.on_message(id, label, len, confirm, payload)?;
@@ -135,7 +181,7 @@ impl<R: Reporter> Engine<R> {
         fill(SpanMut::from(self.scratch.as_mut_slice()))
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn on_message(
         &mut self,
         id: LinkId,
@@ -151,6 +197,17 @@ impl<R: Reporter> Engine<R> {
             }
             return Ok(());
         }
+        self.on_long_message(id, label, len, confirm)
+    }
+
+    #[inline(never)]
+    fn on_long_message(
+        &mut self,
+        id: LinkId,
+        label: Label,
+        len: usize,
+        confirm: bool,
+    ) -> Result<(), Violation> {
         let link = &mut self.links[id];
         link.accounts[Currency::Bytes].charge(len + MESSAGE_OVERHEAD)?;
         let envelope = Envelope { source: link.peer, label, len };

@@ -2,9 +2,9 @@
 
 use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
+use crate::handle::Handle;
 use crate::inbox::{Bytes, Content, Holder, MessageId};
 use crate::operations::{Receive, ReceiveId, Role, Stage, TransmitId};
-use crate::table::to_wire;
 use crate::wire::Frame;
 
 impl<R: Reporter> Engine<R> {
@@ -77,7 +77,7 @@ impl<R: Reporter> Engine<R> {
             }
             Stage::Announced { .. } => {
                 link.announced -= 1;
-                link.control.push_back(Frame::Withdraw { send: to_wire(op) });
+                link.control.push_back(Frame::Withdraw { send: op.to_word() });
             }
         }
         self.activate(id);

@@ -3,9 +3,7 @@
 //! Matching needs "the oldest entry with this key" and removal of any entry, each in constant time and
 //! with no allocation. A map of queues allocates for every new key; this does not.
 
-use slotmap::Key;
-
-use crate::table::{from_wire, to_wire};
+use crate::handle::Handle;
 
 const NIL: u32 = u32::MAX;
 const BUCKETS_MIN: usize = 16;
@@ -30,12 +28,6 @@ struct Node<K> {
     next: u32,
 }
 
-/// The position of a key's entry in its slot map.
-#[inline(always)]
-pub(crate) fn slot(key: impl Key) -> usize {
-    key.data().as_ffi() as u32 as usize
-}
-
 /// Fibonacci hashing. Its top bits pick the bucket, and for a run of consecutive tags they never collide.
 #[inline(always)]
 pub(crate) fn hash(a: u64, b: u64) -> u32 {
@@ -53,7 +45,7 @@ impl<K> Default for Chains<K> {
     }
 }
 
-impl<K: Key> Chains<K> {
+impl<K: Handle> Chains<K> {
     /// Indexes existing entries, each given as key, hash and order.
     pub(crate) fn of(entries: impl Iterator<Item = (K, u32, u64)>) -> Self {
         let mut entries: Vec<_> = entries.collect();
@@ -68,8 +60,8 @@ impl<K: Key> Chains<K> {
     /// Adds an entry that is not here. It is quickest when `order` is the highest so far.
     #[inline(always)]
     pub(crate) fn insert(&mut self, key: K, hash: u32, order: u64) {
-        if 2 * self.len == self.buckets.len() || slot(key) >= self.nodes.len() {
-            self.grow(slot(key));
+        if 2 * self.len == self.buckets.len() || key.slot() >= self.nodes.len() {
+            self.grow(key.slot());
         }
         self.len += 1;
         self.link(key, hash, order);
@@ -78,7 +70,7 @@ impl<K: Key> Chains<K> {
     /// Removes an entry that is here.
     #[inline(always)]
     pub(crate) fn remove(&mut self, key: K) {
-        let Node { key: found, hash, previous, next, .. } = self.nodes[slot(key)];
+        let Node { key: found, hash, previous, next, .. } = self.nodes[key.slot()];
         debug_assert!(found == key);
         self.len -= 1;
         self.join(hash, previous, next, next, previous);
@@ -90,7 +82,7 @@ impl<K: Key> Chains<K> {
         let mut index = self.buckets[self.bucket(hash)][0];
         while let Some(node) = self.nodes.get(index as usize) {
             // The same key, but one whose slot is known before the node has been loaded.
-            let key = from_wire(to_wire(node.key) & !u64::from(u32::MAX) | u64::from(index));
+            let key = Handle::from_word(node.key.to_word() & !u64::from(u32::MAX) | u64::from(index));
             if node.hash == hash && accept(key) {
                 return Some((key, node.order));
             }
@@ -110,7 +102,7 @@ impl<K: Key> Chains<K> {
         while let Some(later) = self.nodes.get(previous as usize).filter(|node| node.order > order) {
             (previous, next) = (later.previous, previous);
         }
-        let index = slot(key) as u32;
+        let index = key.slot() as u32;
         self.nodes[index as usize] = Node { key, order, hash, previous, next };
         self.join(hash, previous, index, next, index);
     }

@@ -55,6 +55,11 @@ pub enum Kind {
 
 impl Kind {
     #[inline(always)]
+    pub(crate) fn send(tag: Option<u64>) -> Kind {
+        if tag.is_some() { Kind::TaggedSend } else { Kind::Send }
+    }
+
+    #[inline(always)]
     pub(crate) fn receive(tag: Option<u64>) -> Kind {
         if tag.is_some() { Kind::TaggedReceive } else { Kind::Receive }
     }

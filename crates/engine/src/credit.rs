@@ -91,6 +91,19 @@ impl Account {
         self.is_due()
     }
 
+    /// Whether a message may arrive and be gone again with no grant falling due.
+    #[inline(always)]
+    pub(crate) fn is_quiet_after(&self, cost: usize) -> bool {
+        cost <= self.unspent && self.shortage == 0 && self.freed + cost < self.window / 4
+    }
+
+    /// Such a message has.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, cost: usize) {
+        self.unspent -= cost;
+        self.freed += cost;
+    }
+
     #[inline]
     pub(crate) fn is_due(&self) -> bool {
         self.freed > 0 && (self.shortage > 0 || self.freed >= self.window / 4)

@@ -16,6 +16,23 @@ use crate::peers::{PeerId, Peers};
 use crate::regions::{Region, Regions};
 use crate::wire::{Frame, Header, Lane};
 
+/// Takes frames that leave with their posts. Every [`Sink`] is one.
+pub trait Outlet {
+    /// [`Sink::send`], and then [`Sink::owe`] if the frame is `owed`. It may refuse for any reason.
+    fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool;
+}
+
+impl<S: Sink> Outlet for S {
+    #[inline(always)]
+    fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
+        let sent = self.send(link, header, payload);
+        if sent && owed {
+            self.owe(link);
+        }
+        sent
+    }
+}
+
 /// Where an engine's frames go. A sink keeps no span beyond the call that passed it, except one that
 /// it is still pushing: it must let go of that if a [`Engine::transmit`] does not push it again.
 pub trait Sink {

@@ -23,6 +23,8 @@ mod chains;
 mod completion;
 mod credit;
 mod engine;
+mod fifo;
+mod handle;
 mod inbox;
 mod lifecycle;
 pub mod limits;
@@ -41,7 +43,7 @@ mod target;
 mod wire;
 
 pub use completion::{Cause, Completion, Denial, Failure, Kind, Reporter};
-pub use engine::{Engine, Sink, Usage, Violation};
+pub use engine::{Engine, Outlet, Sink, Usage, Violation};
 pub use lifecycle::Ending;
 pub use link::LinkId;
 pub use matching::Selector;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use crate::answers::{Answers, Awaited};
 use crate::credit::{Account, Currency, Each, Purse};
+use crate::fifo::Fifo;
 use crate::inbox::MessageId;
 use crate::limits::ANSWER_WINDOW;
 use crate::operations::{ReceiveId, TransmitId};
@@ -20,7 +21,7 @@ impl LinkId {
     /// A small number that no other live link of the engine has, for indexing a table.
     #[inline]
     pub fn index(self) -> usize {
-        crate::chains::slot(self)
+        crate::handle::Handle::slot(self)
     }
 }
 
@@ -40,7 +41,7 @@ pub(crate) struct Link {
     /// The request whose body is leaving.
     pub outflow: Option<Outflow>,
     /// Requests that have left and will be answered, in order.
-    pub awaiting: VecDeque<Awaited>,
+    pub awaiting: Fifo<Awaited>,
     /// How many have been answered, which is the ordinal of the first in `awaiting`.
     pub answered: u64,
     /// How much of the long read at the front of `awaiting` has landed.
@@ -110,7 +111,7 @@ impl Link {
             requests: VecDeque::new(),
             cancelled_requests: 0,
             outflow: None,
-            awaiting: VecDeque::new(),
+            awaiting: Fifo::default(),
             answered: 0,
             answer_landed: 0,
             answer_window: ANSWER_WINDOW,

@@ -3,13 +3,10 @@
 //! Selectors of one *class* ignore the same tag bits and all name a source, or none does. Within a
 //! class a match is an exact lookup, and programs use few classes, so both sides are hashed by class.
 
-use std::collections::VecDeque;
-
-use slotmap::Key;
-
 use crate::chains::{Chains, hash};
+use crate::fifo::Fifo;
+use crate::handle::{Handle, ODD};
 use crate::peers::PeerId;
-use crate::table::to_wire;
 use crate::wire::Label;
 
 /// Each index costs every unexpected message an insertion. MPI uses up to five classes.
@@ -35,12 +32,12 @@ pub(crate) struct Envelope {
 }
 
 /// In an origin word: there is a tag. A key's version is always odd, so this bit of it is spare.
-const TAGGED: u64 = 1 << 32;
+const TAGGED: u64 = ODD;
 
 /// A source, and whether there is a tag, as one word.
 #[inline(always)]
 fn origin(source: Option<PeerId>, tag: Option<u64>) -> u64 {
-    source.map_or(TAGGED, to_wire) ^ (u64::from(tag.is_none()) * TAGGED)
+    source.map_or(TAGGED, Handle::to_word) ^ (u64::from(tag.is_none()) * TAGGED)
 }
 
 /// The words of an envelope that matching looks at.
@@ -105,8 +102,13 @@ impl Filter {
         self.class.view(mark) == (self.tag | self.class.ignore, self.origin)
     }
 
+    #[inline(always)]
+    pub(crate) fn takes(&self, envelope: &Envelope) -> bool {
+        self.accepts(envelope.mark())
+    }
+
     pub(crate) fn names(&self, peer: PeerId) -> bool {
-        self.class.origin_mask == u64::MAX && self.origin | TAGGED == to_wire(peer)
+        self.class.origin_mask == u64::MAX && self.origin | TAGGED == peer.to_word()
     }
 }
 
@@ -114,7 +116,7 @@ impl Filter {
 pub(crate) struct Posted<K> {
     /// The newest, in posting order. Messages mostly come in that order too, so these are hashed only
     /// when one does not, or while they are `scrambled`.
-    recent: VecDeque<(K, u64)>,
+    recent: Fifo<(K, u64)>,
     hashed: Chains<K>,
     /// Each class among the hashed, and how many receives it has.
     classes: Vec<(Class, usize)>,
@@ -123,15 +125,33 @@ pub(crate) struct Posted<K> {
     scrambled: bool,
 }
 
-impl<K: Key> Posted<K> {
+impl<K: Handle> Posted<K> {
     pub(crate) fn new() -> Self {
         Posted {
-            recent: VecDeque::new(),
+            recent: Fifo::default(),
             hashed: Chains::default(),
             classes: Vec::new(),
             last_taken: 0,
             scrambled: false,
         }
+    }
+
+    /// Whether a push is unlikely to allocate.
+    #[inline(always)]
+    pub(crate) fn has_spare(&self) -> bool {
+        self.recent.has_spare()
+    }
+
+    /// The oldest receive of all, if that is known without a search.
+    #[inline(always)]
+    pub(crate) fn oldest(&self) -> Option<K> {
+        if self.classes.is_empty() { self.recent.front().map(|&(receive, _)| receive) } else { None }
+    }
+
+    /// Takes out the receive that [`Posted::oldest`] named.
+    #[inline(always)]
+    pub(crate) fn take_oldest(&mut self) {
+        self.recent.pop_front();
     }
 
     /// Adds a receive that is newer than all others.
@@ -245,7 +265,7 @@ pub(crate) struct Unexpected<K> {
     len: usize,
 }
 
-impl<K: Key> Unexpected<K> {
+impl<K: Handle> Unexpected<K> {
     pub(crate) fn new() -> Self {
         Unexpected { indexes: Vec::new(), len: 0 }
     }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use crate::completion::{Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
+use crate::handle::handles;
 use crate::inbox::MessageId;
 use crate::link::LinkId;
 use crate::matching::Filter;
@@ -17,10 +18,7 @@ use crate::regions::Remote;
 use crate::table::Table;
 use crate::wire::Label;
 
-slotmap::new_key_type! {
-    pub(crate) struct TransmitId;
-    pub(crate) struct ReceiveId;
-}
+handles!(TransmitId, ReceiveId);
 
 /// The duty to report one operation.
 #[must_use]

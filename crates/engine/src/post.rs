@@ -5,7 +5,7 @@ use slotmap::SlotMap;
 
 use crate::answers::Awaited;
 use crate::completion::{Kind, Reporter};
-use crate::engine::{Engine, Sink, Step};
+use crate::engine::{Engine, Outlet, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX, TRANSMITS_MAX};
 use crate::link::{Link, LinkId, Standing};
 use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
@@ -71,12 +71,6 @@ pub enum PostError {
     Invalid(&'static str),
 }
 
-/// The body, if it fits one frame as it is.
-#[inline(always)]
-fn short(body: &Gather) -> Option<Span<'static>> {
-    body.contiguous().filter(|payload| payload.len() <= FRAME_PAYLOAD_MAX)
-}
-
 /// The link to a peer, if a new request may go straight out on it.
 #[inline(always)]
 fn clear_link<'a>(
@@ -101,19 +95,32 @@ impl<R: Reporter> Engine<R> {
         body: &Gather,
         options: Options,
     ) -> Result<(), PostError> {
-        let kind = if label.tag.is_some() { Kind::TaggedSend } else { Kind::Send };
-        // A short message that leaves at once and waits for nothing needs no entry in the table.
-        if options.level == Level::Sent
-            && let Some(payload) = short(body)
-            && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
-            && write_eager(sink, id, link, label, payload.len(), payload, false)
-        {
-            sink.owe(id);
-            self.finish(Ticket::new(kind, options), |_| {});
+        if body.contiguous().is_some_and(|payload| self.try_send(sink, peer, label, payload, options)) {
             return Ok(());
         }
-        std::hint::cold_path();
-        self.post_message(sink, peer, kind, label, body.clone(), options)
+        self.post_message(sink, peer, label, body.clone(), options)
+    }
+
+    /// Sends a message if it can leave whole and waits for nothing, and so needs no entry in the table.
+    /// If not, nothing happens.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        outlet: &mut impl Outlet,
+        peer: PeerId,
+        label: Label,
+        payload: Span<'_>,
+        options: Options,
+    ) -> bool {
+        if options.level == Level::Sent
+            && payload.len() <= FRAME_PAYLOAD_MAX
+            && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
+            && write_eager(outlet, id, link, label, payload.len(), payload, (false, true))
+        {
+            self.finish(Ticket::new(Kind::send(label.tag), options), |_| {});
+            return true;
+        }
+        false
     }
 
     #[inline(never)]
@@ -121,7 +128,6 @@ impl<R: Reporter> Engine<R> {
         &mut self,
         sink: &mut impl Sink,
         peer: PeerId,
-        kind: Kind,
         label: Label,
         body: Gather,
         options: Options,
@@ -135,7 +141,7 @@ impl<R: Reporter> Engine<R> {
             false => Body::Lent(body),
         };
         let request = Request::Message { label, level: options.level };
-        self.post(sink, peer, kind, request, (body, Scatter::EMPTY), options)
+        self.post(sink, peer, Kind::send(label.tag), request, (body, Scatter::EMPTY), options)
     }
 
     /// Writes to a peer's region. With `data`, the peer gets a completion too.
@@ -150,6 +156,22 @@ impl<R: Reporter> Engine<R> {
         options: Options,
     ) -> Result<(), PostError> {
         self.ask(sink, peer, Kind::Write, Request::Write { remote, data }, (body, &Scatter::EMPTY), options)
+    }
+
+    /// [`Engine::write`], if it can leave whole and takes no allocation. If not, nothing happens.
+    #[inline(always)]
+    pub fn try_write(
+        &mut self,
+        outlet: &mut impl Outlet,
+        peer: PeerId,
+        remote: Remote,
+        payload: Span<'_>,
+        data: Option<u64>,
+        options: Options,
+    ) -> bool {
+        let request = Request::Write { remote, data };
+        self.operations.transmits.has_spare()
+            && self.try_ask(outlet, peer, Kind::Write, request, (payload, &Scatter::EMPTY), options)
     }
 
     /// Reads from a peer's region.
@@ -167,6 +189,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// Applies an atomic to a peer's region. Its inputs together, and its result, must each fit a frame.
+    #[inline(always)]
     pub fn atomic(
         &mut self,
         sink: &mut impl Sink,
@@ -204,7 +227,7 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
-    /// Posts a request that waits for an answer. One that leaves at once, whole, need not keep its body.
+    /// Posts a request that waits for an answer.
     #[inline(always)]
     fn ask(
         &mut self,
@@ -215,13 +238,30 @@ impl<R: Reporter> Engine<R> {
         (body, result): (&Gather, &Scatter),
         options: Options,
     ) -> Result<(), PostError> {
+        match body.contiguous() {
+            Some(payload) if self.try_ask(sink, peer, kind, request, (payload, result), options) => Ok(()),
+            _ => self.post(sink, peer, kind, request, (Body::Lent(body.clone()), result.clone()), options),
+        }
+    }
+
+    /// A request that leaves at once, whole, need not keep its body.
+    #[inline(always)]
+    fn try_ask(
+        &mut self,
+        outlet: &mut impl Outlet,
+        peer: PeerId,
+        kind: Kind,
+        request: Request,
+        (payload, result): (Span<'_>, &Scatter),
+        options: Options,
+    ) -> bool {
         let mut awaited = Awaited::new(TransmitId::default(), result.len());
-        if let Some(payload) = short(body)
+        if payload.len() <= FRAME_PAYLOAD_MAX
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
             && self.operations.transmits.len() < TRANSMITS_MAX
             && awaited.len <= TRANSFER_MAX
             && link.answer_window >= awaited.cost()
-            && sink.send(id, &request.frame(payload.len(), awaited.len).encode(), payload)
+            && outlet.take(id, &request.frame(payload.len(), awaited.len).encode(), payload, options.inject)
         {
             let order = self.operations.next_order();
             let transmit;
@@ -229,12 +269,9 @@ impl<R: Reporter> Engine<R> {
             (transmit.link, transmit.stage) = (id, Stage::Issued);
             transmit.result = result.clone();
             link.await_answer(awaited);
-            if options.inject {
-                sink.owe(id);
-            }
-            return Ok(());
+            return true;
         }
-        self.post(sink, peer, kind, request, (Body::Lent(body.clone()), result.clone()), options)
+        false
     }
 
     #[inline(never)]

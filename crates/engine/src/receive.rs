@@ -24,7 +24,7 @@ pub enum Peek {
 }
 
 #[inline(always)]
-fn describe(completion: &mut Completion, envelope: &Envelope) {
+pub(crate) fn describe(completion: &mut Completion, envelope: &Envelope) {
     completion.len = envelope.len;
     completion.tag = envelope.label.tag.unwrap_or(0);
     completion.data = envelope.label.data;
@@ -35,9 +35,10 @@ impl Receive {
     /// Takes a message's body, if that is not in place already, and says what came.
     #[inline(always)]
     pub(crate) fn fill(&self, completion: &mut Completion, envelope: &Envelope, payload: Span<'_>) {
+        let room = self.buffer.len();
         self.buffer.copy_from(payload);
         describe(completion, envelope);
-        if let Some(overflow @ 1..) = envelope.len.checked_sub(self.buffer.len()) {
+        if let Some(overflow @ 1..) = envelope.len.checked_sub(room) {
             std::hint::cold_path();
             (completion.len, completion.overflow) = (envelope.len - overflow, overflow);
             completion.failure = Some(Failure::certain(Cause::Truncated));
@@ -55,11 +56,21 @@ impl<R: Reporter> Engine<R> {
         options: Options,
     ) -> Result<(), PostError> {
         let ticket = Ticket::new(Kind::receive(selector.tag), options);
+        let needs_a_look = self.inbox.needs_a_look();
         let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
-        if !(self.inbox.needs_a_look() && self.end_at_once(id)) {
+        if !(needs_a_look && self.end_at_once(id)) {
             self.posted.push(id, order, selector.into());
         }
         Ok(())
+    }
+
+    /// [`Engine::receive`], if that takes no search and no allocation. If not, nothing happens.
+    #[inline(always)]
+    pub fn try_receive(&mut self, selector: Selector, buffer: SpanMut<'static>, options: Options) -> bool {
+        !self.inbox.needs_a_look()
+            && self.operations.receives.has_spare()
+            && self.posted.has_spare()
+            && self.receive(selector, buffer.into(), options).is_ok()
     }
 
     /// Finds a new receive a waiting message, or fails it if none can come. Returns whether it did either.

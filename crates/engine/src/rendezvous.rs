@@ -8,11 +8,11 @@ use ripstop_memory::{Span, SpanMut};
 use crate::completion::{Cause, Failure, Reporter};
 use crate::credit::Currency;
 use crate::engine::{Engine, Sink, Step, Violation};
+use crate::handle::Handle;
 use crate::inbox::{Content, MessageId};
 use crate::link::{LinkId, PullInflow};
 use crate::matching::Envelope;
 use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
-use crate::table::{from_wire, to_wire};
 use crate::wire::{Frame, Label, Lane};
 
 /// The sender's side.
@@ -29,7 +29,7 @@ impl<R: Reporter> Engine<R> {
         if !link.afford(Currency::Announcements, 1) {
             return Step::Idle;
         }
-        if !sink.send(id, &Frame::Announce { label, len, send: to_wire(op) }.encode(), Span::EMPTY) {
+        if !sink.send(id, &Frame::Announce { label, len, send: op.to_word() }.encode(), Span::EMPTY) {
             return Step::Blocked;
         }
         link.purses[Currency::Announcements].credit -= 1;
@@ -52,7 +52,7 @@ impl<R: Reporter> Engine<R> {
         receive: u64,
         len: usize,
     ) -> Result<(), Violation> {
-        let op = from_wire(send);
+        let op = Handle::from_word(send);
         let Some(transmit) = self.announced_send(id, op) else { return Ok(()) };
         if len > transmit.body.len() {
             return Err(Violation("a pull beyond the end of a message"));
@@ -102,7 +102,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     pub(crate) fn on_done(&mut self, id: LinkId, send: u64) {
-        let op = from_wire(send);
+        let op = Handle::from_word(send);
         if self.announced_send(id, op).is_some() {
             self.links[id].announced -= 1;
             self.complete_transmit(op, Span::EMPTY);
@@ -138,7 +138,7 @@ impl<R: Reporter> Engine<R> {
             0 => self.finish_pull(receive, message),
             len => {
                 let link = self.inbox.messages[message].link;
-                self.queue_control(link, Frame::Pull { send, receive: to_wire(receive), len });
+                self.queue_control(link, Frame::Pull { send, receive: receive.to_word(), len });
             }
         }
     }
@@ -147,7 +147,7 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn stop_pull(&mut self, id: LinkId, send: u64, receive: ReceiveId) {
         let control = &mut self.links[id].control;
         let unsent =
-            |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == to_wire(receive));
+            |frame: &Frame| matches!(frame, Frame::Pull { receive: own, .. } if *own == receive.to_word());
         match control.iter().rposition(unsent) {
             Some(index) => drop(control.remove(index)),
             None => self.queue_control(id, Frame::Pull { send, receive: 0, len: 0 }),
@@ -159,7 +159,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     pub(crate) fn on_begin(&mut self, id: LinkId, receive: u64, len: usize) -> Result<(), Violation> {
-        let receive = from_wire(receive);
+        let receive = Handle::from_word(receive);
         let taking = self.operations.receives.get(receive).and_then(|receive| receive.taking);
         let message = taking.filter(|&message| {
             let message = &self.inbox.messages[message];

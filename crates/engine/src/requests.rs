@@ -5,7 +5,7 @@ use ripstop_memory::Span;
 use crate::answers::Awaited;
 use crate::completion::Reporter;
 use crate::credit::Currency;
-use crate::engine::{Engine, Sink, Step};
+use crate::engine::{Engine, Outlet, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::link::{Link, LinkId, Outflow, Standing};
 use crate::operations::{Body, Request, Stage, TransmitId};
@@ -15,17 +15,17 @@ use crate::wire::{Frame, Label, Lane};
 /// Writes an eager message's frame, if there is credit and room for it.
 #[inline(always)]
 pub(crate) fn write_eager(
-    sink: &mut impl Sink,
+    outlet: &mut impl Outlet,
     id: LinkId,
     link: &mut Link,
     label: Label,
     len: usize,
     payload: Span<'_>,
-    confirm: bool,
+    (confirm, owed): (bool, bool),
 ) -> bool {
     let credit = &mut link.purses[Currency::Bytes].credit;
     let Some(rest) = credit.checked_sub(len + MESSAGE_OVERHEAD) else { return false };
-    let sent = sink.send(id, &Frame::Message { label, len, confirm }.encode(), payload);
+    let sent = outlet.take(id, &Frame::Message { label, len, confirm }.encode(), payload, owed);
     if sent {
         *credit = rest;
     }
@@ -129,7 +129,7 @@ impl<R: Reporter> Engine<R> {
         let payload = payload(&transmit.body, &mut self.scratch);
         let sent = match frame {
             Frame::Message { label, len, confirm } => {
-                write_eager(sink, id, link, label, len, payload, confirm)
+                write_eager(sink, id, link, label, len, payload, (confirm, false))
             }
             _ => sink.send(id, &frame.encode(), payload),
         };

@@ -5,9 +5,8 @@
 
 use std::ops::{Index, IndexMut};
 
-use slotmap::{Key, KeyData};
-
-use crate::chains::{Chains, hash, slot};
+use crate::chains::{Chains, hash};
+use crate::handle::{Handle, ODD};
 use crate::operations::Ticket;
 
 /// Up to this many slots, searching them all is quicker than keeping an index.
@@ -15,76 +14,101 @@ const SEARCH_MAX: usize = 64;
 
 pub(crate) struct Table<K, T> {
     slots: Vec<Slot<K, T>>,
-    /// The keys that the free slots will have next.
-    free: Vec<K>,
+    /// The key that the first free slot will have, if there is one.
+    free: K,
+    len: usize,
     /// Made by the first cancel in a large table, so that other programs do not pay for it.
     by_context: Option<Box<Chains<K>>>,
 }
 
 struct Slot<K, T> {
-    /// Null while the slot is free.
+    /// The default while the slot is free.
     key: K,
+    /// While it is free: the rest of the list that starts at [`Table::free`].
+    next_free: K,
     ticket: Ticket,
     /// The operation's place in posting order.
     order: u64,
     work: T,
 }
 
-pub(crate) fn to_wire(key: impl Key) -> u64 {
-    key.data().as_ffi()
-}
-
-#[inline(always)]
-pub(crate) fn from_wire<K: Key>(handle: u64) -> K {
-    KeyData::from_ffi(handle).into()
-}
-
-impl<K, T> Default for Table<K, T> {
-    fn default() -> Self {
-        Table { slots: Vec::new(), free: Vec::new(), by_context: None }
+impl<K: Handle, T> Slot<K, T> {
+    #[inline(always)]
+    fn release(&mut self, free: &mut K) -> (Ticket, &T) {
+        let successor = K::from_word(std::mem::take(&mut self.key).to_word().wrapping_add(2 * ODD));
+        self.next_free = std::mem::replace(free, successor);
+        (std::mem::replace(&mut self.ticket, Ticket::SPENT), &self.work)
     }
 }
 
-impl<K: Key, T: Default> Table<K, T> {
+impl<K: Handle, T> Default for Table<K, T> {
+    fn default() -> Self {
+        Table { slots: Vec::new(), free: K::default(), len: 0, by_context: None }
+    }
+}
+
+impl<K: Handle, T: Default> Table<K, T> {
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.len
+    }
+
+    /// Whether `occupy` would neither allocate nor index.
+    #[inline(always)]
+    pub(crate) fn has_spare(&self) -> bool {
+        self.free.slot() < self.slots.len() && self.by_context.is_none()
     }
 
     /// Takes a slot. Its work is whatever the last occupant left.
     #[inline(always)]
     pub(crate) fn occupy(&mut self, ticket: Ticket, order: u64) -> (K, &mut T) {
-        let key = self.free.pop().unwrap_or_else(|| self.add_slot());
-        if let Some(index) = &mut self.by_context {
-            index_context(index, key, ticket.context(), order);
+        if !self.has_spare() {
+            self.prepare(ticket.context(), order);
         }
-        let slot = &mut self.slots[slot(key)];
+        let key = self.free;
+        let slot = &mut self.slots[key.slot()];
+        (self.free, self.len) = (slot.next_free, self.len + 1);
         (slot.key, slot.ticket, slot.order) = (key, ticket, order);
         (key, &mut slot.work)
     }
 
     #[cold]
-    fn add_slot(&mut self) -> K {
-        self.slots.push(Slot { key: K::null(), ticket: Ticket::SPENT, order: 0, work: T::default() });
-        from_wire(self.slots.len() as u64 - 1)
+    fn prepare(&mut self, context: u64, order: u64) {
+        if self.free == K::default() {
+            self.free = K::from_word(ODD | self.slots.len() as u64);
+            let (key, next_free, work) = Default::default();
+            self.slots.push(Slot { key, next_free, ticket: Ticket::SPENT, order: 0, work });
+        }
+        if let Some(index) = &mut self.by_context {
+            index.insert(self.free, hash(context, 0), order);
+        }
     }
 
     /// Frees a slot, if the key is live. Its work can be read until the next `occupy`.
     #[inline(always)]
     pub(crate) fn vacate(&mut self, key: K) -> Option<(Ticket, &T)> {
-        let slot = self.slots.get_mut(slot(key)).filter(|slot| slot.key == key)?;
-        slot.key = K::null();
-        // A key's version is its upper half, and is odd.
-        self.free.push(from_wire(to_wire(key).wrapping_add(2 << 32)));
+        let slot = self.slots.get_mut(key.slot()).filter(|slot| slot.key == key)?;
         if let Some(index) = &mut self.by_context {
             forget_context(index, key);
         }
-        Some((std::mem::replace(&mut slot.ticket, Ticket::SPENT), &slot.work))
+        self.len -= 1;
+        Some(slot.release(&mut self.free))
+    }
+
+    /// The same, if `wanted` agrees and there is no index to keep.
+    #[inline(always)]
+    pub(crate) fn try_vacate(&mut self, key: K, wanted: impl FnOnce(&T) -> bool) -> Option<(Ticket, &T)> {
+        let slot = self.slots.get_mut(key.slot())?;
+        if slot.key != key || self.by_context.is_some() || !wanted(&slot.work) {
+            return None;
+        }
+        self.len -= 1;
+        Some(slot.release(&mut self.free))
     }
 
     #[inline(always)]
     fn slot(&self, key: K) -> Option<&Slot<K, T>> {
-        self.slots.get(slot(key)).filter(|slot| slot.key == key)
+        self.slots.get(key.slot()).filter(|slot| slot.key == key)
     }
 
     #[inline(always)]
@@ -94,7 +118,7 @@ impl<K: Key, T: Default> Table<K, T> {
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, key: K) -> Option<&mut T> {
-        self.slots.get_mut(slot(key)).filter(|slot| slot.key == key).map(|slot| &mut slot.work)
+        self.slots.get_mut(key.slot()).filter(|slot| slot.key == key).map(|slot| &mut slot.work)
     }
 
     pub(crate) fn ticket(&self, key: K) -> &Ticket {
@@ -106,7 +130,7 @@ impl<K: Key, T: Default> Table<K, T> {
     }
 
     fn live(&self) -> impl Iterator<Item = &Slot<K, T>> {
-        self.slots.iter().filter(|slot| !slot.key.is_null())
+        self.slots.iter().filter(|slot| slot.key != K::default())
     }
 
     /// The operations that `wanted` picks, in posting order.
@@ -131,17 +155,12 @@ impl<K: Key, T: Default> Table<K, T> {
 }
 
 #[cold]
-fn index_context<K: Key>(index: &mut Chains<K>, key: K, context: u64, order: u64) {
-    index.insert(key, hash(context, 0), order);
-}
-
-#[cold]
-fn forget_context<K: Key>(index: &mut Chains<K>, key: K) {
+fn forget_context<K: Handle>(index: &mut Chains<K>, key: K) {
     index.remove(key);
 }
 
 /// For a key of our own, which is never stale.
-impl<K: Key, T: Default> Index<K> for Table<K, T> {
+impl<K: Handle, T: Default> Index<K> for Table<K, T> {
     type Output = T;
 
     #[inline(always)]
@@ -150,7 +169,7 @@ impl<K: Key, T: Default> Index<K> for Table<K, T> {
     }
 }
 
-impl<K: Key, T: Default> IndexMut<K> for Table<K, T> {
+impl<K: Handle, T: Default> IndexMut<K> for Table<K, T> {
     #[inline(always)]
     fn index_mut(&mut self, key: K) -> &mut T {
         self.get_mut(key).expect("a live operation")

@@ -34,11 +34,11 @@ impl<R: Reporter> Engine<R> {
             self.links[id].inflow = Some(Inflow::Write(Landing { place, len, left: len, data }));
             return;
         }
-        let outcome = checked.map(|(memory, _)| {
+        if let Ok((memory, _)) = checked {
             memory.copy_from(payload);
             self.report_write(id, remote.key, len, data);
-        });
-        self.conclude(id, outcome);
+        }
+        self.conclude(id, checked.map(drop));
     }
 
     pub(crate) fn on_write_chunk(
@@ -80,6 +80,7 @@ impl<R: Reporter> Engine<R> {
         self.activate(id);
     }
 
+    #[inline(always)]
     pub(crate) fn on_atomic(
         &mut self,
         id: LinkId,
@@ -128,8 +129,11 @@ impl<R: Reporter> Engine<R> {
     /// Queues the answer to a request that returns no bytes.
     #[inline(always)]
     pub(crate) fn conclude(&mut self, id: LinkId, outcome: Result<(), Denial>) {
-        self.links[id].answers.conclude(outcome);
-        self.activate(id);
+        let link = &mut self.links[id];
+        link.answers.conclude(outcome);
+        if !link.active {
+            self.activate(id);
+        }
     }
 
     #[inline(always)]

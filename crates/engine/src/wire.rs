@@ -119,7 +119,7 @@ pub(crate) enum Frame {
     },
 }
 
-mod kind {
+pub(crate) mod kind {
     pub const MESSAGE: u8 = 1;
     pub const ANNOUNCE: u8 = 2;
     pub const WRITE: u8 = 3;

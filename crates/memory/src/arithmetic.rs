@@ -105,7 +105,7 @@ impl Operator {
     }
 
     /// The element's new value. All three are bit patterns of `T`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn evaluate<T: Element>(self, target: u128, operand: u128, comparand: u128) -> u128 {
         use Operator::*;
         let [old, new, other] = [target, operand, comparand].map(T::from_bits);

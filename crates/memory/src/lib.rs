@@ -9,11 +9,14 @@ mod arithmetic;
 #[allow(unsafe_code)]
 mod atomic;
 #[allow(unsafe_code)]
+mod copy;
+#[allow(unsafe_code)]
 mod segments;
 #[allow(unsafe_code)]
 mod span;
 
 pub use arithmetic::{Datatype, Operator};
 pub use atomic::Atomic;
+pub use copy::INLINE_COPY_MAX;
 pub use segments::{Gather, Scatter};
 pub use span::{Span, SpanMut};

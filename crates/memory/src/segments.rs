@@ -48,12 +48,15 @@ impl Segments {
 
     #[inline(always)]
     fn len(&self) -> usize {
-        self.contiguous().map_or_else(|| total(self.list()), SpanMut::len)
+        if self.len & LIST == 0 { self.len } else { total(self.list()) }
     }
 
     #[inline(always)]
     fn at(&self, offset: usize) -> SpanMut<'static> {
-        self.contiguous().map_or_else(|| piece_at(self.list(), offset), |only| only.skip(offset))
+        match self.contiguous() {
+            Some(only) => only.skip(offset),
+            None => piece_at(self.list(), offset),
+        }
     }
 
     fn copy_to(&self, out: &mut [u8]) {
@@ -88,7 +91,10 @@ fn scatter(list: &[SpanMut<'_>], source: Span<'_>) -> usize {
 impl Clone for Segments {
     #[inline(always)]
     fn clone(&self) -> Self {
-        self.contiguous().map_or_else(|| Segments::of(self.list().iter().copied()), Segments::one)
+        match self.contiguous() {
+            Some(only) => Segments::one(only),
+            None => Segments::of(self.list().iter().copied()),
+        }
     }
 }
 

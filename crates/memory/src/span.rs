@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::ptr;
 
+use crate::copy::{copy, stream};
+
 /// Bytes that may be read.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -130,7 +132,7 @@ impl<'a> SpanMut<'a> {
     }
 
     /// Copies as much of `source` as fits, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, source: Span<'_>) -> usize {
         let len = self.len.min(source.len);
         // SAFETY: both spans cover at least `len` bytes.
@@ -138,24 +140,10 @@ impl<'a> SpanMut<'a> {
         len
     }
 
-    /// The same, with stores that go to memory without fetching their lines first. On aarch64, whose
-    /// cores choose that for themselves, it is an ordinary copy.
+    /// The same, bypassing the cache where the processor needs to be told.
     pub fn copy_uncached_from(self, source: Span<'_>) -> usize {
-        let whole_lines = cfg!(target_arch = "x86_64") && self.start.addr().is_multiple_of(64);
-        let streamed = if whole_lines { self.len.min(source.len) / 64 * 64 } else { 0 };
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: both spans cover `streamed` bytes, the stores are aligned, and the fence orders them
-        // before any later use.
-        unsafe {
-            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            for offset in (0..streamed / 16).map(|index| 16 * index) {
-                _mm_stream_si128(
-                    self.start.add(offset).cast(),
-                    _mm_loadu_si128(source.start.add(offset).cast()),
-                );
-            }
-            _mm_sfence();
-        }
+        // SAFETY: both spans cover that length.
+        let streamed = unsafe { stream(source.start, self.start, self.len.min(source.len)) };
         streamed + self.skip(streamed).copy_from(source.skip(streamed))
     }
 }
@@ -171,25 +159,5 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
         SpanMut { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData }
-    }
-}
-
-/// `memmove`, without the call for the sizes of a scalar or two.
-///
-/// # Safety
-/// `len` bytes must be readable at `from` and writable at `to`.
-#[inline]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    type Word = std::mem::MaybeUninit<u64>;
-    // SAFETY: the two words lie within `len`, and both are read before either is written.
-    unsafe {
-        if (8..=16).contains(&len) {
-            let first = from.cast::<Word>().read_unaligned();
-            let last = from.add(len - 8).cast::<Word>().read_unaligned();
-            to.cast::<Word>().write_unaligned(first);
-            to.add(len - 8).cast::<Word>().write_unaligned(last);
-        } else if len != 0 {
-            ptr::copy(from, to, len);
-        }
     }
 }

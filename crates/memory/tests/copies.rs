@@ -2,17 +2,37 @@
 
 use ripstop_memory::{Span, SpanMut};
 
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (1 + index % 251) as u8).collect()
+}
+
+fn lens() -> impl Iterator<Item = usize> {
+    (0..200).chain(1020..1160).chain((64 << 10) - 1..=(64 << 10) + 1)
+}
+
 #[test]
 fn a_copy_moves_just_what_fits() {
-    let source: Vec<u8> = (1..=255).collect();
     for copy in [SpanMut::copy_from, SpanMut::copy_uncached_from] {
-        for (offset, room, len) in (0..64).flat_map(|offset| (0..200).map(move |len| (offset, 150, len))) {
-            let memory: &'static mut [u8] = vec![0; 256].leak();
-            let whole = SpanMut::from(memory);
-            let copied = copy(whole.skip(offset).take(room), Span::from(&source[3..][..len]));
-            let mut expected = vec![0; 256];
-            expected[offset..][..copied].copy_from_slice(&source[3..][..copied]);
-            assert_eq!((copied, whole.as_span().to_vec()), (len.min(room), expected));
+        for (source, room) in lens().map(|len| (pattern(3 + len), len)).chain([(pattern(200), 150)]) {
+            let whole = SpanMut::from(vec![0; room + 128].leak());
+            for offset in 0..64 {
+                whole.copy_from(Span::from(&vec![0; room + 128][..]));
+                assert_eq!(copy(whole.skip(offset).take(room), Span::from(&source[3..])), room);
+                let mut expected = vec![0; room + 128];
+                expected[offset..][..room].copy_from_slice(&source[3..][..room]);
+                assert_eq!(whole.as_span().to_vec(), expected);
+            }
         }
+    }
+}
+
+#[test]
+fn a_copy_may_overlap_its_source() {
+    for (len, (from, to)) in lens().flat_map(|len| [(len, (0, 5)), (len, (5, 0))]) {
+        let (mut memory, mut expected) = (pattern(len + 5), pattern(len + 5));
+        let whole = SpanMut::from(&mut memory[..]);
+        whole.skip(to).copy_from(whole.as_span().skip(from).take(len));
+        expected.copy_within(from..from + len, to);
+        assert_eq!(memory, expected);
     }
 }

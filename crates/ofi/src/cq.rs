@@ -14,6 +14,7 @@ use ripstop_runtime::{lock, pace};
 
 use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, read, ssize};
 use crate::domain::Domain;
+use crate::endpoint::State;
 use crate::entries::{Entries, Entry};
 use crate::members::Members;
 use crate::object::{Class, Object, Shared};
@@ -59,40 +60,55 @@ impl Harvest {
     /// The arrays have `room` elements.
     #[inline(always)]
     unsafe fn take_from(&mut self, queue: &mut Entries) {
-        let mut taken = 0;
-        for entry in queue.waiting() {
-            if entry.error != 0 || self.count == self.room {
-                std::hint::cold_path();
-                self.met_error |= entry.error != 0;
-                self.has_more = true;
-                break;
-            }
-            // SAFETY: there is room.
-            unsafe {
-                match self.format {
-                    FI_CQ_FORMAT_TAGGED => self.put::<fi_cq_tagged_entry>(entry),
-                    FI_CQ_FORMAT_DATA => self.put::<fi_cq_data_entry>(entry),
-                    FI_CQ_FORMAT_MSG => self.put::<fi_cq_msg_entry>(entry),
-                    _ => self.put::<fi_cq_entry>(entry),
-                }
-            }
-            taken += 1;
+        if queue.is_empty() {
+            return;
         }
-        if taken > 0 {
-            queue.consume(taken);
+        let waiting = queue.waiting();
+        let wanted = &waiting[..waiting.len().min(self.room - self.count)];
+        // SAFETY: there is room for those.
+        let taken = unsafe {
+            match self.format {
+                FI_CQ_FORMAT_TAGGED => self.put::<fi_cq_tagged_entry>(wanted),
+                FI_CQ_FORMAT_DATA => self.put::<fi_cq_data_entry>(wanted),
+                FI_CQ_FORMAT_MSG => self.put::<fi_cq_msg_entry>(wanted),
+                _ => self.put::<fi_cq_entry>(wanted),
+            }
+        };
+        self.count += taken;
+        if let Some(left) = waiting.get(taken) {
+            self.met_error |= left.error != 0;
+            self.has_more = true;
         }
+        queue.consume(taken);
     }
 
+    /// Copies out the entries before the first error, and returns how many.
     #[inline(always)]
-    unsafe fn put<Format>(&mut self, entry: &Entry) {
-        // SAFETY: the caller has checked for room, and each format is a prefix of `Entry`.
-        unsafe {
-            self.entries.cast::<Format>().add(self.count).write(ptr::from_ref(entry).cast::<Format>().read());
-            if !self.sources.is_null() {
-                self.sources.add(self.count).write(entry.source);
+    unsafe fn put<Format>(&self, entries: &[Entry]) -> usize {
+        let mut at = self.count;
+        for entry in entries.iter().take_while(|entry| entry.error == 0) {
+            // SAFETY: the caller has checked for room, and each format is a prefix of `Entry`.
+            unsafe {
+                self.entries.cast::<Format>().add(at).write(ptr::from_ref(entry).cast::<Format>().read());
+                if !self.sources.is_null() {
+                    self.sources.add(at).write(entry.source);
+                }
             }
+            at += 1;
         }
-        self.count += 1;
+        at - self.count
+    }
+
+    /// What the read returns. `healthy` is the error of an endpoint that has failed.
+    #[inline(always)]
+    fn outcome(self, moved: bool, healthy: Result) -> Result<usize> {
+        pace::polled(moved || self.count > 0 || self.has_more);
+        match self {
+            Harvest { count: count @ 1.., .. } => Ok(count),
+            Harvest { met_error: true, .. } => Err(Error(FI_EAVAIL)),
+            Harvest { has_more: true, .. } => Ok(0),
+            _ => healthy.and(Err(Error(FI_EAGAIN))),
+        }
     }
 }
 
@@ -118,38 +134,54 @@ impl Cq {
     /// The arrays are null or have `room` elements.
     #[inline(always)]
     unsafe fn read(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> Result<usize> {
+        if !entries.is_null()
+            && self.orphan_count.load(Relaxed) == 0
+            && let Some(only) = self.members.only()
+        {
+            let mut harvest = self.harvest(entries, room, sources);
+            // SAFETY: as the caller promises.
+            let polled = only.if_unlocked(
+                #[inline(always)]
+                |state| Some(unsafe { self.poll(state, &mut harvest) }),
+            );
+            if let Some(moved) = polled {
+                return harvest.outcome(moved, Ok(()));
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.read_any(entries, room, sources) }
+    }
+
+    #[inline(never)]
+    unsafe fn read_any(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> Result<usize> {
         if room > 0 {
             non_null(entries)?;
         }
-        let mut harvest = Harvest {
-            format: self.format,
-            entries,
-            sources,
-            room,
-            count: 0,
-            met_error: false,
-            has_more: false,
-        };
+        let (mut harvest, mut moved) = (self.harvest(entries, room, sources), false);
         if self.orphan_count.load(Relaxed) > 0 {
             // SAFETY: as the caller promises.
             self.with_orphans(|orphans| unsafe { harvest.take_from(orphans) });
         }
-        let mut moved = false;
+        // SAFETY: as the caller promises.
         let healthy = self.members.each(
             #[inline(always)]
-            |state| {
-                moved |= state.poll(self.members.waiter.as_deref());
-                // SAFETY: as the caller promises.
-                unsafe { harvest.take_from(state.runtime.reporter().entries_for(self)) };
-            },
+            |state| moved |= unsafe { self.poll(state, &mut harvest) },
         );
-        pace::polled(moved || harvest.count > 0 || harvest.has_more);
-        match harvest {
-            Harvest { count: count @ 1.., .. } => Ok(count),
-            Harvest { met_error: true, .. } => Err(Error(FI_EAVAIL)),
-            Harvest { has_more: true, .. } => Ok(0),
-            _ => healthy.and(Err(Error(FI_EAGAIN))),
-        }
+        harvest.outcome(moved, healthy)
+    }
+
+    #[inline(always)]
+    fn harvest(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> Harvest {
+        Harvest { format: self.format, entries, sources, room, count: 0, met_error: false, has_more: false }
+    }
+
+    /// Returns whether anything moved.
+    #[inline(always)]
+    unsafe fn poll(&self, state: &mut State, harvest: &mut Harvest) -> bool {
+        let moved = state.poll(self.members.waiter.as_deref());
+        // SAFETY: as the caller promises.
+        unsafe { harvest.take_from(state.runtime.reporter().entries_for(self)) };
+        moved
     }
 
     fn arm(&self) -> Result<bool> {

@@ -24,13 +24,19 @@ pub struct Entry {
 }
 
 /// A queue whose entries are filled in place and read as one slice, which a `VecDeque` allows neither of.
-#[derive(Default)]
 pub struct Entries {
+    /// There is always one at `tail`, so that nothing need be kept across growing.
     slots: Vec<Entry>,
     head: usize,
     tail: usize,
     /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
     pub strangers: VecDeque<SocketAddr>,
+}
+
+impl Default for Entries {
+    fn default() -> Self {
+        Entries { slots: vec![Entry::default()], head: 0, tail: 0, strangers: VecDeque::new() }
+    }
 }
 
 impl Entries {
@@ -45,21 +51,18 @@ impl Entries {
     }
 
     #[inline(always)]
-    pub fn is_shorter_than(&self, limit: usize) -> bool {
-        self.tail < limit || {
-            std::hint::cold_path();
-            self.len() < limit
-        }
+    pub fn len_at_most(&self) -> usize {
+        self.tail
     }
 
-    /// A new last entry, holding whatever an earlier one left.
+    /// Adds an entry. `fill` is given whatever an earlier one left.
     #[inline(always)]
-    pub fn push(&mut self) -> &mut Entry {
-        if self.tail >= self.slots.len() {
+    pub fn push(&mut self, fill: impl FnOnce(&mut Entry)) {
+        fill(&mut self.slots[self.tail]);
+        self.tail += 1;
+        if self.tail == self.slots.len() {
             self.make_room();
         }
-        self.tail += 1;
-        &mut self.slots[self.tail - 1]
     }
 
     #[cold]
@@ -95,6 +98,6 @@ impl Entries {
 
     pub fn append(&mut self, other: &mut Entries) {
         self.strangers.append(&mut other.strangers);
-        std::mem::take(other).waiting().iter().for_each(|entry| *self.push() = *entry);
+        std::mem::take(other).waiting().iter().for_each(|entry| self.push(|slot| *slot = *entry));
     }
 }

@@ -45,8 +45,26 @@ impl<T> Guarded<T> {
         if self.entered.load(Relaxed) {
             return Err(failed());
         }
-        self.entered.store(true, Relaxed);
         // SAFETY: no other thread is here, and `entered` shows that this one is not here already.
+        unsafe { self.enter(work) }
+    }
+
+    /// Gives `None` unless the state can be had with no lock.
+    #[inline(always)]
+    pub fn if_unlocked<U>(&self, work: impl FnOnce(&mut T) -> Option<U>) -> Option<U> {
+        if self.mutex.is_some() || self.entered.load(Relaxed) {
+            return None;
+        }
+        // SAFETY: the caller keeps other threads out, and `entered` shows that this one is not here already.
+        unsafe { self.enter(work) }
+    }
+
+    /// # Safety
+    /// Nothing else is using the state.
+    #[inline(always)]
+    unsafe fn enter<U>(&self, work: impl FnOnce(&mut T) -> U) -> U {
+        self.entered.store(true, Relaxed);
+        // SAFETY: as the caller promises.
         let outcome = work(unsafe { &mut *self.state.get() });
         self.entered.store(false, Relaxed);
         outcome

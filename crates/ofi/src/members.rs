@@ -70,6 +70,12 @@ impl Members {
         });
     }
 
+    /// The first endpoint, if there are no others.
+    #[inline(always)]
+    pub fn only(&self) -> Option<&Core> {
+        if self.has_others.load(Acquire) { None } else { self.first.get().map(|core| &**core) }
+    }
+
     /// Calls `work` for each open endpoint. One that has failed gives the error, once the rest are done.
     #[inline(always)]
     pub fn each(&self, mut work: impl FnMut(&mut State)) -> Result {

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::av::Av;
 use crate::counter::Counter;
 use crate::cq::Cq;
-use crate::entries::Entries;
+use crate::entries::{Entries, Entry};
 use crate::object::Shared;
 use crate::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
 
@@ -79,6 +79,11 @@ impl Outlets {
         &mut self.entries[usize::from(!transmits)]
     }
 
+    #[inline(always)]
+    pub fn surely_has_room(&self) -> bool {
+        self.entries[0].len_at_most() | self.entries[1].len_at_most() < UNREAD_MAX
+    }
+
     /// Whether anything would hear of an operation on this side.
     pub fn hears(&self, side: Side) -> bool {
         let counters = match side {
@@ -142,30 +147,39 @@ fn name_source(entries: &mut Entries, av: &Av, source: Option<SocketAddr>, repor
     }
 }
 
+#[inline(always)]
+fn describe(entry: &mut Entry, completion: &Completion, flags: u64) {
+    entry.context = completion.context;
+    entry.flags = flags | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
+    (entry.len, entry.place) = (completion.len, completion.place);
+    (entry.data, entry.tag) = (completion.data.unwrap_or(0), completion.tag);
+    (entry.source, entry.error) = (FI_ADDR_NOTAVAIL, 0);
+    if let Some(failure) = completion.failure {
+        (entry.error, entry.prov_errno) = error_numbers(failure);
+        entry.overflow = completion.overflow;
+        entry.flags |= if flags == FI_MULTI_RECV { FI_MSG | FI_RECV } else { 0 };
+    }
+}
+
 impl Reporter for Outlets {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
         let Route { flags, counter, entries } = self.routes[completion.kind as usize];
+        let succeeded = completion.failure.is_none();
+        if let Some(entries) = self.entries.get_mut(usize::from(entries))
+            && !(completion.silent && succeeded)
+        {
+            entries.push(
+                #[inline(always)]
+                |entry| describe(entry, completion, flags),
+            );
+            if let (Some(av), Some(source)) = (&self.sources, completion.source) {
+                name_source(entries, av, peers.address(source), self.reports_strangers);
+            }
+        }
         if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
             std::hint::cold_path();
-
-            counter.count(completion.failure.is_none());
-        }
-        let wanted = !completion.silent || completion.failure.is_some();
-        let Some(entries) = self.entries.get_mut(usize::from(entries)).filter(|_| wanted) else { return };
-        let entry = entries.push();
-        entry.context = completion.context;
-        entry.flags = flags | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
-        (entry.len, entry.place) = (completion.len, completion.place);
-        (entry.data, entry.tag) = (completion.data.unwrap_or(0), completion.tag);
-        (entry.source, entry.error) = (FI_ADDR_NOTAVAIL, 0);
-        if let Some(failure) = completion.failure {
-            (entry.error, entry.prov_errno) = error_numbers(failure);
-            entry.overflow = completion.overflow;
-            entry.flags |= if flags == FI_MULTI_RECV { FI_MSG | FI_RECV } else { 0 };
-        }
-        if let (Some(av), Some(source)) = (&self.sources, completion.source) {
-            name_source(entries, av, peers.address(source), self.reports_strangers);
+            counter.count(succeeded);
         }
     }
 
@@ -179,6 +193,6 @@ impl Reporter for Outlets {
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        self.entries.iter().all(|entries| entries.is_shorter_than(UNREAD_MAX))
+        self.surely_has_room() || self.entries.iter().all(|entries| entries.len() < UNREAD_MAX)
     }
 }

@@ -10,9 +10,9 @@ use ripstop_engine::{
     AtomicRequest, Cause, Engine, Label, Options, Peek, PeerId, PostError, Region, Remote, Reporter,
     Selector, Usage,
 };
-use ripstop_memory::{Gather, Scatter, SpanMut};
+use ripstop_memory::{Gather, Scatter, Span, SpanMut};
 
-use crate::network::Network;
+use crate::network::{Express, Network};
 use crate::shared::Share;
 use crate::{Birth, Observer, Role, Settings, Waiter};
 
@@ -137,6 +137,37 @@ impl<R: Reporter> Endpoint<R> {
         self.after_transmit(posted, options)
     }
 
+    /// See [`Engine::try_send`]. The `try_` posts do only the commonest case, which keeps them short.
+    #[inline(always)]
+    pub fn try_send(&mut self, peer: PeerId, label: Label, payload: Span<'_>, options: Options) -> bool {
+        self.network.anticipate();
+        self.sleepers.is_empty()
+            && self.engine.try_send(&mut Express(&mut self.network), peer, label, payload, options)
+    }
+
+    /// See [`Engine::try_write`].
+    #[inline(always)]
+    pub fn try_write(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        payload: Span<'_>,
+        data: Option<u64>,
+        options: Options,
+    ) -> bool {
+        self.network.anticipate();
+        self.sleepers.is_empty()
+            && self.engine.try_write(&mut Express(&mut self.network), peer, remote, payload, data, options)
+    }
+
+    /// See [`Engine::try_receive`].
+    #[inline(always)]
+    pub fn try_receive(&mut self, selector: Selector, buffer: SpanMut<'static>, options: Options) -> bool {
+        self.sleepers.is_empty()
+            && self.engine.backlog().is_empty()
+            && self.engine.try_receive(selector, buffer, options)
+    }
+
     /// See [`Engine::write`].
     #[inline(always)]
     pub fn write(
@@ -167,7 +198,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// See [`Engine::atomic`].
-    #[inline]
+    #[inline(always)]
     pub fn atomic(
         &mut self,
         peer: PeerId,

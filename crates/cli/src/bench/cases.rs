@@ -142,6 +142,7 @@ impl Side {
                 batches.push(nanoseconds(end - start - (self.paused - paused)) / rounds as f64);
             }
         }
+        self.agree(rounds)?;
         let mut each = Vec::with_capacity(rounds as usize);
         let mut last = Instant::now() - self.paused;
         self.run(task, rounds, |_, paused| {

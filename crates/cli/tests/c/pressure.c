@@ -106,7 +106,8 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     patience *= 4;
     serve_until_told(&server, &clients);
     finish(server.me, &clients), settle(&server, descriptors);
-    CHECK((int)server.served == VISITS && heap_in_use() < heap + 256 * KIB);
+    EXPECT((int)server.served, VISITS);
+    EXPECT(heap_in_use() < heap + 256 * KIB ? 0 : heap_in_use() - heap, 0);
     close_node(server.me);
 }
 

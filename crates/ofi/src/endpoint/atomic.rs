@@ -26,6 +26,7 @@ enum Family {
 use Family::{Compare, Fetch, Plain};
 
 /// `family` is 0, `FI_FETCH_ATOMIC` or `FI_COMPARE_ATOMIC`.
+#[inline(always)]
 fn identify(datatype: u32, op: u32, family: u64) -> Result<Atomic> {
     use Datatype::*;
     let datatype = match datatype {
@@ -74,6 +75,7 @@ unsafe extern "C" fn valid<const FAMILY: u64>(_: Ep, datatype: u32, op: u32, cou
     int(|| unsafe { write(count, attributes(datatype, op, FAMILY)?.count) })
 }
 
+#[inline(always)]
 unsafe fn apply(
     ep: Ep,
     (operands, family): (Buffer, Family),

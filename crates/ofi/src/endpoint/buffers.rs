@@ -6,6 +6,9 @@ use ripstop_memory::{Gather, Scatter, Span, SpanMut};
 use crate::call::{Result, array, invalid};
 use crate::info::offer::IOV_LIMIT;
 
+/// Keeps a sum of segments from overflowing.
+const SEGMENT_MAX: usize = isize::MAX as usize / IOV_LIMIT;
+
 /// A buffer as a call describes it. Lengths count elements, which are bytes except in atomics.
 #[derive(Clone, Copy)]
 pub enum Buffer {
@@ -50,6 +53,25 @@ impl Buffer {
         }
     }
 
+    /// The bytes, if they are one sound segment.
+    ///
+    /// # Safety
+    /// The contract: the memory is lent until its operation ends, and is only read if it is a source.
+    #[inline(always)]
+    pub unsafe fn single(self) -> Option<SpanMut<'static>> {
+        let (start, len) = match self {
+            Buffer::One(start, len) => (start, len),
+            // SAFETY: the contract.
+            Buffer::Many(only, 1) => {
+                unsafe { only.as_ref() }.map(|it| (it.iov_base.cast_const(), it.iov_len))?
+            }
+            Buffer::Many(..) => return None,
+        };
+        // SAFETY: as the caller promises.
+        (!start.is_null() && len <= SEGMENT_MAX)
+            .then(|| unsafe { SpanMut::from_raw(start.cast_mut().cast(), len) })
+    }
+
     #[inline(always)]
     unsafe fn lend<S, T: From<S> + FromIterator<S>>(
         self,
@@ -72,11 +94,10 @@ impl Buffer {
     }
 }
 
-/// The bound keeps a sum of segments from overflowing.
 #[inline(always)]
 fn check(start: In, count: usize, element: usize) -> Result {
     match count.checked_mul(element) {
-        Some(len) if len <= isize::MAX as usize / IOV_LIMIT && (len == 0 || !start.is_null()) => Ok(()),
+        Some(len) if len <= SEGMENT_MAX && (len == 0 || !start.is_null()) => Ok(()),
         _ => Err(invalid("a buffer is NULL, or impossibly long")),
     }
 }

@@ -5,12 +5,41 @@ use ripstop_engine::{Label, Options, Peek, Selector};
 
 use super::buffers::Buffer;
 use super::state::Flags;
-use super::state::{Post, State, post};
+use super::state::{Post, State, post, try_post};
 use crate::call::{Result, complain, invalid};
 use crate::outlets::Side;
 
+const PEEKING: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
+
 #[inline(always)]
 unsafe fn send(
+    ep: Ep,
+    buffer: Buffer,
+    to: fi_addr_t,
+    tag: Option<u64>,
+    data: u64,
+    flags: Flags,
+    context: Opaque,
+) -> Result {
+    // SAFETY: the contract.
+    unsafe {
+        let posted = try_post(
+            ep,
+            (Side::Transmit, FI_FENCE | FI_MATCH_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE),
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let (payload, label) = (buffer.single()?.as_span(), Label { tag, data: post.data(data) });
+                Some(state.runtime.try_send(state.known_peer(to)?, label, payload, post.options()))
+            },
+        );
+        if posted { Ok(()) } else { send_any(ep, buffer, to, tag, data, flags, context) }
+    }
+}
+
+#[inline(never)]
+unsafe fn send_any(
     ep: Ep,
     buffer: Buffer,
     to: fi_addr_t,
@@ -45,10 +74,44 @@ unsafe fn receive(
     flags: Flags,
     context: Opaque,
 ) -> Result {
+    // SAFETY: the contract.
+    unsafe {
+        let posted = try_post(
+            ep,
+            (Side::Receive, PEEKING | FI_MULTI_RECV | FI_INJECT),
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let source = if state.directed && from != FI_ADDR_UNSPEC {
+                    Some(state.known_peer(from)?)
+                } else {
+                    None
+                };
+                Some(state.runtime.try_receive(
+                    Selector { source, tag, ignore },
+                    buffer.single()?,
+                    post.options(),
+                ))
+            },
+        );
+        if posted { Ok(()) } else { receive_any(ep, buffer, from, tag, ignore, flags, context) }
+    }
+}
+
+#[inline(never)]
+unsafe fn receive_any(
+    ep: Ep,
+    buffer: Buffer,
+    from: fi_addr_t,
+    tag: Option<u64>,
+    ignore: u64,
+    flags: Flags,
+    context: Opaque,
+) -> Result {
     // An endpoint's default of FI_MULTI_RECV is for its untagged receives.
     let by_default = matches!(flags, Defaults(_));
-    let special =
-        FI_PEEK | FI_CLAIM | FI_DISCARD | if tag.is_some() && by_default { 0 } else { FI_MULTI_RECV };
+    let special = PEEKING | if tag.is_some() && by_default { 0 } else { FI_MULTI_RECV };
     // SAFETY: the contract.
     unsafe {
         post(

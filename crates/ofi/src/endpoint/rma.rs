@@ -5,9 +5,9 @@ use ripstop_engine::Remote;
 
 use super::buffers::Buffer::{self, Many, One};
 use super::state::Flags::{self, Defaults, Given, Inject};
-use super::state::post;
+use super::state::{post, try_post};
 use super::table::{NO_CONTEXT, calls, with_message};
-use crate::call::{Result, array, invalid};
+use crate::call::{Result, invalid};
 use crate::outlets::Side;
 
 /// The peer's side of a transfer, as a call describes it.
@@ -25,14 +25,20 @@ impl Target {
     /// The contract.
     #[inline(always)]
     pub unsafe fn remote(self, len: usize) -> Result<Remote> {
+        // SAFETY: as the caller promises.
+        unsafe { self.check(len) }.map_err(invalid)
+    }
+
+    #[inline(always)]
+    unsafe fn check(self, len: usize) -> std::result::Result<Remote, &'static str> {
         match self {
             Target::At(address, key) => Ok(Remote { key, address }),
             // SAFETY: the contract.
-            Target::List(segments, count) => match unsafe { array(segments, count) }? {
-                [only] if only.len >= len => Ok(Remote { key: only.key, address: only.addr }),
-                [_] => Err(invalid("the remote segment is shorter than the local buffer")),
-                _ => Err(invalid("an operation has one remote segment (rma_iov_limit)")),
+            Target::List(only, 1) => match unsafe { only.as_ref() } {
+                Some(only) if only.len >= len => Ok(Remote { key: only.key, address: only.addr }),
+                _ => Err("the remote segment is NULL, or shorter than the local buffer"),
             },
+            Target::List(..) => Err("an operation has one remote segment (rma_iov_limit)"),
         }
     }
 }
@@ -66,6 +72,34 @@ unsafe fn read(
 
 #[inline(always)]
 unsafe fn write(
+    ep: Ep,
+    buffer: Buffer,
+    to: fi_addr_t,
+    target: Target,
+    data: u64,
+    flags: Flags,
+    context: Opaque,
+) -> Result {
+    // SAFETY: the contract.
+    unsafe {
+        let posted = try_post(
+            ep,
+            (Side::Transmit, FI_FENCE),
+            flags,
+            context,
+            #[inline(always)]
+            |state, post| {
+                let (payload, peer) = (buffer.single()?.as_span(), state.known_peer(to)?);
+                let remote = target.check(payload.len()).ok()?;
+                Some(state.runtime.try_write(peer, remote, payload, post.data(data), post.options()))
+            },
+        );
+        if posted { Ok(()) } else { write_any(ep, buffer, to, target, data, flags, context) }
+    }
+}
+
+#[inline(never)]
+unsafe fn write_any(
     ep: Ep,
     buffer: Buffer,
     to: fi_addr_t,

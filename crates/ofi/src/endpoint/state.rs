@@ -120,6 +120,15 @@ impl Core {
         )
     }
 
+    /// Gives `None` unless the endpoint is open and needs no lock.
+    #[inline(always)]
+    pub fn if_unlocked<T>(&self, work: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
+        self.0.if_unlocked(
+            #[inline(always)]
+            |state| work(state.as_mut()?),
+        )
+    }
+
     /// Does nothing if the endpoint has closed.
     #[inline(always)]
     pub fn if_open(&self, work: impl FnOnce(&mut State)) -> Result {
@@ -191,10 +200,15 @@ impl State {
 
     #[inline(always)]
     pub fn peer(&mut self, index: fi_addr_t) -> Result<PeerId> {
-        match self.peers.get(index as usize) {
-            Some(&Some(peer)) => Ok(peer),
-            _ => self.look_up(index),
+        match self.known_peer(index) {
+            Some(peer) => Ok(peer),
+            None => self.look_up(index),
         }
+    }
+
+    #[inline(always)]
+    pub fn known_peer(&self, index: fi_addr_t) -> Option<PeerId> {
+        *self.peers.get(index as usize)?
     }
 
     #[cold]
@@ -229,6 +243,33 @@ impl State {
             true => complain(FI_ENOCQ, "the endpoint has no queue or counter for this direction"),
         }
     }
+}
+
+/// Tries a post's commonest case, which is quick because it need not report errors or make calls. It is
+/// for posts with none of the `unusual` flags. If `work` does not give `true`, nothing has happened.
+///
+/// # Safety
+/// `ep` is an open endpoint.
+#[inline(always)]
+pub unsafe fn try_post(
+    ep: Ep,
+    (side, unusual): (Side, u64),
+    flags: Flags,
+    context: Opaque,
+    work: impl FnOnce(&mut State, Post) -> Option<bool>,
+) -> bool {
+    // SAFETY: as the caller promises.
+    let endpoint = unsafe { Object::<Endpoint>::of(ep) };
+    let posted = endpoint.core.if_unlocked(
+        #[inline(always)]
+        |state| {
+            let own = &state.sides[side as usize];
+            let post = Post::new(flags, own.defaults, own.implied, context);
+            let usual = own.open && post.flags & (REFUSED_FLAGS | unusual) == 0;
+            if usual && state.runtime.reporter().surely_has_room() { work(state, post) } else { None }
+        },
+    );
+    posted == Some(true)
 }
 
 /// Runs one post: checks the endpoint's state and the flags, and then has `work` convert and call.

@@ -22,6 +22,8 @@ pub(super) struct Carriage {
     /// Opened for the first link that could use it.
     pub hub: Option<Hub>,
     tried: bool,
+    /// Its news makes the poller readable.
+    wakes: bool,
     /// It has been said that a link stays on TCP.
     said: bool,
     links: FxHashMap<carried::Token, LinkId>,
@@ -46,9 +48,9 @@ impl Network {
             }
             None => Err(ErrorKind::NotFound.into()),
         }?;
-        for descriptor in hub.descriptors() {
-            self.poller.watch(descriptor, Token::Carrier.into(), Interest::Read)?;
-        }
+        // The kernel limits how many chains of pollers may lead to one file, and a vendor's may share one.
+        let watch = |descriptor| self.poller.watch(descriptor, Token::Carrier.into(), Interest::Read).is_ok();
+        self.carriage.wakes = !hub.descriptors().is_empty() && hub.descriptors().into_iter().all(watch);
         self.carriage.hub = Some(hub);
         Ok(())
     }
@@ -205,7 +207,7 @@ impl Network {
     pub(super) fn arm_carrier(&mut self) -> bool {
         let Some(hub) = &mut self.carriage.hub else { return true };
         let quiet = hub.arm();
-        if hub.descriptors().is_empty() && !self.carriage.links.is_empty() {
+        if !self.carriage.wakes && !self.carriage.links.is_empty() {
             self.wake_at(Instant::now() + NAP);
         }
         quiet

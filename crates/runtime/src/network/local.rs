@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_engine::{Engine, Header, LinkId, Outlet, Reporter};
+use ripstop_memory::Span;
 use ripstop_transport::shm::{CacheLine, Home};
 
 use super::{Delivery, Link, Network, Path};
@@ -39,6 +40,26 @@ pub(super) enum Found {
     Backlog,
 }
 
+/// Takes only the frames that go into a ring with no further work.
+pub(crate) struct Express<'a>(pub &'a mut Network);
+
+impl Outlet for Express<'_> {
+    #[inline(always)]
+    fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, _owed: bool) -> bool {
+        let network = &mut *self.0;
+        let Some(Link { path: Path::Shm(path), dial: None, .. }) = network.links.at(id.index()) else {
+            return false;
+        };
+        let sent = path.try_send(header, payload);
+        if sent {
+            network.locals.next_slot = path.next_slot();
+            network.summary.shm.sent.add(payload.len());
+            path.notify();
+        }
+        sent
+    }
+}
+
 impl Network {
     /// Before a post. It is probably for the same peer as the last, whose poll has the slot's cache line;
     /// taking that back then overlaps with the work of posting.
@@ -58,7 +79,7 @@ impl Network {
             };
             if !path.is_ready() {
                 *caught_up = true;
-                path.grant_wish();
+                path.idle(self.home.as_ref());
                 continue;
             }
             // A record that we were waiting for is likely to be alone, and to be urgent. Looking for the

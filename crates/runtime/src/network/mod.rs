@@ -28,6 +28,7 @@ use self::carriage::Carriage;
 pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request, Role};
 use self::dial::{Dial, Dials};
+pub(crate) use self::local::Express;
 use self::local::{Found, Locals};
 use self::remote::Remotes;
 use self::sockets::{Schedule, Token};

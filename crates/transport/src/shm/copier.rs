@@ -25,6 +25,10 @@ pub(crate) struct Copier {
 }
 
 impl Copier {
+    pub(crate) fn is_bypassing(&self) -> bool {
+        self.bypassing > 0
+    }
+
     pub(crate) fn copy(&mut self, place: SpanMut<'_>, bytes: Span<'_>) {
         if bytes.len() < CHUNK_LEN {
             place.copy_from(bytes);

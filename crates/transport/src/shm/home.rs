@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use ripstop_memory::{Span, SpanMut};
 
@@ -10,6 +11,7 @@ use super::mapping::{self, Mapping};
 use crate::Closed;
 use crate::poller::has_hung_up;
 use crate::process::Fd;
+use crate::record::LINE;
 
 /// Small enough that the receiver's copy of one chunk overlaps the sender's copy of the next.
 pub(crate) const CHUNK_LEN: usize = 16 << 10;
@@ -106,6 +108,16 @@ impl Home {
     #[inline]
     pub(crate) fn place(&self, offset: usize, len: usize) -> SpanMut<'_> {
         self.pool.span_mut(offset, len)
+    }
+
+    /// The chunk that would be taken after `taken` others, if it has been used before.
+    pub(crate) fn upcoming(&self, taken: usize) -> Option<u16> {
+        self.recycled.iter().nth_back(taken).copied()
+    }
+
+    /// Takes lines that nobody is reading away from the cores that once did. A prefetch would be dropped.
+    pub(crate) fn own(&self, offset: usize, len: usize) {
+        (offset..offset + len).step_by(LINE).for_each(|line| self.pool.word(line / 8).store(0, Relaxed));
     }
 
     #[inline]

@@ -25,6 +25,10 @@ const COMMIT_EVERY: usize = 64;
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
 
+/// How much of the pool is made ready while a link is idle, in all and at each poll.
+const READY_MAX: usize = 4 * CHUNK_LEN;
+const READY_STEP: usize = 2048;
+
 /// Frames whose [`early_cost`]s add up to this fit a new link of any transport.
 pub const EARLY_MAX: usize = (SLOTS - 1) * LINE;
 
@@ -44,6 +48,9 @@ pub struct Link {
     lent: VecDeque<(u64, u16)>,
     /// How much of the last of those is taken. Frames share a chunk.
     filled: usize,
+    /// The pooled bytes written since the link was last idle, and how many have been made ready since.
+    burst: usize,
+    readied: usize,
     copier: Copier,
     socket: Fd,
 }
@@ -58,6 +65,8 @@ impl Link {
             neighbour,
             lent: VecDeque::new(),
             filled: 0,
+            burst: 0,
+            readied: 0,
             copier: Copier::default(),
             socket,
         }
@@ -93,21 +102,22 @@ impl Link {
     /// Writes a frame, if there is room. [`Link::notify`] must follow.
     #[inline(always)]
     pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
-        match payload.len() {
-            len @ ..=SHORT_PAYLOAD_MAX => self.write_in_ring(Prefix::new(Kind::Frame, len), header, payload),
-            _ => {
-                std::hint::cold_path();
-                self.send_long(home, *header, payload)
-            }
-        }
+        self.try_send(header, payload) || self.send_any(home, *header, payload)
+    }
+
+    /// The same, but it refuses any frame that takes more than writing one slot.
+    #[inline(always)]
+    pub fn try_send(&mut self, header: &Header, payload: Span<'_>) -> bool {
+        self.producer.try_write(&self.pair, header, payload)
     }
 
     #[inline(never)]
-    fn send_long(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
+    fn send_any(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
         let prefix = Prefix::new(Kind::Frame, payload.len());
         // A ring that is filling up is kept for headers, so that a peer which is busy holds up few injects.
-        let pooled = payload.len() > IN_RING_MAX || self.producer.is_filling(&self.pair);
+        let pooled = payload.len() > IN_RING_MAX
+            || (payload.len() > SHORT_PAYLOAD_MAX && self.producer.is_filling(&self.pair));
         if pooled && self.may_borrow(home, payload.len()) {
             return self.write_pooled(home, prefix, &header, payload);
         }
@@ -162,6 +172,7 @@ impl Link {
             shared.map_or_else(|| (home.take_chunk(), 0), |(_, chunk)| (chunk, self.filled));
         let place = usize::from(chunk) * CHUNK_LEN + offset;
         self.filled = offset + payload.len().next_multiple_of(LINE);
+        self.burst = if std::mem::take(&mut self.readied) > 0 { 0 } else { self.burst } + payload.len();
         self.copier.copy(home.place(place, payload.len()), payload);
         self.producer.write(&self.pair, Prefix { pooled: true, ..prefix }, header, Span::EMPTY, place as u64);
         self.lent.push_back((self.producer.produced(), chunk));
@@ -170,6 +181,38 @@ impl Link {
             self.reclaim(home);
         }
         true
+    }
+
+    /// For a poll that found nothing.
+    #[inline(always)]
+    pub fn idle(&mut self, home: Option<&Home>) {
+        self.grant_wish();
+        if self.burst > 0
+            && let Some(home) = home
+        {
+            self.make_ready(home);
+        }
+    }
+
+    /// The next burst is likely to be like the last. Taking its lines back from the reader now, a few at
+    /// each idle poll, spares its copy the wait.
+    #[cold]
+    fn make_ready(&mut self, home: &Home) {
+        let wanted = self.burst.min(READY_MAX);
+        let start =
+            if self.fits_last_chunk(wanted.min(CHUNK_LEN)) { self.filled } else { CHUNK_LEN } + self.readied;
+        let chunk = match start / CHUNK_LEN {
+            0 => self.lent.back().map(|&(_, chunk)| chunk),
+            later => home.upcoming(later - 1),
+        };
+        let len = READY_STEP.min(wanted - self.readied).min(CHUNK_LEN - start % CHUNK_LEN);
+        match chunk.filter(|_| len > 0 && !self.copier.is_bypassing()) {
+            Some(chunk) => {
+                home.own(usize::from(chunk) * CHUNK_LEN + start % CHUNK_LEN, len);
+                self.readied += len;
+            }
+            None => (self.burst, self.readied) = (0, 0),
+        }
     }
 
     /// Takes back the chunks that the peer has read.
@@ -266,7 +309,7 @@ impl Link {
 
     /// Wakes a peer that sleeps until we have made room. A poll that finds nothing must still do this.
     #[inline]
-    pub fn grant_wish(&self) {
+    fn grant_wish(&self) {
         if self.consumer.take_wish(&self.pair) {
             self.call(Attention::Unknown);
         }

@@ -83,6 +83,13 @@ impl<const LEN: usize, const WRITABLE: bool> Drop for Mapping<LEN, WRITABLE> {
     }
 }
 
+/// Shared words as bytes.
+#[inline(always)]
+pub(crate) fn bytes_of(words: &[AtomicU64]) -> SpanMut<'_> {
+    // SAFETY: atomics may be written through a shared reference, and any bits are a valid value.
+    unsafe { SpanMut::from_raw(words.as_ptr().cast_mut().cast(), size_of_val(words)) }
+}
+
 /// An address to prefetch. It may outlive its mapping.
 #[derive(Clone, Copy, Default)]
 pub struct CacheLine(usize);

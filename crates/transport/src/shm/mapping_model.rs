@@ -40,6 +40,10 @@ impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
     }
 }
 
+pub(crate) fn bytes_of(_words: &[AtomicU64]) -> SpanMut<'_> {
+    SpanMut::EMPTY
+}
+
 /// Prefetching changes nothing that loom can see.
 #[derive(Clone, Copy, Default)]
 pub struct CacheLine;

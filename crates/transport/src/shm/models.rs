@@ -20,6 +20,9 @@ fn bell() -> Arc<Bell> {
 }
 
 fn write(producer: &mut Producer, pair: &Pair, len: usize, word: u64) -> bool {
+    if len == 0 && producer.try_write(pair, &[word; 4], Span::EMPTY) {
+        return true;
+    }
     let prefix = Prefix::new(Kind::Frame, len);
     let room = producer.reserve(pair, prefix.size() / 64);
     if room {

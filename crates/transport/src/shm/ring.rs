@@ -9,8 +9,8 @@ use std::sync::atomic::compiler_fence;
 
 use ripstop_memory::Span;
 
-use super::mapping::{AtomicU64, CacheLine, Mapping, fence};
-use crate::record::{HEADER_END, Kind, LINE, PAYLOAD_MAX, Prefix};
+use super::mapping::{AtomicU64, CacheLine, Mapping, bytes_of, fence};
+use crate::record::{HEADER_END, Kind, LINE, PAYLOAD_MAX, Prefix, SHORT_PAYLOAD_MAX};
 use crate::{Closed, Header};
 
 /// Six pages, so that with the peer's doorbell a pair stays within 32 KiB.
@@ -18,7 +18,7 @@ pub(crate) const PAIR_LEN: usize = 24 << 10;
 pub(crate) type Pair = Mapping<PAIR_LEN>;
 
 const LINE_WORDS: usize = LINE / 8;
-const HALF_WORDS: usize = PAIR_LEN / 2 / 8;
+const HALF_LINES: usize = PAIR_LEN / 2 / LINE;
 
 // The words before the slots. `CONSUMED` changes often, so it is two lines from the others.
 const CONSUMED: usize = 0;
@@ -26,9 +26,11 @@ const CONSUMED: usize = 0;
 const ATTENTION: usize = 2 * LINE_WORDS;
 const WANTS_ROOM: usize = ATTENTION + 1;
 const GOODBYE: usize = ATTENTION + 2;
-const FIRST_SLOT: usize = 4 * LINE_WORDS;
+const CONTROL_LINES: usize = 4;
 
-pub(crate) const SLOTS: usize = (HALF_WORDS - FIRST_SLOT) / LINE_WORDS;
+pub(crate) const SLOTS: usize = HALF_LINES - CONTROL_LINES;
+/// The word of a slot that says where a pooled payload is.
+const PLACE: usize = HEADER_END / 8;
 const WATCHED: u64 = u64::MAX;
 const WATCHED_LOOSELY: u64 = u64::MAX - 1;
 
@@ -49,47 +51,60 @@ pub(crate) enum Attention {
     Unknown,
 }
 
-/// A place in one of the pair's two rings.
+/// A place in one of the pair's two rings. Slots go by the number of their line in the pair.
 #[derive(Clone, Copy)]
 struct Position {
-    /// The ring's first word.
-    base: usize,
-    slot: usize,
+    line: usize,
+    /// The line after the ring's last.
+    end: usize,
     /// Alternates between 1 and 2, so that zeroed memory is never ready.
     stamp: u8,
-    lap_start: u64,
+    /// The count that line 0 would have on this lap.
+    origin: u64,
 }
 
 impl Position {
     fn start(half: usize) -> Self {
-        Position { base: half * HALF_WORDS, slot: 0, stamp: 1, lap_start: 0 }
+        let end = (half + 1) * HALF_LINES;
+        Position { line: end - SLOTS, end, stamp: 1, origin: ((end - SLOTS) as u64).wrapping_neg() }
     }
 
-    #[inline]
-    fn word(self) -> usize {
-        self.base + FIRST_SLOT + self.slot * LINE_WORDS
-    }
-
-    /// The first word of a later slot.
     #[inline(always)]
-    fn ahead(self, slots: usize) -> usize {
-        let slot = self.slot + slots;
-        Position { slot: if slot < SLOTS { slot } else { slot - SLOTS }, ..self }.word()
+    fn slot(self, pair: &Pair) -> &[AtomicU64; LINE_WORDS] {
+        pair.words(self.line * LINE_WORDS)
+    }
+
+    /// One of the words before the ring's slots.
+    #[inline(always)]
+    fn control(self, pair: &Pair, word: usize) -> &AtomicU64 {
+        pair.word((self.end - HALF_LINES) * LINE_WORDS + word)
+    }
+
+    #[inline(always)]
+    fn ahead(self, pair: &Pair, slots: usize) -> CacheLine {
+        let line = self.line + slots;
+        pair.line(if line < self.end { line } else { line - SLOTS } * LINE_WORDS)
+    }
+
+    #[inline(always)]
+    fn to_end(self) -> usize {
+        self.end - self.line
     }
 
     #[inline(always)]
     fn advance(&mut self, slots: usize) {
-        self.slot += slots;
-        if self.slot == SLOTS {
+        self.line += slots;
+        if self.line == self.end {
             std::hint::cold_path();
-            (self.slot, self.stamp, self.lap_start) = (0, self.stamp ^ 3, self.lap_start + SLOTS as u64);
+            (self.line, self.stamp) = (self.end - SLOTS, self.stamp ^ 3);
+            self.origin = self.origin.wrapping_add(SLOTS as u64);
         }
     }
 
     /// Slots passed since the start.
     #[inline(always)]
     fn count(self) -> u64 {
-        self.lap_start + self.slot as u64
+        self.origin.wrapping_add(self.line as u64)
     }
 }
 
@@ -97,13 +112,15 @@ pub(crate) struct Producer {
     at: Position,
     /// The consumer's count when we last looked.
     consumed: u64,
+    /// A record of one slot before this line is known to have room, and does not end the lap.
+    clear_until: usize,
     /// The slots whose first word is not the previous lap's prefix, and so might pass for a stamp.
-    dirty: [bool; SLOTS],
+    dirty: [bool; 2 * HALF_LINES],
 }
 
 impl Producer {
     pub(crate) fn new(half: usize) -> Self {
-        Producer { at: Position::start(half), consumed: 0, dirty: [false; SLOTS] }
+        Producer { at: Position::start(half), consumed: 0, clear_until: 0, dirty: [false; _] }
     }
 
     #[inline]
@@ -113,14 +130,14 @@ impl Producer {
 
     #[inline(always)]
     pub(crate) fn next_slot(&self, pair: &Pair) -> CacheLine {
-        pair.line(self.at.word())
+        pair.line(self.at.line * LINE_WORDS)
     }
 
     /// Reads the consumer's count, which costs a cache miss if it has moved.
     #[cold]
     pub(crate) fn refresh(&mut self, pair: &Pair) -> u64 {
         // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
-        let claimed = pair.word(self.at.base + CONSUMED).load(Acquire);
+        let claimed = self.at.control(pair, CONSUMED).load(Acquire);
         self.consumed = claimed.clamp(self.consumed, self.at.count());
         self.consumed
     }
@@ -140,16 +157,30 @@ impl Producer {
     /// Makes room for a record of this many slots in one piece, if the consumer is far enough along.
     #[inline(always)]
     pub(crate) fn reserve(&mut self, pair: &Pair, slots: usize) -> bool {
-        let to_end = SLOTS - self.at.slot;
+        let to_end = self.at.to_end();
         if slots > to_end {
             std::hint::cold_path();
 
             if !self.has_room(pair, to_end + slots) {
                 return false;
             }
-            self.publish(pair, Prefix::new(Kind::Wrap, 0), to_end);
+            self.publish(pair, Prefix::new(Kind::Wrap, 0), &[0; 4], to_end);
         }
         self.has_room(pair, slots)
+    }
+
+    /// Writes a frame of one slot, if that takes no more than the writing.
+    #[inline(always)]
+    pub(crate) fn try_write(&mut self, pair: &Pair, header: &Header, payload: Span<'_>) -> bool {
+        let at = self.at;
+        if payload.len() > SHORT_PAYLOAD_MAX || at.line >= self.clear_until || self.dirty[at.line + 1] {
+            return false;
+        }
+        let slot = at.slot(pair);
+        bytes_of(&slot[HEADER_END / 8..]).copy_from(payload);
+        self.at.line += 1;
+        finish(pair, at, Prefix::new(Kind::Frame, payload.len()), header);
+        true
     }
 
     /// Writes a record into reserved room. `place` is where a pooled payload is.
@@ -162,41 +193,34 @@ impl Producer {
         payload: Span<'_>,
         place: u64,
     ) {
-        let line: &[AtomicU64; 6] = pair.words(self.at.word());
         if prefix.pooled {
-            line[5].store(place, Relaxed);
+            self.at.slot(pair)[PLACE].store(place, Relaxed);
         } else {
-            pair.span_mut(self.at.word() * 8 + prefix.payload_offset(), prefix.len).copy_from(payload);
+            pair.span_mut(self.at.line * LINE + prefix.payload_offset(), prefix.len).copy_from(payload);
         }
-        for (word, value) in line[1..].iter().zip(header) {
-            word.store(*value, Relaxed);
-        }
-        self.publish(pair, prefix, prefix.size() / LINE);
+        self.publish(pair, prefix, header, prefix.size() / LINE);
     }
 
     #[inline(always)]
-    fn publish(&mut self, pair: &Pair, prefix: Prefix, slots: usize) {
+    fn publish(&mut self, pair: &Pair, prefix: Prefix, header: &Header, slots: usize) {
         let at = self.at;
         self.at.advance(slots);
         let next = self.at;
         if slots > 1 {
-            self.dirty[at.slot + 1..at.slot + slots].fill(true);
+            self.dirty[at.line + 1..at.line + slots].fill(true);
         }
-        if std::mem::take(&mut self.dirty[next.slot]) {
-            std::hint::cold_path();
-
-            pair.word(next.word()).store(0, Relaxed);
+        if std::mem::take(&mut self.dirty[next.line]) {
+            next.slot(pair)[0].store(0, Relaxed);
         }
-        // Release: pairs with the acquire in `Consumer::peek`.
-        pair.word(at.word()).store(prefix.encode() | u64::from(at.stamp), Release);
-        // Owning a line before it is needed keeps the store buffer from filling up behind a miss.
-        pair.line(next.ahead(WRITE_AHEAD)).claim();
+        finish(pair, at, prefix, header);
+        let free = self.consumed + SLOTS as u64 - next.count();
+        self.clear_until = next.line + next.to_end().min(free as usize) - 1;
     }
 
     /// After publishing: how to tell the consumer.
     #[inline(always)]
     pub(crate) fn attention(&self, pair: &Pair) -> Attention {
-        let attention = pair.word(self.at.base + ATTENTION);
+        let attention = self.at.control(pair, ATTENTION);
         compiler_fence(SeqCst);
         if attention.load(Relaxed) == WATCHED_LOOSELY {
             return Attention::Watching;
@@ -212,15 +236,28 @@ impl Producer {
 
     /// Asks to be told when the consumer moves on. Returns `false` if it already has.
     pub(crate) fn want_room(&mut self, pair: &Pair) -> bool {
-        pair.word(self.at.base + WANTS_ROOM).store(1, Relaxed);
+        self.at.control(pair, WANTS_ROOM).store(1, Relaxed);
         // Pairs with the fence in `Consumer::look_away`: it sees the wish, or we see its count.
         fence(SeqCst);
         self.consumed == { self }.refresh(pair)
     }
 
     pub(crate) fn say_goodbye(&self, pair: &Pair) {
-        pair.word(self.at.base + GOODBYE).store(1, Release);
+        self.at.control(pair, GOODBYE).store(1, Release);
     }
+}
+
+/// Makes a record whose payload is in place visible.
+#[inline(always)]
+fn finish(pair: &Pair, at: Position, prefix: Prefix, header: &Header) {
+    let slot = at.slot(pair);
+    for (word, value) in slot[1..].iter().zip(header) {
+        word.store(*value, Relaxed);
+    }
+    // Release: pairs with the acquire in `Consumer::peek`.
+    slot[0].store(prefix.encode() | u64::from(at.stamp), Release);
+    // Owning a line before it is needed keeps the store buffer from filling up behind a miss.
+    at.ahead(pair, 1 + WRITE_AHEAD).claim();
 }
 
 /// A record's first line, copied out of shared memory and checked.
@@ -243,8 +280,8 @@ impl Consumer {
     /// The next slot's prefix, if it has been published.
     #[inline]
     fn peek(&self, pair: &Pair) -> Option<u64> {
-        // Acquire: pairs with the release in `Producer::publish`.
-        Some(pair.word(self.at.word()).load(Acquire)).filter(|&word| word as u8 == self.at.stamp)
+        // Acquire: pairs with the release in `finish`.
+        Some(self.at.slot(pair)[0].load(Acquire)).filter(|&word| word as u8 == self.at.stamp)
     }
 
     #[inline]
@@ -255,23 +292,20 @@ impl Consumer {
     /// The next record, if it is a frame of one slot: its header and its payload.
     #[inline(always)]
     pub(crate) fn next_short<'a>(&mut self, pair: &'a Pair) -> Option<(Header, Span<'a>)> {
-        let at = self.at;
-        let line: &[AtomicU64; LINE_WORDS] = pair.words(at.word());
-        // Acquire: pairs with the release in `Producer::publish`.
-        let len = Prefix::short_frame_len(line[0].load(Acquire), at.stamp)?;
+        let line = self.at.slot(pair);
+        // Acquire: pairs with the release in `finish`.
+        let len = Prefix::short_frame_len(line[0].load(Acquire), self.at.stamp)?;
         self.at.advance(1);
         Some((
             std::array::from_fn(|index| line[1 + index].load(Relaxed)),
-            pair.span(at.word() * 8 + HEADER_END, len),
+            bytes_of(&line[HEADER_END / 8..]).as_span().take(len),
         ))
     }
 
     /// Starts to fetch a slot that a producer which is ahead of us has probably filled.
     #[inline(always)]
     pub(crate) fn prefetch(&self, pair: &Pair) {
-        if self.at.slot + READ_AHEAD < SLOTS {
-            pair.line(self.at.word() + READ_AHEAD * LINE_WORDS).fetch();
-        }
+        self.at.ahead(pair, READ_AHEAD).fetch();
     }
 
     /// The next record. Its payload stays in place until `commit`.
@@ -279,17 +313,17 @@ impl Consumer {
     pub(crate) fn next(&mut self, pair: &Pair) -> Result<Option<Record>, Closed> {
         let Some(word) = self.peek(pair) else { return Ok(None) };
         let prefix = Prefix::decode(word)?;
-        let to_end = SLOTS - self.at.slot;
+        let to_end = self.at.to_end();
         let slots = if prefix.kind == Kind::Wrap { to_end } else { prefix.size() / LINE };
         if slots > to_end {
             return Err(Closed::Broken("a record that overruns its ring"));
         }
-        let line: &[AtomicU64; 6] = pair.words(self.at.word());
+        let line = self.at.slot(pair);
         let header = std::array::from_fn(|index| line[1 + index].load(Relaxed));
         let place = if prefix.pooled {
-            line[5].load(Relaxed) as usize
+            line[PLACE].load(Relaxed) as usize
         } else {
-            self.at.word() * 8 + prefix.payload_offset()
+            self.at.line * LINE + prefix.payload_offset()
         };
         self.at.advance(slots);
         Ok(Some(Record { prefix, header, place }))
@@ -299,28 +333,28 @@ impl Consumer {
     #[inline]
     pub(crate) fn commit(&self, pair: &Pair) {
         // Release: pairs with the acquire in `Producer::refresh`.
-        pair.word(self.at.base + CONSUMED).store(self.at.count(), Release);
+        self.at.control(pair, CONSUMED).store(self.at.count(), Release);
     }
 
     /// Whether the producer has asked to hear of room. A wish that this misses is seen after
     /// `look_away`, or by the next poll.
     #[inline]
     pub(crate) fn take_wish(&self, pair: &Pair) -> bool {
-        let wish = pair.word(self.at.base + WANTS_ROOM);
+        let wish = self.at.control(pair, WANTS_ROOM);
         wish.load(Relaxed) != 0 && wish.swap(0, Relaxed) != 0
     }
 
     pub(crate) fn watch(&self, pair: &Pair, loosely: bool) {
-        pair.word(self.at.base + ATTENTION).store(if loosely { WATCHED_LOOSELY } else { WATCHED }, Relaxed);
+        self.at.control(pair, ATTENTION).store(if loosely { WATCHED_LOOSELY } else { WATCHED }, Relaxed);
     }
 
     /// Has the producer ring `bit` from now on. The ring must be looked at once more after this.
     pub(crate) fn look_away(&self, pair: &Pair, bit: usize) {
-        pair.word(self.at.base + ATTENTION).store(bit as u64 + 1, Relaxed);
+        self.at.control(pair, ATTENTION).store(bit as u64 + 1, Relaxed);
         fence(SeqCst);
     }
 
     pub(crate) fn heard_goodbye(&self, pair: &Pair) -> bool {
-        pair.word(self.at.base + GOODBYE).load(Acquire) != 0
+        self.at.control(pair, GOODBYE).load(Acquire) != 0
     }
 }

@@ -1,0 +1,122 @@
+//! Copying, by the quickest way for each length.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+/// Copies of up to this many bytes make no call.
+pub const INLINE_COPY_MAX: usize = 32;
+
+/// `memmove`, without the call for the sizes of a few scalars.
+///
+/// # Safety
+/// `len` bytes must be readable at `from` and writable at `to`.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: as the caller promises, and each arm's length is one to two of its words.
+    unsafe {
+        match len {
+            8..=16 => copy_ends::<8>(from, to, len),
+            17..=INLINE_COPY_MAX => copy_ends::<16>(from, to, len),
+            4..8 => copy_ends::<4>(from, to, len),
+            2..4 => copy_ends::<2>(from, to, len),
+            1 => copy_ends::<1>(from, to, len),
+            0 => {}
+            _ => copy_long(from, to, len),
+        }
+    }
+}
+
+/// # Safety
+/// As [`copy`], and `len` is from `WORD` to twice that.
+#[inline(always)]
+unsafe fn copy_ends<const WORD: usize>(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: both words lie within `len`, and both are read before either is written.
+    unsafe {
+        let first = from.cast::<MaybeUninit<[u8; WORD]>>().read();
+        let last = from.add(len - WORD).cast::<MaybeUninit<[u8; WORD]>>().read();
+        to.cast::<MaybeUninit<[u8; WORD]>>().write(first);
+        to.add(len - WORD).cast::<MaybeUninit<[u8; WORD]>>().write(last);
+    }
+}
+
+/// # Safety
+/// As [`copy`].
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if x86::VECTOR_LENS.contains(&len)
+        && from.addr().abs_diff(to.addr()) >= len
+        && is_x86_feature_detected!("avx2")
+    {
+        // SAFETY: as the caller promises, and as was just checked.
+        return unsafe { x86::copy_vectors(from, to, len) };
+    }
+    // SAFETY: as the caller promises.
+    unsafe { ptr::copy(from, to, len) }
+}
+
+/// Copies whole lines with stores that go to memory without fetching them first, and returns how many
+/// bytes that was. On aarch64, whose cores choose that for themselves, it is none.
+///
+/// # Safety
+/// As [`copy`].
+pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if to.addr().is_multiple_of(64) {
+        // SAFETY: as the caller promises, and as was just checked.
+        return unsafe { x86::stream(from, to, len) };
+    }
+    let _ = (from, to, len);
+    0
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::asm;
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::ops::RangeInclusive;
+
+    /// Here the C library uses `rep movsb`, which moves another core's lines at half the speed.
+    pub const VECTOR_LENS: RangeInclusive<usize> = 1024..=64 << 10;
+
+    /// # Safety
+    /// As [`copy`](super::copy), for at least a line that does not overlap its source, with AVX2.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: each line lies within `len`. Assembly may copy bytes that were never set, and is not
+        // turned back into a call to `memcpy`.
+        let copy_line = |offset: usize| unsafe {
+            asm!(
+                "vmovdqu {low}, [{from} + {offset}]",
+                "vmovdqu {high}, [{from} + {offset} + 32]",
+                "vmovdqu [{to} + {offset}], {low}",
+                "vmovdqu [{to} + {offset} + 32], {high}",
+                from = in(reg) from, to = in(reg) to, offset = in(reg) offset,
+                low = out(ymm_reg) _, high = out(ymm_reg) _,
+                options(nostack, preserves_flags),
+            );
+        };
+        copy_line(0);
+        let mut offset = 64 - to.addr() % 64;
+        while offset < len - 64 {
+            copy_line(offset);
+            offset += 64;
+        }
+        copy_line(len - 64);
+        std::arch::x86_64::_mm256_zeroupper();
+    }
+
+    /// # Safety
+    /// As [`copy`](super::copy), and `to` starts a line.
+    pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) -> usize {
+        let streamed = len / 64 * 64;
+        // SAFETY: the stores are aligned and within `len`, and the fence orders them before any later use.
+        unsafe {
+            for offset in (0..streamed / 16).map(|index| 16 * index) {
+                _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast()));
+            }
+            _mm_sfence();
+        }
+        streamed
+    }
+}
