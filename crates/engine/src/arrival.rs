@@ -35,8 +35,10 @@ impl<R: Reporter> Engine<R> {
     /// ever copied, and is no longer than [`FRAME_PAYLOAD_MAX`].
     #[inline(always)]
     pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
+        let hashed = self.posted.has_hashed();
         match header[0] as u8 {
-            kind::MESSAGE if self.take_expected(id, header, payload) => Ok(()),
+            kind::MESSAGE if !hashed && self.take_expected::<false>(id, header, payload) => Ok(()),
+            kind::MESSAGE if hashed && self.take_expected::<true>(id, header, payload) => Ok(()),
             kind::MESSAGE => self.handle_kind::<{ kind::MESSAGE }>(id, header, payload),
             kind::WRITE => self.handle_kind::<{ kind::WRITE }>(id, header, payload),
             kind::ATOMIC => self.handle_kind::<{ kind::ATOMIC }>(id, header, payload),
@@ -45,13 +47,11 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
-    /// Takes the commonest frame: a short message for the oldest receive. For any other, nothing happens.
+    /// Takes the commonest frame: a short message whose receive is found at once. Otherwise nothing happens.
     /// It makes no call before its last step, and is not inlined, so that its values stay in registers.
     #[inline(never)]
-    fn take_expected(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
-        let (Some(label), Some(oldest)) = (Frame::decode_plain_message(header), self.posted.oldest()) else {
-            return false;
-        };
+    fn take_expected<const HASHED: bool>(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        let Some(label) = Frame::decode_plain_message(header) else { return false };
         let (link, len) = (&mut self.links[id], payload.len());
         let (account, cost) = (&mut link.accounts[Currency::Bytes], len + MESSAGE_OVERHEAD);
         let in_turn = link.standing == Standing::Established && link.inflow.is_none();
@@ -59,9 +59,10 @@ impl<R: Reporter> Engine<R> {
             return false;
         }
         let envelope = Envelope { source: link.peer, label, len };
+        let Some(likeliest) = self.posted.likeliest::<HASHED>(&envelope) else { return false };
         let mut place = SpanMut::EMPTY;
         let Some((ticket, _)) = self.operations.receives.try_vacate(
-            oldest,
+            likeliest.0,
             #[inline(always)]
             |receive| {
                 receive.filter.takes(&envelope)
@@ -76,7 +77,7 @@ impl<R: Reporter> Engine<R> {
             return false;
         };
         account.pass(cost);
-        self.posted.take_oldest();
+        self.posted.take_likeliest::<HASHED>(likeliest);
         place.copy_from(payload);
         ticket.redeem(
             &mut self.reporter,

@@ -142,16 +142,30 @@ impl<K: Handle> Posted<K> {
         self.recent.has_spare()
     }
 
-    /// The oldest receive of all, if that is known without a search.
     #[inline(always)]
-    pub(crate) fn oldest(&self) -> Option<K> {
-        if self.classes.is_empty() { self.recent.front().map(|&(receive, _)| receive) } else { None }
+    pub(crate) fn has_hashed(&self) -> bool {
+        !self.classes.is_empty()
     }
 
-    /// Takes out the receive that [`Posted::oldest`] named.
+    /// A receive, and its order, that is the oldest to take the message if it takes it at all.
+    /// `HASHED` is what [`Posted::has_hashed`] says.
     #[inline(always)]
-    pub(crate) fn take_oldest(&mut self) {
-        self.recent.pop_front();
+    pub(crate) fn likeliest<const HASHED: bool>(&self, envelope: &Envelope) -> Option<(K, u64)> {
+        match self.classes[..] {
+            _ if !HASHED => self.recent.front().copied(),
+            [(only, _)] => self.hashed.find(only.hash_of(envelope.mark()), |_| true),
+            _ => None,
+        }
+    }
+
+    /// Takes out the receive that [`Posted::likeliest`] named.
+    #[inline(always)]
+    pub(crate) fn take_likeliest<const HASHED: bool>(&mut self, (receive, order): (K, u64)) {
+        if HASHED {
+            self.take_out(receive, order, 0);
+        } else {
+            self.recent.pop_front();
+        }
     }
 
     /// Adds a receive that is newer than all others.
@@ -211,7 +225,9 @@ impl<K: Handle> Posted<K> {
     ) -> Option<K> {
         let mark = envelope.mark();
         loop {
-            if let found @ Some(_) = self.take_hashed(mark, filter) {
+            if self.has_hashed()
+                && let found @ Some(_) = self.take_hashed(mark, filter)
+            {
                 return found;
             }
             let &(oldest, _) = self.recent.front()?;
@@ -224,38 +240,21 @@ impl<K: Handle> Posted<K> {
         }
     }
 
-    #[inline(always)]
     fn take_hashed<'a>(&mut self, mark: Mark, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
-        let ((receive, order), index) = match self.classes[..] {
-            [] => return None,
-            [(only, _)] => (
-                self.hashed.find(
-                    only.hash_of(mark),
-                    #[inline(always)]
-                    |receive| filter(receive).accepts(mark),
-                )?,
-                0,
-            ),
-            _ => self.oldest_of_any_class(mark, filter)?,
-        };
-        self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
-        self.unhash(receive, index);
-        Some(receive)
-    }
-
-    /// The receive and its order, and the index of its class.
-    #[inline(never)]
-    fn oldest_of_any_class<'a>(
-        &self,
-        mark: Mark,
-        filter: impl Fn(K) -> &'a Filter,
-    ) -> Option<((K, u64), usize)> {
         let found = self.classes.iter().enumerate().filter_map(|(index, &(class, _))| {
             // A colliding receive of another class would be counted against the wrong one.
             let accepts = |receive| filter(receive).class == class && filter(receive).accepts(mark);
             Some((self.hashed.find(class.hash_of(mark), accepts)?, index))
         });
-        found.min_by_key(|&((_, order), _)| order)
+        let ((receive, order), index) = found.min_by_key(|&((_, order), _)| order)?;
+        self.take_out(receive, order, index);
+        Some(receive)
+    }
+
+    #[inline(always)]
+    fn take_out(&mut self, receive: K, order: u64, class: usize) {
+        self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
+        self.unhash(receive, class);
     }
 }
 
