@@ -67,9 +67,9 @@ impl Buffer {
             }
             Buffer::Many(..) => return None,
         };
+        let sound = !start.is_null() && len <= SEGMENT_MAX;
         // SAFETY: as the caller promises.
-        (!start.is_null() && len <= SEGMENT_MAX)
-            .then(|| unsafe { SpanMut::from_raw(start.cast_mut().cast(), len) })
+        sound.then(|| unsafe { SpanMut::from_raw(start.cast_mut().cast(), len) })
     }
 
     #[inline(always)]

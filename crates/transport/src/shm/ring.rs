@@ -38,6 +38,8 @@ const WATCHED_LOOSELY: u64 = u64::MAX - 1;
 /// has caught up does not take those lines back.
 const WRITE_AHEAD: usize = 6;
 const READ_AHEAD: usize = 3;
+/// About as many as a core can fetch at once.
+const SIMILAR_MAX: usize = 10;
 
 // The longest record must fit on one side of any position.
 const _: () = assert!(2 * (1 + PAYLOAD_MAX / LINE) < SLOTS);
@@ -213,6 +215,8 @@ impl Producer {
             next.slot(pair)[0].store(0, Relaxed);
         }
         finish(pair, at, prefix, header);
+        // The next record is likely to be as long.
+        (1..slots.min(SIMILAR_MAX)).for_each(|slot| next.ahead(pair, slot).claim());
         let free = self.consumed + SLOTS as u64 - next.count();
         self.clear_until = next.line + next.to_end().min(free as usize) - 1;
     }
