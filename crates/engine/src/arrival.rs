@@ -5,7 +5,7 @@ use ripstop_memory::{INLINE_COPY_MAX, Span, SpanMut};
 use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::credit::Currency;
 use crate::engine::{Engine, Violation};
-use crate::inbox::{Bytes, Content, Holder, MessageId};
+use crate::inbox::{Content, Holder, MessageId};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::link::{Inflow, Link, LinkId, Standing};
 use crate::matching::Envelope;
@@ -271,7 +271,7 @@ impl<R: Reporter> Engine<R> {
             self.deliver(receive, &envelope, payload);
             return self.free_credit(id, Currency::Bytes, envelope.len + MESSAGE_OVERHEAD);
         }
-        let mut bytes = Bytes::from_elem(0, payload.len());
+        let mut bytes = self.inbox.spares.take(payload.len());
         SpanMut::from(bytes.as_mut_slice()).copy_from(payload);
         let message = self.admit(id, envelope, Content::Whole(bytes));
         self.inbox.hand(message, Holder::Waiting);
@@ -298,9 +298,9 @@ impl<R: Reporter> Engine<R> {
         };
         *arrived += fill(match direct {
             Some(buffer) => buffer.at(*arrived).take(envelope.len - *arrived),
-            None => {
-                SpanMut::from(&mut stash.get_or_insert_with(|| Bytes::from_elem(0, envelope.len))[*arrived..])
-            }
+            None => SpanMut::from(
+                &mut stash.get_or_insert_with(|| self.inbox.spares.take(envelope.len))[*arrived..],
+            ),
         });
         if *arrived < envelope.len {
             return;
@@ -318,6 +318,7 @@ impl<R: Reporter> Engine<R> {
             Holder::Nobody => self.dispose(message_id),
             Holder::Receive(receive) => {
                 self.deliver(receive, &envelope, Span::from(bytes.as_slice()));
+                self.inbox.spares.give(bytes);
                 self.dispose(message_id);
             }
         }

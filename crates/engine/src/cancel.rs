@@ -3,7 +3,7 @@
 use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
 use crate::handle::Handle;
-use crate::inbox::{Bytes, Content, Holder, MessageId};
+use crate::inbox::{Content, Holder, MessageId};
 use crate::operations::{Receive, ReceiveId, Role, Stage, TransmitId};
 use crate::wire::Frame;
 
@@ -115,7 +115,7 @@ impl<R: Reporter> Engine<R> {
             Content::Arriving { stash: stash @ None, arrived } => {
                 taker
                     .buffer
-                    .copy_to(&mut stash.insert(Bytes::from_elem(0, message.envelope.len))[..*arrived]);
+                    .copy_to(&mut stash.insert(self.inbox.spares.take(message.envelope.len))[..*arrived]);
             }
             &mut Content::Announced { send } => {
                 let link = message.link;

@@ -122,7 +122,7 @@ impl<R: Reporter> Engine<R> {
             reporter,
             operations: Operations::default(),
             posted: Posted::new(),
-            inbox: Inbox::new(),
+            inbox: Inbox::new(receive_budget),
             regions: Regions::default(),
             peers: Peers::default(),
             links: SlotMap::default(),

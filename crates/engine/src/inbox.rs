@@ -2,7 +2,6 @@
 
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
-use smallvec::SmallVec;
 
 use crate::completion::{Cause, Failure, Reporter};
 use crate::credit::Currency;
@@ -11,6 +10,7 @@ use crate::limits::MESSAGE_OVERHEAD;
 use crate::link::LinkId;
 use crate::matching::{Envelope, Filter, Unexpected};
 use crate::operations::ReceiveId;
+use crate::stash::{Bytes, Spares};
 
 slotmap::new_key_type! {
     pub(crate) struct MessageId;
@@ -27,8 +27,6 @@ pub(crate) struct Message {
 }
 
 const _: () = assert!(size_of::<Message>() <= MESSAGE_OVERHEAD);
-
-pub(crate) type Bytes = SmallVec<[u8; 32]>;
 
 pub(crate) enum Content {
     Whole(Bytes),
@@ -76,18 +74,20 @@ pub(crate) struct Inbox {
     pub unoffered: Option<Vec<MessageId>>,
     /// Why no more messages will come.
     pub deserted: Option<Cause>,
+    pub spares: Spares,
     unexpected: Unexpected<MessageId>,
     arrivals: u64,
 }
 
 impl Inbox {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(receive_budget: usize) -> Self {
         Inbox {
             messages: SlotMap::default(),
             claims: FxHashMap::default(),
             announced: FxHashMap::default(),
             unoffered: None,
             deserted: None,
+            spares: Spares::new(receive_budget),
             unexpected: Unexpected::new(),
             arrivals: 0,
         }
@@ -140,6 +140,9 @@ impl<R: Reporter> Engine<R> {
         self.free_content(id);
         let message = self.inbox.messages.remove(id).expect("a live message");
         self.peers.release(message.envelope.source);
+        if let Content::Whole(bytes) = message.content {
+            self.inbox.spares.give(bytes);
+        }
     }
 
     /// Frees the credit of a message whose content is about to go.

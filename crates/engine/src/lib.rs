@@ -38,6 +38,7 @@ mod receive;
 mod regions;
 mod rendezvous;
 mod requests;
+mod stash;
 mod table;
 mod target;
 mod wire;

@@ -116,6 +116,7 @@ impl<R: Reporter> Engine<R> {
             }
         }
 
+        self.inbox.spares.clear();
         let link = self.links.remove(id).expect("a live link");
         for currency in Currency::ALL {
             self.banks[currency].close(&link.accounts[currency]);
@@ -148,7 +149,7 @@ impl<R: Reporter> Engine<R> {
     pub fn close(&mut self) {
         self.operations = Operations::default();
         self.posted = Posted::new();
-        self.inbox = Inbox::new();
+        self.inbox = Inbox::new(0);
         self.inbox.deserted = Some(Cause::Cancelled);
         self.hungry.clear();
         for link in self.links.values_mut() {

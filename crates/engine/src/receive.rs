@@ -306,6 +306,7 @@ impl<R: Reporter> Engine<R> {
             Content::Arriving { stash, arrived } => {
                 if let Some(bytes) = stash.take_if(|_| taker.buffer.len() >= envelope.len) {
                     taker.buffer.copy_from(Span::from(&bytes[..*arrived]));
+                    self.inbox.spares.give(bytes);
                 }
             }
             &mut Content::Announced { send } => self.pull(receive, id, send),

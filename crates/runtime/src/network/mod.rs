@@ -38,7 +38,7 @@ use crate::summary::{Count, Summary};
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. These are about
 /// where the two are equal on each path.
 const SHM_EAGER_MAX: usize = 64 << 10;
-const TCP_EAGER_MAX: usize = 256 << 10;
+const TCP_EAGER_MAX: usize = 1 << 20;
 /// No longer, since a message that may be stashed must be copied.
 const CARRIED_EAGER_MAX: usize = ripstop_transport::verbs::COPIED_MAX;
 

@@ -20,9 +20,9 @@ use crate::{Closed, Header, Receiver, sys};
 /// This many posts since the last poll leave at once; a longer burst is coalesced.
 const PROMPT_POSTS: u32 = 2;
 /// An outbox this full is written before it takes more.
-const OUTBOX_MAX: usize = 60 << 10;
+const OUTBOX_MAX: usize = 124 << 10;
 /// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
-const COPIED_CHUNK_MAX: usize = 16 << 10;
+const COPIED_CHUNK_MAX: usize = 48 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk.
 const CHUNK_MAX: usize = 512 << 10;
 
