@@ -1,5 +1,7 @@
 /* What a fault and a peer cost. It uses the scenarios' harness; bench/costs builds and runs it. */
 #include "harness.h"
+#include <pthread.h>
+#include <sched.h>
 
 enum { TRIES = 51, CROWDS = 4, CROWD = 500 };
 
@@ -129,4 +131,100 @@ SCENARIO(many_peers) {
     printf("%-4s %-44s %9.2f times\n", paths, "a ping-pong, 2,001 peers against one", median(trips));
     for (int i = 0; i < CROWDS; i++) kill_peer(&crowds[i]);
     kill_peer(&partners[0]), kill_peer(&partners[1]);
+}
+
+static void pin(int core) {
+    cpu_set_t only = {0};
+    CPU_SET(core, &only);
+    MUST(sched_setaffinity(0, sizeof only, &only));
+}
+
+enum { WINDOW = 64 };
+
+/* Answers each message, which says how many more come before the answer is due. */
+static void answer_windows(struct node *me, struct peer *parent) {
+    pin(1);
+    for (long more;;) {
+        receive_now(me, parent->addr, &more, sizeof more, 1);
+        struct op ops[WINDOW];
+        for (long i = 0; i < more; i++) ops[i].endings = 0, MUST(fi_trecv(me->ep, NULL, 0, NULL, parent->addr, 2, 0, &ops[i]));
+        if (more) await(me, &ops[more - 1]);
+        POST(me, fi_tinject(me->ep, &more, sizeof more, parent->addr, 1));
+    }
+}
+
+static double time_windows(struct node *node, struct peer *peer, long more) {
+    double start = 0;
+    resume_peer(peer);
+    for (int round = -2000; round < 4000; round++) {
+        if (!round) start = now();
+        POST(node, fi_tinject(node->ep, &more, sizeof more, peer->addr, 1));
+        for (long i = 0; i < more; i++) POST(node, fi_tinject(node->ep, NULL, 0, peer->addr, 2));
+        receive_now(node, peer->addr, &(long){0}, sizeof more, 1);
+    }
+    double elapsed = now() - start;
+    return stop_peer(peer), elapsed;
+}
+
+SCENARIO(every_transport) {
+    struct node *nodes[2];
+    struct peer partners[2];
+    for (int all = 0; all < 2; all++) {
+        if (all) unsetenv("RIPSTOP_TRANSPORTS");
+        nodes[all] = open_node((struct setup){0});
+        partners[all] = start(nodes[all], answer_windows, (struct setup){0});
+        stop_peer(&partners[all]);
+    }
+    setenv("RIPSTOP_TRANSPORTS", "tcp", 1);
+    struct peer remote = start(nodes[1], echo, (struct setup){0});
+    check_echo(nodes[1], &remote, 8), stop_peer(&remote), pin(0);
+    double trips[TRIES], streams[TRIES];
+    for (int try = 0; try < TRIES; try++) {
+        trips[try] = time_windows(nodes[1], &partners[1], 0) / time_windows(nodes[0], &partners[0], 0);
+        streams[try] = time_windows(nodes[1], &partners[1], WINDOW) / time_windows(nodes[0], &partners[0], WINDOW);
+    }
+    printf("%-4s %-44s %9.2f times\n", paths, "a ping-pong, with a quiet TCP peer too", median(trips));
+    printf("%-4s %-44s %9.2f times\n", paths, "a stream, with a quiet TCP peer too", median(streams));
+    kill_peer(&remote), kill_peer(&partners[0]), kill_peer(&partners[1]);
+}
+
+struct worker {
+    struct node node;
+    fi_addr_t self;
+    int core;
+    double elapsed;
+};
+
+static void *talk_to_self(void *argument) {
+    struct worker *worker = argument;
+    struct fi_cq_tagged_entry entry;
+    pin(worker->core);
+    double start = now();
+    for (long i = 0, word; i < 50000; i++) {
+        MUST(fi_trecv(worker->node.ep, &word, sizeof word, NULL, worker->self, 1, 0, NULL));
+        POST(&worker->node, fi_tinject(worker->node.ep, &i, sizeof i, worker->self, 1));
+        while (fi_cq_read(worker->node.cq, &entry, 1) != 1) {}
+        EXPECT(word, i);
+    }
+    return worker->elapsed = now() - start, NULL;
+}
+
+SCENARIO(two_threads) {
+    struct node *shared = open_node((struct setup){.threading = FI_THREAD_SAFE});
+    struct worker workers[2] = {{*shared, .core = 0}, {*shared, .core = 1}};
+    for (int i = 0; i < 2; i++) {
+        struct node *own = &workers[i].node;
+        MUST(fi_cq_open(own->domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_TAGGED}, &own->cq, NULL));
+        own->ep = add_endpoint(own, own->name), workers[i].self = insert(own, own->name);
+    }
+    double ratios[TRIES];
+    for (int try = 0; try < TRIES; try++) {
+        pthread_t other;
+        talk_to_self(&workers[0]);
+        double alone = workers[0].elapsed;
+        MUST(pthread_create(&other, NULL, talk_to_self, &workers[1]));
+        talk_to_self(&workers[0]), pthread_join(other, NULL);
+        ratios[try] = workers[0].elapsed / alone;
+    }
+    printf("%-4s %-44s %9.2f times\n", paths, "a message, with another thread in the domain", median(ratios));
 }
