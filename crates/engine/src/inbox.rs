@@ -76,7 +76,7 @@ pub(crate) struct Inbox {
     pub deserted: Option<Cause>,
     pub spares: Spares,
     unexpected: Unexpected<MessageId>,
-    arrivals: u64,
+    pub arrivals: u64,
 }
 
 impl Inbox {

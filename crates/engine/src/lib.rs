@@ -41,6 +41,7 @@ mod requests;
 mod stash;
 mod table;
 mod target;
+mod view;
 mod wire;
 
 pub use completion::{Cause, Completion, Denial, Failure, Kind, Reporter};
@@ -53,4 +54,5 @@ pub use pool::Pool;
 pub use post::{AtomicRequest, Level, Options, PostError};
 pub use receive::Peek;
 pub use regions::{Region, Remote};
+pub use view::{Failures, Item, Sequence};
 pub use wire::{Header, Label, Lane};

@@ -107,6 +107,11 @@ impl Filter {
         self.accepts(envelope.mark())
     }
 
+    pub(crate) fn selector(&self) -> Selector {
+        let source = (self.class.origin_mask == u64::MAX).then(|| PeerId::from_word(self.origin | TAGGED));
+        Selector { source, tag: (self.origin & TAGGED != 0).then_some(self.tag), ignore: self.class.ignore }
+    }
+
     pub(crate) fn names(&self, peer: PeerId) -> bool {
         self.class.origin_mask == u64::MAX && self.origin | TAGGED == peer.to_word()
     }

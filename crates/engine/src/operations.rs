@@ -16,6 +16,7 @@ use crate::peers::Peers;
 use crate::post::{Level, Options};
 use crate::regions::Remote;
 use crate::table::Table;
+use crate::view::Failures;
 use crate::wire::Label;
 
 handles!(TransmitId, ReceiveId);
@@ -54,6 +55,10 @@ impl Ticket {
         self.context
     }
 
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
     pub(crate) fn answers_to(&self, context: u64) -> bool {
         self.context == context && self.cancellable
     }
@@ -76,7 +81,8 @@ impl Ticket {
 pub(crate) struct Operations {
     pub transmits: Table<TransmitId, Transmit>,
     pub receives: Table<ReceiveId, Receive>,
-    posts: u64,
+    pub posts: u64,
+    pub failures: Failures,
 }
 
 impl Operations {
@@ -206,6 +212,7 @@ impl<R: Reporter> Engine<R> {
 
     pub(crate) fn fail_transmit(&mut self, id: TransmitId, failure: Failure) {
         if let Some((ticket, _)) = self.operations.transmits.vacate(id) {
+            self.operations.failures.note(failure.cause);
             self.finish(ticket, |completion| completion.failure = Some(failure));
         }
     }

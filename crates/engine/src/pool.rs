@@ -37,6 +37,11 @@ impl Default for Pool {
 }
 
 impl Pool {
+    /// How many receives it holds.
+    pub fn waiting(&self) -> usize {
+        self.receives.len()
+    }
+
     /// Adds a receive from any source. Every engine must [draw](Engine::draw) before the next is added.
     pub fn receive(
         &mut self,

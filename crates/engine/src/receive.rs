@@ -324,6 +324,7 @@ impl<R: Reporter> Engine<R> {
 
     /// Ends a receive that is neither posted nor holding a message.
     pub(crate) fn fail_receive(&mut self, id: ReceiveId, failure: Failure) {
+        self.operations.failures.note(failure.cause);
         self.end_receive(id, |receive, completion| {
             completion.tag = receive.filter.tag;
             completion.failure = Some(failure);

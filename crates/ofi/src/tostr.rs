@@ -16,7 +16,7 @@ use crate::info::{API_VERSION, providers};
 pub fn name(value: u32, names: Names) -> String {
     names
         .iter()
-        .find(|entry| entry.1 == value.into())
+        .find(|entry| entry.1 == u64::from(value))
         .map_or_else(|| value.to_string(), |entry| entry.0.into())
 }
 

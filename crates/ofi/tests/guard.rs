@@ -1,4 +1,4 @@
-//! No call from C can make the library panic, so the guard against that is tested from within.
+//! No call from C can make the library panic or time an intrusion, so the guard is tested from within.
 
 #![allow(unsafe_code, dead_code)]
 
@@ -6,6 +6,10 @@
 mod call;
 #[path = "../src/guarded.rs"]
 mod guarded;
+
+use std::hint::black_box;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use guarded::{Guarded, Locking};
 use ripstop_abi::FI_EOTHER;
@@ -19,5 +23,40 @@ fn a_panic_is_an_error_and_its_object_can_only_be_closed() {
         assert_eq!(call::int(|| state.with::<()>(|_| panic!("a bug"))), -FI_EOTHER);
         assert_eq!(read(), -FI_EOTHER);
         assert_eq!(state.salvage(), 7);
+    }
+}
+
+#[test]
+fn an_intruder_and_a_busy_owner_are_never_inside_together() {
+    for locking in [Locking::Ours, Locking::Callers] {
+        let (state, done) = (Guarded::new([0u64; 2], locking), AtomicBool::new(false));
+        // Each side leaves the two numbers equal, and an overlap would lose a step or show half of one.
+        let step = |pair: &mut [u64; 2]| {
+            let seen = *black_box(&mut *pair);
+            pair.iter_mut().for_each(|number| *black_box(number) += 1);
+            seen[0] == seen[1]
+        };
+        let (owned, intruded) = std::thread::scope(|scope| {
+            let owner = scope.spawn(|| {
+                let steps = std::iter::repeat_with(|| state.with(|pair| Ok(step(pair))));
+                steps.inspect(|whole| assert!(*whole == Ok(true))).take_while(|_| !done.load(Relaxed)).count()
+                    + 1
+            });
+            let deadline = Instant::now() + Duration::from_secs(300);
+            let intruded = (0..200).filter(|_| state.intrude(deadline, step) == Some(true)).count();
+            done.store(true, Relaxed);
+            (owner.join().unwrap(), intruded)
+        });
+        assert_eq!((intruded, state.salvage()), (200, [(owned + intruded) as u64; 2]));
+    }
+}
+
+#[test]
+fn an_intruder_gives_up_on_a_call_that_does_not_return() {
+    for locking in [Locking::Ours, Locking::Callers] {
+        let state = Guarded::new(7usize, locking);
+        let intrude = || state.intrude(Instant::now(), |value| *value);
+        let during = state.with(|_| Ok(std::thread::scope(|scope| scope.spawn(intrude).join().unwrap())));
+        assert!(during == Ok(None) && intrude() == Some(7));
     }
 }

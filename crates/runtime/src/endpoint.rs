@@ -14,6 +14,7 @@ use ripstop_memory::{Gather, Scatter, Span, SpanMut};
 
 use crate::network::{Express, Network};
 use crate::shared::Share;
+use crate::witness::{self, Use};
 use crate::{Birth, Observer, Role, Settings, Waiter};
 
 /// How often a closing endpoint looks at what it still owes.
@@ -41,7 +42,7 @@ pub struct Endpoint<R: Reporter> {
     pub(crate) partner: Option<PeerId>,
     pub(crate) share: Option<Share>,
     /// Who must be woken if anything changes.
-    sleepers: Vec<Arc<Waiter>>,
+    pub(crate) sleepers: Vec<Arc<Waiter>>,
     birth: Birth,
 }
 
@@ -55,6 +56,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<Self, BindError> {
         let network =
             Network::bind(address, role, settings).map_err(|source| BindError { address, source })?;
+        witness::report(Use::Opened);
         let engine = Engine::new(reporter, settings.receive_budget);
         Ok(Endpoint {
             engine,
@@ -354,6 +356,7 @@ impl<R: Reporter> Endpoint<R> {
         if !self.sleepers.iter().any(|sleeper| Arc::ptr_eq(sleeper, waiter)) {
             self.sleepers.push(waiter.clone());
         }
+        self.network.history.note_poll(self.engine.sequence());
         self.network.fall_asleep(self.engine.backlog())
     }
 

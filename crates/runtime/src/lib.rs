@@ -14,7 +14,9 @@ pub mod pace;
 pub mod settings;
 mod shared;
 mod summary;
+pub mod view;
 mod wait;
+pub mod witness;
 
 pub use endpoint::{BindError, Endpoint};
 pub use network::{Event, Observer, Request, Role};

@@ -35,6 +35,7 @@ pub struct Transports {
 pub struct Settings {
     pub transports: Transports,
     pub summary: bool,
+    pub top: bool,
     pub peer_timeout: Duration,
     pub receive_budget: usize,
     pub auto_progress: bool,
@@ -54,6 +55,7 @@ impl Default for Settings {
         Settings {
             transports: Transports { shm: true, tcp: true, verbs: true, bridge: true },
             summary: false,
+            top: true,
             peer_timeout: Duration::from_secs(30),
             receive_budget: RECEIVE_BUDGET_DEFAULT,
             auto_progress: false,
@@ -114,6 +116,12 @@ pub const VARIABLES: &[Variable] = &[
         default: "0",
         help: "1 prints the peers and payload bytes of each path when an endpoint closes or its process exits",
         apply: |settings, text| switch(text).map(|value| settings.summary = value),
+    },
+    Variable {
+        name: "RIPSTOP_TOP",
+        default: "1",
+        help: "0 hides the process from `ripstop top`, and spares it the thread that answers",
+        apply: |settings, text| switch(text).map(|value| settings.top = value),
     },
     Variable {
         name: "RIPSTOP_PEER_TIMEOUT",
@@ -259,7 +267,7 @@ impl Settings {
     }
 
     /// The ports to choose from, if they are limited.
-    pub(crate) fn ports(&self) -> Option<RangeInclusive<u16>> {
+    pub fn ports(&self) -> Option<RangeInclusive<u16>> {
         let highest = self.highest_port.unwrap_or(u16::MAX);
         self.lowest_port
             .or(self.highest_port)

@@ -7,7 +7,7 @@ use ripstop_engine::{Pool, Reporter};
 use crate::{Endpoint, lock};
 
 pub(crate) struct Share {
-    pool: Arc<Mutex<Pool>>,
+    pub pool: Arc<Mutex<Pool>>,
     report_all: bool,
 }
 

@@ -36,6 +36,10 @@ pub(crate) struct Tally {
 pub(crate) struct Count(AtomicU64);
 
 impl Count {
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
     #[inline]
     pub(crate) fn add(&self, bytes: usize) {
         self.0.store(self.0.load(Relaxed) + bytes as u64, Relaxed);
@@ -71,8 +75,7 @@ impl Summary {
         for (path, tally, more) in
             [("shm", &self.shm, ""), ("tcp", &self.tcp, ""), (carrier, &self.carried, &work)]
         {
-            let (peers, sent, received) =
-                (lock(&tally.peers).len(), tally.sent.0.load(Relaxed), tally.received.0.load(Relaxed));
+            let (peers, sent, received) = (lock(&tally.peers).len(), tally.sent.get(), tally.received.get());
             if peers > 0 || sent > 0 {
                 // One write, so that the lines of several ranks do not mix.
                 let line = format!("ripstop: {path} peers={peers} sent={sent} received={received}{more}\n");

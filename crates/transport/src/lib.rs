@@ -14,6 +14,7 @@ pub mod greeter;
 pub mod handshake;
 #[allow(unsafe_code)]
 pub mod interfaces;
+pub mod lookout;
 pub mod poller;
 #[allow(unsafe_code)]
 pub mod process;

@@ -10,6 +10,7 @@ use std::{io, mem, ptr};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
+use crate::lookout::{SUBJECTS, Subjects};
 use crate::tcp::Flusher;
 
 /// Everything process-wide, under the one lock that is held across `fork`.
@@ -33,8 +34,10 @@ impl Registry {
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry::new());
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
+type Held = (MutexGuard<'static, Subjects>, MutexGuard<'static, Registry>);
+
 thread_local! {
-    static HELD_FOR_FORK: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) };
+    static HELD_FOR_FORK: Cell<Option<Held>> = const { Cell::new(None) };
 }
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
@@ -53,7 +56,7 @@ pub(crate) fn registry() -> MutexGuard<'static, Registry> {
 }
 
 extern "C" fn before_fork() {
-    let _ = HELD_FOR_FORK.try_with(|held| held.set(Some(lock(&REGISTRY))));
+    let _ = HELD_FOR_FORK.try_with(|held| held.set(Some((lock(&SUBJECTS), lock(&REGISTRY)))));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -64,7 +67,7 @@ extern "C" fn after_fork_in_parent() {
 /// inert descriptor, so that closing an inherited object cannot hit somebody else's file.
 extern "C" fn after_fork_in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    let Ok(Some(mut registry)) = HELD_FOR_FORK.try_with(Cell::take) else { return };
+    let Ok(Some((_subjects, mut registry))) = HELD_FOR_FORK.try_with(Cell::take) else { return };
     registry.exit_hooks.clear();
     // Its thread did not come along, and dropping it would take the lock that we hold.
     mem::forget(registry.flusher.take());

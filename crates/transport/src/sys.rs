@@ -87,3 +87,11 @@ pub(crate) fn set_longest_retry(socket: BorrowedFd<'_>, milliseconds: libc::c_in
     // SAFETY: the option is one `int`.
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, 4) })
 }
+
+/// Gives this thread a table of descriptors of its own, with none in it. From then on it must not use
+/// one that another thread opened. Linux has it from 5.9.
+pub(crate) fn take_empty_descriptor_table() -> io::Result<()> {
+    // SAFETY: the table is copied before anything is closed, so other threads keep their descriptors.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }
+        as libc::c_int)
+}

@@ -16,6 +16,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use ripstop_abi::*;
+use ripstop_runtime::view::Shown;
 use ripstop_runtime::{BindError, Role, Settings, lock};
 
 use self::shared::SharedReceives;
@@ -40,6 +41,7 @@ pub struct Endpoint {
     caps: u64,
     /// What a connected endpoint's events call it, once it is enabled.
     subject: OnceLock<Subject>,
+    _shown: Option<Shown>,
 }
 
 impl Class for Endpoint {
@@ -283,8 +285,9 @@ pub unsafe extern "C" fn open_with_flags(
         }
         // An event queue is no part of the domain, so a thread that reads one is outside its serialisation.
         let core = Core::new(state, if connectable { Locking::Ours } else { domain.locking });
+        let _shown = settings.top.then(|| core.clone().show()).flatten();
         let endpoint =
-            Endpoint { core, domain: domain.share(), endpoint_type, caps, subject: OnceLock::new() };
+            Endpoint { core, domain: domain.share(), endpoint_type, caps, subject: OnceLock::new(), _shown };
         let header = |fid| fid_ep {
             fid,
             ops: &options::OPS,

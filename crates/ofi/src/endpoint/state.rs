@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ripstop_abi::*;
 use ripstop_engine::{Level, Options, PeerId, Reporter};
+use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{Request, Waiter};
 
 use super::Endpoint;
@@ -146,6 +147,11 @@ impl Core {
     /// Nor if it has failed, after which it touches no memory either.
     pub fn visit(&self, work: impl FnOnce(&mut State)) {
         let _ = self.if_open(work);
+    }
+
+    /// To `ripstop top`.
+    pub(super) fn show(self: Arc<Self>) -> Option<Shown> {
+        view::show(move |deadline| self.0.intrude(deadline, |state| Some(state.as_mut()?.runtime.view()))?)
     }
 
     pub(super) fn take(&self) -> Option<Box<State>> {

@@ -12,6 +12,7 @@ use std::ptr;
 use ripstop_abi::*;
 use ripstop_runtime::Settings;
 use ripstop_runtime::interfaces::{self, Interface};
+use ripstop_runtime::witness::{self, Use};
 
 use self::alloc::{Layout, Parts};
 use self::offer::Mismatch;
@@ -64,6 +65,7 @@ pub unsafe fn list(
     out: *mut *mut fi_info,
 ) -> Result {
     let settings = logging::settings(FI_ENODATA);
+    witness::report(Use::Asked);
     // SAFETY: as the caller promises.
     unsafe {
         write(non_null(out)?, ptr::null_mut())?;

@@ -131,6 +131,9 @@ impl Network {
         note: Vec<u8>,
     ) {
         let peer = self.links.live(id).peer;
+        if ending != Ending::Goodbye {
+            self.history.note_failure(peer);
+        }
         self.remove(id);
         engine.handle_ending(id, ending);
         if self.role == Role::Connected {

@@ -8,6 +8,7 @@ mod local;
 mod ports;
 mod remote;
 mod sockets;
+mod view;
 
 use std::io;
 use std::net::SocketAddr;
@@ -34,6 +35,7 @@ use self::remote::Remotes;
 use self::sockets::{Schedule, Token};
 use crate::Settings;
 use crate::summary::{Count, Summary};
+use crate::view::history::History;
 
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. These are about
 /// where the two are equal on each path.
@@ -63,6 +65,7 @@ pub(crate) struct Network {
     alarm: Option<Instant>,
     schedule: Schedule,
     summary: Arc<Summary>,
+    pub history: History,
 }
 
 /// By [`LinkId::index`].
@@ -206,6 +209,7 @@ impl Network {
             alarm: None,
             schedule: Schedule::default(),
             summary: Summary::new(settings),
+            history: History::new(),
         };
         // With no other path, a carrier that does not work is an error now rather than at every post.
         if !settings.transports.shm && !settings.transports.tcp && role != Role::Passive {

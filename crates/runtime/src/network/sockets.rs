@@ -105,6 +105,7 @@ impl Network {
         self.remotes.warmth = self.remotes.warmth.saturating_sub(1);
         let tick = coarse_tick();
         if std::mem::replace(&mut self.schedule.tick, tick) != tick {
+            self.history.note_poll(engine.sequence());
             self.review_local();
         } else if let Some((id, FAVOURITE_STREAK..)) = self.remotes.favourite
             && self.schedule.polls < FAVOURITE_STREAK
@@ -130,7 +131,7 @@ impl Network {
             }
         }
         // A vendor's descriptor may stay readable with nothing to read, and its news has been polled for anyway.
-        let found = events.iter().any(|&event| event != Token::Carrier.into());
+        let found = events.iter().any(|&event| event != u64::from(Token::Carrier));
         self.schedule.events = events;
         if found {
             // One event is often the first of several: the rest of a handshake, or of a long list.

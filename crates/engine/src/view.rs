@@ -1,0 +1,170 @@
+//! What an engine is waiting for, as plain data for a person to read.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::completion::{Cause, Kind, Reporter};
+use crate::credit::Currency;
+use crate::engine::Engine;
+use crate::inbox::{Content, Holder, Message};
+use crate::link::LinkId;
+use crate::operations::{ReceiveId, Request, Role, Stage, TransmitId};
+
+/// How many operations have been posted and how many messages have been kept. Each has its number in
+/// one of these sequences, so a driver that notes them now and then can tell its age.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Sequence {
+    pub posts: u64,
+    pub arrivals: u64,
+}
+
+/// An unfinished operation, or a message that no receive has taken.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Item {
+    /// Its place in [`Sequence`].
+    pub number: u64,
+    /// Such as `send`, `receive` or `message`.
+    pub kind: String,
+    /// A receive may have none.
+    pub peer: Option<SocketAddr>,
+    /// Only tagged messages, sends and receives have one.
+    pub tag: Option<u64>,
+    /// The bits of the tag that a receive ignores.
+    pub ignore: u64,
+    /// The word that travels with a message.
+    pub data: Option<u64>,
+    /// Not known for a short write or atomic that has left.
+    pub bytes: Option<usize>,
+    /// What must happen next.
+    pub awaits: String,
+}
+
+/// The operations that failed because of a peer or the network.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Failures {
+    pub count: u64,
+    pub last: Option<Cause>,
+}
+
+impl Failures {
+    pub(crate) fn note(&mut self, cause: Cause) {
+        if cause != Cause::Cancelled {
+            *self = Failures { count: self.count + 1, last: Some(cause) };
+        }
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// How far its sequences have come.
+    pub fn sequence(&self) -> Sequence {
+        Sequence { posts: self.operations.posts, arrivals: self.inbox.arrivals }
+    }
+
+    /// Since it was made.
+    pub fn failures(&self) -> Failures {
+        self.operations.failures
+    }
+
+    /// The bytes that may be sent on a link before its peer grants more.
+    pub fn credit(&self, link: LinkId) -> usize {
+        self.links.get(link).map_or(0, |link| link.purses[Currency::Bytes].credit)
+    }
+
+    /// The oldest unfinished operations, up to `most` receives and as many others, in posting order.
+    pub fn waiting(&self, most: usize) -> Vec<Item> {
+        let transmits = self.operations.transmits.select(|_| true).into_iter().take(most);
+        let receives = self.operations.receives.select(|_| true).into_iter().take(most);
+        let mut items: Vec<Item> = transmits
+            .map(|id| self.transmit_item(id))
+            .chain(receives.map(|id| self.receive_item(id)))
+            .collect();
+        items.sort_unstable_by_key(|item| item.number);
+        items
+    }
+
+    /// How many messages no receive has taken, and the oldest `most` of them.
+    pub fn unreceived(&self, most: usize) -> (usize, Vec<Item>) {
+        let unmatched = |message: &&Message| matches!(message.holder, Holder::Waiting | Holder::Claim);
+        let mut messages: Vec<&Message> = self.inbox.messages.values().filter(unmatched).collect();
+        messages.sort_unstable_by_key(|message| message.order);
+        (messages.len(), messages.iter().take(most).map(|message| self.message_item(message)).collect())
+    }
+
+    fn transmit_item(&self, id: TransmitId) -> Item {
+        let table = &self.operations.transmits;
+        let (transmit, kind) = (&table[id], table.ticket(id).kind());
+        let link = &self.links[transmit.link];
+        let streaming = link.outflow.is_some_and(|outflow| outflow.op == id);
+        let is_send = matches!(kind, Kind::Send | Kind::TaggedSend);
+        // A request that left at once has its slot's last occupant's `request` and `body`.
+        let is_kept = is_send || streaming || transmit.stage == Stage::Queued;
+        let label = match transmit.request {
+            Request::Message { label, .. } if is_send => label,
+            _ => Default::default(),
+        };
+        let short_of_credit = Currency::ALL.into_iter().any(|currency| link.purses[currency].asked);
+        let awaits = match transmit.stage {
+            Stage::Queued if short_of_credit => "credit from the peer",
+            Stage::Queued => "its turn on the link",
+            Stage::Issued if streaming => "room on the link",
+            Stage::Announced { listed: true, .. } => "room on the link",
+            Stage::Announced { wanted: 0, .. } => "a matching receive",
+            Stage::Issued | Stage::Announced { .. } => "the peer's answer",
+        };
+        let (kind, bytes) = match kind {
+            Kind::Read => ("read", Some(transmit.result.len())),
+            Kind::Write => ("write", is_kept.then(|| transmit.body.len())),
+            _ => (if is_send { "send" } else { "atomic" }, is_kept.then(|| transmit.body.len())),
+        };
+        Item {
+            number: table.order(id),
+            kind: kind.into(),
+            peer: self.peers.address(link.peer),
+            tag: label.tag,
+            ignore: 0,
+            data: label.data,
+            bytes,
+            awaits: awaits.into(),
+        }
+    }
+
+    fn receive_item(&self, id: ReceiveId) -> Item {
+        let receive = &self.operations.receives[id];
+        let selector = receive.filter.selector();
+        let item = match receive.taking.and_then(|message| self.inbox.messages.get(message)) {
+            Some(message) => Item { awaits: "the rest of its message".into(), ..self.message_item(message) },
+            None => Item {
+                number: 0,
+                kind: String::new(),
+                peer: selector.source.and_then(|peer| self.peers.address(peer)),
+                tag: selector.tag,
+                ignore: selector.ignore,
+                data: None,
+                bytes: Some(receive.buffer.len()),
+                awaits: "a matching message".into(),
+            },
+        };
+        let kind = if matches!(receive.role, Role::Multi { .. }) { "multi-receive" } else { "receive" };
+        Item { number: self.operations.receives.order(id), kind: kind.into(), ..item }
+    }
+
+    fn message_item(&self, message: &Message) -> Item {
+        let kind =
+            if matches!(message.content, Content::Announced { .. }) { "announcement" } else { "message" };
+        let awaits =
+            if message.holder == Holder::Claim { "its claim's receive" } else { "a matching receive" };
+        Item {
+            number: message.order,
+            kind: kind.into(),
+            peer: self.peers.address(message.envelope.source),
+            tag: message.envelope.label.tag,
+            ignore: 0,
+            data: message.envelope.label.data,
+            bytes: Some(message.envelope.len),
+            awaits: awaits.into(),
+        }
+    }
+}
