@@ -21,6 +21,9 @@ pub fn provider_path() -> anyhow::Result<PathBuf> {
 }
 
 fn path_of(name: &str) -> anyhow::Result<PathBuf> {
+    if let Some(path) = packaged(name) {
+        return Ok(path);
+    }
     let mut problems = Vec::new();
     for (root, directory) in places() {
         match install(&root, &root.join(directory), name) {
@@ -29,6 +32,20 @@ fn path_of(name: &str) -> anyhow::Result<PathBuf> {
         }
     }
     bail!("found nowhere to put {name} ({}); set XDG_CACHE_HOME to a writable directory", problems.join("; "))
+}
+
+/// A package puts it in `lib/ripstop` beside the executable's `bin`, so that nothing need be written.
+fn packaged(name: &str) -> Option<PathBuf> {
+    let exe = env::current_exe().ok()?;
+    let prefix = exe.parent()?.parent()?;
+    let paths = ["lib", "lib64"].map(|lib| prefix.join(lib).join("ripstop").join(name));
+    paths
+        .into_iter()
+        .find(|path| is_ours(path) && path.parent().is_some_and(|root| check(root, path).is_ok()))
+}
+
+fn is_ours(path: &Path) -> bool {
+    fs::read(path).is_ok_and(|present| present == CONTENT)
 }
 
 /// Directories of ours, best first, each with the library's directory within it.
@@ -47,13 +64,11 @@ fn places() -> impl Iterator<Item = (PathBuf, &'static str)> {
     beside.map(|root| (root, "")).into_iter().chain(shared.map(|root| (root, VERSIONED)))
 }
 
-fn install(root: &Path, directory: &Path, name: &str) -> io::Result<PathBuf> {
-    let path = directory.join(name);
+/// Whether a library at `path`, within `root`, can be preloaded and trusted.
+fn check(root: &Path, path: &Path) -> io::Result<()> {
     if path.to_str().is_none_or(|text| text.contains([' ', ':'])) {
         return Err(io::Error::other("LD_PRELOAD cannot name a path with a space or a colon"));
     }
-    let create = |directory| DirBuilder::new().recursive(true).mode(0o755).create(directory);
-    create(root)?;
     // Whoever can replace the file can run code as us. The command's own owner can do that anyway.
     let (metadata, exe) = (fs::symlink_metadata(root)?, env::current_exe().and_then(fs::metadata));
     let trusted = metadata.uid() == rustix::process::geteuid().as_raw()
@@ -64,13 +79,26 @@ fn install(root: &Path, directory: &Path, name: &str) -> io::Result<PathBuf> {
     if rustix::fs::statvfs(root)?.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC) {
         return Err(io::Error::other("its file system is mounted noexec"));
     }
-    if !fs::read(&path).is_ok_and(|present| present == CONTENT) {
-        // Renamed into place, so that ranks which start together each see a whole file.
+    Ok(())
+}
+
+fn install(root: &Path, directory: &Path, name: &str) -> io::Result<PathBuf> {
+    let path = directory.join(name);
+    let create = |directory| DirBuilder::new().recursive(true).mode(0o755).create(directory);
+    create(root)?;
+    check(root, &path)?;
+    if !is_ours(&path) {
+        // Moved into place, so that ranks which start together each see a whole file.
         create(directory)?;
         let mut file = tempfile::NamedTempFile::new_in(directory)?;
         file.write_all(CONTENT)?;
         file.as_file().set_permissions(Permissions::from_mode(0o755))?;
-        file.persist(&path)?;
+        // The first rank's file stays: on NFS, replacing it would fault the ranks that have mapped it.
+        if let Err(refused) = file.persist_noclobber(&path)
+            && !is_ours(&path)
+        {
+            refused.file.persist(&path)?;
+        }
     }
     Ok(path)
 }

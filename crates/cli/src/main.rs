@@ -3,18 +3,22 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod doctor;
 mod info;
 mod key;
 mod library;
+mod manual;
 mod run;
 mod table;
+mod top;
+mod witness;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A libfabric in which every operation ends exactly once, and one peer's failure stays that peer's.
 #[derive(Parser)]
@@ -39,7 +43,11 @@ enum Command {
         provider: bool,
     },
     /// List what the library offers on this host, and the settings in effect
-    Info,
+    Info(info::Options),
+    /// Find out what would keep a job from working on this host, or try a running endpoint
+    Doctor(doctor::Options),
+    /// Show this user's endpoints on this host, and what each is waiting for
+    Top(top::Options),
     /// Measure latency, message rate and bandwidth between two processes, on one host or on two
     Bench(bench::Options),
     /// Write a new job key, for RIPSTOP_KEY_FILE
@@ -47,6 +55,19 @@ enum Command {
         /// The file to make; it must not exist
         file: PathBuf,
     },
+    /// Print the completions for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page, as roff
+    Man,
+    /// One of the doctor's trials
+    #[command(hide = true, subcommand)]
+    Trial(doctor::Trial),
+    /// What waits beside a program for its end
+    #[command(hide = true)]
+    Witness(witness::Options),
     /// One of the benchmark's two processes
     #[command(hide = true)]
     BenchWorker(bench::worker::Options),
@@ -59,7 +80,15 @@ fn main() -> ExitCode {
             let path = if provider { library::provider_path() } else { library::path() };
             path.and_then(|path| Ok(writeln!(io::stdout(), "{}", path.display())?))
         }
-        Command::Info => info::print(),
+        Command::Info(options) => info::print(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Top(options) => top::run(&options),
+        Command::Completions { shell } => {
+            manual::print_completions(&Arguments::command(), shell).map_err(Into::into)
+        }
+        Command::Man => manual::print_page(&Arguments::command()).map_err(Into::into),
+        Command::Trial(trial) => trial.run(),
+        Command::Witness(options) => witness::watch(&options).map_err(Into::into),
         Command::Bench(options) => bench::run(&options),
         Command::Key { file } => key::create(&file),
         Command::BenchWorker(options) => bench::worker::run(&options),
@@ -77,6 +106,10 @@ fn main() -> ExitCode {
             error.downcast_ref::<run::NotStarted>().map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
         }
     }
+}
+
+fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
 }
 
 /// The settings, once they are known to be usable on this host.

@@ -8,6 +8,13 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use ripstop_runtime::settings::VARIABLES;
+use ripstop_runtime::witness::VARIABLE;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::witness::Witness;
+
+/// Some hosts allow a billion, and some programs close every one that they might have.
+const DESCRIPTORS_MAX: u64 = 1 << 20;
 
 /// Open MPI sends only variables with its own prefix to other hosts. Ours travel under this one, and
 /// the `ripstop run` that starts each rank there takes it off again.
@@ -75,30 +82,73 @@ impl NotStarted {
     }
 }
 
+/// A variable that an MPI will be given.
+pub struct MpiVariable {
+    pub name: &'static str,
+    pub value: String,
+    /// It is in the environment already.
+    pub is_users: bool,
+    /// And differs from ours.
+    pub overrides: bool,
+}
+
+/// Those that `run` sets, or would have set if the user had not.
+pub fn mpi_variables() -> Vec<MpiVariable> {
+    let transports = env::var_os("RIPSTOP_TRANSPORTS").or_else(|| forwarded("RIPSTOP_TRANSPORTS"));
+    let exclusive = transports.is_some_and(|value| !value.is_empty());
+    let resolve = |default: &Default| {
+        let ours = if exclusive { Some(default.exclusive) } else { default.usual }?;
+        let users = default.names.iter().find_map(|&name| Some((name, env::var_os(name)?)));
+        let (name, value) = users.clone().unwrap_or((default.names[0], ours.into()));
+        Some(MpiVariable {
+            name,
+            overrides: value != ours,
+            value: value.to_string_lossy().into(),
+            is_users: users.is_some(),
+        })
+    };
+    DEFAULTS.iter().filter_map(resolve).collect()
+}
+
+/// A setting's value as a `ripstop run` outside the launcher saw it.
+pub fn forwarded(name: &str) -> Option<OsString> {
+    env::var_os(format!("{FORWARDED}{name}"))
+}
+
+/// The soft limit on descriptors that a program gets.
+pub fn descriptor_limit() -> u64 {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    maximum.unwrap_or(u64::MAX).min(DESCRIPTORS_MAX).max(current.unwrap_or(u64::MAX))
+}
+
 /// Replaces this process with the command, so that its signals and its exit status are the program's.
 pub fn run(command: &[OsString]) -> anyhow::Result<()> {
     let arrived: Vec<_> = VARIABLES
         .iter()
         .filter(|variable| env::var_os(variable.name).is_none())
-        .filter_map(|variable| Some((variable.name, env::var_os(format!("{FORWARDED}{}", variable.name))?)))
+        .filter_map(|variable| Some((variable.name, forwarded(variable.name)?)))
         .collect();
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]).envs(arrived.iter().cloned());
     if arrived.is_empty() {
         crate::checked_settings()?;
     }
-
-    let exclusive = env::var_os("RIPSTOP_TRANSPORTS").is_some_and(|value| !value.is_empty());
-    for Default { names, usual, exclusive: value } in DEFAULTS {
-        if let Some(value) = if exclusive { Some(*value) } else { *usual }
-            && names.iter().all(|name| env::var_os(name).is_none())
-        {
-            program.env(names[0], value);
-        }
-    }
+    program.envs(mpi_variables().into_iter().filter(|it| !it.is_users).map(|it| (it.name, it.value)));
     program.env("LD_PRELOAD", preload(&crate::library::path()?));
     reach_other_hosts(&mut program);
-    Err(NotStarted { source: program.exec(), program: command[0].clone() }.into())
+
+    // Neither the limit nor the warning is a reason not to run.
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: Some(descriptor_limit()), ..getrlimit(Resource::Nofile) },
+    );
+    // A `ripstop run` further out is listening for the whole job.
+    let witness = env::var_os(VARIABLE).is_none().then(Witness::new).and_then(Result::ok);
+    let witness = witness.filter(|witness| witness.post(&command[0]).is_ok());
+    program.envs(witness.iter().map(|witness| (VARIABLE, &witness.name)));
+    let source = program.exec();
+    witness.iter().for_each(Witness::dismiss);
+    Err(NotStarted { source, program: command[0].clone() }.into())
 }
 
 /// Ours goes last: sanitizers must come first, and a libfabric that the user preloads is their choice.

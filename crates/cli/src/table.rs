@@ -2,19 +2,24 @@
 
 use std::io::{self, Write};
 
-/// Prints rows, the first of which is the heading. Columns from `numeric_from` on are set to the right.
-pub fn print(rows: &[Vec<String>], numeric_from: usize) -> io::Result<()> {
+/// The first row is the heading. Columns from `numeric_from` on are set to the right.
+pub fn lines(rows: &[Vec<String>], numeric_from: usize) -> Vec<String> {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let mut out = io::stdout().lock();
-    for row in rows {
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
         let cells =
-            row.iter().enumerate().map(|(column, cell)| match (width(column), column < numeric_from) {
-                (width, true) => format!("{cell:<width$}"),
-                (width, false) => format!("{cell:>width$}"),
+            row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| match column < numeric_from {
+                true => format!("{cell:<width$}"),
+                false => format!("{cell:>width$}"),
             });
-        writeln!(out, "{}", cells.collect::<Vec<_>>().join("   ").trim_end())?;
-    }
-    Ok(())
+        cells.collect::<Vec<_>>().join("   ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Prints [`lines`].
+pub fn print(rows: &[Vec<String>], numeric_from: usize) -> io::Result<()> {
+    lines(rows, numeric_from).iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))
 }
 
 /// A row of fixed texts.

@@ -2,9 +2,13 @@
 
 #![allow(unsafe_code)]
 
+mod hints;
 mod library;
 mod link;
+pub mod mpi;
+mod overhear;
 
+pub use hints::Hint;
 pub use library::{Library, Offer, Wishes};
 pub use link::{Buffer, Link};
 

@@ -6,10 +6,10 @@ use std::ptr;
 
 use ripstop_abi::*;
 
-use crate::{Error, Result};
+use crate::{Error, Hint, Result};
 
 /// Old enough for the libfabric of any current distribution.
-const API_VERSION: u32 = version(1, 17);
+pub(crate) const API_VERSION: u32 = version(1, 17);
 
 type GetInfo =
     unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
@@ -17,6 +17,7 @@ type GetInfo =
 /// A `libfabric.so.1`, which stays loaded until the process ends.
 #[derive(Clone, Copy)]
 pub struct Library {
+    pub(crate) file: &'static libloading::Library,
     getinfo: GetInfo,
     dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -26,7 +27,7 @@ pub struct Library {
 }
 
 /// One entry of `fi_getinfo`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[allow(missing_docs)]
 pub struct Offer {
     pub provider: String,
@@ -61,7 +62,7 @@ impl Drop for Info {
 
 /// # Safety
 /// The pointer is null or a C string.
-unsafe fn text(pointer: *const c_char) -> String {
+pub(crate) unsafe fn text(pointer: *const c_char) -> String {
     if pointer.is_null() {
         return String::new();
     }
@@ -74,8 +75,9 @@ impl Library {
     pub fn open(path: &Path) -> Result<Self> {
         // SAFETY: a libfabric has these functions with these types, and it is never unloaded.
         unsafe {
-            let library = Box::leak(Box::new(libloading::Library::new(path)?));
+            let library: &_ = Box::leak(Box::new(libloading::Library::new(path)?));
             Ok(Library {
+                file: library,
                 getinfo: *library.get("fi_getinfo")?,
                 dupinfo: *library.get("fi_dupinfo")?,
                 freeinfo: *library.get("fi_freeinfo")?,
@@ -103,9 +105,19 @@ impl Library {
         self.check("fi_getinfo", result as isize).map(|_| Info(list, *self))
     }
 
-    /// What it lists when it is given no hints.
-    pub fn offers(&self) -> Result<Vec<Offer>> {
-        let list = self.get_info(None, ptr::null())?;
+    fn empty_hints(&self) -> Info {
+        // SAFETY: given null, it allocates an empty entry with every attribute.
+        let hints = Info(unsafe { (self.dupinfo)(ptr::null()) }, *self);
+        assert!(!hints.0.is_null(), "no memory for the hints");
+        hints
+    }
+
+    /// What it lists when it is given these hints.
+    pub fn offers(&self, hints: &[Hint]) -> Result<Vec<Offer>> {
+        let given = self.empty_hints();
+        // SAFETY: they are from `fi_dupinfo`.
+        hints.iter().for_each(|hint| unsafe { hint.apply(given.0) });
+        let list = self.get_info(None, if hints.is_empty() { ptr::null() } else { given.0 })?;
         // SAFETY: every entry has all its attributes, and `fi_tostr` is given what each type names.
         unsafe {
             let show = |value: In, kind| text((self.tostr)(value, kind));
@@ -133,8 +145,8 @@ impl Library {
         let provider = CString::new(provider).unwrap_or_default();
         // SAFETY: the library allocates every attribute, and frees the name with them.
         let hints = unsafe {
-            let hints = Info((self.dupinfo)(ptr::null()), *self);
-            let info = hints.0.as_mut().expect("memory for the hints");
+            let hints = self.empty_hints();
+            let info = &mut *hints.0;
             info.caps = FI_TAGGED | FI_RMA | if atomics { FI_ATOMIC } else { 0 };
             (*info.ep_attr).r#type = FI_EP_RDM;
             ((*info.tx_attr).msg_order, (*info.rx_attr).msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);

@@ -2,7 +2,10 @@
 
 mod abi;
 mod command;
+mod doctor;
+mod installed;
 mod mpi;
 mod scenarios;
 mod support;
 mod tools;
+mod top;

@@ -1,0 +1,133 @@
+//! The live view: the overview above, and the details of one endpoint below.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::{Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Borders, List, ListState, Paragraph};
+use ratatui::{DefaultTerminal, Frame};
+
+use super::survey::{Process, Surveyor};
+use super::text::Text;
+
+const REFRESH: Duration = Duration::from_secs(1);
+/// How long a key is waited for before looking for a new survey.
+const GLANCE: Duration = Duration::from_millis(100);
+const KEYS: &str = "Up/Down endpoint   PgUp/PgDn/Left/Right scroll   p pause   q quit";
+const SIDE_STEP: u16 = 20;
+
+#[derive(Default)]
+struct Screen {
+    processes: Vec<Process>,
+    list: ListState,
+    /// Of the details.
+    line: u16,
+    column: u16,
+    page: u16,
+    paused: bool,
+}
+
+pub fn run(mut surveyor: Surveyor) -> Result<()> {
+    let mut screen = Screen { processes: surveyor.survey()?, ..Screen::default() };
+    // In a thread, so that a process which does not answer does not hold up the keys.
+    let (sender, surveys) = mpsc::sync_channel(0);
+    std::thread::spawn(move || {
+        std::thread::sleep(super::SAMPLE);
+        while sender.send(surveyor.survey()).is_ok() {
+            std::thread::sleep(REFRESH);
+        }
+    });
+    let mut terminal = ratatui::try_init().context("cannot take over the terminal; try --once")?;
+    let outcome = screen.show(&mut terminal, &surveys);
+    ratatui::restore();
+    outcome
+}
+
+impl Screen {
+    fn show(
+        &mut self,
+        terminal: &mut DefaultTerminal,
+        surveys: &mpsc::Receiver<Result<Vec<Process>>>,
+    ) -> Result<()> {
+        loop {
+            terminal.draw(|frame| self.draw(frame))?;
+            loop {
+                if event::poll(GLANCE)? {
+                    match event::read()? {
+                        Event::Key(key) if !self.press(key) => return Ok(()),
+                        _ => break,
+                    }
+                } else if let Some(processes) = (!self.paused).then(|| surveys.try_recv().ok()).flatten() {
+                    break self.update(processes?);
+                }
+            }
+        }
+    }
+
+    /// The selection stays with its endpoint while others come and go.
+    fn update(&mut self, processes: Vec<Process>) {
+        let chosen = self.list.selected().and_then(|index| Text::new(&self.processes).identity(index));
+        self.processes = processes;
+        let text = Text::new(&self.processes);
+        self.list
+            .select((0..text.len()).find(|&index| text.identity(index) == chosen).or(self.list.selected()));
+    }
+
+    /// Returns whether to go on.
+    fn press(&mut self, key: KeyEvent) -> bool {
+        let before = self.list.selected();
+        match key.code {
+            KeyCode::Char('q') | KeyCode::Esc => return false,
+            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return false,
+            KeyCode::Char('p') => self.paused = !self.paused,
+            KeyCode::Up | KeyCode::Char('k') => self.list.select_previous(),
+            KeyCode::Down | KeyCode::Char('j') => self.list.select_next(),
+            KeyCode::PageUp => self.line = self.line.saturating_sub(self.page),
+            KeyCode::PageDown | KeyCode::Char(' ') => self.line = self.line.saturating_add(self.page),
+            KeyCode::Left => self.column = self.column.saturating_sub(SIDE_STEP),
+            KeyCode::Right => self.column = self.column.saturating_add(SIDE_STEP),
+            _ => {}
+        }
+        if self.list.selected() != before {
+            self.line = 0;
+        }
+        true
+    }
+
+    fn draw(&mut self, frame: &mut Frame) {
+        let text = Text::new(&self.processes);
+        let index = self.list.selected().unwrap_or(0).min(text.len().saturating_sub(1));
+        self.list.select(Some(index));
+        let (mut rows, details) = (text.overview(), text.details(index, usize::MAX));
+        let height = text.len().min((frame.area().height / 3).max(1).into()) as u16;
+        let parts =
+            [Constraint::Length(1), Constraint::Length(height), Constraint::Fill(1), Constraint::Length(1)];
+        let [heading, overview, below, footer] = Layout::vertical(parts).areas(frame.area());
+
+        self.page = below.height.saturating_sub(1);
+        let widest = details.iter().map(String::len).max().unwrap_or(0);
+        let limit = |len: usize, room: u16| u16::try_from(len).unwrap_or(u16::MAX).saturating_sub(room);
+        self.line = self.line.min(limit(details.len(), self.page));
+        self.column = self.column.min(limit(widest, below.width));
+
+        frame.render_widget(Line::from(rows.remove(0)).bold(), heading);
+        frame.render_stateful_widget(
+            List::new(rows).highlight_style(Style::new().reversed()),
+            overview,
+            &mut self.list,
+        );
+        let details = Paragraph::new(details.into_iter().map(Line::from).collect::<Vec<_>>());
+        frame.render_widget(
+            details.scroll((self.line, self.column)).block(Block::new().borders(Borders::TOP)),
+            below,
+        );
+        frame.render_widget(
+            Line::from(format!("{KEYS}{}", if self.paused { "   PAUSED" } else { "" })).dim(),
+            footer,
+        );
+    }
+}

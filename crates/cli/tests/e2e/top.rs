@@ -1,0 +1,179 @@
+//! `ripstop top`, on a program that hangs in each of the ways that programs do.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::support::{
+    HEADERS, LIBRARY, RIPSTOP, Running, artifact, command, have, ripstop, run, source, start,
+};
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+    artifact("hung", |out| {
+        let mut compiler = command("cc");
+        compiler.args(["-O1", "-Wall", "-Wextra", "-Werror"]).arg(source("top/hung.c"));
+        run(compiler.arg(&*LIBRARY).arg("-o").arg(out)).success();
+    })
+});
+
+/// `tests/top/hung.c`, once it is stuck.
+pub struct Hung {
+    running: Running,
+    pid: String,
+    pub addresses: [String; 2],
+}
+
+impl Hung {
+    pub fn start(manner: &str, settings: &[(&str, &str)]) -> Option<Hung> {
+        have(&["cc", HEADERS]).then(|| {
+            let running =
+                start(ripstop().arg("run").arg(&*PROGRAM).arg(manner).envs(settings.iter().copied()));
+            let words: Vec<String> = running.first_line().split(' ').map(Into::into).collect();
+            Hung {
+                running,
+                pid: words[0].clone(),
+                addresses: [1, 2].map(|at| format!("127.0.0.1:{}", words[at])),
+            }
+        })
+    }
+
+    fn top(&self) -> Command {
+        let mut top = ripstop();
+        top.args(["top", "--pid", &self.pid]);
+        top
+    }
+
+    pub fn look(&self) -> Value {
+        serde_json::from_str::<Value>(&run(self.top().arg("--json")).success().stdout).unwrap()[0].take()
+    }
+}
+
+/// Waits for something that is sure to come. The limit only turns a hang into a failure.
+pub fn until(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(300));
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn items(listing: &Value) -> Value {
+    let fields = |aged: &Value| {
+        json!(["kind", "peer", "tag", "ignore", "data", "bytes", "awaits"].map(|name| &aged["item"][name]))
+    };
+    listing["oldest"].as_array().unwrap().iter().map(fields).collect()
+}
+
+#[test]
+fn it_tells_what_a_hung_job_waits_for_however_it_waits() {
+    let cases =
+        [("spins", "shm"), ("blocks", "tcp"), ("computes", "shm"), ("locked", "tcp"), ("forks", "shm")];
+    for (manner, path) in cases {
+        let before = Instant::now();
+        let Some(hung) = Hung::start(manner, &[("RIPSTOP_TRANSPORTS", path), ("PMI_RANK", "5")]) else {
+            return;
+        };
+        let (stuck, [first, second]) = (Instant::now(), &hung.addresses);
+        std::thread::sleep(Duration::from_millis(200));
+        let (least, process, most) =
+            (stuck.elapsed().as_secs_f64(), hung.look(), before.elapsed().as_secs_f64());
+        assert!(process["rank"] == 5 && process["problem"].is_null(), "{process:#}");
+        let [sender, receiver] = &process["endpoints"].as_array().unwrap()[..] else { panic!("{process:#}") };
+        let waiting = json!([
+            ["receive", second, 0x2a, 0xff00, null, 100, "a matching message"],
+            ["send", second, 7, 0, null, 1 << 20, "a matching receive"],
+        ]);
+        let unreceived = json!([
+            ["announcement", first, 7, 0, null, 1 << 20, "a matching receive"],
+            ["message", first, 9, 0, 77, 5, "a matching receive"],
+        ]);
+        assert_eq!(
+            [items(&sender["waiting"]), items(&receiver["unreceived"])],
+            [waiting, unreceived],
+            "{manner}"
+        );
+        assert!(sender["unreceived"]["count"] == 0 && receiver["waiting"]["count"] == 0, "{process:#}");
+        assert!(sender["failed_operations"] == 1 && sender["failed_links"] == 1, "{process:#}");
+        assert!(sender["links"][0]["path"] == path && sender["links"][0]["state"] == "open", "{process:#}");
+        assert_eq!(receiver["traffic"], json!([{"path": path, "sent": 0, "received": 5}]));
+        // The clock that it reads may be a tick behind.
+        let seconds = |name| sender["waiting"]["oldest"][0][name].as_f64().unwrap();
+        assert!(0.2 < seconds("at_least") && seconds("at_least") < most + 0.02, "{process:#}");
+        assert!(least < seconds("at_most") && seconds("at_most") < most + 0.02, "{process:#}");
+        assert!(manner != "computes" || sender["unpolled"].as_f64().unwrap() > least, "{process:#}");
+    }
+}
+
+#[test]
+fn looking_does_not_disturb_a_busy_job() {
+    let Some(hung) = Hung::start("works", &[]) else { return };
+    let looks: Vec<Running> = (0..32).map(|_| start(hung.top().arg("--json"))).collect();
+    let rates = looks.into_iter().map(|look| {
+        let processes: Value = serde_json::from_str(&look.wait().success().stdout).unwrap();
+        processes[0]["endpoints"][0]["send_rate"].as_f64().unwrap_or(0.0)
+    });
+    assert!(rates.sum::<f64>() > 0.0);
+    // It exits at the first message that is wrong.
+    assert_eq!(hung.look()["program"], "hung");
+}
+
+#[test]
+fn the_text_names_peers_and_says_when_a_process_is_stopped() {
+    let Some(hung) = Hung::start("starves", &[]) else { return };
+    let text =
+        || run(hung.top().arg("--once")).success().stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    let line = format!("send {} (pid {}) 0x7 - 1 MiB a matching receive", hung.addresses[1], hung.pid);
+    assert!(text().contains(&line), "{}", text());
+    kill_process(Pid::from_raw(hung.running.id() as i32).unwrap(), Signal::STOP).unwrap();
+    until(|| std::fs::read_to_string(format!("/proc/{}/stat", hung.pid)).unwrap().contains(") T "));
+    assert!(text().contains("it is stopped"), "{}", text());
+}
+
+#[test]
+fn a_process_can_stay_hidden() {
+    let Some(hung) = Hung::start("computes", &[("RIPSTOP_TOP", "0"), ("RIPSTOP_TRANSPORTS", "shm")]) else {
+        return;
+    };
+    assert!(run(&mut hung.top()).stderr.contains("is not one of this user's"));
+    assert_eq!(std::fs::read_dir(format!("/proc/{}/task", hung.pid)).unwrap().count(), 1);
+}
+
+#[test]
+fn another_user_is_told_nothing() {
+    let Some(hung) = Hung::start("computes", &[]).filter(|_| have(&["root", "setpriv", "socat"])) else {
+        return;
+    };
+    hung.look();
+    let table = std::fs::read_to_string("/proc/net/unix").unwrap();
+    let name =
+        table.split(['@', '\n']).find(|name| name.starts_with(&format!("ripstop-top/0/{}/", hung.pid)));
+    let read_as = |user| {
+        let socket = format!("ABSTRACT-CONNECT:{}", name.unwrap());
+        run(command("setpriv").args(["--reuid", user, "socat", "-u", &socket, "-"])).success().stdout
+    };
+    assert!(read_as("0").contains(&hung.addresses[0]) && read_as("65534").is_empty());
+}
+
+#[test]
+fn the_live_view_follows_the_keys() {
+    let Some(hung) = Hung::start("blocks", &[]).filter(|_| have(&["tmux"])) else { return };
+    let directory = tempfile::tempdir().unwrap();
+    let tmux = |arguments: &[&str]| {
+        run(command("tmux")
+            .args(["-f", "/dev/null", "-S"])
+            .arg(directory.path().join("socket"))
+            .args(arguments))
+    };
+    let top = ["timeout", "--foreground", "400", RIPSTOP, "top", "--pid", &hung.pid];
+    tmux(&[&["new-session", "-d", "-x", "120", "-y", "30"], &top[..]].concat()).success();
+    let shows = |text| tmux(&["capture-pane", "-p"]).success().stdout.contains(text);
+    until(|| shows("0x2a ignoring 0xff00") && shows("went to sleep"));
+    tmux(&["send-keys", "Down"]).success();
+    until(|| shows("announcement"));
+    tmux(&["send-keys", "q"]).success();
+    until(|| tmux(&["has-session"]).code != Some(0));
+}
