@@ -1,10 +1,10 @@
 //! Whether each MPI on the PATH really uses ripstop, found out by running a job of two ranks on it.
 
 use std::collections::HashSet;
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::Result;
 use ripstop_runtime::witness::{self, Use};
@@ -25,6 +25,9 @@ struct Family {
     /// How to come by a build that can use libfabric.
     remedy: &'static str,
 }
+
+/// Debian tells its MPIs apart by suffix.
+const LAUNCHERS: [&str; 4] = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich"];
 
 const HYDRA: &[&str] = &["-launcher", "fork", "-hosts", "localhost", "-n", "2"];
 
@@ -57,22 +60,10 @@ const FAMILIES: &[Family] = &[
 
 /// Every launcher, in the PATH's order, and each once however many names it has.
 fn launchers() -> Vec<PathBuf> {
-    let mut seen = HashSet::new();
-    let mut found = Vec::new();
-    for directory in env::split_paths(&env::var_os("PATH").unwrap_or_default()) {
-        let files = fs::read_dir(&directory).into_iter().flatten().flatten();
-        let is_launcher = |name: &str| name == "mpiexec" || name.starts_with("mpiexec.");
-        let mut paths: Vec<_> = files
-            .filter(|file| file.file_name().to_str().is_some_and(is_launcher))
-            .map(|file| file.path())
-            .collect();
-        paths.sort();
-        paths.extend(paths.is_empty().then(|| directory.join("mpirun")));
-        paths.retain(|path| access(path, Access::EXEC_OK).is_ok());
-        found
-            .extend(paths.into_iter().filter(|path| path.canonicalize().is_ok_and(|real| seen.insert(real))));
-    }
-    found
+    let (path, mut seen) = (env::var_os("PATH").unwrap_or_default(), HashSet::new());
+    let candidates = env::split_paths(&path).flat_map(|directory| LAUNCHERS.map(|name| directory.join(name)));
+    let executable = candidates.filter(|path| access(path, Access::EXEC_OK).is_ok());
+    executable.filter(|path| path.canonicalize().is_ok_and(|real| seen.insert(real))).collect()
 }
 
 /// The library that was installed with a launcher.

@@ -92,7 +92,8 @@ fn each_mpi_on_the_path_is_run() {
     for directory in [&open, &mpich, "/usr/bin"] {
         expect(&found, &format!("ok mpi: {directory}/mpiexec"), "ran two ranks on ripstop");
     }
-    let elsewhere = [("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader"), ("PATH", "/usr/bin")];
+    let elsewhere =
+        [("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader"), ("PATH", &format!("{open}:/usr/bin"))];
     expect(
         &findings(doctor().envs(elsewhere)),
         "problem mpi",
