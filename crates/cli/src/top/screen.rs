@@ -108,6 +108,7 @@ impl Screen {
             [Constraint::Length(1), Constraint::Length(height), Constraint::Fill(1), Constraint::Length(1)];
         let [heading, overview, below, footer] = Layout::vertical(parts).areas(frame.area());
 
+        *self.list.offset_mut() = self.list.offset().min(text.len().saturating_sub(height.into()));
         self.page = below.height.saturating_sub(1);
         let widest = details.iter().map(String::len).max().unwrap_or(0);
         let limit = |len: usize, room: u16| u16::try_from(len).unwrap_or(u16::MAX).saturating_sub(room);

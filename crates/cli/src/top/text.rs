@@ -8,6 +8,9 @@ use ripstop_runtime::view::{Aged, Item, LinkState, Listing, View};
 use super::survey::{Endpoint, Process};
 use crate::table::{self, row};
 
+/// Narrow, for the overview to fit 80 columns.
+const GAP: &str = "  ";
+
 pub struct Text<'a> {
     /// One for each endpoint, and one for each process that has a problem.
     entries: Vec<(&'a Process, Option<&'a Endpoint>)>,
@@ -62,7 +65,7 @@ impl<'a> Text<'a> {
             }
             rows.push(cells);
         }
-        table::lines(&rows, 4)
+        table::lines(&rows, 4, GAP)
     }
 
     /// All about one entry, with up to `most` rows in each list.
@@ -81,11 +84,10 @@ impl<'a> Text<'a> {
         let mut facts: Vec<String> = (view.traffic.iter())
             .map(|it| format!("{}: sent {}, received {}", it.path, bytes(it.sent), bytes(it.received)))
             .collect();
-        facts.push(format!(
-            "receive budget: {} of {} lent to peers",
-            bytes(view.budget_lent as u64),
-            bytes(view.budget as u64)
-        ));
+        if view.budget_lent > 0 {
+            let [lent, budget] = [view.budget_lent, view.budget].map(|count| bytes(count as u64));
+            facts.push(format!("receive budget: {lent} of {budget} lent to peers"));
+        }
         facts.extend(
             view.last_failure
                 .iter()
@@ -101,6 +103,7 @@ impl<'a> Text<'a> {
         facts.extend(self.listing("Waiting operations", "PEER", &view.waiting, most));
         facts.extend(self.listing("Arrived, and not received", "FROM", &view.unreceived, most));
         facts.extend(self.links(view, most));
+        facts.extend((view.waiting.count == 0).then(|| "It waits for nothing.".into()));
         let title = format!("{name} at {}: {activity}", view.address);
         [title].into_iter().chain(facts.iter().map(|line| format!("  {line}"))).collect()
     }
@@ -149,9 +152,9 @@ impl<'a> Text<'a> {
 }
 
 fn section(title: &str, rows: &[Vec<String>], shown: usize, count: usize) -> Vec<String> {
-    let mut lines = vec![format!("{title}: {count}")];
+    let mut lines = Vec::from_iter((count > 0).then(|| format!("{title}: {count}")));
     if shown > 0 {
-        lines.extend(table::lines(rows, usize::MAX).iter().map(|line| format!("  {line}")));
+        lines.extend(table::lines(rows, usize::MAX, GAP).iter().map(|line| format!("  {line}")));
         lines.extend((shown < count).then(|| format!("  and {} more", count - shown)));
     }
     lines
