@@ -16,10 +16,10 @@ use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketT
 use crate::process::{self, Birth, Fd, lock};
 use crate::shm::is_same_user;
 
-/// How long one visit waits for endpoints that are in the middle of a call.
-const ENDPOINT_PATIENCE: Duration = Duration::from_millis(500);
+/// How long one visit waits for endpoints that are in the middle of a call, whose threads may lack a core.
+const ENDPOINT_PATIENCE: Duration = Duration::from_secs(2);
 /// How long either side waits for the other to read or write.
-const SOCKET_PATIENCE: Duration = Duration::from_secs(3);
+const SOCKET_PATIENCE: Duration = Duration::from_secs(5);
 /// After a failed `accept`, which may fail again at once.
 const PAUSE: Duration = Duration::from_millis(100);
 
