@@ -97,7 +97,7 @@ fn visit(lookout: &Lookout) -> Option<Process> {
         Ok(views) => {
             let missing = views.iter().filter(|view| view.is_none()).count();
             process.problem = (missing > 0)
-                .then(|| format!("{missing} of its endpoints failed, or stayed inside one call"));
+                .then(|| format!("{missing} of its endpoints failed or stayed inside one call, or it may not use membarrier"));
             let endpoint = |view| Endpoint { view, send_rate: None, receive_rate: None };
             process.endpoints = views.into_iter().flatten().map(endpoint).collect();
         }
