@@ -109,6 +109,17 @@ fn it_tells_what_a_hung_job_waits_for_however_it_waits() {
 }
 
 #[test]
+fn rma_and_a_lack_of_credit_are_told_apart_in_a_bounded_list() {
+    let Some(hung) = Hung::start("floods", &[]) else { return };
+    let (waiting, peer) = (&hung.look()["endpoints"][0]["waiting"], &hung.addresses[1]);
+    let listed = items(waiting);
+    assert_eq!(listed[2], json!(["read", peer, null, 0, null, 10, "the peer's answer"]));
+    assert!(listed[3][0] == "write" && listed[3][6] == "the peer's answer", "{}", listed[3]);
+    assert_eq!(listed[1000], json!(["send", peer, 3, 0, null, 1 << 20, "credit from the peer"]));
+    assert!(waiting["count"] == 2004 && listed[1001].is_null());
+}
+
+#[test]
 fn looking_does_not_disturb_a_busy_job() {
     let Some(hung) = Hung::start("works", &[]) else { return };
     let looks: Vec<Running> = (0..32).map(|_| start(hung.top().arg("--json"))).collect();

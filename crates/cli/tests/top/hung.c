@@ -4,10 +4,12 @@
  *   spins     polls for ever;             blocks  sleeps in fi_cq_sread;
  *   computes  never calls again;          locked  spins under FI_THREAD_SAFE;
  *   starves   has no descriptor left;     works   passes checked messages as fast as it can;
+ *   floods    posts RMA and more sends than it has credit for, and never calls again;
  *   forks     does it all again in a child, which prints instead. */
 #include <arpa/inet.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,7 +37,7 @@ static void get_stuck(enum fi_threading threading) {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_av *av;
-    hints->caps = FI_TAGGED | FI_DIRECTED_RECV, hints->domain_attr->threading = threading;
+    hints->caps = FI_TAGGED | FI_RMA | FI_DIRECTED_RECV, hints->domain_attr->threading = threading;
     MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
     MUST(fi_fabric(info->fabric_attr, &fabric, NULL) || fi_domain(fabric, info, &domain, NULL));
     MUST(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &av, NULL));
@@ -69,6 +71,10 @@ int main(int argc, char **argv) {
         if (fork()) pause();
         alarm(400);
         get_stuck(FI_THREAD_DOMAIN);
+    }
+    if (!strcmp(argv[1], "floods")) {
+        MUST(fi_read(ep[0], small, 10, NULL, 1, 0, 0, NULL) || fi_write(ep[0], small, 20, NULL, 1, 0, 0, NULL));
+        for (int i = 0; i < 2000; i++) MUST(fi_tsend(ep[0], large, sizeof large, NULL, 1, 3, NULL));
     }
     if (!strcmp(argv[1], "starves")) MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, 3}));
     printf("%d %d %d\n", getpid(), ntohs(names[0].sin_port), ntohs(names[1].sin_port)), fflush(stdout);
