@@ -13,6 +13,10 @@ use ripstop_abi::*;
 use crate::carried::PACKET_MAX;
 use crate::process::{Birth, lock, with_signals_blocked};
 
+/// How many endpoints get a descriptor to sleep on. A vendor's may all lead to one file of its domain, and
+/// the kernel allows few chains of pollers to that.
+const SLEEPERS_MAX: usize = 8;
+
 pub const NULL: Opaque = ptr::null_mut();
 
 /// Calls a function in one of an object's tables.
@@ -139,7 +143,7 @@ impl Provider {
         type Key = (PathBuf, String, IpAddr);
         static OPEN: Mutex<Vec<(Key, Weak<Provider>)>> = Mutex::new(Vec::new());
         let (mut open, key) = (lock(&OPEN), (path.into(), name.into(), address));
-        open.retain(|(_, provider)| provider.upgrade().is_some_and(|it| !it.domain.birth.is_inherited()));
+        open.retain(|(_, provider)| provider.upgrade().is_some_and(|it| !it.is_inherited()));
         if let Some(provider) = open.iter().find(|(known, _)| *known == key).and_then(|(_, it)| it.upgrade())
         {
             return Ok(provider);
@@ -147,6 +151,11 @@ impl Provider {
         let provider = Arc::new(quietly(|| load(path, name, address))?);
         open.push((key, Arc::downgrade(&provider)));
         Ok(provider)
+    }
+
+    /// It belongs to the process that this one was forked from.
+    pub fn is_inherited(&self) -> bool {
+        self.domain.birth.is_inherited()
     }
 
     pub fn open_endpoint(self: Arc<Self>) -> io::Result<Opened> {
@@ -235,14 +244,19 @@ fn open_endpoint(provider: Arc<Provider>) -> io::Result<Opened> {
             };
             Object::open("fi_cq_open", &[domain], |out| call!(raw, ops.cq_open(raw, &mut attr, out, NULL)))
         };
-        let cq = open_cq(FI_WAIT_FD).or_else(|_| open_cq(FI_WAIT_NONE))?;
+        let may_sleep = Arc::strong_count(&provider) <= SLEEPERS_MAX;
+        let cq = may_sleep
+            .then(|| open_cq(FI_WAIT_FD).ok())
+            .flatten()
+            .map_or_else(|| open_cq(FI_WAIT_NONE), Ok)?;
         let ep =
             Object::open("fi_endpoint", &[&av, &cq], |out| call!(raw, ops.endpoint(raw, info, out, NULL)))?;
         check("fi_ep_bind", call!(ep.raw, ops.bind(ep.raw, av.raw, 0)))?;
         check("fi_ep_bind", call!(ep.raw, ops.bind(ep.raw, cq.raw, FI_TRANSMIT | FI_RECV)))?;
         check("fi_enable", call!(ep.raw, ops.control(ep.raw, FI_ENABLE, NULL)))?;
         let mut fd: RawFd = -1;
-        let waitable = call!(cq.raw, ops.control(cq.raw, FI_GETWAIT, (&raw mut fd).cast())) == 0 && fd >= 0;
+        let waitable =
+            may_sleep && call!(cq.raw, ops.control(cq.raw, FI_GETWAIT, (&raw mut fd).cast())) == 0 && fd >= 0;
         Ok(Opened { ep, cq, av, provider, sends_max, receives_max, descriptor: waitable.then_some(fd) })
     }
 }

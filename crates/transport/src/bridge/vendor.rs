@@ -37,6 +37,8 @@ pub struct Vendor {
     opened: Opened,
     name: String,
     peers: FxHashMap<Token, fi_addr_t>,
+    /// The peers of closed links, while the vendor still has sends to them.
+    closed: FxHashMap<Token, fi_addr_t>,
     /// What the vendor holds, by address. A dead peer's sends may stay here for good.
     operations: FxHashMap<usize, Box<Operation>>,
     sends: usize,
@@ -53,11 +55,12 @@ fn is_passing(result: isize) -> bool {
 impl Vendor {
     pub fn open(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
         let opened = Provider::get(library, provider, address)?.open_endpoint()?;
-        let (peers, operations, sends, unposted, pending) = Default::default();
+        let (peers, closed, operations, sends, unposted, pending) = Default::default();
         Ok(Vendor {
             opened,
             name: format!("the bridge over {provider}"),
             peers,
+            closed,
             operations,
             sends,
             unposted,
@@ -103,7 +106,10 @@ impl Vendor {
     fn end(&mut self, context: Opaque, outcome: Result<usize, i32>) {
         let Some(operation) = self.operations.remove(&context.addr()) else { return };
         let Operation { buffer, token, .. } = *operation;
-        self.sends -= usize::from(token.is_some());
+        if let Some(token) = token {
+            self.sends -= 1;
+            self.forget_if_idle(token);
+        }
         match (token, outcome) {
             (Some(_), Ok(_)) => {}
             (Some(token), Err(error)) => {
@@ -116,6 +122,19 @@ impl Vendor {
                     None => self.unposted.push_back(buffer),
                 }
             }
+        }
+    }
+
+    /// Providers differ in whether they count insertions, and in what they do to a removed peer's sends.
+    fn forget_if_idle(&mut self, token: Token) {
+        if self.closed.contains_key(&token)
+            && (self.sends == 0 || self.operations.values().all(|operation| operation.token != Some(token)))
+            && let Some(mut peer) = self.closed.remove(&token)
+            && self.peers.values().chain(self.closed.values()).all(|&other| other != peer)
+        {
+            let av = self.opened.av.cast::<fid_av>();
+            // SAFETY: the vector is open, and the address is in it.
+            unsafe { call!(av, ops.remove(av, &mut peer, 1, 0)) };
         }
     }
 
@@ -136,6 +155,15 @@ impl Vendor {
                     return self.post_receives();
                 }
             }
+        }
+    }
+}
+
+impl Drop for Vendor {
+    /// Some providers keep an address for as long as their domain lives, unless it is removed.
+    fn drop(&mut self) {
+        if !self.opened.provider.is_inherited() {
+            self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|token| self.close(token));
         }
     }
 }
@@ -163,14 +191,8 @@ impl Carrier for Vendor {
     }
 
     fn close(&mut self, token: Token) {
-        let Some(mut peer) = self.peers.remove(&token) else { return };
-        // Providers differ in whether they count insertions, and in what they do to a removed peer's sends.
-        let busy = self.sends > 0 && self.operations.values().any(|operation| operation.token == Some(token));
-        if !busy && !self.peers.values().any(|&other| other == peer) {
-            let av = self.opened.av.cast::<fid_av>();
-            // SAFETY: the vector is open, and the address is in it.
-            unsafe { call!(av, ops.remove(av, &mut peer, 1, 0)) };
-        }
+        self.closed.extend(self.peers.remove_entry(&token));
+        self.forget_if_idle(token);
     }
 
     fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
