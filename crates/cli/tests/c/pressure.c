@@ -50,6 +50,15 @@ static void dial_all_at_once(struct node *me, struct peer *parent) {
     for (int i = 0; i < STORM_ENDPOINTS; i++) MUST(fi_close(&eps[i]->fid));
 }
 
+/* Has every client linked at once, so that no table's size depends on how a later wave is scheduled. */
+static void reach_the_peak(struct server *server) {
+    struct peer clients[STORM_PROCESSES];
+    for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(server->me, dial_all_at_once, (struct setup){0});
+    for (int i = 0; i < STORM_PROCESSES; i++) tell(&clients[i]);
+    for (int i = 0; i < STORM_PROCESSES; i++) serve_until_told(server, &clients[i]);
+    for (int i = 0; i < STORM_PROCESSES; i++) tell(&clients[i]), finish(server->me, &clients[i]);
+}
+
 SCENARIO(a_storm_of_dials_with_a_third_dying) {
     static struct server server = {.reply_size = MIB};
     limit_descriptors(SIZE_MAX);
@@ -58,6 +67,7 @@ SCENARIO(a_storm_of_dials_with_a_third_dying) {
     /* The flusher, once started, keeps one. */
     int descriptors = open_descriptors() + 1;
     size_t heap = 0;
+    reach_the_peak(&server);
     for (unsigned wave = 0, seed = 1; wave < 4; wave++) {
         struct peer clients[STORM_PROCESSES];
         for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(server.me, dial_all_at_once, (struct setup){0});
