@@ -142,7 +142,7 @@ impl<R: Reporter> Engine<R> {
         let taker = &mut self.operations.receives[receive];
         taker.taking = None;
         match (taker.role, failure.cause) {
-            (Role::Single, Cause::NoMessage) => {
+            (Role::Single | Role::Fitted, Cause::NoMessage) => {
                 if !self.take_waiting(receive) {
                     self.repost(receive);
                 }

@@ -1,5 +1,7 @@
 //! How operations end, and who is told.
 
+use ripstop_memory::Scatter;
+
 use crate::peers::{PeerId, Peers};
 
 /// Takes the ending of every operation, and news of what peers did to our regions.
@@ -13,6 +15,12 @@ pub trait Reporter {
     /// Whether a peer may add an entry that no local operation accounts for.
     fn has_room(&self) -> bool {
         true
+    }
+
+    /// The buffer for a [fitted receive](crate::Engine::receive_fitted) that has matched a message of `len`
+    /// bytes. It replaces any that the receive had for a message that was taken back.
+    fn room_for(&mut self, _context: u64, _len: usize) -> Scatter {
+        Scatter::EMPTY
     }
 }
 

@@ -24,6 +24,7 @@ mod completion;
 mod credit;
 mod engine;
 mod fifo;
+mod fitted;
 mod handle;
 mod inbox;
 mod lifecycle;

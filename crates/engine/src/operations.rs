@@ -183,6 +183,8 @@ pub(crate) enum Role {
     /// It is among the posted receives, unless it is taking a message.
     #[default]
     Single,
+    /// The same, but it is given its buffer when it matches.
+    Fitted,
     /// It takes a claimed message, and no other.
     Claim,
     /// A multi-receive buffer. It is posted while `open`, and ends when it is not and has no parts.

@@ -75,7 +75,7 @@ impl<R: Reporter> Engine<R> {
 
     /// Finds a new receive a waiting message, or fails it if none can come. Returns whether it did either.
     #[cold]
-    fn end_at_once(&mut self, id: ReceiveId) -> bool {
+    pub(crate) fn end_at_once(&mut self, id: ReceiveId) -> bool {
         self.take_waiting(id)
             || self.inbox.deserted.inspect(|&cause| self.fail_receive(id, Failure::certain(cause))).is_some()
     }
@@ -176,7 +176,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     #[inline(always)]
-    fn accept_receive(
+    pub(crate) fn accept_receive(
         &mut self,
         ticket: Ticket,
         selector: Selector,
@@ -222,6 +222,9 @@ impl<R: Reporter> Engine<R> {
     /// Makes a part of a multi-receive buffer, or closes the buffer if the message is better off in the
     /// next. Only a message too long for a whole buffer is truncated.
     pub(crate) fn carve(&mut self, parent: ReceiveId, len: usize) -> Option<ReceiveId> {
+        if self.fit(parent, len) {
+            return Some(parent);
+        }
         self.repost(parent);
         let Receive { buffer, filter, role: Role::Multi { used, min_free, parts, .. }, .. } =
             &mut self.operations.receives[parent]
@@ -258,7 +261,7 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn unpost(&mut self, id: ReceiveId) {
         let Receive { role, taking, .. } = &mut self.operations.receives[id];
         let posted = match role {
-            Role::Single => taking.is_none(),
+            Role::Single | Role::Fitted => taking.is_none(),
             Role::Multi { open, .. } => std::mem::replace(open, false),
             Role::Claim | Role::Part { .. } => false,
         };
@@ -286,7 +289,10 @@ impl<R: Reporter> Engine<R> {
     #[cold]
     pub(crate) fn take_waiting(&mut self, receive: ReceiveId) -> bool {
         let found = self.inbox.find(&self.operations.receives[receive].filter);
-        found.inspect(|&message| self.take(receive, message)).is_some()
+        let Some(message) = found else { return false };
+        self.fit(receive, self.inbox.messages[message].envelope.len);
+        self.take(receive, message);
+        true
     }
 
     /// Pairs a receive that is not posted with a message.
@@ -359,7 +365,7 @@ impl<R: Reporter> Engine<R> {
         self.dispose(id);
     }
 
-    fn discard(&mut self, id: MessageId) {
+    pub(crate) fn discard(&mut self, id: MessageId) {
         match self.inbox.messages[id].content {
             Content::Arriving { .. } => self.inbox.hand(id, Holder::Nobody),
             _ => self.consume(id),

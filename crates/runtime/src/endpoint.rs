@@ -304,7 +304,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// A match may have made an acknowledgement, which must not wait for another call.
     #[inline(always)]
-    fn after_receive<T>(&mut self, outcome: T) -> T {
+    pub(crate) fn after_receive<T>(&mut self, outcome: T) -> T {
         if !self.engine.backlog().is_empty() {
             std::hint::cold_path();
 

@@ -9,6 +9,7 @@
 mod connected;
 mod endpoint;
 pub mod interfaces;
+mod native;
 mod network;
 pub mod pace;
 pub mod settings;
