@@ -1,0 +1,202 @@
+//! The async endpoint and its peers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::buffer::Memory;
+use crate::lender::{Ended, Lender};
+use crate::message::check_tag;
+use crate::operation::{with_buffer, with_message};
+use crate::reactor::{Reactor, Slot};
+use crate::{
+    Access, Address, Buffer, BufferMut, Builder, Events, Failed, Message, Operation, Region, RegionHandle, Remote,
+    Result, Tags,
+};
+
+/// An address, and links to any number of peers: shared memory to those on this host, and TCP to the rest.
+///
+/// Clones are cheap, and are the same endpoint. It closes with the last of them, [`Peer`]s and [`Region`]s
+/// included. One thread serves it while no future does, and sleeps while nothing happens. A forked child
+/// cannot use its parent's endpoints.
+///
+/// ```
+/// use ripstop::{Address, Endpoint, Tags};
+///
+/// # #[tokio::main] async fn main() -> ripstop::Result<()> {
+/// let (alice, bob) = (Endpoint::bind(Address::LOOPBACK)?, Endpoint::bind(Address::LOOPBACK)?);
+/// alice.peer(bob.address()).send(7, "hello").await?;
+///
+/// let message = bob.receive(Tags::ANY).await?;
+/// assert_eq!((message.source, message.tag, &message.body[..]), (alice.address(), 7, &b"hello"[..]));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Endpoint(Arc<Open>);
+
+/// Futures hold only the reactor, so that a forgotten one cannot keep the endpoint open.
+struct Open(Arc<Reactor>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Endpoint {
+    /// For the settings that [`Endpoint::bind`] leaves to the environment.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Opens an endpoint at an [address](Builder::address).
+    pub fn bind(address: impl Into<Address>) -> Result<Endpoint> {
+        Endpoint::builder().address(address).bind()
+    }
+
+    pub(crate) fn start(lender: Lender<Slot>) -> Result<Endpoint> {
+        Ok(Endpoint(Arc::new(Open(Reactor::start(lender)?))))
+    }
+
+    pub(crate) fn reactor(&self) -> &Arc<Reactor> {
+        &self.0.0
+    }
+
+    /// Where peers reach it.
+    pub fn address(&self) -> Address {
+        self.reactor().address
+    }
+
+    /// The peer at an address. A link is made on first use, and again after any failure.
+    pub fn peer(&self, address: Address) -> Peer {
+        Peer { endpoint: self.clone(), address }
+    }
+
+    /// Receives the oldest message from anybody with one of these tags, whatever its length.
+    ///
+    /// **Dropping it loses no message**, so it is safe in `select!`. One that it had already taken goes to
+    /// the next receive that wants it, ahead of any that are waiting.
+    pub fn receive(&self, tags: impl Into<Tags>) -> Operation<Result<Message>> {
+        self.start_receive(None, tags.into(), Memory::Vec(Vec::new()), without_buffer)
+    }
+
+    /// The same, in place of a buffer's contents. The buffer grows if the message needs that.
+    pub fn receive_into<B: BufferMut>(&self, tags: impl Into<Tags>, buffer: B) -> Operation<Result<Message<B>, Failed<B>>> {
+        self.start_receive(None, tags.into(), buffer.lend(), with_message)
+    }
+
+    #[inline]
+    fn start_receive<T>(&self, source: Option<Address>, tags: Tags, memory: Memory, conclude: fn(Ended) -> T) -> Operation<T> {
+        Operation::start(self.reactor(), memory, conclude, |state, id| {
+            check_tag(tags.tag).and_then(|()| state.receive(id, source, tags))
+        })
+    }
+
+    /// Receives on one of the crate's own channels.
+    pub(crate) fn receive_own(&self, source: Option<Address>, tag: u64) -> Operation<Result<Message>> {
+        let post = |state: &mut crate::reactor::State, id| state.receive(id, source, tag.into());
+        Operation::start(self.reactor(), Memory::Vec(Vec::new()), without_buffer, post)
+    }
+
+    /// Sends on one of the crate's own channels.
+    #[inline]
+    pub(crate) fn send_own(&self, to: Address, tag: u64, body: impl Buffer) -> Operation<Result<()>> {
+        Operation::start(self.reactor(), body.lend(), |ended| ended.result, |state, id| state.lender.send(id, to, tag))
+    }
+
+    /// Lets peers reach `memory`, until the region is revoked or dropped.
+    pub fn expose<B: BufferMut>(&self, memory: B, access: Access) -> Region<B> {
+        Region::new(self, memory, access)
+    }
+
+    /// Lets peers read a buffer that need not be writable, such as [`Bytes`](bytes::Bytes).
+    pub fn expose_read_only<B: Buffer>(&self, memory: B) -> Region<B> {
+        Region::new(self, memory, Access::Read)
+    }
+
+    /// The way into a region that a peer has exposed.
+    pub fn remote(&self, handle: RegionHandle) -> Remote {
+        Remote::new(self.clone(), handle)
+    }
+
+    /// What becomes of peers from now on.
+    ///
+    /// ```
+    /// # use ripstop::{Address, Endpoint, PeerEvent};
+    /// # #[tokio::main] async fn main() -> ripstop::Result<()> {
+    /// let (server, client) = (Endpoint::bind(Address::LOOPBACK)?, Endpoint::bind(Address::LOOPBACK)?);
+    /// let mut events = server.events();
+    /// client.peer(server.address()).send(1, "goodbye").await?;
+    /// client.close();
+    /// assert_eq!(events.next().await, Some(PeerEvent::Closed(client.address())));
+    /// # Ok(()) }
+    /// ```
+    pub fn events(&self) -> Events {
+        Events::new(self.reactor())
+    }
+
+    /// Closes it now, for all clones. Unfinished operations end as cancelled, and regions are revoked.
+    ///
+    /// Like dropping the last clone, it blocks until what was reported as sent is with the peers' rings or
+    /// kernels, giving up on a peer that takes nothing for the peer timeout.
+    pub fn close(&self) {
+        self.reactor().close();
+    }
+}
+
+pub(crate) fn without_buffer(ended: Ended) -> Result<Message> {
+    Ok(with_message(ended)?)
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.address()).finish()
+    }
+}
+
+/// Another endpoint, as seen from ours. It outlives links, and restarts of the process at its address.
+///
+/// ```
+/// # use ripstop::{Address, Endpoint};
+/// # #[tokio::main] async fn main() -> ripstop::Result<()> {
+/// let (alice, bob) = (Endpoint::bind(Address::LOOPBACK)?, Endpoint::bind(Address::LOOPBACK)?);
+/// let receive = bob.peer(alice.address()).receive(1);
+/// let buffer = alice.peer(bob.address()).send(1, vec![42; 1 << 20]).await?;
+/// assert_eq!(receive.await?.body, buffer);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Peer {
+    endpoint: Endpoint,
+    address: Address,
+}
+
+impl Peer {
+    /// Its address.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Sends a message, and gives the buffer back. Messages to one peer match its receives in order.
+    ///
+    /// A short message ends as soon as the link has it and the peer has room for it, so it is lost if the
+    /// peer dies just then. A long one, or one that the peer has no room for, waits for a receive.
+    ///
+    /// **If it is dropped**, the peer gets the whole message or none of it.
+    #[inline]
+    pub fn send<B: Buffer>(&self, tag: u64, body: B) -> Operation<Result<B, Failed<B>>> {
+        Operation::start(self.endpoint.reactor(), body.lend(), with_buffer, |state, id| {
+            check_tag(tag).and_then(|()| state.lender.send(id, self.address, tag))
+        })
+    }
+
+    /// Like [`Endpoint::receive`], from this peer alone. It cannot outwait the peer: it dials if there is no
+    /// link, and fails if the peer is not there, dies or closes. What had wholly arrived is still received.
+    pub fn receive(&self, tags: impl Into<Tags>) -> Operation<Result<Message>> {
+        self.endpoint.start_receive(Some(self.address), tags.into(), Memory::Vec(Vec::new()), without_buffer)
+    }
+
+    /// The same, in place of a buffer's contents. The buffer grows if the message needs that.
+    pub fn receive_into<B: BufferMut>(&self, tags: impl Into<Tags>, buffer: B) -> Operation<Result<Message<B>, Failed<B>>> {
+        self.endpoint.start_receive(Some(self.address), tags.into(), buffer.lend(), with_message)
+    }
+}

@@ -1,0 +1,148 @@
+//! The table that owns every lent buffer, and that the engine reports to.
+
+use std::collections::VecDeque;
+
+use ripstop_engine::{Cause, Completion, Failure, Kind, PeerId, Peers, Reporter};
+use ripstop_memory::{Scatter, SpanMut};
+
+use crate::buffer::Memory;
+use crate::{Address, Error};
+
+/// An entry's index, which is also the context of its engine operations.
+pub(crate) type Id = usize;
+
+pub(super) struct Ledger<N> {
+    pub entries: Vec<Entry<N>>,
+    pub free: Vec<Id>,
+    /// Entries whose last engine operation has ended, in that order.
+    pub ended: VecDeque<Id>,
+}
+
+pub(super) struct Entry<N> {
+    pub memory: Memory,
+    /// How many engine operations, or regions, can reach the memory. Until it is 0 the memory stays put.
+    pub loans: usize,
+    /// How much of the memory's capacity is initialised once every loan has ended in success.
+    pub filled: Option<usize>,
+    /// The longest message that a receive will take.
+    pub limit: usize,
+    pub matched: bool,
+    /// A piece has succeeded, so a failure of another does not mean that nothing happened.
+    pub partial: bool,
+    pub failure: Option<Failure>,
+    /// The target, or the source: the one asked for, and then the one found.
+    pub peer: Address,
+    pub tag: u64,
+    /// Of a receive: the tag bits that need not agree, and whether its buffer may grow.
+    pub ignore: u64,
+    pub fitted: bool,
+    /// Keeps a directed receive's source known to the engine.
+    pub held: Option<PeerId>,
+    /// The key under which the memory is exposed.
+    pub key: Option<u64>,
+    pub note: N,
+}
+
+impl<N> Default for Ledger<N> {
+    fn default() -> Self {
+        Ledger { entries: Vec::new(), free: Vec::new(), ended: VecDeque::new() }
+    }
+}
+
+impl<N: Default> Ledger<N> {
+    #[cold]
+    pub(super) fn grow(&mut self) -> Id {
+        self.entries.push(Entry {
+            memory: Memory::None,
+            loans: 0,
+            filled: None,
+            limit: 0,
+            matched: false,
+            partial: false,
+            failure: None,
+            peer: Address::LOOPBACK,
+            tag: 0,
+            ignore: 0,
+            fitted: false,
+            held: None,
+            key: None,
+            note: N::default(),
+        });
+        self.entries.len() - 1
+    }
+}
+
+impl<N> Entry<N> {
+    #[cold]
+    pub(super) fn error(&self, failure: Failure) -> Error {
+        match failure.cause {
+            Cause::Truncated => Error::TooLong { len: self.filled.unwrap_or(0), limit: self.limit },
+            _ => {
+                let outcome_unknown = failure.outcome_unknown || self.partial;
+                Error::from_failure(Failure { outcome_unknown, ..failure }, self.peer)
+            }
+        }
+    }
+
+    /// Empties the buffer, and lends the first `len` bytes of its capacity, or all if there are fewer.
+    ///
+    /// # Safety
+    /// No other loan of the memory may still be used, and this one must be counted in `loans`.
+    #[inline]
+    pub(super) unsafe fn room(&mut self, len: usize) -> SpanMut<'static> {
+        let bytes = self.memory.vec();
+        bytes.clear();
+        // SAFETY: the capacity is writable, and stays where it is while the loan is counted.
+        unsafe { SpanMut::from_raw(bytes.as_mut_ptr(), len.min(bytes.capacity())) }
+    }
+}
+
+impl<N> Reporter for Ledger<N> {
+    #[inline(always)]
+    fn report(&mut self, completion: &Completion, peers: &Peers) {
+        // What peers do to our regions is silent, unless a C peer attached a word that nobody here reads.
+        if completion.silent || is_remote(completion.kind) {
+            return;
+        }
+        let id = completion.context as Id;
+        let entry = &mut self.entries[id];
+        if completion.kind == Kind::TaggedReceive {
+            (entry.filled, entry.tag) = (Some(completion.len + completion.overflow), completion.tag);
+            if let Some(source) = completion.source.and_then(|source| peers.address(source)) {
+                entry.peer = Address(source);
+            }
+        }
+        match completion.failure {
+            None => entry.partial = true,
+            Some(failure) => {
+                std::hint::cold_path();
+                entry.failure.get_or_insert(failure).outcome_unknown |= failure.outcome_unknown;
+            }
+        }
+        entry.loans -= 1;
+        if entry.loans == 0 {
+            self.ended.push_back(id);
+        }
+    }
+
+    fn room_for(&mut self, context: u64, len: usize) -> Scatter {
+        let entry = &mut self.entries[context as Id];
+        entry.matched = true;
+        if len > entry.limit {
+            return Scatter::EMPTY;
+        }
+        let bytes = entry.memory.vec();
+        bytes.clear();
+        if bytes.try_reserve_exact(len).is_err() {
+            entry.limit = bytes.capacity();
+            return Scatter::EMPTY;
+        }
+        // SAFETY: the receive is the one loan, and the engine replaces any earlier span with this one.
+        unsafe { entry.room(len) }.into()
+    }
+}
+
+#[inline(always)]
+fn is_remote(kind: Kind) -> bool {
+    matches!(kind, Kind::RemoteRead | Kind::RemoteWrite | Kind::RemoteAtomic | Kind::RemoteFetchAtomic)
+}

@@ -1,0 +1,235 @@
+//! The fence around lent memory: a runtime endpoint, and the buffers that it can reach.
+//!
+//! A buffer moves into an entry of the ledger, and the engine is given raw spans of it. The entry counts
+//! those loans, and the buffer moves out only when none is left. No future or guard holds a lent buffer,
+//! so dropping or forgetting one cannot free memory under a transfer.
+
+mod ledger;
+mod news;
+mod posts;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ripstop_engine::{PeerId, Region, Selector};
+use ripstop_memory::{Span, SpanMut};
+use ripstop_runtime::{Role, Settings, Waiter};
+
+pub(crate) use self::ledger::Id;
+use self::ledger::{Entry, Ledger};
+use self::news::News;
+pub(crate) use self::posts::Transfer;
+use crate::buffer::Memory;
+use crate::{Access, Address, Denial, Error, Outcome, RegionHandle, Result, Tags};
+
+type Runtime<N> = ripstop_runtime::Endpoint<Ledger<N>>;
+
+/// `N` is what the owner notes about each entry.
+pub(crate) struct Lender<N> {
+    /// It holds the ledger. Once it is gone, `closed` does.
+    runtime: Option<Runtime<N>>,
+    closed: Ledger<N>,
+    address: Address,
+    message_limit: usize,
+    /// The last peer that was posted to, held, which spares the next post a lookup.
+    recent: (Address, PeerId),
+    news: News,
+}
+
+/// An entry that has ended.
+pub(crate) struct Ended {
+    pub memory: Memory,
+    pub result: Result<()>,
+    pub peer: Address,
+    pub tag: u64,
+}
+
+/// A closed endpoint's links. Dropping them waits for what was reported as sent.
+pub(crate) struct Links<N>(#[expect(dead_code, reason = "it is only dropped")] Runtime<N>);
+
+impl<N: Default> Lender<N> {
+    pub fn bind(address: SocketAddr, settings: &Settings, message_limit: usize) -> Result<Self> {
+        let mut runtime =
+            Runtime::bind(address, Role::Unconnected, settings, Ledger::default()).map_err(Error::setup)?;
+        let address = Address(runtime.address());
+        let recent = (address, runtime.hold_peer(address.0));
+        let news = News::default();
+        runtime.observe(news.observer());
+        Ok(Lender { runtime: Some(runtime), closed: Ledger::default(), address, message_limit, recent, news })
+    }
+
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    pub fn message_limit(&self) -> usize {
+        self.message_limit
+    }
+
+    #[inline(always)]
+    fn ledger(&mut self) -> &mut Ledger<N> {
+        self.runtime.as_mut().map_or(&mut self.closed, Runtime::reporter)
+    }
+
+    #[inline(always)]
+    fn entry(&mut self, id: Id) -> &mut Entry<N> {
+        &mut self.ledger().entries[id]
+    }
+
+    #[inline(always)]
+    pub fn note(&mut self, id: Id) -> &mut N {
+        &mut self.entry(id).note
+    }
+
+    /// Every id that has been used is below this.
+    pub fn id_limit(&mut self) -> Id {
+        self.ledger().entries.len()
+    }
+
+    /// Takes a buffer into a new entry. Its note is whatever the last occupant left.
+    #[inline(always)]
+    pub fn open(&mut self, memory: Memory) -> Id {
+        let ledger = self.ledger();
+        let id = ledger.free.pop().unwrap_or_else(|| ledger.grow());
+        let entry = &mut ledger.entries[id];
+        // The last occupant left `Memory::None`, which needs no dropping.
+        std::mem::forget(std::mem::replace(&mut entry.memory, memory));
+        (entry.filled, entry.failure, entry.matched, entry.partial) = (None, None, false, false);
+        id
+    }
+
+    /// Frees an entry that the engine cannot reach any more, and gives its buffer back.
+    #[inline(always)]
+    pub fn reclaim(&mut self, id: Id) -> Ended {
+        let ledger = self.ledger();
+        let entry = &mut ledger.entries[id];
+        assert_eq!(entry.loans, 0, "the buffer is still lent");
+        ledger.free.push(id);
+        let mut memory = std::mem::take(&mut entry.memory);
+        let result = match (entry.failure, entry.filled) {
+            (Some(failure), _) => Err(entry.error(failure)),
+            (None, None) => Ok(()),
+            (None, Some(len)) => {
+                // SAFETY: the engine reported that it wrote these bytes of the capacity that it was lent.
+                unsafe { memory.vec().set_len(len) };
+                Ok(())
+            }
+        };
+        let ended = Ended { memory, result, peer: entry.peer, tag: entry.tag };
+        if let (Some(peer), Some(runtime)) = (entry.held.take(), &mut self.runtime) {
+            runtime.release_peer(peer);
+        }
+        ended
+    }
+
+    /// The next entry whose last engine operation has ended.
+    #[inline(always)]
+    pub fn next_ended(&mut self) -> Option<Id> {
+        loop {
+            let ledger = self.ledger();
+            let id = ledger.ended.pop_front()?;
+            if ledger.entries[id].failure.is_none() || !self.receive_again(id) {
+                return Some(id);
+            }
+        }
+    }
+
+    pub fn is_lent(&mut self, id: Id) -> bool {
+        self.entry(id).loans > 0
+    }
+
+    /// Whether a receive has found a message, which may not have arrived yet.
+    pub fn has_matched(&mut self, id: Id) -> bool {
+        self.entry(id).matched
+    }
+
+    /// Ends what remains of an entry's operation, at once.
+    pub fn cancel(&mut self, id: Id) {
+        if let Some(runtime) = &mut self.runtime {
+            while runtime.cancel(id as u64) {}
+        }
+    }
+
+    /// Drops the waiting messages with these tags.
+    pub fn discard(&mut self, tags: Tags) {
+        if let Some(runtime) = &mut self.runtime {
+            runtime.discard_waiting(Selector { source: None, tag: Some(tags.tag), ignore: tags.ignore });
+        }
+    }
+
+    /// Takes what has arrived and writes what is waiting. Returns whether anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self, reader: Option<&Waiter>) -> bool {
+        self.runtime.as_mut().is_some_and(|runtime| runtime.progress(reader))
+    }
+
+    pub fn attach(&self, waiter: &Waiter) -> std::io::Result<()> {
+        self.runtime.as_ref().map_or(Ok(()), |runtime| waiter.attach(runtime))
+    }
+
+    /// Makes an attached waiter readable when there is work. Returns `false` if there is some already.
+    pub fn arm(&mut self, waiter: &Arc<Waiter>) -> bool {
+        self.runtime.as_mut().is_some_and(|runtime| runtime.arm(waiter))
+    }
+
+    /// Lets peers reach an entry's memory, which must be a `BufferMut` if they may write.
+    pub fn expose(&mut self, id: Id, access: Access) -> RegionHandle {
+        let key = u64::from_ne_bytes(ripstop_runtime::random()) >> 1;
+        let entry = self.entry(id);
+        let len = entry.memory.bytes().len();
+        let writable = access != Access::Read;
+        let start = if writable { entry.memory.vec().as_mut_ptr() } else { entry.memory.bytes().as_ptr().cast_mut() };
+        (entry.loans, entry.key) = (1, Some(key));
+        // SAFETY: the loan is counted until `revoke`, and the engine writes only if the region allows that.
+        let memory = unsafe { SpanMut::from_raw(start, len) };
+        if let Some(runtime) = &mut self.runtime {
+            runtime.expose(key, Region::new(memory, 0, access != Access::Write, writable));
+        }
+        RegionHandle { address: self.address, key, len }
+    }
+
+    /// After this no peer reaches the entry's memory.
+    pub fn revoke(&mut self, id: Id) {
+        let Some(key) = self.entry(id).key.take() else { return };
+        if let Some(runtime) = &mut self.runtime {
+            runtime.revoke(key);
+        }
+        self.entry(id).loans = 0;
+    }
+
+    /// Copies out of an exposed `BufferMut`, without making a reference to its bytes.
+    pub fn copy_out(&mut self, id: Id, offset: usize, out: &mut [u8]) -> Result<()> {
+        let memory = self.exposed(id, offset, out.len())?;
+        SpanMut::from(out).copy_from(memory.as_span());
+        Ok(())
+    }
+
+    /// The same, inwards.
+    pub fn copy_in(&mut self, id: Id, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.exposed(id, offset, bytes.len())?.copy_from(Span::from(bytes));
+        Ok(())
+    }
+
+    fn exposed(&mut self, id: Id, offset: usize, len: usize) -> Result<SpanMut<'_>> {
+        let bytes = self.entry(id).memory.vec();
+        if offset.checked_add(len).is_none_or(|end| end > bytes.len()) {
+            return Err(Error::Denied(Denial::OutOfBounds, Outcome::NeverLeft));
+        }
+        // SAFETY: the range is within the vector, which is borrowed for as long as the span.
+        Ok(unsafe { SpanMut::from_raw(bytes.as_mut_ptr().add(offset), len) })
+    }
+
+    /// Ends every loan. The entries stay, for their owners to reclaim.
+    pub fn close(&mut self) -> Option<Links<N>> {
+        for id in 0..self.id_limit() {
+            self.revoke(id);
+            if self.is_lent(id) {
+                self.cancel(id);
+            }
+        }
+        let mut runtime = self.runtime.take()?;
+        self.closed = std::mem::take(runtime.reporter());
+        assert!(self.closed.entries.iter().all(|entry| entry.loans == 0), "a loan outlived its endpoint");
+        Some(Links(runtime))
+    }
+}

@@ -1,0 +1,201 @@
+//! The future of every operation.
+
+use std::fmt;
+use std::future::Future;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use crate::buffer::Memory;
+use crate::lender::{Ended, Id};
+use crate::reactor::{Reactor, State};
+use crate::{Buffer, Failed, Message, Result};
+
+/// An operation that is under way, and the future of its result.
+///
+/// It started when the method that made it was called, so operations leave in the order of those calls,
+/// and go on whether or not they are polled. It borrows nothing, and runs on any executor.
+///
+/// **Dropping it cancels the operation**, at once and without the peer's help, and frees the buffer. Each
+/// method says what the peer may then have seen. [`Operation::cancel`] does the same and returns the buffer.
+/// Forgetting it is safe too: the endpoint owns the buffer, and the operation runs to its end.
+///
+/// ```
+/// # use ripstop::{Address, Endpoint, Error};
+/// # use std::time::Duration;
+/// let endpoint = Endpoint::bind(Address::LOOPBACK)?;
+/// let receive = endpoint.receive_into(7, Vec::with_capacity(4096)).timeout(Duration::from_millis(10));
+/// let failed = receive.wait().unwrap_err();
+/// assert!(matches!(failed.error, Error::TimedOut(_)));
+/// assert_eq!(failed.buffer.capacity(), 4096);
+/// # Ok::<(), Error>(())
+/// ```
+#[must_use = "dropping an operation cancels it"]
+pub struct Operation<T> {
+    stage: Stage,
+    conclude: fn(Ended) -> T,
+    output: PhantomData<fn() -> T>,
+}
+
+enum Stage {
+    Running(Arc<Reactor>, Id),
+    /// It ended in the call that started it.
+    Ended(Ended),
+    Taken,
+}
+
+impl<T> Operation<T> {
+    #[inline]
+    pub(crate) fn start(
+        reactor: &Arc<Reactor>,
+        memory: Memory,
+        conclude: fn(Ended) -> T,
+        post: impl FnOnce(&mut State, Id) -> Result<()>,
+    ) -> Self {
+        Operation::start_in(reactor, &mut reactor.lock(), memory, conclude, post)
+    }
+
+    /// The same, for a caller that holds the lock.
+    #[inline]
+    pub(crate) fn start_in(
+        reactor: &Arc<Reactor>,
+        state: &mut State,
+        memory: Memory,
+        conclude: fn(Ended) -> T,
+        post: impl FnOnce(&mut State, Id) -> Result<()>,
+    ) -> Self {
+        let stage = match state.start(memory, post) {
+            Ok(id) if state.has_nothing_to_give_back(id) => Stage::Ended(state.finish(id)),
+            Ok(id) => Stage::Running(reactor.clone(), id),
+            Err(ended) => Stage::Ended(ended),
+        };
+        Operation { stage, conclude, output: PhantomData }
+    }
+
+    /// Ends it with [`Error::TimedOut`](crate::Error::TimedOut) if it is unfinished by then.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        if let Stage::Running(reactor, id) = &self.stage {
+            reactor.lock().set_deadline(*id, deadline);
+        }
+        self
+    }
+
+    /// A [deadline](Operation::deadline) this long from now.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.deadline(after(timeout))
+    }
+
+    /// Blocks the thread until it ends.
+    pub fn wait(self) -> T {
+        crate::block_on(self)
+    }
+
+    /// Ends it now: with [`Error::Cancelled`](crate::Error::Cancelled) and the buffer, or with its result if
+    /// it had already ended.
+    ///
+    /// # Panics
+    /// If it has already been awaited to its end, as polling it would.
+    pub fn cancel(mut self) -> T {
+        if let Stage::Running(reactor, id) = &self.stage {
+            reactor.lock().cancel(*id);
+        }
+        match Pin::new(&mut self).poll(&mut Context::from_waker(std::task::Waker::noop())) {
+            Poll::Ready(output) => output,
+            Poll::Pending => unreachable!("a cancelled slot is ready"),
+        }
+    }
+
+    /// Lets it run on, with nobody to hear the result.
+    pub(crate) fn detach(mut self) {
+        if let Stage::Running(reactor, id) = std::mem::replace(&mut self.stage, Stage::Taken) {
+            reactor.lock().detach(id);
+        }
+    }
+
+    /// Whether it ended in the call that started it.
+    pub(crate) fn ended_at_once(&self) -> bool {
+        matches!(self.stage, Stage::Ended(_))
+    }
+}
+
+impl<T> Future for Operation<T> {
+    type Output = T;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        if let Stage::Running(reactor, id) = &self.stage {
+            let ended = ready!(reactor.poll(*id, true, context)).finish(*id);
+            self.stage = Stage::Taken;
+            return Poll::Ready((self.conclude)(ended));
+        }
+        match std::mem::replace(&mut self.stage, Stage::Taken) {
+            Stage::Ended(ended) => Poll::Ready((self.conclude)(ended)),
+            _ => panic!("an operation was polled after it had ended"),
+        }
+    }
+}
+
+impl<T> Drop for Operation<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Stage::Running(reactor, id) = &self.stage {
+            reactor.lock().abandon(*id);
+        }
+    }
+}
+
+impl<T> fmt::Debug for Operation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}
+
+/// For a send, a read or a write.
+pub(crate) fn with_buffer<B: Buffer>(ended: Ended) -> Result<B, Failed<B>> {
+    let buffer = B::reclaim(ended.memory);
+    match ended.result {
+        Ok(()) => Ok(buffer),
+        Err(error) => Err(Failed { error, buffer }),
+    }
+}
+
+pub(crate) fn with_message<B: Buffer>(ended: Ended) -> Result<Message<B>, Failed<B>> {
+    let (source, tag) = (ended.peer, ended.tag);
+    with_buffer(ended).map(|body| Message { source, tag, body })
+}
+
+/// A time that far ahead, or as far as makes no difference.
+pub(crate) fn after(duration: Duration) -> Instant {
+    Instant::now() + duration.min(Duration::from_secs(1 << 30))
+}
+
+/// A timer on the endpoint's thread, so that no runtime is needed. Closing the endpoint ends it early.
+pub(crate) struct Sleep {
+    reactor: Arc<Reactor>,
+    id: Id,
+}
+
+impl Sleep {
+    pub fn until(reactor: &Arc<Reactor>, deadline: Instant) -> Sleep {
+        let mut state = reactor.lock();
+        let id = state.open(Memory::None);
+        state.set_deadline(id, deadline);
+        Sleep { reactor: reactor.clone(), id }
+    }
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        self.reactor.poll(self.id, false, context).map(drop)
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        self.reactor.lock().free(self.id);
+    }
+}

@@ -1,0 +1,118 @@
+//! A standing receive, for a service that takes short messages from anybody.
+//!
+//! A few ordinary receives would do, until a stopped sender announced a message to each of them. So another
+//! is posted as soon as one matches, and not when it ends.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use super::{Owner, Reactor, State};
+use crate::error::CLOSED;
+use crate::buffer::{Lend, Memory};
+use crate::lender::Id;
+use crate::{Error, Message, Result, Tags};
+
+/// A burst longer than this waits in the engine for a moment.
+const SPARES: usize = 64;
+
+/// With this many uncollected, messages stay in the engine, whose credit holds their senders back.
+const UNCOLLECTED_MAX: usize = 256;
+
+pub(crate) struct Mailbox {
+    reactor: Arc<Reactor>,
+    slot: Id,
+}
+
+pub(super) struct Contents {
+    /// Ready while there are messages.
+    slot: Id,
+    tags: Tags,
+    limit: usize,
+    /// Its receives that have not matched, in posting order.
+    spares: VecDeque<Id>,
+    messages: Vec<Message>,
+}
+
+impl Mailbox {
+    /// Messages longer than `limit` are dropped. If there is one for these tags already, fails with `taken`.
+    pub fn open(reactor: &Arc<Reactor>, tags: Tags, limit: usize, taken: &'static str) -> Result<Mailbox> {
+        let mut state = reactor.lock();
+        if state.mailboxes.iter().any(|other| other.tags == tags) {
+            return Err(Error::Invalid(taken));
+        }
+        let slot = state.open(Memory::None);
+        state.mailboxes.push(Contents { slot, tags, limit, spares: VecDeque::new(), messages: Vec::new() });
+        state.settle();
+        Ok(Mailbox { reactor: reactor.clone(), slot })
+    }
+
+    /// Puts all that has come into `messages`, which is empty. Fails once the endpoint has closed.
+    pub fn poll_collect(&self, context: &mut Context<'_>, messages: &mut Vec<Message>) -> Poll<Result<()>> {
+        let mut state = ready!(self.reactor.poll(self.slot, true, context));
+        if state.closed {
+            return Poll::Ready(Err(CLOSED));
+        }
+        state.make_unready(self.slot);
+        std::mem::swap(&mut state.mailbox(self.slot).messages, messages);
+        if messages.len() >= UNCOLLECTED_MAX {
+            state.settle();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        let mut state = self.reactor.lock();
+        state.mailboxes.retain(|contents| contents.slot != self.slot);
+        let mut receives = Vec::new();
+        for id in 0..state.lender.id_limit() {
+            if state.lender.is_lent(id) && state.slot(id).owner == Owner::Mailbox(self.slot) {
+                state.slot(id).owner = Owner::Nobody;
+                receives.push(id);
+            }
+        }
+        receives.into_iter().for_each(|id| state.lender.cancel(id));
+        state.settle();
+        state.abandon(self.slot);
+    }
+}
+
+impl State {
+    fn mailbox(&mut self, slot: Id) -> &mut Contents {
+        self.mailboxes.iter_mut().find(|contents| contents.slot == slot).expect("it owns its receives")
+    }
+
+    pub(super) fn deliver(&mut self, slot: Id, receive: Id) {
+        let ended = self.finish(receive);
+        let contents = self.mailbox(slot);
+        if let Some(index) = contents.spares.iter().position(|&spare| spare == receive) {
+            contents.spares.remove(index);
+        }
+        if ended.result.is_ok() {
+            contents.messages.push(Message { source: ended.peer, tag: ended.tag, body: Vec::reclaim(ended.memory) });
+            self.make_ready(slot);
+        }
+    }
+
+    /// Returns whether it posted any receive, which may have ended already.
+    #[inline]
+    pub(super) fn restock_mailboxes(&mut self) -> bool {
+        let (lender, mut posted) = (&mut self.lender, false);
+        for contents in &mut self.mailboxes {
+            while contents.spares.pop_front_if(|spare| lender.has_matched(*spare)).is_some() {}
+            while contents.spares.len() < SPARES && contents.messages.len() < UNCOLLECTED_MAX {
+                let id = lender.open(Memory::Vec(Vec::new()));
+                *lender.note(id) = super::Slot { owner: Owner::Mailbox(contents.slot), ..Default::default() };
+                if lender.receive(id, None, contents.tags, Some(contents.limit)).is_err() {
+                    lender.reclaim(id);
+                    break;
+                }
+                contents.spares.push_back(id);
+                posted = true;
+            }
+        }
+        posted
+    }
+}

@@ -1,0 +1,156 @@
+//! The accesses that an epoch allows.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use ripstop_runtime::lock;
+use zerocopy::IntoBytes;
+
+use super::Window;
+use crate::buffer::Memory;
+use crate::element::atomic;
+use crate::lender::Transfer;
+use crate::{Element, Error, Layout, Op, Operation, Remote, Result};
+
+/// A long access goes in parts of at most this many blocks and bytes.
+const PART_BLOCKS: usize = 256;
+const PART_BYTES: usize = 256 << 10;
+
+/// With this many parts unfinished, the next waits: 65,536 engine operations, or 64 MiB of copies.
+const PARTS_MAX: usize = 256;
+
+/// The right to access a [`Window`], which a [`Fence`](super::Fence) or a [`Lock`](super::Lock) gives.
+///
+/// Indices and [`Layout`]s count elements. [`put`](Epoch::put) and [`accumulate`](Epoch::accumulate) copy
+/// their data and return; they have taken effect after the next fence, flush or unlock, which also reports
+/// their errors. One rank's accesses to one target take effect in order. Dropping one of these futures
+/// leaves any part of its access done.
+pub struct Epoch<'w, T> {
+    pub(super) window: &'w Window<T>,
+    ranks: Range<usize>,
+    unfinished: Mutex<Unfinished>,
+}
+
+#[derive(Default)]
+struct Unfinished {
+    parts: VecDeque<Operation<Result<()>>>,
+    /// The first since the last flush.
+    error: Option<Error>,
+}
+
+impl<'w, T: Element> Epoch<'w, T> {
+    pub(super) fn new(window: &'w Window<T>, ranks: Range<usize>) -> Self {
+        Epoch { window, ranks, unfinished: Mutex::default() }
+    }
+
+    /// Starts to write `data` to a rank.
+    pub async fn put(&self, rank: usize, layout: impl Into<Layout>, data: &[T]) -> Result<()> {
+        self.start(rank, layout.into(), Transfer::Write, data).await
+    }
+
+    /// Starts to combine a rank's elements with `data`. Each element changes atomically.
+    pub async fn accumulate(&self, rank: usize, layout: impl Into<Layout>, op: Op, data: &[T]) -> Result<()> {
+        self.start(rank, layout.into(), Transfer::Update(atomic::<T>(op.into())?), data).await
+    }
+
+    /// Reads from a rank. Join several to overlap them.
+    pub async fn get(&self, rank: usize, layout: impl Into<Layout>) -> Result<Vec<T>> {
+        let (remote, layout) = self.reach(rank, layout.into())?;
+        let mut elements = vec![T::new_zeroed(); layout.len() / size_of::<T>()];
+        let (mut parts, mut reads, mut done) = (layout.split(PART_BLOCKS, PART_BYTES), VecDeque::new(), 0);
+        loop {
+            reads.extend(parts.by_ref().take(16 - reads.len()).map(|part| remote.read(part, Vec::new())));
+            let Some(read) = reads.pop_front() else { return Ok(elements) };
+            let bytes = self.window.job.guard(async { Ok(read.await?) }).await?;
+            elements.as_mut_bytes()[done..][..bytes.len()].copy_from_slice(&bytes);
+            done += bytes.len();
+        }
+    }
+
+    /// Combines one of a rank's elements with `operand`, and returns its old value.
+    pub async fn fetch_and_op(&self, rank: usize, index: usize, op: Op, operand: T) -> Result<T> {
+        let offset = index.saturating_mul(size_of::<T>());
+        self.window.job.guard(self.remote(rank)?.fetch_and_op(offset, op, operand)).await
+    }
+
+    /// Replaces one of a rank's elements with `new` if it equals `expected`, and returns its old value.
+    pub async fn compare_and_swap(&self, rank: usize, index: usize, expected: T, new: T) -> Result<T> {
+        let offset = index.saturating_mul(size_of::<T>());
+        self.window.job.guard(self.remote(rank)?.compare_and_swap(offset, expected, new)).await
+    }
+
+    /// Fills `out` from this rank's own array, by a plain copy that does not wait for unfinished accesses.
+    pub fn read_local(&self, index: usize, out: &mut [T]) -> Result<()> {
+        self.remote(self.window.job.rank())?;
+        self.window.memory.copy_out(index.saturating_mul(size_of::<T>()), out.as_mut_bytes())
+    }
+
+    /// Copies `data` into this rank's own array, in the same way.
+    pub fn write_local(&self, index: usize, data: &[T]) -> Result<()> {
+        self.remote(self.window.job.rank())?;
+        self.window.memory.copy_in(index.saturating_mul(size_of::<T>()), data.as_bytes())
+    }
+
+    fn remote(&self, rank: usize) -> Result<&'w Remote> {
+        self.window.job.check()?;
+        let target = self.window.target(rank)?;
+        self.ranks.contains(&rank).then_some(&target.memory).ok_or(Error::Invalid("the lock is on another rank"))
+    }
+
+    /// The layout comes back in bytes, and checked as a whole, so that no part of a bad access is done.
+    fn reach(&self, rank: usize, layout: Layout) -> Result<(&'w Remote, Layout)> {
+        let (remote, layout) = (self.remote(rank)?, layout.scaled(size_of::<T>()));
+        layout.check(remote.handle().len).map(|()| (remote, layout))
+    }
+
+    async fn start(&self, rank: usize, layout: Layout, transfer: Transfer, data: &[T]) -> Result<()> {
+        let ((remote, layout), mut rest) = (self.reach(rank, layout)?, data.as_bytes());
+        if rest.len() != layout.len() {
+            return Err(Error::Invalid("the data and the layout differ in length"));
+        }
+        for part in layout.split(PART_BLOCKS, PART_BYTES) {
+            self.wait_until_at_most(PARTS_MAX - 1).await?;
+            let bytes = rest.split_off(..part.len()).expect("the parts add up to the layout");
+            let started = remote.start(Memory::Vec(bytes.to_vec()), part, transfer, |ended| ended.result);
+            lock(&self.unfinished).parts.push_back(started);
+        }
+        Ok(())
+    }
+
+    /// A part stays in the queue while it is awaited, so that dropping this future cancels nothing.
+    async fn wait_until_at_most(&self, count: usize) -> Result<()> {
+        let wait = std::future::poll_fn(|context| {
+            let mut unfinished = lock(&self.unfinished);
+            while unfinished.parts.len() > count {
+                let result = std::task::ready!(std::pin::Pin::new(&mut unfinished.parts[0]).poll(context));
+                unfinished.parts.pop_front();
+                match result {
+                    Err(lost @ (Error::Lost(..) | Error::Unreachable(_))) => return Err(lost).into(),
+                    result => unfinished.error = unfinished.error.take().or(result.err()),
+                }
+            }
+            Ok(()).into()
+        });
+        self.window.job.guard(wait).await
+    }
+
+    pub(super) async fn flush(&mut self) -> Result<()> {
+        self.window.job.check()?;
+        self.wait_until_at_most(0).await?;
+        lock(&self.unfinished).error.take().map_or(Ok(()), Err)
+    }
+}
+
+impl<T> Epoch<'_, T> {
+    pub(super) fn cancel(&mut self) {
+        lock(&self.unfinished).parts.clear();
+    }
+}
+
+impl<T> fmt::Debug for Epoch<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Epoch").field("ranks", &self.ranks).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,15 @@
+//! The crate as its users see it: on tokio, over both transports, with real processes to kill and stop.
+
+mod c_peer;
+mod chaos;
+mod examples;
+mod jobs;
+mod memory;
+mod messages;
+mod polling;
+mod support;
+
+#[test]
+fn misuse_does_not_compile() {
+    trybuild::TestCases::new().compile_fail("tests/misuse/*.rs");
+}
