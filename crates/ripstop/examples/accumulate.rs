@@ -71,7 +71,10 @@ async fn trespass(job: &Job) -> Result<()> {
     ] {
         let refused = endpoint.remote(handle).read(0..handle.len, Vec::new()).await.err();
         let as_expected = |error| matches!(error, Error::Denied(reason, _) if reason == denial);
-        ensure!(refused.is_some_and(|failed| failed.buffer.is_empty() && as_expected(failed.error)), "not {denial:?}");
+        ensure!(
+            refused.is_some_and(|failed| failed.buffer.is_empty() && as_expected(failed.error)),
+            "not {denial:?}"
+        );
         ensure!(endpoint.remote(good).read(0..64, Vec::new()).await? == [next as u8; 64], "a read is wrong");
     }
     Ok(job.barrier().await?)

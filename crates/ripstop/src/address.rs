@@ -21,7 +21,8 @@ pub struct Address(pub(crate) SocketAddr);
 
 impl Address {
     /// Port 0 of 127.0.0.1: binding it picks a free port that only this host can reach.
-    pub const LOOPBACK: Address = Address(SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0));
+    pub const LOOPBACK: Address =
+        Address(SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0));
 }
 
 impl From<SocketAddr> for Address {

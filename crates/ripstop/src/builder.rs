@@ -9,7 +9,7 @@ use ripstop_runtime::{JobKey, Settings, interfaces};
 use crate::lender::Lender;
 use crate::{Address, Endpoint, Error, Result, polling};
 
-/// A path between two endpoints.
+/// A path between two endpoints. Verbs and the bridge are chosen by `RIPSTOP_TRANSPORTS` alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
@@ -94,7 +94,8 @@ impl Builder {
     fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::from_env().map_err(Error::setup)?;
         if let Some(only) = self.only {
-            settings.transports = Transports { shm: only == Transport::Shm, tcp: only == Transport::Tcp };
+            let (shm, tcp) = (only == Transport::Shm, only == Transport::Tcp);
+            settings.transports = Transports { shm, tcp, ..Transports::default() };
         }
         settings.peer_timeout = self.peer_timeout.unwrap_or(settings.peer_timeout);
         settings.receive_budget = self.receive_budget.unwrap_or(settings.receive_budget);
@@ -130,6 +131,9 @@ impl Builder {
 /// The key is left out.
 impl std::fmt::Debug for Builder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Builder").field("address", &self.address).field("only", &self.only).finish_non_exhaustive()
+        f.debug_struct("Builder")
+            .field("address", &self.address)
+            .field("only", &self.only)
+            .finish_non_exhaustive()
     }
 }

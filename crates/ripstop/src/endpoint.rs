@@ -9,8 +9,8 @@ use crate::message::check_tag;
 use crate::operation::{with_buffer, with_message};
 use crate::reactor::{Reactor, Slot};
 use crate::{
-    Access, Address, Buffer, BufferMut, Builder, Events, Failed, Message, Operation, Region, RegionHandle, Remote,
-    Result, Tags,
+    Access, Address, Buffer, BufferMut, Builder, Events, Failed, Message, Operation, Region, RegionHandle,
+    Remote, Result, Tags,
 };
 
 /// An address, and links to any number of peers: shared memory to those on this host, and TCP to the rest.
@@ -80,12 +80,22 @@ impl Endpoint {
     }
 
     /// The same, in place of a buffer's contents. The buffer grows if the message needs that.
-    pub fn receive_into<B: BufferMut>(&self, tags: impl Into<Tags>, buffer: B) -> Operation<Result<Message<B>, Failed<B>>> {
+    pub fn receive_into<B: BufferMut>(
+        &self,
+        tags: impl Into<Tags>,
+        buffer: B,
+    ) -> Operation<Result<Message<B>, Failed<B>>> {
         self.start_receive(None, tags.into(), buffer.lend(), with_message)
     }
 
     #[inline]
-    fn start_receive<T>(&self, source: Option<Address>, tags: Tags, memory: Memory, conclude: fn(Ended) -> T) -> Operation<T> {
+    fn start_receive<T>(
+        &self,
+        source: Option<Address>,
+        tags: Tags,
+        memory: Memory,
+        conclude: fn(Ended) -> T,
+    ) -> Operation<T> {
         Operation::start(self.reactor(), memory, conclude, |state, id| {
             check_tag(tags.tag).and_then(|()| state.receive(id, source, tags))
         })
@@ -100,7 +110,12 @@ impl Endpoint {
     /// Sends on one of the crate's own channels.
     #[inline]
     pub(crate) fn send_own(&self, to: Address, tag: u64, body: impl Buffer) -> Operation<Result<()>> {
-        Operation::start(self.reactor(), body.lend(), |ended| ended.result, |state, id| state.lender.send(id, to, tag))
+        Operation::start(
+            self.reactor(),
+            body.lend(),
+            |ended| ended.result,
+            |state, id| state.lender.send(id, to, tag),
+        )
     }
 
     /// Lets peers reach `memory`, until the region is revoked or dropped.
@@ -196,7 +211,11 @@ impl Peer {
     }
 
     /// The same, in place of a buffer's contents. The buffer grows if the message needs that.
-    pub fn receive_into<B: BufferMut>(&self, tags: impl Into<Tags>, buffer: B) -> Operation<Result<Message<B>, Failed<B>>> {
+    pub fn receive_into<B: BufferMut>(
+        &self,
+        tags: impl Into<Tags>,
+        buffer: B,
+    ) -> Operation<Result<Message<B>, Failed<B>>> {
         self.endpoint.start_receive(Some(self.address), tags.into(), buffer.lend(), with_message)
     }
 }

@@ -20,7 +20,7 @@ use crate::{Buffer, Failed, Message, Result};
 ///
 /// **Dropping it cancels the operation**, at once and without the peer's help, and frees the buffer. Each
 /// method says what the peer may then have seen. [`Operation::cancel`] does the same and returns the buffer.
-/// Forgetting it is safe too: the endpoint owns the buffer, and the operation runs to its end.
+/// Forgetting it is safe too: the operation runs to its end, and the buffer is leaked.
 ///
 /// ```
 /// # use ripstop::{Address, Endpoint, Error};

@@ -94,7 +94,12 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn post(&mut self, token: u64, buffer: Vec<u8>, post: impl FnOnce(&mut Lender<u64>, Id) -> Result<()>) -> Posted {
+    fn post(
+        &mut self,
+        token: u64,
+        buffer: Vec<u8>,
+        post: impl FnOnce(&mut Lender<u64>, Id) -> Result<()>,
+    ) -> Posted {
         let id = self.lender.open(Memory::Vec(buffer));
         *self.lender.note(id) = token;
         post(&mut self.lender, id).map_err(|error| self.give_back(id, error))
@@ -122,18 +127,38 @@ impl Endpoint {
     /// Receives from one peer or from any. The buffer never grows: a message longer than its capacity ends
     /// the receive with [`Error::TooLong`].
     #[inline]
-    pub fn receive(&mut self, token: u64, from: Option<Address>, tags: impl Into<Tags>, buffer: Vec<u8>) -> Posted {
+    pub fn receive(
+        &mut self,
+        token: u64,
+        from: Option<Address>,
+        tags: impl Into<Tags>,
+        buffer: Vec<u8>,
+    ) -> Posted {
         let tags = tags.into();
-        self.post(token, buffer, |lender, id| check_tag(tags.tag).and_then(|()| lender.receive(id, from, tags, None)))
+        self.post(token, buffer, |lender, id| {
+            check_tag(tags.tag).and_then(|()| lender.receive(id, from, tags, None))
+        })
     }
 
     /// Reads part of a region, in place of the buffer's contents.
-    pub fn read(&mut self, token: u64, from: &RegionHandle, layout: impl Into<Layout>, buffer: Vec<u8>) -> Posted {
+    pub fn read(
+        &mut self,
+        token: u64,
+        from: &RegionHandle,
+        layout: impl Into<Layout>,
+        buffer: Vec<u8>,
+    ) -> Posted {
         self.post(token, buffer, |lender, id| lender.transfer(id, from, layout.into(), Transfer::Read))
     }
 
     /// Writes part of a region.
-    pub fn write(&mut self, token: u64, to: &RegionHandle, layout: impl Into<Layout>, data: Vec<u8>) -> Posted {
+    pub fn write(
+        &mut self,
+        token: u64,
+        to: &RegionHandle,
+        layout: impl Into<Layout>,
+        data: Vec<u8>,
+    ) -> Posted {
         self.post(token, data, |lender, id| lender.transfer(id, to, layout.into(), Transfer::Write))
     }
 
@@ -150,12 +175,26 @@ impl Endpoint {
     }
 
     /// See [`Remote::fetch_and_op`](crate::Remote::fetch_and_op). The buffer starts with the old value.
-    pub fn fetch_and_op<T: Element>(&mut self, token: u64, to: &RegionHandle, offset: usize, op: Op, operand: T) -> Result<()> {
+    pub fn fetch_and_op<T: Element>(
+        &mut self,
+        token: u64,
+        to: &RegionHandle,
+        offset: usize,
+        op: Op,
+        operand: T,
+    ) -> Result<()> {
         self.update(token, to, Update::fetch(offset, op.into(), &[operand])?)
     }
 
     /// See [`Remote::compare_and_swap`](crate::Remote::compare_and_swap). The buffer starts with the old value.
-    pub fn compare_and_swap<T: Element>(&mut self, token: u64, to: &RegionHandle, offset: usize, expected: T, new: T) -> Result<()> {
+    pub fn compare_and_swap<T: Element>(
+        &mut self,
+        token: u64,
+        to: &RegionHandle,
+        offset: usize,
+        expected: T,
+        new: T,
+    ) -> Result<()> {
         self.update(token, to, Update::swap(offset, expected, new)?)
     }
 

@@ -7,7 +7,9 @@ use crate::buffer::Memory;
 use crate::element::atomic;
 use crate::lender::{Ended, Transfer};
 use crate::operation::with_buffer;
-use crate::{Buffer, BufferMut, Element, Endpoint, Error, Failed, Layout, Op, Operation, RegionHandle, Result};
+use crate::{
+    Buffer, BufferMut, Element, Endpoint, Error, Failed, Layout, Op, Operation, RegionHandle, Result,
+};
 
 /// A region that a peer has exposed, from [`Endpoint::remote`]. The peer's program takes no part.
 ///
@@ -50,12 +52,20 @@ impl Update {
         if !layout.has_whole(size_of::<T>()) {
             return Err(Error::Invalid("a block's length is not a whole number of elements"));
         }
-        Ok(Update { inputs: operands.as_bytes().to_vec(), layout, transfer: Transfer::Update(atomic::<T>(op.into())?) })
+        Ok(Update {
+            inputs: operands.as_bytes().to_vec(),
+            layout,
+            transfer: Transfer::Update(atomic::<T>(op.into())?),
+        })
     }
 
     pub fn fetch<T: Element>(offset: usize, operator: Operator, inputs: &[T]) -> Result<Update> {
         let layout = Layout::strided(offset, size_of::<T>(), 0, 1);
-        Ok(Update { inputs: inputs.as_bytes().to_vec(), layout, transfer: Transfer::Fetch(atomic::<T>(operator)?) })
+        Ok(Update {
+            inputs: inputs.as_bytes().to_vec(),
+            layout,
+            transfer: Transfer::Fetch(atomic::<T>(operator)?),
+        })
     }
 
     pub fn swap<T: Element>(offset: usize, expected: T, new: T) -> Result<Update> {
@@ -74,7 +84,11 @@ impl Remote {
     }
 
     /// Reads in place of the buffer's contents. The buffer grows if it needs to.
-    pub fn read<B: BufferMut>(&self, layout: impl Into<Layout>, buffer: B) -> Operation<Result<B, Failed<B>>> {
+    pub fn read<B: BufferMut>(
+        &self,
+        layout: impl Into<Layout>,
+        buffer: B,
+    ) -> Operation<Result<B, Failed<B>>> {
         self.start(buffer.lend(), layout.into(), Transfer::Read, with_buffer)
     }
 
@@ -84,7 +98,12 @@ impl Remote {
     }
 
     /// Combines each element in the layout with its operand. The operands are copied.
-    pub fn accumulate<T: Element>(&self, layout: impl Into<Layout>, op: Op, operands: &[T]) -> Operation<Result<()>> {
+    pub fn accumulate<T: Element>(
+        &self,
+        layout: impl Into<Layout>,
+        op: Op,
+        operands: &[T],
+    ) -> Operation<Result<()>> {
         self.update(Update::accumulate(layout.into(), op, operands), |ended| ended.result)
     }
 
@@ -98,7 +117,13 @@ impl Remote {
         self.update(Update::swap(offset, expected, new), old_value)
     }
 
-    pub(crate) fn start<T>(&self, memory: Memory, layout: Layout, transfer: Transfer, conclude: fn(Ended) -> T) -> Operation<T> {
+    pub(crate) fn start<T>(
+        &self,
+        memory: Memory,
+        layout: Layout,
+        transfer: Transfer,
+        conclude: fn(Ended) -> T,
+    ) -> Operation<T> {
         Operation::start(self.endpoint.reactor(), memory, conclude, |state, id| {
             state.lender.transfer(id, &self.handle, layout, transfer)
         })
@@ -106,8 +131,12 @@ impl Remote {
 
     pub(crate) fn update<T>(&self, update: Result<Update>, conclude: fn(Ended) -> T) -> Operation<T> {
         match update {
-            Ok(Update { inputs, layout, transfer }) => self.start(Memory::Vec(inputs), layout, transfer, conclude),
-            Err(error) => Operation::start(self.endpoint.reactor(), Memory::None, conclude, |_, _| Err(error)),
+            Ok(Update { inputs, layout, transfer }) => {
+                self.start(Memory::Vec(inputs), layout, transfer, conclude)
+            }
+            Err(error) => {
+                Operation::start(self.endpoint.reactor(), Memory::None, conclude, |_, _| Err(error))
+            }
         }
     }
 }

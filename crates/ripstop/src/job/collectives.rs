@@ -45,7 +45,11 @@ impl Job {
 
     /// Combines everybody's value in rank order, and returns the very same result on every rank, in
     /// 2⌈log₂ n⌉ steps. `combine` must be associative.
-    pub async fn allreduce<T: Serialize + DeserializeOwned>(&self, mut value: T, mut combine: impl FnMut(T, T) -> T) -> Result<T> {
+    pub async fn allreduce<T: Serialize + DeserializeOwned>(
+        &self,
+        mut value: T,
+        mut combine: impl FnMut(T, T) -> T,
+    ) -> Result<T> {
         let (call, last) = (self.begin()?, self.size() - 1);
         for distance in self.distances() {
             if (last - self.rank()) & distance != 0 {
@@ -95,7 +99,8 @@ impl Job {
         match result {
             Err(Error::Lost(peer, _) | Error::Unreachable(peer)) => {
                 // The peer may have left only because it had heard of another's end.
-                let lost = self.addresses().iter().position(|&address| address == peer).unwrap_or(self.rank());
+                let lost =
+                    self.addresses().iter().position(|&address| address == peer).unwrap_or(self.rank());
                 Err(self.fail(notice().cancel().map_or(lost, |notice| self.named_by(&notice))))
             }
             result => result,
@@ -156,7 +161,8 @@ impl Call<'_> {
                 (reach, self.receive(rank + size - reach).await?.into())
             }
         };
-        let children = self.job.distances().rev().filter(|&distance| distance < reach && place + distance < size);
+        let children =
+            self.job.distances().rev().filter(|&distance| distance < reach && place + distance < size);
         let sends: Vec<_> = children.map(|distance| self.send(rank + distance, body.clone())).collect();
         for sent in sends {
             self.job.guard(sent).await?;

@@ -22,7 +22,8 @@ pub(super) fn exchange(own: Address) -> Result<Vec<Address>> {
     if USED.swap(true, Relaxed) {
         return Err(Error::Invalid("a process can join its launcher's job only once"));
     }
-    let failed = |problem: String| Error::setup(format_args!("cannot join the job through {protocol}: {problem}"));
+    let failed =
+        |problem: String| Error::setup(format_args!("cannot join the job through {protocol}: {problem}"));
     let parse = |text: &String| text.parse().map_err(|_| failed(format!("\"{text}\" is not an address")));
     exchange(&own.to_string()).map_err(failed)?.iter().map(parse).collect()
 }

@@ -67,12 +67,20 @@ impl Job {
         let rank = addresses.iter().position(|&address| address == endpoint.address());
         let rank = rank.ok_or(Error::Invalid("the endpoint's address is not among the job's"))?;
         if addresses.iter().collect::<rustc_hash::FxHashSet<_>>().len() != addresses.len() {
-            return Err(Error::Invalid("two ranks have one address; across hosts, set FI_TCP_IFACE to a shared network"));
+            return Err(Error::Invalid(
+                "two ranks have one address; across hosts, set FI_TCP_IFACE to a shared network",
+            ));
         }
         if endpoint.reactor().has_job.swap(true, Relaxed) {
             return Err(Error::Invalid("the endpoint has been in a job already"));
         }
-        Ok(Job(Arc::new(Shared { endpoint, rank, addresses, calls: AtomicU64::new(1), culprit: OnceLock::new() })))
+        Ok(Job(Arc::new(Shared {
+            endpoint,
+            rank,
+            addresses,
+            calls: AtomicU64::new(1),
+            culprit: OnceLock::new(),
+        })))
     }
 
     /// This process's number.

@@ -28,7 +28,9 @@ fn variable<T: FromStr>(name: &str) -> Result<T, String> {
 fn inherited_socket(number: RawFd) -> Result<File, String> {
     let metadata = std::fs::metadata(format!("/proc/self/fd/{number}"));
     if !metadata.is_ok_and(|metadata| metadata.file_type().is_socket()) {
-        return Err(format!("PMI_FD={number} is not an open socket; something between the launcher and us closed it"));
+        return Err(format!(
+            "PMI_FD={number} is not an open socket; something between the launcher and us closed it"
+        ));
     }
     // SAFETY: the descriptor is open, and the launcher left it to us for the life of the process.
     let socket = unsafe { BorrowedFd::borrow_raw(number) };

@@ -36,6 +36,8 @@ pub(super) struct Entry<N> {
     /// Of a receive: the tag bits that need not agree, and whether its buffer may grow.
     pub ignore: u64,
     pub fitted: bool,
+    /// It is a receive from anybody.
+    pub undirected: bool,
     /// Keeps a directed receive's source known to the engine.
     pub held: Option<PeerId>,
     /// The key under which the memory is exposed.
@@ -64,6 +66,7 @@ impl<N: Default> Ledger<N> {
             tag: 0,
             ignore: 0,
             fitted: false,
+            undirected: false,
             held: None,
             key: None,
             note: N::default(),

@@ -94,7 +94,8 @@ impl<N: Default> Lender<N> {
         let entry = &mut ledger.entries[id];
         // The last occupant left `Memory::None`, which needs no dropping.
         std::mem::forget(std::mem::replace(&mut entry.memory, memory));
-        (entry.filled, entry.failure, entry.matched, entry.partial) = (None, None, false, false);
+        (entry.filled, entry.failure) = (None, None);
+        (entry.matched, entry.partial, entry.undirected) = (false, false, false);
         id
     }
 
@@ -178,7 +179,8 @@ impl<N: Default> Lender<N> {
         let entry = self.entry(id);
         let len = entry.memory.bytes().len();
         let writable = access != Access::Read;
-        let start = if writable { entry.memory.vec().as_mut_ptr() } else { entry.memory.bytes().as_ptr().cast_mut() };
+        let start =
+            if writable { entry.memory.vec().as_mut_ptr() } else { entry.memory.bytes().as_ptr().cast_mut() };
         (entry.loans, entry.key) = (1, Some(key));
         // SAFETY: the loan is counted until `revoke`, and the engine writes only if the region allows that.
         let memory = unsafe { SpanMut::from_raw(start, len) };

@@ -78,14 +78,20 @@ impl<N: Default> Lender<N> {
 
     /// With a `limit` the buffer grows to fit the message, and without one its capacity is the limit.
     #[inline(always)]
-    pub fn receive(&mut self, id: Id, source: Option<Address>, tags: Tags, limit: Option<usize>) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        id: Id,
+        source: Option<Address>,
+        tags: Tags,
+        limit: Option<usize>,
+    ) -> Result<()> {
         self.entry(id).memory.vec().clear();
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
         let held = source.map(|source| runtime.hold_peer(source.0));
         let selector = Selector { source: held, tag: Some(tags.tag), ignore: tags.ignore };
         let entry = &mut runtime.reporter().entries[id];
         (entry.loans, entry.held, entry.peer) = (1, held, source.unwrap_or(self.address));
-        (entry.ignore, entry.fitted) = (tags.ignore, limit.is_some());
+        (entry.ignore, entry.fitted, entry.undirected) = (tags.ignore, limit.is_some(), held.is_none());
         let posted = match limit {
             Some(limit) => {
                 entry.limit = limit;
@@ -110,10 +116,11 @@ impl<N: Default> Lender<N> {
     pub(super) fn receive_again(&mut self, id: Id) -> bool {
         let entry = self.entry(id);
         let lost = entry.failure.is_some_and(|failure| failure.cause == Cause::Reset);
-        if !lost || entry.filled.is_none() || entry.held.is_some() {
+        if !lost || !entry.undirected {
             return false;
         }
-        let (tags, limit) = (Tags { tag: entry.tag, ignore: entry.ignore }, entry.fitted.then_some(entry.limit));
+        let (tags, limit) =
+            (Tags { tag: entry.tag, ignore: entry.ignore }, entry.fitted.then_some(entry.limit));
         let failure = entry.failure.take();
         let posted = self.receive(id, None, tags, limit).is_ok();
         if !posted {
@@ -123,12 +130,20 @@ impl<N: Default> Lender<N> {
     }
 
     /// Posts an engine operation for each contiguous piece. The entry ends when they all have.
-    pub fn transfer(&mut self, id: Id, region: &RegionHandle, layout: Layout, transfer: Transfer) -> Result<()> {
+    pub fn transfer(
+        &mut self,
+        id: Id,
+        region: &RegionHandle,
+        layout: Layout,
+        transfer: Transfer,
+    ) -> Result<()> {
         let longest = if matches!(transfer, Transfer::Update(_)) { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX };
         let memory = self.prepare(id, region, layout, transfer)?;
         let pieces = layout.piece_count(longest);
         if pieces > PIECES_MAX {
-            return Err(Error::Invalid("an access has at most 65,536 blocks, or 256 MiB of operands; split it"));
+            return Err(Error::Invalid(
+                "an access has at most 65,536 blocks, or 256 MiB of operands; split it",
+            ));
         }
         let (runtime, peer) = self.route(region.address)?;
         if pieces > 1 && runtime.usage().operations + pieces > TRANSMITS_MAX {
@@ -143,17 +158,29 @@ impl<N: Default> Lender<N> {
         for (index, (offset, packed)) in layout.pieces(longest).enumerate() {
             let remote = Remote { key: region.key, address: offset as u64 };
             let piece = memory.skip(packed.start).take(packed.len());
-            let (body, options) = (Gather::from(piece.as_span()), Options { more: index + 1 < pieces, ..options(id) });
-            let request = |atomic, comparands, result| {
-                AtomicRequest { atomic, operands: body.clone(), comparands, result, data: None }
+            let (body, options) =
+                (Gather::from(piece.as_span()), Options { more: index + 1 < pieces, ..options(id) });
+            let request = |atomic, comparands, result| AtomicRequest {
+                atomic,
+                operands: body.clone(),
+                comparands,
+                result,
+                data: None,
             };
             let posted = match transfer {
                 Transfer::Read => runtime.read(peer, remote, &piece.into(), options),
                 Transfer::Write => runtime.write(peer, remote, &body, None, options),
-                Transfer::Update(atomic) => runtime.atomic(peer, remote, &request(atomic, Gather::EMPTY, None), options),
+                Transfer::Update(atomic) => {
+                    runtime.atomic(peer, remote, &request(atomic, Gather::EMPTY, None), options)
+                }
                 Transfer::Fetch(atomic) => {
                     let comparand = memory.skip(piece.len()).as_span().into();
-                    runtime.atomic(peer, remote, &request(atomic, comparand, Some(Scatter::from(piece))), options)
+                    runtime.atomic(
+                        peer,
+                        remote,
+                        &request(atomic, comparand, Some(Scatter::from(piece))),
+                        options,
+                    )
                 }
             };
             if posted.is_err() {
@@ -168,7 +195,13 @@ impl<N: Default> Lender<N> {
     }
 
     /// Checks an access, and gives the span that its pieces are cut from. The caller counts their loans.
-    fn prepare(&mut self, id: Id, region: &RegionHandle, layout: Layout, transfer: Transfer) -> Result<SpanMut<'static>> {
+    fn prepare(
+        &mut self,
+        id: Id,
+        region: &RegionHandle,
+        layout: Layout,
+        transfer: Transfer,
+    ) -> Result<SpanMut<'static>> {
         let entry = self.entry(id);
         if let Transfer::Read = transfer {
             entry.memory.vec().clear();

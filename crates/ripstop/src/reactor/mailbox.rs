@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::{Owner, Reactor, State};
-use crate::error::CLOSED;
 use crate::buffer::{Lend, Memory};
+use crate::error::CLOSED;
 use crate::lender::Id;
 use crate::{Error, Message, Result, Tags};
 
@@ -91,7 +91,11 @@ impl State {
             contents.spares.remove(index);
         }
         if ended.result.is_ok() {
-            contents.messages.push(Message { source: ended.peer, tag: ended.tag, body: Vec::reclaim(ended.memory) });
+            contents.messages.push(Message {
+                source: ended.peer,
+                tag: ended.tag,
+                body: Vec::reclaim(ended.memory),
+            });
             self.make_ready(slot);
         }
     }

@@ -172,7 +172,11 @@ impl State {
 
     /// Starts an operation. If that fails, the buffer comes back at once.
     #[inline]
-    pub fn start(&mut self, memory: Memory, post: impl FnOnce(&mut State, Id) -> Result<()>) -> Result<Id, Ended> {
+    pub fn start(
+        &mut self,
+        memory: Memory,
+        post: impl FnOnce(&mut State, Id) -> Result<()>,
+    ) -> Result<Id, Ended> {
         let id = self.open(memory);
         self.posted = true;
         let posted = post(self, id);

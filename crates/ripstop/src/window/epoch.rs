@@ -96,7 +96,10 @@ impl<'w, T: Element> Epoch<'w, T> {
     fn remote(&self, rank: usize) -> Result<&'w Remote> {
         self.window.job.check()?;
         let target = self.window.target(rank)?;
-        self.ranks.contains(&rank).then_some(&target.memory).ok_or(Error::Invalid("the lock is on another rank"))
+        self.ranks
+            .contains(&rank)
+            .then_some(&target.memory)
+            .ok_or(Error::Invalid("the lock is on another rank"))
     }
 
     /// The layout comes back in bytes, and checked as a whole, so that no part of a bad access is done.

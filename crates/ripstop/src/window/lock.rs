@@ -71,7 +71,8 @@ impl<T: Element> Window<T> {
 
     async fn lock_ranks(&self, ranks: Range<usize>, kind: LockKind) -> Result<Lock<'_, T>> {
         self.job.check()?;
-        let mut lock = Lock { epoch: Epoch::new(self, ranks.clone()), kind, marked: ranks.start..ranks.start };
+        let mut lock =
+            Lock { epoch: Epoch::new(self, ranks.clone()), kind, marked: ranks.start..ranks.start };
         for rank in ranks {
             lock.marked.end += 1;
             let mut tries = 0;
@@ -90,7 +91,8 @@ impl<T: Element> Window<T> {
         let (job, own) = (&self.job, self.job.rank() as u64 + 1);
         let holder = |word: u64| word.checked_sub(1).filter(|_| word != own).map(|rank| rank as usize);
         if kind == LockKind::Exclusive {
-            let (word, flags) = (locks.compare_and_swap(WORD, 0, own), locks.read(FLAGS..FLAGS + job.size(), Vec::new()));
+            let (word, flags) =
+                (locks.compare_and_swap(WORD, 0, own), locks.read(FLAGS..FLAGS + job.size(), Vec::new()));
             let (word, flags) = job.guard(async { Ok((word.await?, flags.await?)) }).await?;
             return Ok(holder(word).or_else(|| flags.iter().position(|&flag| flag != 0)));
         }
@@ -130,7 +132,9 @@ impl<T> Lock<'_, T> {
         let (locks, own) = (&self.epoch.window.ranks[rank].locks, self.epoch.window.job.rank());
         match self.kind {
             LockKind::Shared => set_flag(locks, own, 0),
-            LockKind::Exclusive => locks.update(crate::remote::Update::swap(WORD, own as u64 + 1, 0), |ended| ended.result),
+            LockKind::Exclusive => {
+                locks.update(crate::remote::Update::swap(WORD, own as u64 + 1, 0), |ended| ended.result)
+            }
         }
     }
 }

@@ -61,7 +61,8 @@ impl<T: Element> Window<T> {
         if all.len() != job.size() || all.iter().any(|&(datatype, ..)| datatype != T::DATATYPE as u8) {
             return Err(crate::Error::Invalid("the ranks disagree on the type of a window's elements"));
         }
-        let target = |(_, memory, locks)| Target { memory: endpoint.remote(memory), locks: endpoint.remote(locks) };
+        let target =
+            |(_, memory, locks)| Target { memory: endpoint.remote(memory), locks: endpoint.remote(locks) };
         let ranks = all.into_iter().map(target).collect();
         Ok(Window { job: job.clone(), memory, _locks: locks, ranks, element: PhantomData })
     }

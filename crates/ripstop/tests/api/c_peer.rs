@@ -29,13 +29,17 @@ fn exchanges_messages_and_memory_with_rust() {
         let ours = endpoint.expose(counting(1), Access::ReadWrite);
         let mut peer = command(&program);
         peer.env("LD_LIBRARY_PATH", directory.path());
-        peer.args([std::net::SocketAddr::from(endpoint.address()).port().into(), ours.handle().key].map(|n| n.to_string()));
+        peer.args(
+            [std::net::SocketAddr::from(endpoint.address()).port().into(), ours.handle().key]
+                .map(|n| n.to_string()),
+        );
         run(async {
             let exchange = async {
                 let hello = endpoint.receive(Tags::ANY).await.unwrap();
                 assert_eq!(hello.tag, 1);
                 let key = u64::from_le_bytes(hello.body.try_into().unwrap());
-                let (peer, theirs) = (endpoint.peer(hello.source), RegionHandle { address: hello.source, key, len: MIB });
+                let (peer, theirs) =
+                    (endpoint.peer(hello.source), RegionHandle { address: hello.source, key, len: MIB });
                 assert!(peer.receive(2).await.unwrap().body == counting(2));
                 assert!(ours.revoke() == counting(3));
 

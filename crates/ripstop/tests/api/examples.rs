@@ -13,7 +13,11 @@ fn example(name: &str) -> PathBuf {
 /// Where `.ci/run` puts a launcher from conda-forge.
 fn conda(name: &str) -> PathBuf {
     let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
-    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("ripstop/mpi").join(name).join("bin/mpiexec")
+    std::env::var_os("XDG_CACHE_HOME")
+        .map_or_else(home, PathBuf::from)
+        .join("ripstop/mpi")
+        .join(name)
+        .join("bin/mpiexec")
 }
 
 fn run_all(launcher: PathBuf, options: &[&str]) {
@@ -21,7 +25,9 @@ fn run_all(launcher: PathBuf, options: &[&str]) {
         return;
     }
     for transport in ["shm", "tcp"] {
-        for (name, ranks, says) in [("ping_pong", "2", "rank 1: ok"), ("stencil", "4", "2 x 2"), ("accumulate", "6", "ok: 6 ranks")] {
+        for (name, ranks, says) in
+            [("ping_pong", "2", "rank 1: ok"), ("stencil", "4", "2 x 2"), ("accumulate", "6", "ok: 6 ranks")]
+        {
             let mut job = command(&launcher);
             job.env("RIPSTOP_TRANSPORTS", transport).args(options).args(["-n", ranks]).arg(example(name));
             let printed = succeed(&mut job);

@@ -14,10 +14,15 @@ on_both_transports! {
 }
 
 /// Runs each rank of a job as a task.
-async fn ranks<F: Future<Output = ()> + Send + 'static>(transport: Transport, size: usize, rank: impl Fn(Job) -> F) {
+async fn ranks<F: Future<Output = ()> + Send + 'static>(
+    transport: Transport,
+    size: usize,
+    rank: impl Fn(Job) -> F,
+) {
     let endpoints: Vec<_> = (0..size).map(|_| builder(transport).bind().unwrap()).collect();
     let addresses: Vec<_> = endpoints.iter().map(Endpoint::address).collect();
-    let jobs = endpoints.iter().map(|endpoint| Job::from_addresses(endpoint.clone(), addresses.clone()).unwrap());
+    let jobs =
+        endpoints.iter().map(|endpoint| Job::from_addresses(endpoint.clone(), addresses.clone()).unwrap());
     futures_util::future::try_join_all(jobs.map(|job| tokio::spawn(rank(job)))).await.unwrap();
 }
 
@@ -48,7 +53,8 @@ async fn a_dropped_collective_fails_the_job_everywhere(transport: Transport) {
                 tokio::time::timeout(MOMENT, job.barrier()).await.expect_err("nobody else has come");
             }
             dropped.wait().await;
-            assert_eq!(job.allreduce(1, |a, b| a + b).await, Err(Error::RankLost(3)));
+            // Rank 3 did enter the first, which some may therefore leave.
+            assert_eq!(job.barrier().await.and(job.barrier().await), Err(Error::RankLost(3)));
         }
     })
     .await;
@@ -101,7 +107,11 @@ async fn locks_exclude(transport: Transport) {
                 lock.put(1, cell..cell + 1, &[next]).await.unwrap();
                 lock.flush().await.unwrap();
             }
-            if round % 2 == 0 { drop(lock) } else { lock.unlock().await.unwrap() }
+            if round % 2 == 0 {
+                drop(lock)
+            } else {
+                lock.unlock().await.unwrap()
+            }
 
             let lock = window.lock_all().await.unwrap();
             assert_eq!(lock.get(1, 0..1).await.unwrap(), lock.get(1, 1..2).await.unwrap());
@@ -113,12 +123,19 @@ async fn locks_exclude(transport: Transport) {
 }
 
 fn told_job(endpoint: Endpoint) -> Job {
-    Job::from_addresses(endpoint, listen().split(' ').map(|address| address.parse().unwrap()).collect()).unwrap()
+    Job::from_addresses(endpoint, listen().split(' ').map(|address| address.parse().unwrap()).collect())
+        .unwrap()
 }
 
-fn start_ranks(test: &str, transport: Transport, count: usize, others: &[Address]) -> (Vec<Child>, Vec<Address>) {
+fn start_ranks(
+    test: &str,
+    transport: Transport,
+    count: usize,
+    others: &[Address],
+) -> (Vec<Child>, Vec<Address>) {
     let mut children: Vec<_> = (0..count).map(|_| Child::start(test, transport)).collect();
-    let addresses: Vec<_> = children.iter().map(|child| child.address).chain(others.iter().copied()).collect();
+    let addresses: Vec<_> =
+        children.iter().map(|child| child.address).chain(others.iter().copied()).collect();
     let line = addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(" ");
     children.iter_mut().for_each(|child| child.tell(&line));
     (children, addresses)
@@ -163,7 +180,8 @@ fn holder() {
 
 async fn a_dead_holder_does_not_keep_its_lock_waited_for(transport: Transport) {
     let endpoints = crate::support::endpoints::<2>(transport);
-    let (holder, addresses) = start_ranks("jobs::holder", transport, 1, &endpoints.each_ref().map(Endpoint::address));
+    let (holder, addresses) =
+        start_ranks("jobs::holder", transport, 1, &endpoints.each_ref().map(Endpoint::address));
     let mut windows = join_all(endpoints.map(async |endpoint| {
         let job = Job::from_addresses(endpoint, addresses.clone()).unwrap();
         let window = Window::new(&job, &[0u8]).await.unwrap();

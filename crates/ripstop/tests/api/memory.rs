@@ -30,7 +30,8 @@ async fn strided_accesses_agree_with_a_model(transport: Transport) {
     for round in 0..200 {
         let (start, block) = (rng.usize(..1000), rng.usize(..[3, 100, 20_000][round % 3]));
         let (stride, count) = (block + rng.usize(..2) * rng.usize(..50), rng.usize(..40));
-        let (layout, data) = (Layout::strided(start, block, stride, count), pattern(round as u64, block * count));
+        let (layout, data) =
+            (Layout::strided(start, block, stride, count), pattern(round as u64, block * count));
         let places = (0..block * count).map(|at| start + at / block * stride + at % block);
         if rng.bool() {
             places.clone().zip(&data).for_each(|(place, &byte)| model[place] = byte);
@@ -75,7 +76,12 @@ async fn bad_accesses_are_errors_and_the_next_works(transport: Transport) {
     assert_eq!(denial(remote.write(0..1, "x").await.unwrap_err().error), Denial::Forbidden);
     assert_eq!(denial(remote.fetch_and_op(0, Op::Sum, 1u8).await.unwrap_err()), Denial::Forbidden);
     let huge = usize::MAX;
-    for layout in [(4..9).into(), (huge - 1..huge).into(), Layout::strided(0, 1, huge, 3), Layout::strided(0, huge, huge, huge)] {
+    for layout in [
+        (4..9).into(),
+        (huge - 1..huge).into(),
+        Layout::strided(0, 1, huge, 3),
+        Layout::strided(0, huge, huge, huge),
+    ] {
         assert_eq!(denial(remote.read(layout, Vec::new()).await.unwrap_err().error), Denial::OutOfBounds);
     }
     for invalid in [
@@ -104,7 +110,10 @@ async fn revoking_stops_a_write_half_way(transport: Transport) {
     let landed = memory.partition_point(|&byte| byte == 1);
     let result = write.await.map(drop).map_err(|failed| failed.error);
     assert_eq!(memory.partition_point(|&byte| byte == 1), landed);
-    assert_eq!(result, if landed == memory.len() { Ok(()) } else { Err(Error::Denied(Denial::Revoked, Outcome::Unknown)) });
+    assert_eq!(
+        result,
+        if landed == memory.len() { Ok(()) } else { Err(Error::Denied(Denial::Revoked, Outcome::Unknown)) }
+    );
 }
 
 async fn an_access_of_many_pieces_fails_once(transport: Transport) {

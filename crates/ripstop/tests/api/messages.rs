@@ -4,7 +4,9 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use ripstop::{Address, Endpoint, Error, Outcome, PeerEvent, Pool, TAG_MAX, Tags, Transport};
 
-use crate::support::{Child, MIB, MOMENT, builder, endpoints, on_both_transports, pattern, play, until, vacant_address};
+use crate::support::{
+    Child, MIB, MOMENT, builder, endpoints, on_both_transports, pattern, play, until, vacant_address,
+};
 
 on_both_transports! {
     every_length_arrives_whether_or_not_it_is_expected,
@@ -71,7 +73,10 @@ async fn tags_and_sources_choose_the_message(transport: Transport) {
     assert_eq!(carol.receive(Tags::ANY).await.unwrap().tag, 0x11);
     assert_eq!(carol.receive(Tags::ANY).await.unwrap().tag, TAG_MAX);
     assert!(matches!(carol.receive(TAG_MAX + 1).await, Err(Error::Invalid(_))));
-    assert!(matches!(bob.peer(carol.address()).send(u64::MAX, "").await.unwrap_err().error, Error::Invalid(_)));
+    assert!(matches!(
+        bob.peer(carol.address()).send(u64::MAX, "").await.unwrap_err().error,
+        Error::Invalid(_)
+    ));
 }
 
 async fn every_kind_of_buffer_comes_back(transport: Transport) {
@@ -205,13 +210,17 @@ async fn a_stopped_peer_is_waited_for_and_can_be_cancelled_on(transport: Transpo
 
 async fn closing_gives_every_buffer_back(transport: Transport) {
     let ([alice, bob], pool) = (endpoints(transport), Pool::new(64, 4));
-    let (send, receive) = (alice.peer(bob.address()).send(1, vec![1; MIB]), alice.receive_into(1, pool.get()));
+    let (send, receive) =
+        (alice.peer(bob.address()).send(1, vec![1; MIB]), alice.receive_into(1, pool.get()));
     let waiting = tokio::spawn(alice.receive(2));
     alice.close();
     assert_eq!(send.await.unwrap_err().buffer.len(), MIB);
     assert!(matches!(receive.await.unwrap_err().error, Error::Cancelled(_)));
     assert!(matches!(waiting.await.unwrap(), Err(Error::Cancelled(_))));
-    assert_eq!(alice.peer(bob.address()).send(1, "").await.unwrap_err().error, Error::Cancelled(Outcome::NeverLeft));
+    assert_eq!(
+        alice.peer(bob.address()).send(1, "").await.unwrap_err().error,
+        Error::Cancelled(Outcome::NeverLeft)
+    );
     assert_eq!(pool.idle(), 1);
 }
 
@@ -238,8 +247,12 @@ async fn an_idle_endpoint_does_not_wake(transport: Transport) {
     round_trip(&endpoint, child.address, ECHO).await;
     // The child's processor time and context switches must stand still for a whole second.
     let activity = || -> Vec<String> {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", child.id())).unwrap().map(|entry| entry.unwrap().path());
-        let files = threads.flat_map(|thread| ["status", "stat"].map(|name| std::fs::read_to_string(thread.join(name)).unwrap()));
+        let threads = std::fs::read_dir(format!("/proc/{}/task", child.id()))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let files = threads.flat_map(|thread| {
+            ["status", "stat"].map(|name| std::fs::read_to_string(thread.join(name)).unwrap())
+        });
         let counters = |text: String| match text.find("voluntary") {
             Some(switches) => text[switches..].lines().take(2).collect(),
             None => text.rsplit(')').next().unwrap().split(' ').skip(12).take(2).collect(),
@@ -283,7 +296,8 @@ fn only_peers_with_the_key_get_in() {
 
 #[test]
 fn an_address_has_one_spelling() {
-    let (mapped, plain): (Address, Address) = ("[::ffff:127.0.0.1]:9".parse().unwrap(), "127.0.0.1:9".parse().unwrap());
+    let (mapped, plain): (Address, Address) =
+        ("[::ffff:127.0.0.1]:9".parse().unwrap(), "127.0.0.1:9".parse().unwrap());
     assert_eq!(mapped, plain);
     assert_eq!(postcard::from_bytes::<Address>(&postcard::to_allocvec(&plain).unwrap()), Ok(plain));
     assert!("127.0.0.1".parse::<Address>().is_err());

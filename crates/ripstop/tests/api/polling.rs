@@ -54,8 +54,15 @@ async fn regions_are_reached_while_their_owner_polls(transport: Transport) {
     alice.compare_and_swap(3, &region, 8, 2u64, 9).unwrap();
     alice.read(4, &region, 16..MIB, Vec::new()).unwrap();
     let ended = [(); 5].map(|()| next(&mut alice, &mut bob));
-    assert!(ended.iter().zip(0..).all(|(completion, token)| completion.token == token && completion.result.is_ok()));
-    assert!(ended[2].buffer.starts_with(&6u64.to_le_bytes()) && ended[3].buffer.starts_with(&2u64.to_le_bytes()));
+    assert!(
+        ended
+            .iter()
+            .zip(0..)
+            .all(|(completion, token)| completion.token == token && completion.result.is_ok())
+    );
+    assert!(
+        ended[2].buffer.starts_with(&6u64.to_le_bytes()) && ended[3].buffer.starts_with(&2u64.to_le_bytes())
+    );
     assert!(ended[4].buffer == pattern(1, MIB - 16));
 
     let mut words = [0; 16];

@@ -83,7 +83,9 @@ impl Child {
 
     pub fn start_at(test: &str, transport: Transport, address: Address) -> Child {
         let mut command = command(std::env::current_exe().unwrap());
-        command.args(["--ignored", "--exact", "--nocapture", test]).env(ROLE, format!("{transport:?} {address}"));
+        command
+            .args(["--ignored", "--exact", "--nocapture", test])
+            .env(ROLE, format!("{transport:?} {address}"));
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(process.stdout.take().unwrap());
         let mut child = Child { process, output, address };
@@ -151,7 +153,10 @@ pub fn listen() -> String {
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if ["RIPSTOP_", "FI_", "OMPI_", "PMI", "SLURM_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        if ["RIPSTOP_", "FI_", "OMPI_", "PMI", "SLURM_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
             command.env_remove(name);
         }
     }
@@ -195,7 +200,8 @@ pub fn have(need: impl AsRef<Path>) -> bool {
         return true;
     }
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    let notice = format!("{test} SKIPPED: it needs {}; .ci/run installs what the tests need\n", need.display());
+    let notice =
+        format!("{test} SKIPPED: it needs {}; .ci/run installs what the tests need\n", need.display());
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{notice}");
     // Not `eprintln`, whose output a passing test would hide.
     std::io::stderr().write_all(notice.as_bytes()).unwrap();
