@@ -25,6 +25,7 @@
 //! | Send and receive tagged messages | [`Endpoint`], [`Peer`] |
 //! | Read, write and update a peer's memory | [`Region`], [`Remote`] |
 //! | Run under `mpiexec` or `srun` | [`Job`], [`Window`] |
+//! | Build a service | [`rpc`], [`group`] |
 //! | Do without an executor | [`block_on`], [`Operation::wait`], [`polling`] |
 //!
 //! The futures run on any executor. While one waits, it polls the network and yields to other tasks; after
@@ -38,6 +39,7 @@ mod element;
 mod endpoint;
 mod error;
 mod events;
+pub mod group;
 mod job;
 mod layout;
 #[allow(unsafe_code)]
@@ -48,6 +50,7 @@ pub mod polling;
 mod reactor;
 mod region;
 mod remote;
+pub mod rpc;
 mod window;
 
 pub use address::Address;

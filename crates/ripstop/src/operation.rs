@@ -84,7 +84,7 @@ impl<T> Operation<T> {
 
     /// A [deadline](Operation::deadline) this long from now.
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.deadline(after(timeout))
+        self.deadline(after(Instant::now(), timeout))
     }
 
     /// Blocks the thread until it ends.
@@ -167,8 +167,8 @@ pub(crate) fn with_message<B: Buffer>(ended: Ended) -> Result<Message<B>, Failed
 }
 
 /// A time that far ahead, or as far as makes no difference.
-pub(crate) fn after(duration: Duration) -> Instant {
-    Instant::now() + duration.min(Duration::from_secs(1 << 30))
+pub(crate) fn after(now: Instant, duration: Duration) -> Instant {
+    now + duration.min(Duration::from_secs(1 << 30))
 }
 
 /// A timer on the endpoint's thread, so that no runtime is needed. Closing the endpoint ends it early.

@@ -11,7 +11,7 @@ use super::{Owner, Reactor, State};
 use crate::buffer::{Lend, Memory};
 use crate::error::CLOSED;
 use crate::lender::Id;
-use crate::{Error, Message, Result, Tags};
+use crate::{Address, Error, Message, Result, Tags};
 
 /// A burst longer than this waits in the engine for a moment.
 const SPARES: usize = 64;
@@ -19,19 +19,26 @@ const SPARES: usize = 64;
 /// With this many uncollected, messages stay in the engine, whose credit holds their senders back.
 const UNCOLLECTED_MAX: usize = 256;
 
+/// In the order that it happened.
+pub(crate) enum Mail {
+    Message(Message),
+    /// A peer was lost, or closed.
+    Departure(Address),
+}
+
 pub(crate) struct Mailbox {
     reactor: Arc<Reactor>,
     slot: Id,
 }
 
 pub(super) struct Contents {
-    /// Ready while there are messages.
+    /// Ready while there is mail.
     slot: Id,
     tags: Tags,
     limit: usize,
     /// Its receives that have not matched, in posting order.
     spares: VecDeque<Id>,
-    messages: Vec<Message>,
+    mail: Vec<Mail>,
 }
 
 impl Mailbox {
@@ -42,20 +49,20 @@ impl Mailbox {
             return Err(Error::Invalid(taken));
         }
         let slot = state.open(Memory::None);
-        state.mailboxes.push(Contents { slot, tags, limit, spares: VecDeque::new(), messages: Vec::new() });
+        state.mailboxes.push(Contents { slot, tags, limit, spares: VecDeque::new(), mail: Vec::new() });
         state.settle();
         Ok(Mailbox { reactor: reactor.clone(), slot })
     }
 
-    /// Puts all that has come into `messages`, which is empty. Fails once the endpoint has closed.
-    pub fn poll_collect(&self, context: &mut Context<'_>, messages: &mut Vec<Message>) -> Poll<Result<()>> {
+    /// Puts all that has come into `mail`, which is empty. Fails once the endpoint has closed.
+    pub fn poll_collect(&self, context: &mut Context<'_>, mail: &mut Vec<Mail>) -> Poll<Result<()>> {
         let mut state = ready!(self.reactor.poll(self.slot, true, context));
         if state.closed {
             return Poll::Ready(Err(CLOSED));
         }
         state.make_unready(self.slot);
-        std::mem::swap(&mut state.mailbox(self.slot).messages, messages);
-        if messages.len() >= UNCOLLECTED_MAX {
+        std::mem::swap(&mut state.mailbox(self.slot).mail, mail);
+        if mail.len() >= UNCOLLECTED_MAX {
             state.settle();
         }
         Poll::Ready(Ok(()))
@@ -91,12 +98,16 @@ impl State {
             contents.spares.remove(index);
         }
         if ended.result.is_ok() {
-            contents.messages.push(Message {
-                source: ended.peer,
-                tag: ended.tag,
-                body: Vec::reclaim(ended.memory),
-            });
+            let body = Vec::reclaim(ended.memory);
+            contents.mail.push(Mail::Message(Message { source: ended.peer, tag: ended.tag, body }));
             self.make_ready(slot);
+        }
+    }
+
+    pub(super) fn announce_departure(&mut self, peer: Address) {
+        for index in 0..self.mailboxes.len() {
+            self.mailboxes[index].mail.push(Mail::Departure(peer));
+            self.make_ready(self.mailboxes[index].slot);
         }
     }
 
@@ -106,7 +117,7 @@ impl State {
         let (lender, mut posted) = (&mut self.lender, false);
         for contents in &mut self.mailboxes {
             while contents.spares.pop_front_if(|spare| lender.has_matched(*spare)).is_some() {}
-            while contents.spares.len() < SPARES && contents.messages.len() < UNCOLLECTED_MAX {
+            while contents.spares.len() < SPARES && contents.mail.len() < UNCOLLECTED_MAX {
                 let id = lender.open(Memory::Vec(Vec::new()));
                 *lender.note(id) = super::Slot { owner: Owner::Mailbox(contents.slot), ..Default::default() };
                 if lender.receive(id, None, contents.tags, Some(contents.limit)).is_err() {

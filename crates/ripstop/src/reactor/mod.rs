@@ -21,12 +21,12 @@ use smallvec::SmallVec;
 
 use self::lead::Lead;
 pub(crate) use self::lead::never_poll_on_this_thread;
-pub(crate) use self::mailbox::Mailbox;
+pub(crate) use self::mailbox::{Mail, Mailbox};
 use crate::buffer::Memory;
 use crate::events::Backlog;
 use crate::lender::{Ended, Id, Lender};
 use crate::message::Channel;
-use crate::{Address, Error, Message, Result, Tags};
+use crate::{Address, Error, Message, PeerEvent, Result, Tags};
 
 /// Finding the overdue slots is a scan of them all, so it is done no more often than this.
 const TIMER_STEP: Duration = Duration::from_millis(1);
@@ -61,7 +61,7 @@ pub(crate) struct State {
     /// Orders the posts and the endings of receives.
     clock: u64,
     /// A call has been given up, so a reply may come that nothing will receive.
-    pub expect_stray_replies: bool,
+    stray_replies: bool,
     /// Waking and dropping run the program's code, so they wait until the lock is released.
     wakers: SmallVec<[Waker; 4]>,
     garbage: Vec<Memory>,
@@ -146,7 +146,7 @@ impl State {
             subscribers: Vec::new(),
             returned: VecDeque::new(),
             clock: 0,
-            expect_stray_replies: false,
+            stray_replies: false,
             wakers: SmallVec::new(),
             garbage: Vec::new(),
             rouse_thread: false,
@@ -258,6 +258,11 @@ impl State {
         }
     }
 
+    pub fn expect_stray_replies(&mut self) {
+        self.stray_replies = true;
+        self.lender.discard(Channel::Reply.all());
+    }
+
     fn discard(&mut self, memory: Memory) {
         if let Memory::Bytes(_) = memory {
             self.garbage.push(memory);
@@ -305,7 +310,7 @@ impl State {
         let moved = self.lender.progress(reader);
         if moved {
             // A call posts its receive before it leaves, so a reply that waits has lost its call.
-            if self.expect_stray_replies {
+            if self.stray_replies {
                 self.lender.discard(Channel::Reply.all());
             }
             self.settle();
@@ -314,22 +319,42 @@ impl State {
     }
 
     /// Acts on all that the engine has reported. It follows every call into the engine.
+    #[inline]
     fn settle(&mut self) {
-        let mut events = Vec::new();
+        match self.lender.next_event() {
+            None => self.settle_operations(),
+            Some(first) => self.settle_with_events(first),
+        }
+    }
+
+    #[inline]
+    fn settle_operations(&mut self) {
         loop {
-            events.extend(std::iter::from_fn(|| self.lender.next_event()));
             while let Some(id) = self.lender.next_ended() {
                 self.on_ended(id);
             }
             if !self.restock_mailboxes() {
-                break;
+                return;
             }
         }
-        for event in events {
-            for index in 0..self.subscribers.len() {
-                self.subscribers[index].1.push(event);
-                self.make_ready(self.subscribers[index].0);
-            }
+    }
+
+    /// A peer's departure follows its messages, unless those may be from a new process on its address.
+    #[cold]
+    fn settle_with_events(&mut self, first: PeerEvent) {
+        let events: Vec<_> = std::iter::successors(Some(first), |_| self.lender.next_event()).collect();
+        let (replaced, gone): (Vec<_>, Vec<_>) = (0..events.len())
+            .filter_map(|index| match events[index] {
+                PeerEvent::Lost(peer) | PeerEvent::Closed(peer) => Some((index, peer)),
+                _ => None,
+            })
+            .partition(|&(index, peer)| events[index..].contains(&PeerEvent::Returned(peer)));
+        replaced.into_iter().for_each(|(_, peer)| self.announce_departure(peer));
+        self.settle_operations();
+        gone.into_iter().for_each(|(_, peer)| self.announce_departure(peer));
+        for index in 0..self.subscribers.len() {
+            events.iter().for_each(|&event| self.subscribers[index].1.push(event));
+            self.make_ready(self.subscribers[index].0);
         }
     }
 

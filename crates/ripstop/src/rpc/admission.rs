@@ -1,0 +1,222 @@
+//! Which calls may run, and the queue of those that may not yet.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use futures_util::future::AbortHandle;
+use rustc_hash::FxHashMap;
+
+use super::wire::{Header, WINDOW};
+use crate::{Address, Error, Result};
+
+/// How much a server takes on at once, on each of its endpoints.
+///
+/// A call's bytes are its arguments and its bulk data, and then its reply until that has left. A call that
+/// is over a byte limit by itself runs alone. Calls without room wait, and clients take turns.
+///
+/// ```
+/// # use ripstop::rpc::{Limits, Server};
+/// let server = Server::new(()).limits(Limits { bytes: 64 << 20, ..Limits::default() });
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Calls in flight, 4,096 by default.
+    pub calls: usize,
+    /// One client's calls in flight, 256 by default.
+    pub calls_per_client: usize,
+    /// Bytes in flight, 1 GiB by default.
+    pub bytes: usize,
+    /// One client's bytes in flight, 256 MiB by default.
+    pub bytes_per_client: usize,
+    /// Calls that wait, at up to 4 KiB each; 16,384 by default. Beyond that, clients are told to ask again
+    /// later, which they do by themselves until their deadlines.
+    pub queue: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits {
+            calls: 4096,
+            calls_per_client: 256,
+            bytes: 1 << 30,
+            bytes_per_client: 256 << 20,
+            queue: 16_384,
+        }
+    }
+}
+
+impl Limits {
+    pub(super) fn check(&self) -> Result<()> {
+        let usable = self.calls.min(self.calls_per_client) > 0;
+        usable.then_some(()).ok_or(Error::Invalid("a server's limits must let at least one call run"))
+    }
+}
+
+pub(super) struct Request {
+    pub ticket: Ticket,
+    pub header: Header,
+    /// The message, whose arguments begin at `start`.
+    pub body: Vec<u8>,
+    pub start: usize,
+}
+
+/// A call, for as long as it counts against the limits.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    pub client: Address,
+    pub number: u64,
+    pub deadline: Instant,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    calls: usize,
+    /// Wide enough for any sum of what clients claim.
+    bytes: u128,
+}
+
+impl Load {
+    fn has_room(self, bytes: usize, calls_max: usize, bytes_max: usize) -> bool {
+        self.calls == 0 || (self.calls < calls_max && self.bytes + bytes as u128 <= bytes_max as u128)
+    }
+}
+
+#[derive(Default)]
+struct Account {
+    load: Load,
+    running: FxHashMap<u64, AbortHandle>,
+    waiting: VecDeque<Request>,
+}
+
+pub(super) struct Admission {
+    limits: Limits,
+    load: Load,
+    /// Of the clients with anything in flight or waiting.
+    accounts: FxHashMap<Address, Account>,
+    /// The clients with calls waiting, each once.
+    turns: VecDeque<Address>,
+    waiting: usize,
+}
+
+impl Admission {
+    pub fn new(limits: Limits) -> Self {
+        Admission {
+            limits,
+            load: Load::default(),
+            accounts: FxHashMap::default(),
+            turns: VecDeque::new(),
+            waiting: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.accounts.is_empty()
+    }
+
+    fn load_of(&self, client: Address) -> Load {
+        self.accounts.get(&client).map_or_else(Load::default, |account| account.load)
+    }
+
+    fn server_has_room(&self, ticket: &Ticket) -> bool {
+        self.load.has_room(ticket.bytes, self.limits.calls, self.limits.bytes)
+    }
+
+    fn client_has_room(&self, ticket: &Ticket) -> bool {
+        self.load_of(ticket.client).has_room(
+            ticket.bytes,
+            self.limits.calls_per_client,
+            self.limits.bytes_per_client,
+        )
+    }
+
+    /// Whether a new call has room, and would pass nobody who waits for the same room.
+    pub fn may_start(&self, ticket: &Ticket) -> bool {
+        let is_passed = |client: &Address| {
+            *client == ticket.client || self.client_has_room(&self.accounts[client].waiting[0].ticket)
+        };
+        self.is_idle()
+            || (self.server_has_room(ticket)
+                && self.client_has_room(ticket)
+                && !self.turns.iter().any(is_passed))
+    }
+
+    /// Whether a client takes its replies. One that only sends is not even told that it is refused.
+    pub fn may_refuse(&self, client: Address) -> bool {
+        self.load_of(client).calls < self.limits.calls_per_client.saturating_add(WINDOW)
+    }
+
+    /// Returns `false` if the queue is full.
+    pub fn enqueue(&mut self, request: Request) -> bool {
+        let client = request.ticket.client;
+        let own = self.accounts.get(&client).map_or(0, |account| account.waiting.len());
+        if self.waiting >= self.limits.queue || own >= WINDOW {
+            return false;
+        }
+        self.turns.extend((own == 0).then_some(client));
+        self.accounts.entry(client).or_default().waiting.push_back(request);
+        self.waiting += 1;
+        true
+    }
+
+    /// The next waiting call that has room. One that lacks only the server's holds up the others, so that
+    /// small calls cannot starve a large one.
+    pub fn dequeue(&mut self) -> Option<Request> {
+        let first = |client| &self.accounts[client].waiting[0].ticket;
+        let turn = self.turns.iter().position(|client| self.client_has_room(first(client)))?;
+        if !self.server_has_room(first(&self.turns[turn])) {
+            return None;
+        }
+        let client = self.turns.remove(turn)?;
+        let waiting = &mut self.accounts.get_mut(&client)?.waiting;
+        let request = waiting.pop_front();
+        self.turns.extend((!waiting.is_empty()).then_some(client));
+        self.waiting -= 1;
+        self.close_if_unused(client);
+        request
+    }
+
+    /// Counts a call that could not be answered at once.
+    pub fn charge(&mut self, ticket: &Ticket, abort: AbortHandle) {
+        let account = self.accounts.entry(ticket.client).or_default();
+        account.running.insert(ticket.number, abort);
+        for load in [&mut account.load, &mut self.load] {
+            *load = Load { calls: load.calls + 1, bytes: load.bytes + ticket.bytes as u128 };
+        }
+    }
+
+    pub fn release(&mut self, ticket: &Ticket) {
+        let account = self.accounts.get_mut(&ticket.client).expect("it has been charged");
+        account.running.remove(&ticket.number);
+        for load in [&mut account.load, &mut self.load] {
+            *load = Load { calls: load.calls - 1, bytes: load.bytes - ticket.bytes as u128 };
+        }
+        self.close_if_unused(ticket.client);
+    }
+
+    /// Ends one of a client's calls, or all of them.
+    pub fn cancel(&mut self, client: Address, number: Option<u64>) {
+        let Some(account) = self.accounts.get_mut(&client) else { return };
+        match number {
+            Some(number) => account.running.get(&number).into_iter().for_each(AbortHandle::abort),
+            None => account.running.values().for_each(AbortHandle::abort),
+        }
+        let before = account.waiting.len();
+        account.waiting.retain(|request| number.is_some_and(|number| number != request.ticket.number));
+        self.waiting -= before - account.waiting.len();
+        if before > 0 && account.waiting.is_empty() {
+            self.turns.retain(|&other| other != client);
+        }
+        self.close_if_unused(client);
+    }
+
+    fn close_if_unused(&mut self, client: Address) {
+        if self
+            .accounts
+            .get(&client)
+            .is_some_and(|account| account.load.calls == 0 && account.waiting.is_empty())
+        {
+            self.accounts.remove(&client);
+        }
+    }
+}
