@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod arena;
+mod group;
 mod ledger;
 mod network;
 mod scenario;
@@ -25,6 +26,9 @@ struct Arguments {
     /// Play 16 servers and 2,240 clients that write 1 MiB blocks, a tenth of them dying
     #[arg(long)]
     storm: bool,
+    /// Play a group of this many members for each seed, instead of engines
+    #[arg(long, value_name = "MEMBERS", conflicts_with = "storm", value_parser = clap::value_parser!(u32).range(2..=8192))]
+    group: Option<u32>,
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
@@ -33,14 +37,18 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, storm } = Arguments::parse();
+    let Arguments { seeds, storm, group } = Arguments::parse();
     if storm {
         println!("{}", storm::play(seeds.start));
         return ExitCode::SUCCESS;
     }
     let (mut arena, mut tally) = (arena::Arena::new(), ledger::Tally::default());
     for seed in seeds {
-        if catch_unwind(AssertUnwindSafe(|| scenario::play(seed, &mut arena, &mut tally))).is_err() {
+        let play = || match group {
+            Some(size) => println!("{}", group::play(seed, size)),
+            None => scenario::play(seed, &mut arena, &mut tally),
+        };
+        if catch_unwind(AssertUnwindSafe(play)).is_err() {
             eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}", seed + 1);
             return ExitCode::FAILURE;
         }
