@@ -32,6 +32,14 @@ pub enum Case {
     Cold,
     /// A request, and two replies from a peer that then computes
     Burst,
+    /// One RPC at a time, echoing its argument
+    Call,
+    /// The same with 32 in flight
+    Calls,
+    /// Four RPCs in flight, whose server pulls bulk data
+    CallPull,
+    /// The same, pushing
+    CallPush,
 }
 
 impl fmt::Display for Case {
@@ -220,6 +228,7 @@ impl Side {
                 Case::Stream => self.stream(task)?,
                 Case::Posted | Case::Unexpected => self.deep_match(task)?,
                 Case::Burst => self.burst(task)?,
+                Case::Call | Case::Calls | Case::CallPull | Case::CallPush => unreachable!("see rpc.rs"),
                 // The target of these only makes progress, which it does in `agree`.
                 _ if !self.leader => {}
                 Case::Put => self.put(task)?,

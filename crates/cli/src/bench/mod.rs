@@ -6,6 +6,7 @@ mod plan;
 mod plot;
 mod remote;
 mod report;
+mod rpc;
 pub mod worker;
 
 use std::net::SocketAddr;
@@ -81,6 +82,11 @@ pub fn run(options: &Options) -> Result<()> {
     ensure!(!transports.is_empty(), "the settings leave neither shm nor tcp; name a path with --transport");
 
     let tasks = plan::tasks(options)?;
+    let calls = tasks.iter().any(|task| task.case.calls().is_some());
+    ensure!(
+        !calls || options.against.is_none(),
+        "the RPC cases use no libfabric, so --against cannot run them"
+    );
     let bar = ProgressBar::new((transports.len() * tasks.len()) as u64);
     bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
     let mut figures = Vec::new();
@@ -91,6 +97,7 @@ pub fn run(options: &Options) -> Result<()> {
                 library,
                 transport: transport.clone(),
                 atomics: tasks[0].case == Case::FetchAdd,
+                rpc: tasks[0].case.calls().is_some(),
                 thread_safe: options.thread_safe,
                 buffer_len: tasks.iter().map(Task::buffer_len).max().unwrap_or(0),
             };

@@ -20,6 +20,7 @@ pub struct Subject {
     pub library: usize,
     pub transport: String,
     pub atomics: bool,
+    pub rpc: bool,
     pub thread_safe: bool,
     pub buffer_len: usize,
 }

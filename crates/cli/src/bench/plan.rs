@@ -21,6 +21,7 @@ fn usual_sizes(case: Case) -> &'static [usize] {
         Case::Latency => &[8, 4 * KIB, 64 * KIB],
         Case::Stream => &[8, 64 * KIB, MIB],
         Case::Put => &[8, MIB],
+        Case::CallPull | Case::CallPush => &[MIB],
         _ => &[8],
     }
 }

@@ -52,6 +52,7 @@ impl Figure {
     /// Whether many operations are in flight, so that the time of one means only a throughput.
     pub fn is_streamed(&self) -> bool {
         matches!(self.case, Case::Stream | Case::Put | Case::Posted | Case::Unexpected)
+            || self.case.calls() > Some(1)
     }
 
     fn show(&self, nanoseconds: f64) -> String {

@@ -34,8 +34,11 @@ pub fn run(options: &Options) -> Result<()> {
     // A worker that polls for a dead parent's other child would spin for ever.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     pin(options.leader.into())?;
-    let Subject { library, transport, atomics, thread_safe, buffer_len } =
+    let Subject { library, transport, atomics, rpc, thread_safe, buffer_len } =
         serde_json::from_str(&options.subject)?;
+    if rpc {
+        return super::rpc::work(options.address, options.leader);
+    }
     // Another libfabric has a provider for each path, and its shm takes no address.
     let provider = if library == 0 { "ripstop" } else { &transport };
     let node = (provider != "shm").then(|| options.address.to_string());

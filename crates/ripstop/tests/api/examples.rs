@@ -66,3 +66,14 @@ fn a_launcher_that_cannot_be_asked_is_an_error() {
         assert!(!success && printed.contains(hint), "{printed}");
     }
 }
+
+/// How soon the survivors agree is the drill's own figure, which a loaded test machine would not keep to.
+#[test]
+fn the_array_store_survives_its_drill() {
+    for transport in ["shm", "tcp"] {
+        let mut drill = command(example("array_store"));
+        let printed =
+            succeed(drill.env("RIPSTOP_TRANSPORTS", transport).args(["drill", "--agree-within", "60"]));
+        assert!(printed.contains("read back right"), "{printed}");
+    }
+}

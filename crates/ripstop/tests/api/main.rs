@@ -3,10 +3,13 @@
 mod c_peer;
 mod chaos;
 mod examples;
+mod groups;
 mod jobs;
 mod memory;
 mod messages;
 mod polling;
+mod rpc;
+mod rpc_faults;
 mod support;
 
 #[test]
