@@ -68,3 +68,12 @@ pub use operation::Operation;
 pub use region::{Access, Region, RegionHandle};
 pub use remote::Remote;
 pub use window::{Epoch, Fence, Lock, LockKind, Window};
+
+/// The guide pages, whose code runs as tests.
+#[cfg(doctest)]
+mod guides {
+    #[doc = include_str!("../../../docs/rust.md")]
+    struct Rust;
+    #[doc = include_str!("../../../docs/rpc.md")]
+    struct Rpc;
+}
