@@ -6,6 +6,7 @@ use crate::completion::{Kind, Reporter};
 use crate::engine::Engine;
 use crate::matching::Selector;
 use crate::operations::{ReceiveId, Role, Ticket};
+use crate::peers::PeerId;
 use crate::post::{Options, PostError};
 
 impl<R: Reporter> Engine<R> {
@@ -17,6 +18,12 @@ impl<R: Reporter> Engine<R> {
             self.posted.push(id, order, selector.into());
         }
         Ok(())
+    }
+
+    /// One more hold on a peer that is held already, without looking its address up.
+    #[inline]
+    pub fn hold_again(&mut self, peer: PeerId) {
+        self.peers.hold(peer);
     }
 
     /// Drops every waiting message that the selector takes.

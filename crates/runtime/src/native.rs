@@ -17,6 +17,12 @@ impl<R: Reporter> Endpoint<R> {
         self.after_receive(());
     }
 
+    /// See [`Engine::hold_again`](ripstop_engine::Engine::hold_again).
+    #[inline]
+    pub fn hold_again(&mut self, peer: PeerId) {
+        self.engine.hold_again(peer);
+    }
+
     /// Dials a peer unless it has a link, so that its absence or its end is noticed.
     pub fn watch(&mut self, peer: PeerId) {
         self.engine.connect(&mut self.network, peer);
