@@ -158,7 +158,7 @@ impl Endpoint {
     }
 }
 
-pub(crate) fn without_buffer(ended: Ended) -> Result<Message> {
+fn without_buffer(ended: Ended) -> Result<Message> {
     Ok(with_message(ended)?)
 }
 

@@ -54,18 +54,7 @@ impl<T> Operation<T> {
         conclude: fn(Ended) -> T,
         post: impl FnOnce(&mut State, Id) -> Result<()>,
     ) -> Self {
-        Operation::start_in(reactor, &mut reactor.lock(), memory, conclude, post)
-    }
-
-    /// The same, for a caller that holds the lock.
-    #[inline]
-    pub(crate) fn start_in(
-        reactor: &Arc<Reactor>,
-        state: &mut State,
-        memory: Memory,
-        conclude: fn(Ended) -> T,
-        post: impl FnOnce(&mut State, Id) -> Result<()>,
-    ) -> Self {
+        let mut state = reactor.lock();
         let stage = match state.start(memory, post) {
             Ok(id) if state.has_nothing_to_give_back(id) => Stage::Ended(state.finish(id)),
             Ok(id) => Stage::Running(reactor.clone(), id),

@@ -121,7 +121,7 @@ impl Endpoint {
     #[inline]
     pub fn try_send(&mut self, to: Address, tag: u64, body: &[u8]) -> Result<()> {
         check_tag(tag)?;
-        self.lender.inject(to, tag, body)
+        self.lender.inject(to, tag, body, false)
     }
 
     /// Receives from one peer or from any. The buffer never grows: a message longer than its capacity ends

@@ -66,13 +66,14 @@ impl<N: Default> Lender<N> {
         self.accepted(id, posted)
     }
 
-    /// Sends a short message at once or not at all. Nothing is reported.
+    /// Sends a short message at once or not at all. Nothing is reported. With `more`, it may wait
+    /// for the next poll, to share a system call with others.
     #[inline(always)]
-    pub fn inject(&mut self, to: Address, tag: u64, bytes: &[u8]) -> Result<()> {
+    pub fn inject(&mut self, to: Address, tag: u64, bytes: &[u8], more: bool) -> Result<()> {
         let (runtime, peer) = self.route(to)?;
         // SAFETY: the engine keeps no span of an inject beyond the post.
         let body = unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) };
-        let options = Options { context: u64::MAX, inject: true, silent: true, ..Options::default() };
+        let options = Options { context: u64::MAX, inject: true, silent: true, more, ..Options::default() };
         runtime.send(peer, label(tag), &body.into(), options).map_err(Error::from_refusal)
     }
 
@@ -86,8 +87,9 @@ impl<N: Default> Lender<N> {
         limit: Option<usize>,
     ) -> Result<()> {
         self.entry(id).memory.vec().clear();
+        let held = source.map(|source| self.route(source).map(|(_, peer)| peer)).transpose()?;
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
-        let held = source.map(|source| runtime.hold_peer(source.0));
+        held.into_iter().for_each(|peer| runtime.hold_again(peer));
         let selector = Selector { source: held, tag: Some(tags.tag), ignore: tags.ignore };
         let entry = &mut runtime.reporter().entries[id];
         (entry.loans, entry.held, entry.peer) = (1, held, source.unwrap_or(self.address));

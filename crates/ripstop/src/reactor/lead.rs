@@ -65,6 +65,10 @@ impl Lead {
         self.leader.as_ref().is_some_and(|leader| leader.id == id)
     }
 
+    pub(super) fn has_leader(&self) -> bool {
+        self.leader.is_some()
+    }
+
     pub(super) fn is_anybody_waiting(&self) -> bool {
         !self.seats.is_empty()
     }
@@ -78,7 +82,18 @@ impl Reactor {
     /// Waits for a slot, and returns with the lock held once it is ready. Only an `urgent` slot may lead.
     #[inline]
     pub fn poll(&self, id: Id, urgent: bool, context: &mut Context<'_>) -> Poll<Locked<'_>> {
-        let mut state = self.lock();
+        self.poll_locked(self.lock(), id, urgent, context)
+    }
+
+    /// The same, for a caller that holds the lock.
+    #[inline]
+    pub fn poll_locked<'a>(
+        &self,
+        mut state: Locked<'a>,
+        id: Id,
+        urgent: bool,
+        context: &mut Context<'_>,
+    ) -> Poll<Locked<'a>> {
         let leads = !state.is_ready(id) && urgent && !BYSTANDER.get() && state.seat(id);
         let mut moved = false;
         if leads {

@@ -3,6 +3,7 @@
 //! Everything that can be awaited is a *slot*: an entry of the lender and a [`Slot`] beside it. A slot
 //! becomes ready once, and its future then reclaims it. Who makes the progress is up to [`lead`].
 
+mod calls;
 mod lead;
 mod mailbox;
 mod receives;
@@ -11,7 +12,7 @@ mod thread;
 use std::collections::VecDeque;
 use std::mem;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -37,8 +38,6 @@ pub(crate) struct Reactor {
     /// A future has polled since the thread last looked.
     attended: AtomicBool,
     pub address: Address,
-    /// Starts anywhere, so that a reply to an earlier process on this address finds no call.
-    pub next_call: AtomicU64,
     /// Two jobs would take each other's messages.
     pub has_job: AtomicBool,
 }
@@ -60,6 +59,10 @@ pub(crate) struct State {
     returned: VecDeque<(u64, Message)>,
     /// Orders the posts and the endings of receives.
     clock: u64,
+    /// Starts anywhere, so that a reply to an earlier process on this address finds no call.
+    last_call: u64,
+    /// How many of the operations that the last poll ended have yet to be taken by their futures.
+    untaken: usize,
     /// A call has been given up, so a reply may come that nothing will receive.
     stray_replies: bool,
     /// Waking and dropping run the program's code, so they wait until the lock is released.
@@ -104,7 +107,6 @@ impl Reactor {
             state: Mutex::new(State::new(lender)),
             waiter,
             attended: AtomicBool::new(false),
-            next_call: u64::from_ne_bytes(random()).into(),
             has_job: AtomicBool::new(false),
         });
         let own = reactor.clone();
@@ -146,6 +148,8 @@ impl State {
             subscribers: Vec::new(),
             returned: VecDeque::new(),
             clock: 0,
+            last_call: u64::from_ne_bytes(random()),
+            untaken: 0,
             stray_replies: false,
             wakers: SmallVec::new(),
             garbage: Vec::new(),
@@ -163,7 +167,7 @@ impl State {
     }
 
     /// A slot with no operation, which is made ready by hand or by its deadline.
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, memory: Memory) -> Id {
         let id = self.lender.open(memory);
         *self.slot(id) = Slot { ready: self.closed, ..Slot::default() };
@@ -189,7 +193,7 @@ impl State {
         self.slot(id).ready
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn make_ready(&mut self, id: Id) {
         self.unseat(id);
         let slot = self.lender.note(id);
@@ -205,11 +209,12 @@ impl State {
     }
 
     /// Frees a ready slot.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, id: Id) -> Ended {
         let slot = self.slot(id);
         let (timed_out, adopted) = (slot.timed_out, slot.adopted.take());
         slot.wants = None;
+        self.untaken = self.untaken.saturating_sub(1);
         let mut ended = self.lender.reclaim(id);
         if let Some(message) = adopted {
             receives::adopt(&mut ended, *message);
@@ -258,17 +263,13 @@ impl State {
         }
     }
 
-    pub fn expect_stray_replies(&mut self) {
-        self.stray_replies = true;
-        self.lender.discard(Channel::Reply.all());
-    }
-
     fn discard(&mut self, memory: Memory) {
         if let Memory::Bytes(_) = memory {
             self.garbage.push(memory);
         }
     }
 
+    #[inline]
     pub fn set_deadline(&mut self, id: Id, deadline: Instant) {
         if self.is_ready(id) {
             return;
@@ -309,6 +310,7 @@ impl State {
     fn progress(&mut self, reader: Option<&Waiter>) -> bool {
         let moved = self.lender.progress(reader);
         if moved {
+            self.untaken = 0;
             // A call posts its receive before it leaves, so a reply that waits has lost its call.
             if self.stray_replies {
                 self.lender.discard(Channel::Reply.all());
@@ -358,13 +360,13 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_ended(&mut self, id: Id) {
         self.clock += 1;
         self.slot(id).order = self.clock;
         self.make_ready(id);
         match self.slot(id).owner {
-            Owner::Future => {}
+            Owner::Future => self.untaken += 1,
             Owner::Nobody => self.detach(id),
             Owner::Mailbox(mailbox) => self.deliver(mailbox, id),
         }

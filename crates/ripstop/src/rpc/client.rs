@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use async_lock::{Semaphore, SemaphoreGuard};
@@ -10,13 +10,11 @@ use futures_util::future::{Either, select};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::exchange::Exchange;
 use super::wire::{Header, REQUEST_MAX, Refusal, WINDOW, decode, encode};
 use super::{Bulk, Error, Method, SIZE_MAX, bounded_by_caller};
-use crate::buffer::Memory;
-use crate::endpoint::without_buffer;
-use crate::message::Channel;
 use crate::operation::{Sleep, after};
-use crate::{Access, Address, Buffer, BufferMut, Endpoint, Failed, Operation, Outcome, Region};
+use crate::{Access, Address, Buffer, BufferMut, Endpoint, Failed, Outcome, Region};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -34,14 +32,21 @@ pub struct Client {
     server: Address,
     timeout: Duration,
     deadline: Option<Instant>,
-    window: Arc<Semaphore>,
+    link: Arc<Link>,
+}
+
+/// What clones share.
+#[derive(Debug)]
+struct Link {
+    window: Semaphore,
+    warm: AtomicBool,
 }
 
 impl Client {
     /// A client of the server at this address. Nothing is dialled until the first call.
     pub fn new(endpoint: &Endpoint, server: Address) -> Client {
-        let window = Arc::new(Semaphore::new(WINDOW));
-        Client { endpoint: endpoint.clone(), server, timeout: DEFAULT_TIMEOUT, deadline: None, window }
+        let link = Arc::new(Link { window: Semaphore::new(WINDOW), warm: AtomicBool::new(false) });
+        Client { endpoint: endpoint.clone(), server, timeout: DEFAULT_TIMEOUT, deadline: None, link }
     }
 
     /// The server's address.
@@ -131,9 +136,13 @@ impl Client {
     ) -> Result<R, Error> {
         let mut now = Instant::now();
         let deadline = bounded_by_caller(self.deadline.unwrap_or_else(|| after(now, self.timeout)));
-        let _place = match self.window.try_acquire() {
+        let _place = match self.link.window.try_acquire() {
             Some(place) => place,
-            None => (self.wait_for_place(deadline).await?, now = Instant::now()).0,
+            None => {
+                let place = Box::pin(self.wait_for_place(deadline)).await?;
+                now = Instant::now();
+                place
+            }
         };
         let mut pause = PAUSE_MIN;
         while let Some(left) = deadline.checked_duration_since(now).filter(|left| !left.is_zero()) {
@@ -144,7 +153,14 @@ impl Client {
                 elsewhere: None,
             };
             let (request, _arguments) = self.pack(header, method.name, arguments)?;
-            let reply = self.exchange(request, deadline, method.name).await?;
+            let reply =
+                match Exchange::new(self.endpoint.reactor(), self.server, &self.link.warm, request, deadline)
+                    .await
+                {
+                    Ok(reply) => reply,
+                    Err(crate::Error::TooLong { .. }) => return Err(Error::BadReply(method.name)),
+                    Err(error) => return Err(error.into()),
+                };
             return match decode(&reply).unwrap_or(Err(Refusal::BadReply)) {
                 Ok(reply) => Ok(reply),
                 Err(Refusal::Busy) => {
@@ -163,7 +179,8 @@ impl Client {
     }
 
     async fn wait_for_place(&self, deadline: Instant) -> crate::Result<SemaphoreGuard<'_>> {
-        match select(pin!(self.window.acquire()), Sleep::until(self.endpoint.reactor(), deadline)).await {
+        match select(pin!(self.link.window.acquire()), Sleep::until(self.endpoint.reactor(), deadline)).await
+        {
             Either::Left((place, _)) => Ok(place),
             Either::Right(_) if Instant::now() < deadline => Err(crate::error::CLOSED),
             Either::Right(_) => Err(crate::Error::TimedOut(Outcome::NeverLeft)),
@@ -189,75 +206,5 @@ impl Client {
         let region = self.endpoint.expose_read_only(request);
         header.elsewhere = Some((region.handle().key, header_len..region.handle().len));
         Ok((start(&header), Some(region)))
-    }
-
-    async fn exchange(
-        &self,
-        request: Vec<u8>,
-        deadline: Instant,
-        name: &'static str,
-    ) -> Result<Vec<u8>, Error> {
-        use crate::Error::{Cancelled, Lost, TimedOut, TooLong};
-        let reactor = self.endpoint.reactor();
-        let number = reactor.next_call.fetch_add(1, Relaxed);
-        // It is declared first, so that it is dropped after the receive.
-        let mut open = OpenCall { client: self, number: Some(number) };
-        let (reply, sent) = {
-            let state = &mut *reactor.lock();
-            let reply =
-                Operation::start_in(reactor, state, Memory::Vec(Vec::new()), without_buffer, |state, id| {
-                    let limit = state.lender.message_limit();
-                    state.lender.receive(
-                        id,
-                        Some(self.server),
-                        Channel::Reply.tag(number).into(),
-                        Some(limit),
-                    )?;
-                    state.set_deadline(id, deadline);
-                    Ok(())
-                });
-            let sent = (!reply.ended_at_once()).then(|| {
-                Operation::start_in(
-                    reactor,
-                    state,
-                    Memory::Vec(request),
-                    |ended| ended.result,
-                    |state, id| state.lender.send(id, self.server, Channel::Request.tag(number)),
-                )
-            });
-            (reply, sent)
-        };
-        let Some(sent) = sent else {
-            open.number = None;
-            return Ok(reply.await?.body);
-        };
-        if let Err(error) = sent.deadline(deadline).await {
-            open.number.take_if(|_| error != TimedOut(Outcome::Unknown));
-            return Err(error.into());
-        }
-        let reply = reply.await;
-        open.number.take_if(|_| !matches!(reply, Err(TimedOut(_))));
-        // The receive never left, but the request did.
-        reply.map(|reply| reply.body).map_err(|error| match error {
-            TimedOut(_) => TimedOut(Outcome::Unknown).into(),
-            Cancelled(_) => Cancelled(Outcome::Unknown).into(),
-            TooLong { .. } => Error::BadReply(name),
-            _ => Lost(self.server, Outcome::Unknown).into(),
-        })
-    }
-}
-
-/// Cancels a call at the server, unless its number has been taken away.
-struct OpenCall<'a> {
-    client: &'a Client,
-    number: Option<u64>,
-}
-
-impl Drop for OpenCall<'_> {
-    fn drop(&mut self) {
-        let (Some(number), Client { endpoint, server, .. }) = (self.number, self.client) else { return };
-        endpoint.reactor().lock().expect_stray_replies();
-        // The server has the deadline too, so this need not wait long for one that is stopped.
-        endpoint.send_own(*server, Channel::Request.tag(number), "").timeout(DEFAULT_TIMEOUT).detach();
     }
 }

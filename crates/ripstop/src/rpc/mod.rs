@@ -22,6 +22,7 @@
 mod admission;
 mod client;
 mod error;
+mod exchange;
 mod handler;
 mod server;
 mod serving;

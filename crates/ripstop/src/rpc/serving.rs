@@ -33,6 +33,8 @@ pub(super) struct Serving<S> {
     admission: Admission,
     tasks: FuturesUnordered<Task>,
     stopping: bool,
+    /// More of the batch is to come, so a reply can share a system call with the next.
+    more: bool,
     /// Kept to spare an allocation.
     batch: Vec<Mail>,
 }
@@ -46,6 +48,7 @@ impl<S: Send + Sync + 'static> Serving<S> {
             admission: Admission::new(server.limits),
             tasks: FuturesUnordered::new(),
             stopping: false,
+            more: false,
             batch: Vec::new(),
             server,
         })
@@ -70,7 +73,8 @@ impl<S: Send + Sync + 'static> Serving<S> {
         let (mut batch, now) = (std::mem::take(&mut self.batch), Instant::now());
         // After a stall, calls come together with their cancellations, and need not run at all.
         let cancelled: FxHashSet<_> = batch.iter().filter_map(cancellation).collect();
-        for mail in batch.drain(..) {
+        for (left, mail) in (0..batch.len()).rev().zip(batch.drain(..)) {
+            self.more = left > 0;
             match mail {
                 Mail::Departure(client) => self.admission.cancel(client, None),
                 Mail::Message(Message { source, tag, body }) if body.is_empty() => {
@@ -145,8 +149,11 @@ impl<S: Send + Sync + 'static> Serving<S> {
     }
 
     fn reply(&mut self, ticket: Ticket, reply: Vec<u8>) {
-        let bytes = reply.len();
-        let sent = self.site.endpoint.send_own(ticket.client, Channel::Reply.tag(ticket.number), reply);
+        let (bytes, tag) = (reply.len(), Channel::Reply.tag(ticket.number));
+        if self.site.endpoint.reactor().lock().try_send(ticket.client, tag, &reply, self.more) {
+            return;
+        }
+        let sent = self.site.endpoint.send_own(ticket.client, tag, reply);
         if !sent.ended_at_once() {
             self.spawn(Ticket { bytes, ..ticket }, sent.map(|_| None));
         }

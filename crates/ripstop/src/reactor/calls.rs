@@ -1,0 +1,52 @@
+//! What RPC needs of the reactor, beyond ordinary operations.
+
+use std::time::Instant;
+
+use ripstop_engine::limits::FRAME_PAYLOAD_MAX;
+
+use super::State;
+use crate::buffer::Memory;
+use crate::lender::Id;
+use crate::message::Channel;
+use crate::{Address, Result};
+
+impl State {
+    /// Numbers a call, and posts the receive for its reply. If that is abandoned, its message is dropped.
+    #[inline]
+    pub fn expect_reply(&mut self, server: Address, deadline: Instant) -> Result<(u64, Id)> {
+        self.last_call = self.last_call.wrapping_add(1);
+        let (id, limit) = (self.open(Memory::Vec(Vec::new())), self.lender.message_limit());
+        if let Err(error) =
+            self.lender.receive(id, Some(server), Channel::Reply.tag(self.last_call).into(), Some(limit))
+        {
+            self.lender.reclaim(id);
+            return Err(error);
+        }
+        self.set_deadline(id, deadline);
+        Ok((self.last_call, id))
+    }
+
+    /// A call has been given up, so a reply may have come, or may yet, that nothing will receive.
+    pub fn expect_stray_replies(&mut self) {
+        self.stray_replies = true;
+        self.lender.discard(Channel::Reply.all());
+    }
+
+    /// Whether other futures are about to run or to poll, so that a message can share their system call.
+    #[inline]
+    pub fn has_company(&self) -> bool {
+        self.untaken > 0 || self.lead.has_leader()
+    }
+
+    /// Sends a short message with no slot, if it can leave at once.
+    #[inline]
+    pub fn try_send(&mut self, to: Address, tag: u64, bytes: &[u8], more: bool) -> bool {
+        self.posted = true;
+        let sent = bytes.len() <= FRAME_PAYLOAD_MAX && self.lender.inject(to, tag, bytes, more).is_ok();
+        // An inject that finds no room makes progress.
+        if !sent {
+            self.settle();
+        }
+        sent
+    }
+}

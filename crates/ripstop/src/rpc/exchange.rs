@@ -1,0 +1,150 @@
+//! One request and its reply. Usually that takes the endpoint's lock twice, and one slot.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use crate::Error::{Cancelled, Lost, TimedOut, Unreachable};
+use crate::buffer::{Lend, Memory};
+use crate::lender::Id;
+use crate::message::Channel;
+use crate::reactor::{Reactor, State};
+use crate::{Address, Error, Outcome, Result};
+
+/// The server has the deadline too, so a cancellation need not wait for ever for one that is stopped.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Dropping it cancels the call at the server.
+pub(super) struct Exchange<'a> {
+    reactor: &'a Arc<Reactor>,
+    server: Address,
+    /// The server answered the last call, so there is probably a link, and a request needs no slot.
+    warm: &'a AtomicBool,
+    deadline: Instant,
+    /// Until it has been posted.
+    request: Option<Vec<u8>>,
+    number: u64,
+    /// The slots of a request that could not leave at once, and of the reply, until they have been taken.
+    send: Option<Id>,
+    reply: Option<Id>,
+    /// The request is known to have been taken by a link that was not refused.
+    delivered: bool,
+}
+
+impl<'a> Exchange<'a> {
+    #[inline]
+    pub fn new(
+        reactor: &'a Arc<Reactor>,
+        server: Address,
+        warm: &'a AtomicBool,
+        request: Vec<u8>,
+        deadline: Instant,
+    ) -> Self {
+        Exchange {
+            reactor,
+            server,
+            warm,
+            deadline,
+            request: Some(request),
+            number: 0,
+            send: None,
+            reply: None,
+            delivered: false,
+        }
+    }
+
+    #[inline]
+    fn post(&mut self, state: &mut State, request: Vec<u8>) -> Result<()> {
+        let (number, reply) = state.expect_reply(self.server, self.deadline)?;
+        (self.number, self.reply) = (number, Some(reply));
+        let (tag, more) = (Channel::Request.tag(number), state.has_company());
+        if self.warm.load(Relaxed) && state.try_send(self.server, tag, &request, more) {
+            return Ok(());
+        }
+        match state.start(Memory::Vec(request), |state, id| state.lender.send(id, self.server, tag)) {
+            Ok(send) => {
+                state.set_deadline(send, self.deadline);
+                self.send = Some(send);
+                Ok(())
+            }
+            Err(refused) => refused.result,
+        }
+    }
+
+    /// Frees the slots, and tells the server if it may be at work on the call.
+    #[cold]
+    fn give_up(&mut self, state: &mut State, tell_server: bool) {
+        [self.send.take(), self.reply.take()].into_iter().flatten().for_each(|slot| state.abandon(slot));
+        if !tell_server {
+            return;
+        }
+        state.expect_stray_replies();
+        let tag = Channel::Request.tag(self.number);
+        if let Ok(cancel) = state.start(Memory::None, |state, id| state.lender.send(id, self.server, tag)) {
+            state.set_deadline(cancel, Instant::now() + CANCEL_PATIENCE);
+            state.detach(cancel);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, state: &mut State, error: Error) -> Poll<Result<Vec<u8>>> {
+        self.warm.store(false, Relaxed);
+        self.give_up(state, error == TimedOut(Outcome::Unknown));
+        Poll::Ready(Err(error))
+    }
+
+    /// The receive for the reply never left, but the request did, unless its dial was refused.
+    fn reinterpret(&self, error: Error) -> Error {
+        match error {
+            TimedOut(_) => TimedOut(Outcome::Unknown),
+            Cancelled(_) => Cancelled(Outcome::Unknown),
+            Unreachable(_) if !self.delivered => error,
+            Unreachable(_) | Lost(..) => Lost(self.server, Outcome::Unknown),
+            error => error,
+        }
+    }
+}
+
+impl Future for Exchange<'_> {
+    type Output = Result<Vec<u8>>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Vec<u8>>> {
+        let reactor = self.reactor;
+        let mut state = reactor.lock();
+        if let Some(request) = self.request.take()
+            && let Err(error) = self.post(&mut state, request)
+        {
+            return self.fail(&mut state, error);
+        }
+        if let Some(send) = self.send {
+            state = ready!(reactor.poll_locked(state, send, true, context));
+            (self.send, self.delivered) = (None, true);
+            if let Err(error) = state.finish(send).result {
+                return self.fail(&mut state, error);
+            }
+        }
+        let reply = self.reply.expect("it is not polled after its end");
+        state = ready!(reactor.poll_locked(state, reply, true, context));
+        self.reply = None;
+        let ended = state.finish(reply);
+        if let Err(error) = ended.result {
+            let error = self.reinterpret(error);
+            return self.fail(&mut state, error);
+        }
+        self.warm.store(true, Relaxed);
+        Poll::Ready(Ok(Vec::reclaim(ended.memory)))
+    }
+}
+
+impl Drop for Exchange<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.reply.is_some() {
+            self.give_up(&mut self.reactor.lock(), true);
+        }
+    }
+}
