@@ -5,32 +5,30 @@
 
 mod calls;
 mod lead;
+mod locked;
 mod mailbox;
 mod receives;
+mod slots;
 mod thread;
 
 use std::collections::VecDeque;
-use std::mem;
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ripstop_runtime::{Waiter, lock, random, spawn};
+use ripstop_runtime::{Waiter, random, spawn};
 use smallvec::SmallVec;
 
 use self::lead::Lead;
 pub(crate) use self::lead::never_poll_on_this_thread;
+use self::locked::Locked;
 pub(crate) use self::mailbox::{Mail, Mailbox};
 use crate::buffer::Memory;
 use crate::events::Backlog;
-use crate::lender::{Ended, Id, Lender};
+use crate::lender::{Id, Lender};
 use crate::message::Channel;
 use crate::{Address, Error, Message, PeerEvent, Result, Tags};
-
-/// Finding the overdue slots is a scan of them all, so it is done no more often than this.
-const TIMER_STEP: Duration = Duration::from_millis(1);
 
 pub(crate) struct Reactor {
     state: Mutex<State>,
@@ -114,11 +112,6 @@ impl Reactor {
         Ok(reactor)
     }
 
-    #[inline]
-    pub fn lock(&self) -> Locked<'_> {
-        Locked { state: Some(lock(&self.state)), reactor: self }
-    }
-
     /// Ends every slot, and then waits for what was reported as sent.
     pub fn close(&self) {
         let mut state = self.lock();
@@ -159,151 +152,6 @@ impl State {
 
     pub fn is_closed(&self) -> bool {
         self.closed
-    }
-
-    #[inline]
-    fn slot(&mut self, id: Id) -> &mut Slot {
-        self.lender.note(id)
-    }
-
-    /// A slot with no operation, which is made ready by hand or by its deadline.
-    #[inline(always)]
-    pub fn open(&mut self, memory: Memory) -> Id {
-        let id = self.lender.open(memory);
-        *self.slot(id) = Slot { ready: self.closed, ..Slot::default() };
-        id
-    }
-
-    /// Starts an operation. If that fails, the buffer comes back at once.
-    #[inline]
-    pub fn start(
-        &mut self,
-        memory: Memory,
-        post: impl FnOnce(&mut State, Id) -> Result<()>,
-    ) -> Result<Id, Ended> {
-        let id = self.open(memory);
-        self.posted = true;
-        let posted = post(self, id);
-        self.settle();
-        posted.map(|()| id).map_err(|error| Ended { result: Err(error), ..self.lender.reclaim(id) })
-    }
-
-    #[inline]
-    pub fn is_ready(&mut self, id: Id) -> bool {
-        self.slot(id).ready
-    }
-
-    #[inline(always)]
-    pub fn make_ready(&mut self, id: Id) {
-        self.unseat(id);
-        let slot = self.lender.note(id);
-        (slot.ready, slot.deadline) = (true, None);
-        if let Some(waker) = slot.waker.take() {
-            self.wakers.push(waker);
-        }
-    }
-
-    /// For a slot that is rung again and again.
-    pub fn make_unready(&mut self, id: Id) {
-        self.slot(id).ready = self.closed;
-    }
-
-    /// Frees a ready slot.
-    #[inline(always)]
-    pub fn finish(&mut self, id: Id) -> Ended {
-        let slot = self.slot(id);
-        let (timed_out, adopted) = (slot.timed_out, slot.adopted.take());
-        slot.wants = None;
-        self.untaken = self.untaken.saturating_sub(1);
-        let mut ended = self.lender.reclaim(id);
-        if let Some(message) = adopted {
-            receives::adopt(&mut ended, *message);
-        } else if timed_out && let Err(Error::Cancelled(outcome)) = ended.result {
-            ended.result = Err(Error::TimedOut(outcome));
-        }
-        ended
-    }
-
-    /// Makes a slot ready now, by cancelling its operation if it has one.
-    pub fn cancel(&mut self, id: Id) {
-        if self.lender.is_lent(id) {
-            self.lender.cancel(id);
-            self.settle();
-        } else {
-            self.make_ready(id);
-        }
-    }
-
-    /// Frees the slot of a future that has been dropped.
-    pub fn abandon(&mut self, id: Id) {
-        self.cancel(id);
-        let Slot { wants, order, .. } = *self.slot(id);
-        let mut ended = self.finish(id);
-        if wants.is_some() && ended.result.is_ok() {
-            self.give_back(order, &mut ended);
-        }
-        self.discard(ended.memory);
-        self.pass_lead();
-    }
-
-    /// Frees a slot that has no operation.
-    pub fn free(&mut self, id: Id) {
-        self.make_ready(id);
-        self.finish(id);
-    }
-
-    /// Lets an operation run on without its future.
-    pub fn detach(&mut self, id: Id) {
-        if self.is_ready(id) {
-            let memory = self.finish(id).memory;
-            self.discard(memory);
-        } else {
-            self.unseat(id);
-            self.slot(id).owner = Owner::Nobody;
-        }
-    }
-
-    fn discard(&mut self, memory: Memory) {
-        if let Memory::Bytes(_) = memory {
-            self.garbage.push(memory);
-        }
-    }
-
-    #[inline]
-    pub fn set_deadline(&mut self, id: Id, deadline: Instant) {
-        if self.is_ready(id) {
-            return;
-        }
-        self.slot(id).deadline = Some(deadline);
-        if self.alarm.is_none_or(|alarm| deadline < alarm) {
-            self.alarm = Some(deadline);
-            self.rouse_thread |= self.asleep;
-        }
-    }
-
-    #[inline]
-    fn expire(&mut self, now: Instant) {
-        if self.alarm.is_some_and(|alarm| alarm <= now) {
-            self.end_overdue(now);
-        }
-    }
-
-    #[cold]
-    fn end_overdue(&mut self, now: Instant) {
-        self.alarm = None;
-        for id in 0..self.lender.id_limit() {
-            match self.slot(id).deadline {
-                Some(deadline) if deadline <= now => {
-                    self.slot(id).timed_out = true;
-                    self.cancel(id);
-                }
-                Some(deadline) => {
-                    let due = deadline.max(now + TIMER_STEP);
-                    self.alarm = Some(self.alarm.map_or(due, |alarm| alarm.min(due)));
-                }
-                None => {}
-            }
-        }
     }
 
     #[inline]
@@ -370,48 +218,5 @@ impl State {
             Owner::Nobody => self.detach(id),
             Owner::Mailbox(mailbox) => self.deliver(mailbox, id),
         }
-    }
-}
-
-/// The state, until this is dropped. Then whoever became ready meanwhile is woken.
-pub(crate) struct Locked<'a> {
-    state: Option<MutexGuard<'a, State>>,
-    reactor: &'a Reactor,
-}
-
-impl Deref for Locked<'_> {
-    type Target = State;
-
-    #[inline]
-    fn deref(&self) -> &State {
-        self.state.as_ref().expect("held until dropped")
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State {
-        self.state.as_mut().expect("held until dropped")
-    }
-}
-
-impl Drop for Locked<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if !self.wakers.is_empty() || !self.garbage.is_empty() || self.rouse_thread {
-            self.release();
-        }
-    }
-}
-
-impl Locked<'_> {
-    fn release(&mut self) {
-        let (wakers, _garbage) = (mem::take(&mut self.wakers), mem::take(&mut self.garbage));
-        let rouse_thread = mem::take(&mut self.rouse_thread);
-        self.state = None;
-        if rouse_thread {
-            self.reactor.waiter.wake();
-        }
-        wakers.into_iter().for_each(Waker::wake);
     }
 }

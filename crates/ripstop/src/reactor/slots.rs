@@ -1,0 +1,158 @@
+//! The life of a slot, from its opening to its end by completion, cancellation or deadline.
+
+use std::time::{Duration, Instant};
+
+use super::{Owner, Slot, State, receives};
+use crate::buffer::Memory;
+use crate::lender::{Ended, Id};
+use crate::{Error, Result};
+
+/// Finding the overdue slots is a scan of them all, so it is done no more often than this.
+const TIMER_STEP: Duration = Duration::from_millis(1);
+
+impl State {
+    #[inline]
+    pub(super) fn slot(&mut self, id: Id) -> &mut Slot {
+        self.lender.note(id)
+    }
+
+    /// A slot with no operation, which is made ready by hand or by its deadline.
+    #[inline(always)]
+    pub fn open(&mut self, memory: Memory) -> Id {
+        let id = self.lender.open(memory);
+        *self.slot(id) = Slot { ready: self.closed, ..Slot::default() };
+        id
+    }
+
+    /// Starts an operation. If that fails, the buffer comes back at once.
+    #[inline]
+    pub fn start(
+        &mut self,
+        memory: Memory,
+        post: impl FnOnce(&mut State, Id) -> Result<()>,
+    ) -> Result<Id, Ended> {
+        let id = self.open(memory);
+        self.posted = true;
+        let posted = post(self, id);
+        self.settle();
+        posted.map(|()| id).map_err(|error| Ended { result: Err(error), ..self.lender.reclaim(id) })
+    }
+
+    #[inline]
+    pub fn is_ready(&mut self, id: Id) -> bool {
+        self.slot(id).ready
+    }
+
+    #[inline(always)]
+    pub fn make_ready(&mut self, id: Id) {
+        self.unseat(id);
+        let slot = self.lender.note(id);
+        (slot.ready, slot.deadline) = (true, None);
+        if let Some(waker) = slot.waker.take() {
+            self.wakers.push(waker);
+        }
+    }
+
+    /// For a slot that is rung again and again.
+    pub fn make_unready(&mut self, id: Id) {
+        self.slot(id).ready = self.closed;
+    }
+
+    /// Frees a ready slot.
+    #[inline(always)]
+    pub fn finish(&mut self, id: Id) -> Ended {
+        let slot = self.slot(id);
+        let (timed_out, adopted) = (slot.timed_out, slot.adopted.take());
+        slot.wants = None;
+        self.untaken = self.untaken.saturating_sub(1);
+        let mut ended = self.lender.reclaim(id);
+        if let Some(message) = adopted {
+            receives::adopt(&mut ended, *message);
+        } else if timed_out && let Err(Error::Cancelled(outcome)) = ended.result {
+            ended.result = Err(Error::TimedOut(outcome));
+        }
+        ended
+    }
+
+    /// Makes a slot ready now, by cancelling its operation if it has one.
+    pub fn cancel(&mut self, id: Id) {
+        if self.lender.is_lent(id) {
+            self.lender.cancel(id);
+            self.settle();
+        } else {
+            self.make_ready(id);
+        }
+    }
+
+    /// Frees the slot of a future that has been dropped.
+    pub fn abandon(&mut self, id: Id) {
+        self.cancel(id);
+        let Slot { wants, order, .. } = *self.slot(id);
+        let mut ended = self.finish(id);
+        if wants.is_some() && ended.result.is_ok() {
+            self.give_back(order, &mut ended);
+        }
+        self.discard(ended.memory);
+        self.pass_lead();
+    }
+
+    /// Frees a slot that has no operation.
+    pub fn free(&mut self, id: Id) {
+        self.make_ready(id);
+        self.finish(id);
+    }
+
+    /// Lets an operation run on without its future.
+    pub fn detach(&mut self, id: Id) {
+        if self.is_ready(id) {
+            let memory = self.finish(id).memory;
+            self.discard(memory);
+        } else {
+            self.unseat(id);
+            self.slot(id).owner = Owner::Nobody;
+        }
+    }
+
+    fn discard(&mut self, memory: Memory) {
+        if let Memory::Bytes(_) = memory {
+            self.garbage.push(memory);
+        }
+    }
+
+    #[inline]
+    pub fn set_deadline(&mut self, id: Id, deadline: Instant) {
+        if self.is_ready(id) {
+            return;
+        }
+        self.slot(id).deadline = Some(deadline);
+        if self.alarm.is_none_or(|alarm| deadline < alarm) {
+            self.alarm = Some(deadline);
+            self.rouse_thread |= self.asleep;
+        }
+    }
+
+    #[inline]
+    pub(super) fn expire(&mut self, now: Instant) {
+        if self.alarm.is_some_and(|alarm| alarm <= now) {
+            self.end_overdue(now);
+        }
+    }
+
+    #[cold]
+    fn end_overdue(&mut self, now: Instant) {
+        self.alarm = None;
+        for id in 0..self.lender.id_limit() {
+            match self.slot(id).deadline {
+                Some(deadline) if deadline <= now => {
+                    self.slot(id).timed_out = true;
+                    self.cancel(id);
+                }
+                Some(deadline) => {
+                    let due = deadline.max(now + TIMER_STEP);
+                    self.alarm = Some(self.alarm.map_or(due, |alarm| alarm.min(due)));
+                }
+                None => {}
+            }
+        }
+    }
+}
