@@ -74,6 +74,9 @@ impl<N: Default> Lender<N> {
         // SAFETY: the engine keeps no span of an inject beyond the post.
         let body = unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) };
         let options = Options { context: u64::MAX, inject: true, silent: true, more, ..Options::default() };
+        if runtime.try_send(peer, label(tag), body, options) {
+            return Ok(());
+        }
         runtime.send(peer, label(tag), &body.into(), options).map_err(Error::from_refusal)
     }
 
@@ -103,7 +106,10 @@ impl<N: Default> Lender<N> {
                 // SAFETY: the entry is new, and the loan is counted until the engine reports it.
                 let room = unsafe { entry.room(usize::MAX) };
                 entry.limit = room.len();
-                runtime.receive(selector, room.into(), options(id))
+                match runtime.try_receive(selector, room, options(id)) {
+                    true => Ok(()),
+                    false => runtime.receive(selector, room.into(), options(id)),
+                }
             }
         };
         if let Some(peer) = held.filter(|_| posted.is_ok() && runtime.reporter().entries[id].loans > 0) {
