@@ -246,22 +246,25 @@ fn storming() {
     });
 }
 
-fn descriptors(child: &Child) -> usize {
-    std::fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().count()
+/// A link is a socket on either transport. Other descriptors are opened once, on first need.
+fn sockets(child: &Child) -> usize {
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap();
+    let targets = descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
+    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
 }
 
 async fn a_storm_of_clients_a_third_of_which_die(transport: Transport) {
     let ([endpoint], server) = (endpoints(transport), Child::start("rpc_faults::serving", transport));
     let client = Client::new(&endpoint, server.address).with_timeout(LIMIT);
     client.call_with(SUM, vec![1; MIB], Access::Read, |bulk| bulk).await.unwrap();
-    let before = descriptors(&server);
+    let before = sockets(&server);
     let mut children: Vec<_> = (0..9).map(|_| Child::start("rpc_faults::storming", transport)).collect();
     children.iter_mut().for_each(|child| child.tell(format_args!("{}\n{transport:?}", server.address)));
     children.drain(..3).for_each(|mut doomed| assert_eq!(doomed.hear(), "dialling"));
     children
         .into_iter()
         .for_each(|mut child| assert_eq!([child.hear(), child.hear()], ["dialling", "served"]));
-    until(|| descriptors(&server) <= before).await;
+    until(|| sockets(&server) <= before).await;
     round_trip(&client).await;
 }
 
@@ -276,7 +279,7 @@ async fn visitors_leave_nothing_behind(transport: Transport) {
         }
     };
     visit(1).await;
-    let before = descriptors(&server);
+    let before = sockets(&server);
     visit(300).await;
-    until(|| descriptors(&server) <= before).await;
+    until(|| sockets(&server) <= before).await;
 }
