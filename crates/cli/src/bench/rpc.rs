@@ -97,25 +97,31 @@ async fn push(call: Call<Spares>, (bulk, stamp): (Bulk, u8)) -> bool {
 fn measure(client: &Client, task: &Task) -> Result<Timing> {
     const BATCHES: u32 = 5;
     let time = task.time / (BATCHES + 2);
-    let batch = |each| block_on(run(client, task, time, each));
+    let each = Cell::new(Vec::new());
+    let mut buffers = vec![vec![0xee; task.size]; task.case.calls().unwrap_or(1)];
+    let mut batch = |each| block_on(run(client, task.case, &mut buffers, time, each));
     batch(None)?;
     let mut batches = (0..BATCHES).map(|_| batch(None)).collect::<Result<Vec<_>>>()?;
-    let each = Cell::new(Vec::new());
-    block_on(run(client, task, time, Some(&each)))?;
+    batch(Some(&each))?;
     let mut each = each.take();
     let [p99, p999] = [0.99, 0.999].map(|share| quantile(&mut each, share));
     Ok(Timing { median: quantile(&mut batches, 0.5), p99, p999 })
 }
 
-/// Keeps calls in flight for about `time`, and returns the nanoseconds for each.
-async fn run(client: &Client, task: &Task, time: Duration, each: Option<&Cell<Vec<f64>>>) -> Result<f64> {
+/// Keeps a call in flight on each buffer for about `time`, and returns the nanoseconds for each.
+async fn run(
+    client: &Client,
+    case: Case,
+    buffers: &mut [Vec<u8>],
+    time: Duration,
+    each: Option<&Cell<Vec<f64>>>,
+) -> Result<f64> {
     let (start, calls, over) = (Instant::now(), Cell::new(0u64), Cell::new(false));
-    let callers = (0..task.case.calls().unwrap_or(1)).map(async |_| {
-        let mut memory = vec![0xee; task.size];
+    let callers = buffers.iter_mut().map(async |memory| {
         while !over.get() {
             calls.update(|calls| calls + 1);
             let (number, began) = (calls.get(), each.map(|_| Instant::now()));
-            memory = call(client, task.case, memory, number as u8).await?;
+            *memory = call(client, case, std::mem::take(memory), number as u8).await?;
             if let Some((each, began)) = each.zip(began) {
                 let mut times = each.take();
                 times.push(began.elapsed().as_nanos() as f64);
