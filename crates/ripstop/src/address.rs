@@ -1,7 +1,7 @@
 //! Where an endpoint is.
 
 use std::fmt;
-use std::net::{AddrParseError, SocketAddr};
+use std::net::{AddrParseError, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -17,24 +17,38 @@ use serde::{Deserialize, Serialize};
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "SocketAddr", into = "SocketAddr")]
-pub struct Address(pub(crate) SocketAddr);
+pub struct Address {
+    // Whole words, because every operation copies and compares one, and a `SocketAddr`'s odd fields stall
+    // the processor there. An IPv4 address has its IPv6 form, so one endpoint has one spelling.
+    ip: [u64; 2],
+    port: u64,
+}
 
 impl Address {
     /// Port 0 of 127.0.0.1: binding it picks a free port that only this host can reach.
-    pub const LOOPBACK: Address =
-        Address(SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0));
+    pub const LOOPBACK: Address = Address::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+
+    #[inline(always)]
+    const fn new(ip: IpAddr, port: u16) -> Address {
+        let ip = match ip {
+            IpAddr::V4(ip) => [0, 0xffff << 32 | ip.to_bits() as u64],
+            IpAddr::V6(ip) => [(ip.to_bits() >> 64) as u64, ip.to_bits() as u64],
+        };
+        Address { ip, port: port as u64 }
+    }
 }
 
 impl From<SocketAddr> for Address {
-    /// One endpoint has one spelling, so that addresses can be compared.
+    #[inline(always)]
     fn from(address: SocketAddr) -> Self {
-        Address(SocketAddr::new(address.ip().to_canonical(), address.port()))
+        Address::new(address.ip(), address.port())
     }
 }
 
 impl From<Address> for SocketAddr {
-    fn from(address: Address) -> Self {
-        address.0
+    fn from(Address { ip: [high, low], port }: Address) -> Self {
+        let ip = Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low));
+        SocketAddr::new(ip.to_canonical(), port as u16)
     }
 }
 
@@ -48,12 +62,12 @@ impl FromStr for Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        SocketAddr::from(*self).fmt(f)
     }
 }
 
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        SocketAddr::from(*self).fmt(f)
     }
 }

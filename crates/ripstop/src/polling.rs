@@ -71,12 +71,17 @@ impl Endpoint {
 
     /// Makes progress, and returns an operation that has ended, if any has. A thread that polls in vain
     /// for long yields its core now and then.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         let id = self.lender.next_ended().or_else(|| self.advance())?;
         let token = *self.lender.note(id);
-        let Ended { memory, result, peer, tag } = self.lender.reclaim(id);
-        Some(Completion { token, result, buffer: Vec::reclaim(memory), peer, tag })
+        if self.lender.has_failed(id) {
+            std::hint::cold_path();
+            let Ended { memory, result, peer, tag } = self.lender.reclaim(id);
+            return Some(Completion { token, result, buffer: Vec::reclaim(memory), peer, tag });
+        }
+        let (buffer, peer, tag) = self.lender.reclaim_vec(id);
+        Some(Completion { token, result: Ok(()), buffer, peer, tag })
     }
 
     #[inline]

@@ -111,8 +111,10 @@ impl<N> Reporter for Ledger<N> {
         let entry = &mut self.entries[id];
         if completion.kind == Kind::TaggedReceive {
             (entry.filled, entry.tag) = (Some(completion.len + completion.overflow), completion.tag);
-            if let Some(source) = completion.source.and_then(|source| peers.address(source)) {
-                entry.peer = Address(source);
+            if entry.undirected
+                && let Some(source) = completion.source.and_then(|source| peers.address(source))
+            {
+                entry.peer = source.into();
             }
         }
         match completion.failure {

@@ -8,6 +8,7 @@ mod ledger;
 mod news;
 mod posts;
 
+use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -51,8 +52,8 @@ impl<N: Default> Lender<N> {
     pub fn bind(address: SocketAddr, settings: &Settings, message_limit: usize) -> Result<Self> {
         let mut runtime =
             Runtime::bind(address, Role::Unconnected, settings, Ledger::default()).map_err(Error::setup)?;
-        let address = Address(runtime.address());
-        let recent = (address, runtime.hold_peer(address.0));
+        let address = Address::from(runtime.address());
+        let recent = (address, runtime.hold_peer(address.into()));
         let news = News::default();
         runtime.observe(news.observer());
         Ok(Lender { runtime: Some(runtime), closed: Ledger::default(), address, message_limit, recent, news })
@@ -89,11 +90,13 @@ impl<N: Default> Lender<N> {
     /// Takes a buffer into a new entry. Its note is whatever the last occupant left.
     #[inline(always)]
     pub fn open(&mut self, memory: Memory) -> Id {
+        // With nothing to drop on a panic, it need not go by way of the stack.
+        let memory = ManuallyDrop::new(memory);
         let ledger = self.ledger();
         let id = ledger.free.pop().unwrap_or_else(|| ledger.grow());
         let entry = &mut ledger.entries[id];
         // The last occupant left `Memory::None`, which needs no dropping.
-        std::mem::forget(std::mem::replace(&mut entry.memory, memory));
+        std::mem::forget(std::mem::replace(&mut entry.memory, ManuallyDrop::into_inner(memory)));
         (entry.filled, entry.failure) = (None, None);
         (entry.matched, entry.partial, entry.undirected) = (false, false, false);
         id
@@ -102,25 +105,46 @@ impl<N: Default> Lender<N> {
     /// Frees an entry that the engine cannot reach any more, and gives its buffer back.
     #[inline(always)]
     pub fn reclaim(&mut self, id: Id) -> Ended {
-        let ledger = self.ledger();
-        let entry = &mut ledger.entries[id];
+        let (entry, filled) = self.vacate(id);
+        if let Some(len) = filled {
+            // SAFETY: the engine reported that it wrote these bytes of the capacity that it was lent.
+            unsafe { entry.memory.vec().set_len(len) };
+        }
+        let result = entry.failure.map_or(Ok(()), |failure| Err(entry.error(failure)));
+        Ended { memory: std::mem::take(&mut entry.memory), result, peer: entry.peer, tag: entry.tag }
+    }
+
+    /// Of an entry that has ended.
+    #[inline(always)]
+    pub fn has_failed(&mut self, id: Id) -> bool {
+        self.entry(id).failure.is_some()
+    }
+
+    /// [`Lender::reclaim`] for a vector, without the result: it, the peer and the tag. They stay in
+    /// registers, where an [`Ended`] is stored in small pieces and stalls the wide loads that move it.
+    #[inline(always)]
+    pub fn reclaim_vec(&mut self, id: Id) -> (Vec<u8>, Address, u64) {
+        let (entry, filled) = self.vacate(id);
+        let Memory::Vec(bytes) = &mut entry.memory else { unreachable!("a buffer comes back as it went") };
+        let (start, len, capacity) = (bytes.as_mut_ptr(), filled.unwrap_or(bytes.len()), bytes.capacity());
+        std::mem::forget(std::mem::take(&mut entry.memory));
+        // SAFETY: the parts are those of the vector just forgotten, with the length that the engine wrote.
+        (unsafe { Vec::from_raw_parts(start, len, capacity) }, entry.peer, entry.tag)
+    }
+
+    /// Frees an entry, whose buffer the caller must take. Also returns how much of that was filled.
+    #[inline(always)]
+    fn vacate(&mut self, id: Id) -> (&mut Entry<N>, Option<usize>) {
+        let entry = self.entry(id);
         assert_eq!(entry.loans, 0, "the buffer is still lent");
-        ledger.free.push(id);
-        let mut memory = std::mem::take(&mut entry.memory);
-        let result = match (entry.failure, entry.filled) {
-            (Some(failure), _) => Err(entry.error(failure)),
-            (None, None) => Ok(()),
-            (None, Some(len)) => {
-                // SAFETY: the engine reported that it wrote these bytes of the capacity that it was lent.
-                unsafe { memory.vec().set_len(len) };
-                Ok(())
-            }
-        };
-        let ended = Ended { memory, result, peer: entry.peer, tag: entry.tag };
         if let (Some(peer), Some(runtime)) = (entry.held.take(), &mut self.runtime) {
             runtime.release_peer(peer);
         }
-        ended
+        let ledger = self.ledger();
+        ledger.free.push(id);
+        let entry = &mut ledger.entries[id];
+        let filled = entry.filled.filter(|_| entry.failure.is_none());
+        (entry, filled)
     }
 
     /// The next entry whose last engine operation has ended.

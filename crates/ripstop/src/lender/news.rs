@@ -37,8 +37,8 @@ impl News {
         let inbox = self.inbox.clone();
         Box::new(move |event| {
             let change = match event {
-                Event::Linked { peer, .. } => (Address(peer), None),
-                Event::Ended { peer, ending, .. } => (Address(peer), Some(ending)),
+                Event::Linked { peer, .. } => (peer.into(), None),
+                Event::Ended { peer, ending, .. } => (peer.into(), Some(ending)),
                 _ => return,
             };
             lock(&inbox.changes).push_back(change);

@@ -40,7 +40,7 @@ impl<N: Default> Lender<N> {
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
         if self.recent.0 != to {
             std::hint::cold_path();
-            let (_, last) = std::mem::replace(&mut self.recent, (to, runtime.hold_peer(to.0)));
+            let (_, last) = std::mem::replace(&mut self.recent, (to, runtime.hold_peer(to.into())));
             runtime.release_peer(last);
         }
         Ok((runtime, self.recent.1))

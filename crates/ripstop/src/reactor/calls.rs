@@ -26,6 +26,16 @@ impl State {
         Ok((self.last_call, id))
     }
 
+    /// Frees the ready slot of a reply.
+    #[inline(always)]
+    pub fn take_reply(&mut self, id: Id) -> Result<Vec<u8>> {
+        if self.lender.has_failed(id) {
+            return self.finish(id).result.map(|()| Vec::new());
+        }
+        self.untaken = self.untaken.saturating_sub(1);
+        Ok(self.lender.reclaim_vec(id).0)
+    }
+
     /// A call has been given up, so a reply may have come, or may yet, that nothing will receive.
     pub fn expect_stray_replies(&mut self) {
         self.stray_replies = true;

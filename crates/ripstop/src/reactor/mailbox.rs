@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::{Owner, Reactor, State};
-use crate::buffer::{Lend, Memory};
+use crate::buffer::Memory;
 use crate::error::CLOSED;
 use crate::lender::Id;
 use crate::{Address, Error, Message, Result, Tags};
@@ -92,14 +92,14 @@ impl State {
     }
 
     pub(super) fn deliver(&mut self, slot: Id, receive: Id) {
-        let ended = self.finish(receive);
+        let failed = self.lender.has_failed(receive);
+        let (body, source, tag) = self.lender.reclaim_vec(receive);
         let contents = self.mailbox(slot);
-        if let Some(index) = contents.spares.iter().position(|&spare| spare == receive) {
-            contents.spares.remove(index);
+        if contents.spares.pop_front_if(|spare| *spare == receive).is_none() {
+            contents.spares.retain(|&spare| spare != receive);
         }
-        if ended.result.is_ok() {
-            let body = Vec::reclaim(ended.memory);
-            contents.mail.push(Mail::Message(Message { source: ended.peer, tag: ended.tag, body }));
+        if !failed {
+            contents.mail.push(Mail::Message(Message { source, tag, body }));
             self.make_ready(slot);
         }
     }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use crate::Error::{Cancelled, Lost, TimedOut, Unreachable};
-use crate::buffer::{Lend, Memory};
+use crate::buffer::Memory;
 use crate::lender::Id;
 use crate::message::Channel;
 use crate::reactor::{Reactor, State};
@@ -130,13 +130,16 @@ impl Future for Exchange<'_> {
         let reply = self.reply.expect("it is not polled after its end");
         state = ready!(reactor.poll_locked(state, reply, true, context));
         self.reply = None;
-        let ended = state.finish(reply);
-        if let Err(error) = ended.result {
-            let error = self.reinterpret(error);
-            return self.fail(&mut state, error);
+        match state.take_reply(reply) {
+            Ok(bytes) => {
+                self.warm.store(true, Relaxed);
+                Poll::Ready(Ok(bytes))
+            }
+            Err(error) => {
+                let error = self.reinterpret(error);
+                self.fail(&mut state, error)
+            }
         }
-        self.warm.store(true, Relaxed);
-        Poll::Ready(Ok(Vec::reclaim(ended.memory)))
     }
 }
 
