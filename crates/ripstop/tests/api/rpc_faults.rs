@@ -268,6 +268,12 @@ async fn a_storm_of_clients_a_third_of_which_die(transport: Transport) {
     round_trip(&client).await;
 }
 
+fn private_kib(child: &Child) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
 async fn visitors_leave_nothing_behind(transport: Transport) {
     let server = Child::start("rpc_faults::serving", transport);
     let visit = async |count| {
@@ -280,6 +286,13 @@ async fn visitors_leave_nothing_behind(transport: Transport) {
     };
     visit(1).await;
     let before = sockets(&server);
-    visit(300).await;
+    visit(1000).await;
     until(|| sockets(&server) <= before).await;
+    let level = private_kib(&server);
+    visit(9000).await;
+    until(|| sockets(&server) <= before).await;
+    // The latest departures are remembered, in a few hundred KiB.
+    let growth = private_kib(&server).saturating_sub(level);
+    println!("the server grew by {growth} KiB");
+    assert!(growth < 9000 * 128 / 1024);
 }
