@@ -78,17 +78,17 @@ impl Builder {
 
     /// Opens an async endpoint.
     pub fn bind(&self) -> Result<Endpoint> {
-        Endpoint::start(self.open()?)
+        let settings = self.settings()?;
+        Endpoint::start(self.open(&settings)?, settings.top)
     }
 
     /// Opens an endpoint for one thread to [poll](polling).
     pub fn bind_polling(&self) -> Result<polling::Endpoint> {
-        self.open().map(polling::Endpoint::new)
+        self.open(&self.settings()?).map(polling::Endpoint::new)
     }
 
-    fn open<N: Default>(&self) -> Result<Lender<N>> {
-        let settings = self.settings()?;
-        Lender::bind(self.place(&settings)?, &settings, self.message_limit.unwrap_or(1 << 30))
+    fn open<N: Default>(&self, settings: &Settings) -> Result<Lender<N>> {
+        Lender::bind(self.place(settings)?, settings, self.message_limit.unwrap_or(1 << 30))
     }
 
     fn settings(&self) -> Result<Settings> {

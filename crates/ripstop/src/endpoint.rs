@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ripstop_runtime::view::Shown;
+
 use crate::buffer::Memory;
 use crate::lender::{Ended, Lender};
 use crate::message::check_tag;
@@ -34,11 +36,14 @@ use crate::{
 pub struct Endpoint(Arc<Open>);
 
 /// Futures hold only the reactor, so that a forgotten one cannot keep the endpoint open.
-struct Open(Arc<Reactor>);
+struct Open {
+    reactor: Arc<Reactor>,
+    _shown: Option<Shown>,
+}
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.close();
+        self.reactor.close();
     }
 }
 
@@ -53,12 +58,14 @@ impl Endpoint {
         Endpoint::builder().address(address).bind()
     }
 
-    pub(crate) fn start(lender: Lender<Slot>) -> Result<Endpoint> {
-        Ok(Endpoint(Arc::new(Open(Reactor::start(lender)?))))
+    pub(crate) fn start(lender: Lender<Slot>, shown: bool) -> Result<Endpoint> {
+        let reactor = Reactor::start(lender)?;
+        let _shown = shown.then(|| reactor.clone().show()).flatten();
+        Ok(Endpoint(Arc::new(Open { reactor, _shown })))
     }
 
     pub(crate) fn reactor(&self) -> &Arc<Reactor> {
-        &self.0.0
+        &self.0.reactor
     }
 
     /// Where peers reach it.

@@ -188,3 +188,16 @@ fn the_live_view_follows_the_keys() {
     tmux(&["send-keys", "q"]).success();
     until(|| tmux(&["has-session"]).code != Some(0));
 }
+
+#[test]
+fn it_sees_an_endpoint_of_the_rust_api() {
+    let endpoint = ripstop::Endpoint::bind(ripstop::Address::LOOPBACK).unwrap();
+    ripstop::block_on(endpoint.peer(endpoint.address()).send(9, "hello")).unwrap();
+    until(|| {
+        let shown =
+            run(ripstop().args(["top", "--json", "--pid", &std::process::id().to_string()])).success();
+        let view = serde_json::from_str::<Value>(&shown.stdout).unwrap()[0]["endpoints"][0].take();
+        assert_eq!(view["address"], endpoint.address().to_string());
+        view["unreceived"]["oldest"][0]["item"]["tag"] == 9
+    });
+}

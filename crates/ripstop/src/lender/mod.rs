@@ -63,6 +63,10 @@ impl<N: Default> Lender<N> {
         self.address
     }
 
+    pub fn view(&mut self) -> Option<ripstop_runtime::view::View> {
+        self.runtime.as_mut().map(Runtime::view)
+    }
+
     pub fn message_limit(&self) -> usize {
         self.message_limit
     }

@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Instant;
 
+use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{Waiter, random, spawn};
 use smallvec::SmallVec;
 
@@ -110,6 +111,19 @@ impl Reactor {
         let own = reactor.clone();
         spawn("ripstop", move || own.run()).map_err(cannot)?;
         Ok(reactor)
+    }
+
+    /// To `ripstop top`, whose thread must touch none of our descriptors, and so wakes nobody.
+    pub fn show(self: Arc<Self>) -> Option<Shown> {
+        view::show(move |deadline| {
+            while Instant::now() < deadline {
+                match self.state.try_lock() {
+                    Ok(mut state) => return state.lender.view(),
+                    Err(_) => std::thread::yield_now(),
+                }
+            }
+            None
+        })
     }
 
     /// Ends every slot, and then waits for what was reported as sent.
