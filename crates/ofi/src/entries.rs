@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 
-use ripstop_abi::{FI_EADDRNOTAVAIL, fi_addr_t};
+use ripstop_abi::{FI_EADDRNOTAVAIL, FI_ECANCELED, fi_addr_t};
+use rustc_hash::FxHashMap;
+
+use crate::outlets::UNREAD_MAX;
 
 /// It starts as an `fi_cq_tagged_entry` does, and so as the entries of every format do.
 #[derive(Clone, Copy, Default)]
@@ -23,6 +26,14 @@ pub struct Entry {
     pub overflow: usize,
 }
 
+impl Entry {
+    /// An error that left the operation undone, unlike a truncation.
+    #[inline(always)]
+    fn is_failure(&self) -> bool {
+        self.error != 0 && self.prov_errno != 0
+    }
+}
+
 /// A queue whose entries are filled in place and read as one slice, which a `VecDeque` allows neither of.
 pub struct Entries {
     /// There is always one at `tail`, so that nothing need be kept across growing.
@@ -31,11 +42,22 @@ pub struct Entries {
     tail: usize,
     /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
     pub strangers: VecDeque<SocketAddr>,
+    /// How many failures have been added, and how many read.
+    failures: (u64, u64),
+    /// The contexts that were cancelled too late, each with the failures that had been added by then.
+    regrets: FxHashMap<u64, u64>,
 }
 
 impl Default for Entries {
     fn default() -> Self {
-        Entries { slots: vec![Entry::default()], head: 0, tail: 0, strangers: VecDeque::new() }
+        Entries {
+            slots: vec![Entry::default()],
+            head: 0,
+            tail: 0,
+            strangers: VecDeque::new(),
+            failures: (0, 0),
+            regrets: FxHashMap::default(),
+        }
     }
 }
 
@@ -58,7 +80,9 @@ impl Entries {
     /// Adds an entry. `fill` is given whatever an earlier one left.
     #[inline(always)]
     pub fn push(&mut self, fill: impl FnOnce(&mut Entry)) {
-        fill(&mut self.slots[self.tail]);
+        let entry = &mut self.slots[self.tail];
+        fill(entry);
+        self.failures.0 += u64::from(entry.is_failure());
         self.tail += 1;
         if self.tail == self.slots.len() {
             self.make_room();
@@ -89,10 +113,27 @@ impl Entries {
         &mut self.slots[self.tail - 1]
     }
 
+    /// Makes a failure with this context read as a cancel, if one is waiting. Mercury waits for ever if an
+    /// operation that it has cancelled ends in any other error.
+    pub fn regret(&mut self, context: u64) {
+        if context != 0 && self.failures.0 > self.failures.1 && self.regrets.len() < UNREAD_MAX {
+            self.regrets.insert(context, self.failures.0);
+        }
+    }
+
     /// The first entry, if it is an error, and its stranger.
     pub fn pop_error(&mut self) -> Option<(Entry, Option<SocketAddr>)> {
-        let entry = self.waiting().first().copied().filter(|entry| entry.error != 0)?;
+        let mut entry = self.waiting().first().copied().filter(|entry| entry.error != 0)?;
         self.consume(1);
+        if entry.is_failure() {
+            self.failures.1 += 1;
+            if self.regrets.remove(&entry.context).is_some_and(|added| self.failures.1 <= added) {
+                entry.error = FI_ECANCELED;
+            }
+            if self.failures.0 == self.failures.1 {
+                self.regrets = FxHashMap::default();
+            }
+        }
         Some((entry, self.strangers.pop_front_if(|_| entry.error == FI_EADDRNOTAVAIL)))
     }
 

@@ -84,6 +84,11 @@ impl Outlets {
         self.entries[0].len_at_most() | self.entries[1].len_at_most() < UNREAD_MAX
     }
 
+    /// See [`Entries::regret`].
+    pub fn regret(&mut self, context: u64) {
+        self.entries.iter_mut().for_each(|entries| entries.regret(context));
+    }
+
     /// Whether anything would hear of an operation on this side.
     pub fn hears(&self, side: Side) -> bool {
         let counters = match side {

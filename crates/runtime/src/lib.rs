@@ -12,6 +12,7 @@ pub mod interfaces;
 mod native;
 mod network;
 pub mod pace;
+mod posts;
 pub mod settings;
 mod shared;
 mod summary;

@@ -14,8 +14,10 @@ const CALM_INTERVAL: u32 = 2048;
 const CROWDED_INTERVAL: u32 = 16;
 /// A yield that takes this long ran somebody else.
 const SWITCH: Duration = Duration::from_nanos(2000);
-/// The scheduler ignores some yields, so it takes this many quick ones to believe that the core is ours.
-const CROWDED_MEMORY: u32 = 32;
+/// The scheduler ignores yields until a thread has had its share, so each switch takes this many quick
+/// ones to forget, up to a limit. A thread that forgot too soon would spin, and so put the others in debt.
+const MEMORY_PER_SWITCH: u32 = 32;
+const MEMORY_MAX: u32 = 4096;
 
 struct Pace {
     idleness: Cell<u32>,
@@ -62,7 +64,12 @@ impl Pace {
         let start = Instant::now();
         std::thread::yield_now();
         let switched = start.elapsed() >= SWITCH;
-        self.crowded.set(if switched { CROWDED_MEMORY } else { self.crowded.get().saturating_sub(1) });
+        let crowded = self.crowded.get();
+        self.crowded.set(if switched {
+            MEMORY_MAX.min(crowded + MEMORY_PER_SWITCH)
+        } else {
+            crowded.saturating_sub(1)
+        });
         self.idleness.set(self.idleness.get().min(u32::MAX / 2));
         self.yielded_at.set(self.idleness.get());
     }

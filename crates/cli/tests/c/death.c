@@ -62,6 +62,28 @@ SCENARIO(a_send_to_nobody_ends_in_an_error) {
     close_node(me);
 }
 
+/* As Mercury does: it reads that its request failed, and cancels the receive for the reply. */
+SCENARIO(a_failure_that_is_cancelled_unread_reads_as_a_cancel) {
+    struct node *me = open_node((struct setup){0});
+    struct peer gone = start(me, idle, (struct setup){0});
+    kill_peer(&gone);
+    struct op request, reply, bystander;
+    struct fi_cq_err_entry entry = {0};
+    for (int cancelled = 1; cancelled >= 0; cancelled--) {
+        request = reply = bystander = (struct op){0};
+        MUST(fi_trecv(me->ep, NULL, 0, NULL, gone.addr, 1, 0, &bystander));
+        MUST(fi_trecv(me->ep, NULL, 0, NULL, gone.addr, 1, 0, &reply));
+        MUST(fi_tsend(me->ep, "anyone?", 7, NULL, gone.addr, 1, &request));
+        for (double limit = now() + patience; fi_cq_read(me->cq, &entry, 1) != -FI_EAVAIL;) CHECK(now() < limit);
+        EXPECT(fi_cq_readerr(me->cq, &entry, 0), 1);
+        CHECK(entry.op_context == &request && entry.err == FI_ECONNREFUSED);
+        if (cancelled) MUST(fi_cancel(&me->ep->fid, &reply));
+        EXPECT(await(me, &reply), cancelled ? FI_ECANCELED : FI_ECONNREFUSED);
+        EXPECT(await(me, &bystander), FI_ECONNREFUSED);
+    }
+    close_node(me);
+}
+
 SCENARIO(a_successor_is_reached_at_the_old_address) {
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, echo, (struct setup){0});

@@ -382,6 +382,7 @@ int main(int argc, char **argv) {
         if (argc == 1) puts(scenarios[i].name);
         if (argc != 3 || strcmp(argv[1], scenarios[i].name)) continue;
         paths = argv[2];
+        if (getenv("RIPSTOP_TEST_PATIENCE")) patience = atof(getenv("RIPSTOP_TEST_PATIENCE"));
         setenv("RIPSTOP_TRANSPORTS", strcmp(paths, "mixed") ? paths : "shm,tcp", 1);
         setenv("FI_TCP_IFACE", "lo", 1);
         scenarios[i].run();

@@ -131,6 +131,7 @@ scenarios! {
         two_peers_flood_each_other_with_reads
         a_dead_peer_ends_every_operation_once
         a_send_to_nobody_ends_in_an_error
+        a_failure_that_is_cancelled_unread_reads_as_a_cancel
         a_successor_is_reached_at_the_old_address
         a_client_is_killed_under_open_reads
         either_side_dies_at_each_step_of_a_rendezvous

@@ -62,9 +62,9 @@ impl Buffer {
         let (start, len) = match self {
             Buffer::One(start, len) => (start, len),
             // SAFETY: the contract.
-            Buffer::Many(only, 1) => {
-                unsafe { only.as_ref() }.map(|it| (it.iov_base.cast_const(), it.iov_len))?
-            }
+            Buffer::Many(only, 1) if !only.is_null() => unsafe {
+                ((*only).iov_base.cast_const(), (*only).iov_len)
+            },
             Buffer::Many(..) => return None,
         };
         let sound = !start.is_null() && len <= SEGMENT_MAX;

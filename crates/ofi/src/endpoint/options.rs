@@ -27,7 +27,7 @@ pub const OPS: fi_ops_ep = fi_ops_ep {
 unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
     // SAFETY: the contract.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
-    ssize(|| endpoint.core.with(|state| Ok(state.runtime.cancel(context as u64))).map(drop))
+    ssize(|| endpoint.core.with(|state| Ok(state.cancel(context as u64))).map(drop))
 }
 
 /// The options that are limits of ours. A caller may promise to stay below one, which changes nothing.

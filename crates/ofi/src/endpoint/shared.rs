@@ -123,9 +123,7 @@ unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
             .ok_or_else(unbound)?
             .with(|state| Ok(state.runtime.cancel_pooled(context as u64)))?
         {
-            endpoints
-                .iter()
-                .any(|core| core.with(|state| Ok(state.runtime.cancel(context as u64))) == Ok(true));
+            endpoints.iter().any(|core| core.with(|state| Ok(state.cancel(context as u64))) == Ok(true));
         }
         Ok(())
     })

@@ -229,6 +229,15 @@ impl State {
         Ok(*self.peers[index as usize].insert(self.runtime.hold_peer(address)))
     }
 
+    /// Returns whether the operation had yet to end.
+    pub fn cancel(&mut self, context: u64) -> bool {
+        let found = self.runtime.cancel(context);
+        if !found {
+            self.runtime.reporter().regret(context);
+        }
+        found
+    }
+
     /// The address has left the address vector.
     pub fn forget(&mut self, index: fi_addr_t) {
         if let Some(peer) = self.peers.get_mut(index as usize).and_then(Option::take) {

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, LinkId, Reporter};
@@ -47,12 +48,20 @@ impl Network {
                 Hub::verbs(address, self.settings.verbs_device.as_ref(), work)
             }
             None => Err(ErrorKind::NotFound.into()),
-        }?;
+        }
+        .inspect_err(|_| self.carriage.tried = self.check_descriptors().is_ok())?;
         // The kernel limits how many chains of pollers may lead to one file, and a vendor's may share one.
         let watch = |descriptor| self.poller.watch(descriptor, Token::Carrier.into(), Interest::Read).is_ok();
         self.carriage.wakes = !hub.descriptors().is_empty() && hub.descriptors().into_iter().all(watch);
         self.carriage.hub = Some(hub);
         Ok(())
+    }
+
+    /// Fails if so few descriptors are free that a device might seem to be absent, or broken.
+    pub(super) fn check_descriptors(&self) -> io::Result<()> {
+        const ENOUGH: usize = 8;
+        let spares = (0..ENOUGH).map(|_| self.poller.as_fd().try_clone_to_owned());
+        spares.collect::<io::Result<Vec<_>>>().map(drop)
     }
 
     /// A channel for a new link, if we have a carrier.

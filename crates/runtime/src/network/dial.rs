@@ -189,7 +189,10 @@ impl Network {
                 Err(error) => log::warn!("cannot share memory with {peer}: {error}"),
             }
         }
-        if !tcp_allowed && !self.settings.may_have_carrier() {
+        if !tcp_allowed && self.carriage.hub.is_none() && !self.settings.may_have_carrier() {
+            if self.settings.transports.verbs {
+                self.check_descriptors()?;
+            }
             let problem = "it takes no shared-memory link from us, and RIPSTOP_TRANSPORTS leaves out tcp";
             return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
         }
@@ -201,6 +204,7 @@ impl Network {
         let mut link = tcp::Link::dial(peer, self.settings.peer_timeout)?;
         self.links.live(id).rider = self.new_rider(peer);
         if !tcp_allowed && self.links.live(id).rider.is_none() {
+            self.check_descriptors()?;
             let problem = "we have no carrier to it, and RIPSTOP_TRANSPORTS leaves out tcp";
             return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
         }

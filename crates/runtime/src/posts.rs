@@ -1,0 +1,202 @@
+//! An endpoint's posts, and what must follow each.
+
+#[cfg(doc)]
+use ripstop_engine::Engine;
+use ripstop_engine::{
+    AtomicRequest, Cause, Label, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
+};
+use ripstop_memory::{Gather, Scatter, Span, SpanMut};
+
+use crate::Endpoint;
+use crate::network::Express;
+
+impl<R: Reporter> Endpoint<R> {
+    /// See [`Engine::send`].
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        body: &Gather,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.network.anticipate();
+        let posted = self.engine.send(&mut self.network, peer, label, body, options);
+        self.after_transmit(posted, options)
+    }
+
+    /// See [`Engine::try_send`]. The `try_` posts do only the commonest case, which keeps them short.
+    #[inline(always)]
+    pub fn try_send(&mut self, peer: PeerId, label: Label, payload: Span<'_>, options: Options) -> bool {
+        self.network.anticipate();
+        self.sleepers.is_empty()
+            && self.engine.try_send(&mut Express(&mut self.network), peer, label, payload, options)
+    }
+
+    /// See [`Engine::try_write`].
+    #[inline(always)]
+    pub fn try_write(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        payload: Span<'_>,
+        data: Option<u64>,
+        options: Options,
+    ) -> bool {
+        self.network.anticipate();
+        self.sleepers.is_empty()
+            && self.engine.try_write(&mut Express(&mut self.network), peer, remote, payload, data, options)
+    }
+
+    /// See [`Engine::try_receive`].
+    #[inline(always)]
+    pub fn try_receive(&mut self, selector: Selector, buffer: SpanMut<'static>, options: Options) -> bool {
+        self.sleepers.is_empty()
+            && self.engine.backlog().is_empty()
+            && self.engine.try_receive(selector, buffer, options)
+    }
+
+    /// See [`Engine::write`].
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        body: &Gather,
+        data: Option<u64>,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.network.anticipate();
+        let posted = self.engine.write(&mut self.network, peer, remote, body, data, options);
+        self.after_transmit(posted, options)
+    }
+
+    /// See [`Engine::read`].
+    #[inline(always)]
+    pub fn read(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        result: &Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.network.anticipate();
+        let posted = self.engine.read(&mut self.network, peer, remote, result, options);
+        self.after_transmit(posted, options)
+    }
+
+    /// See [`Engine::atomic`].
+    #[inline(always)]
+    pub fn atomic(
+        &mut self,
+        peer: PeerId,
+        remote: Remote,
+        request: &AtomicRequest,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.network.anticipate();
+        let posted = self.engine.atomic(&mut self.network, peer, remote, request, options);
+        self.after_transmit(posted, options)
+    }
+
+    /// See [`Engine::receive`].
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        selector: Selector,
+        buffer: Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let posted = self.engine.receive(selector, buffer, options);
+        self.after_receive(posted)
+    }
+
+    /// See [`Engine::receive_many`].
+    pub fn receive_many(
+        &mut self,
+        source: Option<PeerId>,
+        buffer: SpanMut<'static>,
+        min_free: usize,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let posted = self.engine.receive_many(source, buffer, min_free, options);
+        self.after_receive(posted)
+    }
+
+    /// See [`Engine::peek`]. It makes progress first, so that it sees what has arrived.
+    pub fn peek(&mut self, selector: Selector, action: Peek, options: Options) -> Result<(), PostError> {
+        self.catch_up();
+        let posted = self.engine.peek(selector, action, options);
+        self.after_receive(posted)
+    }
+
+    /// See [`Engine::receive_claimed`].
+    pub fn receive_claimed(&mut self, buffer: Scatter, options: Options) -> Result<(), PostError> {
+        let posted = self.engine.receive_claimed(buffer, options);
+        self.after_receive(posted)
+    }
+
+    /// See [`Engine::discard_claimed`].
+    pub fn discard_claimed(&mut self, options: Options) -> Result<(), PostError> {
+        let posted = self.engine.discard_claimed(options);
+        self.after_receive(posted)
+    }
+
+    /// See [`Engine::cancel`].
+    pub fn cancel(&mut self, context: u64) -> bool {
+        let found = self.engine.cancel(context);
+        self.draw();
+        self.after_receive(found)
+    }
+
+    /// Cancels every receive that has begun to take a message, or waits for one.
+    pub fn cancel_receives(&mut self) {
+        self.engine.desert(Cause::Cancelled);
+    }
+
+    /// See [`Engine::has_waiting`]. It makes progress first.
+    pub fn has_waiting(&mut self, selector: Selector) -> bool {
+        self.catch_up();
+        self.engine.has_waiting(selector)
+    }
+
+    /// See [`Engine::has_claim`].
+    pub fn has_claim(&self, context: u64) -> bool {
+        self.engine.has_claim(context)
+    }
+
+    fn catch_up(&mut self) {
+        // One poll may stop at the first record that it finds.
+        if self.progress(None) {
+            self.progress(None);
+        }
+    }
+
+    #[inline(always)]
+    fn after_transmit(&mut self, posted: Result<(), PostError>, options: Options) -> Result<(), PostError> {
+        self.network.posted(options.more);
+        self.wake_sleepers(None);
+        // A caller that only retries must still get there.
+        if posted == Err(PostError::Full) {
+            self.make_room();
+        }
+        posted
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.progress(None);
+    }
+
+    /// A match may have made an acknowledgement, which must not wait for another call.
+    #[inline(always)]
+    pub(crate) fn after_receive<T>(&mut self, outcome: T) -> T {
+        if !self.engine.backlog().is_empty() {
+            std::hint::cold_path();
+
+            self.transmit();
+        }
+        self.wake_sleepers(None);
+        outcome
+    }
+}
