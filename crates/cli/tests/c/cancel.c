@@ -55,7 +55,7 @@ SCENARIO(cancel_needs_no_help_from_a_stopped_peer) {
         munmap(in, 8 * MIB);
     }
     send_now(me, peer.addr, patterned(1, 1), 1, 3);
-    check_echo(me, &peer, MIB);
+    check_echo(me, &peer, LARGE);
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
@@ -146,7 +146,7 @@ SCENARIO(an_endpoint_closes_with_transfers_open) {
         MUST(fi_close(&doomed->fid));
         MUST(mprotect(bytes, LENT, PROT_NONE));
         CHECK(await(me, &towards));
-        check_echo(me, &peer, MIB);
+        check_echo(me, &peer, LARGE);
         CHECK(!discarded[0].entry.err && !discarded[1].endings && !discarded[2].endings);
     }
     tell(&peer), finish(me, &peer), close_node(me);

@@ -112,7 +112,7 @@ SCENARIO(a_dead_peer_ends_its_connection_and_every_operation) {
     struct peer peer = start_caller(me, connect_and_wait);
     struct op ops[3] = {0};
     answer(me, ""), hear(me, &peer);
-    MUST(fi_tsend(me->ep, pages(MIB), MIB, NULL, 0, 2, &ops[0]));
+    MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, 0, 2, &ops[0]));
     MUST(fi_trecv(me->ep, pages(8), 8, NULL, 0, 2, 0, &ops[1]));
     MUST(fi_read(me->ep, pages(8), 8, NULL, 0, 0, 0, &ops[2]));
     kill_peer(&peer), expect_event(me, FI_SHUTDOWN);
@@ -128,7 +128,7 @@ static void send_and_shut_down(struct node *me, struct peer *parent) {
     struct op open[2] = {0};
     expect_event(me, FI_CONNECTED);
     for (int i = 0; i < PARTING_MESSAGES; i++) send_now(me, 0, patterned(PARTING_SIZE, i), PARTING_SIZE, 1);
-    MUST(fi_tsend(me->ep, pages(MIB), MIB, NULL, 0, 2, &open[0]));
+    MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, 0, 2, &open[0]));
     MUST(fi_trecv(me->ep, NULL, 0, NULL, 0, 2, 0, &open[1]));
     MUST(fi_shutdown(me->ep, 0));
     CHECK(await(me, &open[0]) == FI_ECANCELED && await(me, &open[1]) == FI_ECANCELED);

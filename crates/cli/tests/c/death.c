@@ -41,7 +41,7 @@ SCENARIO(a_dead_peer_ends_every_operation_once) {
                 munmap(buffers[kind], LENT);
             }
             if (moment == WHILE_POSTED) EXPECT(ops[READ].entry.prov_errno, OUTCOME_UNKNOWN);
-            check_echo(me, &bystander, MIB);
+            check_echo(me, &bystander, LARGE);
         }
         tell(&bystander), finish(me, &bystander), close_node(me);
     }
@@ -90,7 +90,7 @@ SCENARIO(a_successor_is_reached_at_the_old_address) {
     fi_addr_t addr = peer.addr;
     for (int life = 0; life < 6; life++) {
         struct op watch = {0}, knock = {0};
-        check_echo(me, &peer, MIB);
+        check_echo(me, &peer, LARGE);
         /* While it lives, nobody else can have its address. */
         struct fi_info *twin = fi_dupinfo(me->info);
         memcpy(twin->src_addr, peer.name, twin->src_addrlen);
@@ -196,7 +196,7 @@ SCENARIO(a_goodbye_keeps_receives_and_a_death_fails_them) {
         } while (await(me, &probe));
         /* This one ends with the link, and so shows when the end has been noticed. */
         struct op open = {0};
-        MUST(fi_tsend(me->ep, pages(MIB), MIB, NULL, peer.addr, 9, &open));
+        MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, peer.addr, 9, &open));
         polite ? (tell(&peer), finish(me, &peer)) : kill_peer(&peer);
         EXPECT(await(me, &open), FI_ECONNRESET);
         pump(me);

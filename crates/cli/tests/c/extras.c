@@ -34,13 +34,13 @@ SCENARIO(endpoints_share_their_receives) {
     EXPECT(fi_close(&me->srx->fid), -FI_EBUSY);
 
     /* Posted first: the oldest receive goes to whichever endpoint has a message. */
-    const size_t sizes[] = {8, 20 * KIB, MIB};
+    const size_t sizes[] = {8, 20 * KIB, LARGE};
     struct op ops[9] = {0}, op;
-    char *in = pages(COUNT(ops) * MIB);
-    for (size_t i = 0; i < COUNT(ops); i++) MUST(fi_trecv(me->srx, in + i * MIB, MIB, NULL, FI_ADDR_UNSPEC, 0, ~0ull, &ops[i]));
+    char *in = pages(COUNT(ops) * LARGE);
+    for (size_t i = 0; i < COUNT(ops); i++) MUST(fi_trecv(me->srx, in + i * LARGE, LARGE, NULL, FI_ADDR_UNSPEC, 0, ~0ull, &ops[i]));
     for (size_t i = 0; i < COUNT(ops); i++) {
         order(&peer, i % SHARERS, i, sizes[i / SHARERS]);
-        CHECK(!await(me, &ops[i]) && ops[i].entry.tag == i && has_pattern(in + i * MIB, sizes[i / SHARERS], i));
+        CHECK(!await(me, &ops[i]) && ops[i].entry.tag == i && has_pattern(in + i * LARGE, sizes[i / SHARERS], i));
     }
     /* Arrived first, and taken in the other order. */
     for (int i = 0; i < SHARERS; i++) {
@@ -48,26 +48,26 @@ SCENARIO(endpoints_share_their_receives) {
         UNTIL(me, !peek(me, 20 + i, 0, &op));
     }
     MUST(peek(me, 22, FI_CLAIM, &op)), op.endings = 0;
-    MUST(fi_trecvmsg(me->srx, &(struct fi_msg_tagged){&(struct iovec){in, MIB}, .iov_count = 1, .context = &op}, FI_CLAIM));
-    CHECK(!await(me, &op) && has_pattern(in, MIB, 22));
+    MUST(fi_trecvmsg(me->srx, &(struct fi_msg_tagged){&(struct iovec){in, LARGE}, .iov_count = 1, .context = &op}, FI_CLAIM));
+    CHECK(!await(me, &op) && has_pattern(in, LARGE, 22));
     for (int i = 1; i >= 0; i--) {
-        op.endings = 0, MUST(fi_trecv(me->srx, in, MIB, NULL, FI_ADDR_UNSPEC, 20 + i, 0, &op));
+        op.endings = 0, MUST(fi_trecv(me->srx, in, LARGE, NULL, FI_ADDR_UNSPEC, 20 + i, 0, &op));
         CHECK(!await(me, &op) && op.entry.len == sizes[i] && has_pattern(in, sizes[i], 20 + i));
     }
 
     /* One in the context, and two that have met a message whose sender then stops. */
     struct op open[3] = {0};
     for (int i = 1; i < SHARERS; i++) {
-        order(&peer, i, 30 + i, MIB);
+        order(&peer, i, 30 + i, LARGE);
         UNTIL(me, !peek(me, 30 + i, 0, &op));
     }
     stop_peer(&peer);
-    for (int i = 0; i < 3; i++) MUST(fi_trecv(me->srx, in, MIB, NULL, FI_ADDR_UNSPEC, 30 + i, 0, &open[i]));
+    for (int i = 0; i < 3; i++) MUST(fi_trecv(me->srx, in, LARGE, NULL, FI_ADDR_UNSPEC, 30 + i, 0, &open[i]));
     MUST(fi_cancel(&me->srx->fid, &open[0])), MUST(fi_cancel(&me->srx->fid, &open[1])), MUST(fi_close(&eps[2]->fid));
     for (int i = 0; i < 3; i++) EXPECT(await(me, &open[i]), FI_ECANCELED);
     resume_peer(&peer);
-    op.endings = 0, MUST(fi_trecv(me->srx, in, MIB, NULL, FI_ADDR_UNSPEC, 31, 0, &op));
-    CHECK(!await(me, &op) && has_pattern(in, MIB, 31));
+    op.endings = 0, MUST(fi_trecv(me->srx, in, LARGE, NULL, FI_ADDR_UNSPEC, 31, 0, &op));
+    CHECK(!await(me, &op) && has_pattern(in, LARGE, 31));
     order(&peer, -1, 0, 0), finish(me, &peer);
     MUST(fi_close(&eps[0]->fid)), MUST(fi_close(&eps[1]->fid)), close_node(me);
 }

@@ -18,7 +18,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { KIB = 1024, MIB = 1024 * KIB };
+/* No path sends a LARGE message before its receiver asks for it. */
+enum { KIB = 1024, MIB = 1024 * KIB, LARGE = 2 * MIB };
 /* The values of prov_errno. */
 enum { NEVER_LEFT = 1, OUTCOME_UNKNOWN = 2 };
 #define COUNT(array) (sizeof(array) / sizeof *(array))

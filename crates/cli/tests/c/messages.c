@@ -3,7 +3,8 @@
 
 /* Around each change of protocol: a slot, the pool, a frame, a chunk, and the eager limits. */
 static const size_t SIZES[] = {0,    1,    24,       25,           512,      513,          4096,    4097,
-                               8193, 16384, 16385, 64 * KIB, 64 * KIB + 1, 256 * KIB, 256 * KIB + 1, 3 * MIB + 7};
+                               8193, 16384, 16385, 64 * KIB, 64 * KIB + 1, 256 * KIB, 256 * KIB + 1,
+                               MIB,  MIB + 1, 3 * MIB + 7};
 
 static void check_sizes(struct setup setup) {
     struct node *me = open_node(setup);

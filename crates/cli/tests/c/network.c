@@ -81,7 +81,7 @@ SCENARIO(a_silent_host_times_out_and_comes_back) {
 
     for (int situation = SITUATIONS; situation--;) {
         struct op op = {0};
-        if (situation != NEVER_MET) check_echo(me, &peer, MIB);
+        if (situation != NEVER_MET) check_echo(me, &peer, LARGE);
         if (situation == STOPPED_AND_FULL) stop_peer(&peer), MUST(fi_write(me->ep, bytes, LENT, NULL, peer.addr, 0, key, &op));
         pump_ms(me, 300);
         shell("nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; };"
@@ -96,6 +96,6 @@ SCENARIO(a_silent_host_times_out_and_comes_back) {
         shell("nft delete table inet cut");
         if (situation == STOPPED_AND_FULL) resume_peer(&peer);
     }
-    check_echo(me, &peer, MIB);
+    check_echo(me, &peer, LARGE);
     tell(&peer), finish(me, &peer), close_node(me);
 }

@@ -12,7 +12,7 @@ static void listen_again(struct server *server) {
 }
 
 static void serve(struct server *server) {
-    static char reply[MIB];
+    static char reply[LARGE];
     if (!server->request.endings) return;
     struct op *op = &server->replies[server->served++ % COUNT(server->replies)];
     if (server->served > COUNT(server->replies)) await(server->me, op);
@@ -106,7 +106,7 @@ static void visit_one_after_another(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_server_stays_level_as_clients_come_and_go) {
-    static struct server server = {.reply_size = MIB};
+    static struct server server = {.reply_size = LARGE};
     server.me = open_node((struct setup){0});
     listen_again(&server);
     int descriptors = open_descriptors() + 1;
@@ -167,7 +167,7 @@ SCENARIO(stopped_receivers_do_not_hold_up_another) {
         check_echo(me, &stopped[i], 8), stop_peer(&stopped[i]);
         MUST(fi_write(me->ep, out, LENT / 4, NULL, stopped[i].addr, 0, key, &ops[i]));
     }
-    for (int i = 0; i < 50; i++) check_echo(me, &lively, MIB);
+    for (int i = 0; i < 50; i++) check_echo(me, &lively, LARGE);
     for (int i = 0; i < STOPPED; i++) {
         CHECK(!ops[i].endings);
         resume_peer(&stopped[i]);
@@ -302,7 +302,7 @@ SCENARIO(running_out_of_descriptors_heals_by_itself) {
         CHECK(spare || (!in.endings && !out.endings));
         while (hoarded) close(hoard[--hoarded]);
         CHECK(!await(me, &in) && !await(me, &out));
-        check_echo(me, &caller, MIB);
+        check_echo(me, &caller, LARGE);
         tell(&caller), tell(&callee), finish(me, &caller), finish(me, &callee);
     }
     close_node(me);

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use ripstop::{Address, Endpoint, Error, Outcome, PeerEvent, Pool, TAG_MAX, Tags, Transport};
 
 use crate::support::{
-    Child, MIB, MOMENT, builder, endpoints, on_both_transports, pattern, play, until, vacant_address,
+    Child, LARGE, MIB, MOMENT, builder, endpoints, on_both_transports, pattern, play, until, vacant_address,
 };
 
 on_both_transports! {
@@ -35,7 +35,7 @@ fn echo() {
         while let Ok(message) = endpoint.receive(Tags::masked(0, !3)).await {
             let peer = endpoint.peer(message.source);
             if message.tag == OFFER {
-                tokio::spawn(peer.send(OFFER, vec![0; MIB]));
+                tokio::spawn(peer.send(OFFER, vec![0; LARGE]));
             }
             let _ = peer.send(ECHO, message.body).await;
         }
@@ -81,7 +81,7 @@ async fn tags_and_sources_choose_the_message(transport: Transport) {
 
 async fn every_kind_of_buffer_comes_back(transport: Transport) {
     let ([alice, bob], (nobody, _vacant)) = (endpoints(transport), vacant_address());
-    let (pool, shared) = (Pool::new(64, 4), Bytes::from(vec![1; MIB]));
+    let (pool, shared) = (Pool::new(64, 4), Bytes::from(vec![1; LARGE]));
     let failed = alice.peer(nobody).send(1, shared.clone()).await.unwrap_err();
     assert_eq!((failed.error, failed.buffer.as_ptr()), (Error::Unreachable(nobody), shared.as_ptr()));
     assert_eq!(alice.peer(nobody).receive(1).await, Err(Error::Unreachable(nobody)));
@@ -146,7 +146,7 @@ async fn a_receive_that_loses_a_select_loses_no_message(transport: Transport) {
 
 async fn a_message_over_the_limit_is_an_error_and_the_next_arrives(transport: Transport) {
     let ([alice], bob) = (endpoints(transport), builder(transport).message_limit(4).bind().unwrap());
-    for len in [8, 20_000, MIB] {
+    for len in [8, 20_000, LARGE] {
         let sends = [len, 4].map(|len| alice.peer(bob.address()).send(1, vec![7; len]));
         assert_eq!(bob.receive(1).await, Err(Error::TooLong { len, limit: 4 }));
         assert_eq!(bob.receive(1).await.unwrap().body, [7; 4]);
@@ -158,10 +158,10 @@ async fn a_dead_peer_ends_its_operations_and_can_return(transport: Transport) {
     let ([endpoint], mut child) = (endpoints(transport), Child::start("messages::echo", transport));
     let (mut events, peer) = (endpoint.events(), endpoint.peer(child.address));
     round_trip(&endpoint, child.address, ECHO).await;
-    let (send, receive) = (peer.send(9, vec![1; MIB]), peer.receive(9));
+    let (send, receive) = (peer.send(9, vec![1; LARGE]), peer.receive(9));
     child.kill();
     let failed = send.await.unwrap_err();
-    assert_eq!((failed.error, failed.buffer.len()), (Error::Lost(child.address, Outcome::Unknown), MIB));
+    assert_eq!((failed.error, failed.buffer.len()), (Error::Lost(child.address, Outcome::Unknown), LARGE));
     assert!(matches!(receive.await, Err(Error::Lost(address, _)) if address == child.address));
     assert_eq!(events.next().await, Some(PeerEvent::Lost(child.address)));
 
@@ -199,22 +199,22 @@ async fn a_stopped_peer_is_waited_for_and_can_be_cancelled_on(transport: Transpo
     let peer = endpoint.peer(child.address);
     round_trip(&endpoint, child.address, ECHO).await;
     child.stop();
-    let mut failed = peer.send(ECHO, vec![1; MIB]).timeout(MOMENT).await.unwrap_err();
+    let mut failed = peer.send(ECHO, vec![1; LARGE]).timeout(MOMENT).await.unwrap_err();
     assert_eq!(failed.error, Error::TimedOut(Outcome::Unknown));
     failed.buffer.fill(2);
     let patient = peer.send(ECHO, failed.buffer);
     child.resume();
     patient.await.unwrap();
-    assert!(peer.receive(ECHO).await.unwrap().body == vec![2; MIB]);
+    assert!(peer.receive(ECHO).await.unwrap().body == vec![2; LARGE]);
 }
 
 async fn closing_gives_every_buffer_back(transport: Transport) {
     let ([alice, bob], pool) = (endpoints(transport), Pool::new(64, 4));
     let (send, receive) =
-        (alice.peer(bob.address()).send(1, vec![1; MIB]), alice.receive_into(1, pool.get()));
+        (alice.peer(bob.address()).send(1, vec![1; LARGE]), alice.receive_into(1, pool.get()));
     let waiting = tokio::spawn(alice.receive(2));
     alice.close();
-    assert_eq!(send.await.unwrap_err().buffer.len(), MIB);
+    assert_eq!(send.await.unwrap_err().buffer.len(), LARGE);
     assert!(matches!(receive.await.unwrap_err().error, Error::Cancelled(_)));
     assert!(matches!(waiting.await.unwrap(), Err(Error::Cancelled(_))));
     assert_eq!(

@@ -1,7 +1,7 @@
 use ripstop::polling::{Completion, Endpoint};
 use ripstop::{Access, Error, Layout, Op, Outcome, PeerEvent, Transport};
 
-use crate::support::{MIB, builder, on_both_transports, pattern};
+use crate::support::{LARGE, MIB, builder, on_both_transports, pattern};
 
 on_both_transports!(messages_keep_their_tokens_and_buffers, regions_are_reached_while_their_owner_polls);
 
@@ -31,10 +31,10 @@ async fn messages_keep_their_tokens_and_buffers(transport: Transport) {
     let Completion { token, result, buffer, peer, tag } = next(&mut bob, &mut alice);
     assert_eq!((token, result, &buffer[..], peer, tag), (2, Ok(()), &b"fits"[..], alice.address(), 5));
 
-    alice.send(3, bob.address(), 6, vec![1; MIB]).unwrap();
+    alice.send(3, bob.address(), 6, vec![1; LARGE]).unwrap();
     alice.cancel(3);
     let cancelled = next(&mut alice, &mut bob);
-    assert_eq!((cancelled.result, cancelled.buffer.len()), (Err(Error::Cancelled(Outcome::Unknown)), MIB));
+    assert_eq!((cancelled.result, cancelled.buffer.len()), (Err(Error::Cancelled(Outcome::Unknown)), LARGE));
 
     let gone = alice.address();
     bob.receive(4, Some(gone), 7, Vec::new()).unwrap();

@@ -15,6 +15,8 @@ pub const LIMIT: Duration = Duration::from_secs(200);
 /// For an operation that is meant to time out.
 pub const MOMENT: Duration = Duration::from_millis(30);
 pub const MIB: usize = 1 << 20;
+/// No path sends this much before the receiver asks for it.
+pub const LARGE: usize = 2 * MIB;
 
 const ROLE: &str = "RIPSTOP_TEST_ROLE";
 

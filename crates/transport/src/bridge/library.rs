@@ -196,6 +196,7 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
         let freeinfo: unsafe extern "C" fn(*mut fi_info) = *library.get("fi_freeinfo").map_err(unloadable)?;
         let open_fabric: OpenFabric = *library.get("fi_fabric").map_err(unloadable)?;
 
+        let name = CString::new(provider)?;
         let hints = dupinfo(ptr::null()).as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
         (hints.caps, hints.mode) = (FI_MSG, FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA);
         ((*hints.ep_attr).r#type, (*hints.ep_attr).max_msg_size) = (FI_EP_RDM, PACKET_MAX);
@@ -203,12 +204,13 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
             FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
         (*hints.domain_attr).threading = FI_THREAD_SAFE;
         (*hints.domain_attr).resource_mgmt = FI_RM_ENABLED;
-        (*hints.fabric_attr).prov_name = libc::strdup(CString::new(provider)?.as_ptr());
+        (*hints.fabric_attr).prov_name = name.as_ptr().cast_mut();
         let (node, mut list) = (CString::new(address.to_string())?, ptr::null_mut());
         // A network that has IP addresses should use the endpoint's.
         let found = [(node.as_ptr(), FI_SOURCE), (ptr::null(), 0)]
             .into_iter()
             .any(|(node, flags)| getinfo(version(1, 9), node, ptr::null(), flags, hints, &mut list) == 0);
+        (*hints.fabric_attr).prov_name = ptr::null_mut();
         freeinfo(hints);
         if !found {
             return Err(io::Error::other(format!(
