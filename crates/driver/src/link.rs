@@ -66,6 +66,9 @@ impl Link {
     /// Opens an endpoint with buffers of `len` bytes.
     pub fn open(library: Library, wishes: Wishes<'_>, len: usize) -> Result<Self> {
         let info = library.find(wishes)?;
+        if len > 1 << 40 {
+            return Err(Error::Call { call: "open", reason: "the buffers are too long".into() });
+        }
         let len = len.next_multiple_of(PAGE);
         let mut link = Link {
             library,

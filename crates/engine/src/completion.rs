@@ -62,6 +62,12 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Whether it tells of a peer's access to a region, and so ends no operation of ours.
+    #[inline(always)]
+    pub fn is_remote(self) -> bool {
+        matches!(self, Kind::RemoteRead | Kind::RemoteWrite | Kind::RemoteAtomic | Kind::RemoteFetchAtomic)
+    }
+
     #[inline(always)]
     pub(crate) fn send(tag: Option<u64>) -> Kind {
         if tag.is_some() { Kind::TaggedSend } else { Kind::Send }

@@ -155,6 +155,12 @@ impl<R: Reporter> Engine<R> {
         self.peers.hold_address(address)
     }
 
+    /// One more hold on a peer that is held already, without looking its address up.
+    #[inline]
+    pub fn hold_again(&mut self, peer: PeerId) {
+        self.peers.hold(peer);
+    }
+
     /// Gives a handle back. The peer's links, messages and operations carry on.
     pub fn release_peer(&mut self, peer: PeerId) {
         self.peers.release(peer);

@@ -6,7 +6,6 @@ use crate::completion::{Kind, Reporter};
 use crate::engine::Engine;
 use crate::matching::Selector;
 use crate::operations::{ReceiveId, Role, Ticket};
-use crate::peers::PeerId;
 use crate::post::{Options, PostError};
 
 impl<R: Reporter> Engine<R> {
@@ -18,19 +17,6 @@ impl<R: Reporter> Engine<R> {
             self.posted.push(id, order, selector.into());
         }
         Ok(())
-    }
-
-    /// One more hold on a peer that is held already, without looking its address up.
-    #[inline]
-    pub fn hold_again(&mut self, peer: PeerId) {
-        self.peers.hold(peer);
-    }
-
-    /// Drops every waiting message that the selector takes.
-    pub fn discard_waiting(&mut self, selector: Selector) {
-        while let Some(message) = self.inbox.find(&selector.into()) {
-            self.discard(message);
-        }
     }
 
     /// Gives a receive its buffer if it is a fitted one, and returns whether it is.

@@ -16,7 +16,7 @@ pub const RECEIVES_MAX: usize = 1 << 18;
 pub const RECEIVE_BUDGET_DEFAULT: usize = 64 << 20;
 
 /// What an eager message costs beyond its payload: about the size of its entry in the inbox.
-pub(crate) const MESSAGE_OVERHEAD: usize = 192;
+pub const MESSAGE_OVERHEAD: usize = 192;
 
 /// The credit that a link starts with, before either side has heard from the other.
 pub const BYTES_INITIAL: usize = 16 << 10;

@@ -1,4 +1,4 @@
-//! Receives of every sort, and their pairing with messages.
+//! Receives, and their pairing with messages.
 
 use ripstop_memory::{Scatter, Span, SpanMut};
 
@@ -8,20 +8,8 @@ use crate::inbox::{Content, Holder, MessageId};
 use crate::limits::RECEIVES_MAX;
 use crate::matching::{Envelope, Filter, Selector};
 use crate::operations::{Receive, ReceiveId, Role, Ticket};
-use crate::peers::PeerId;
 use crate::post::{Options, PostError};
 use crate::wire::Frame;
-
-/// What a peek does with the message that it finds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peek {
-    /// Leaves it for any receive.
-    Look,
-    /// Keeps it for [`Engine::receive_claimed`] or [`Engine::discard_claimed`] with the same context.
-    Claim,
-    /// Drops it.
-    Discard,
-}
 
 #[inline(always)]
 pub(crate) fn describe(completion: &mut Completion, envelope: &Envelope) {
@@ -80,101 +68,6 @@ impl<R: Reporter> Engine<R> {
             || self.inbox.deserted.inspect(|&cause| self.fail_receive(id, Failure::certain(cause))).is_some()
     }
 
-    /// Whether a peek with this selector would find a message.
-    pub fn has_waiting(&mut self, selector: Selector) -> bool {
-        self.inbox.find(&selector.into()).is_some()
-    }
-
-    /// Whether a peek with this context has claimed a message.
-    pub fn has_claim(&self, context: u64) -> bool {
-        self.inbox.claims.contains_key(&context)
-    }
-
-    /// Packs untagged messages into one buffer, each reported as a [`Kind::Part`], until less than `min_free` is
-    /// left or the next does not fit.
-    pub fn receive_many(
-        &mut self,
-        source: Option<PeerId>,
-        buffer: SpanMut<'static>,
-        min_free: usize,
-        options: Options,
-    ) -> Result<(), PostError> {
-        let selector = Selector { source, ..Selector::default() };
-        let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
-        let (id, order) =
-            self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
-        self.posted.push(id, order, selector.into());
-        // No other posted receive takes a waiting message, so each one offered comes to this buffer.
-        while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
-            self.operations.receives.get(id)
-            && let Some(message) = self.inbox.find(&selector.into())
-        {
-            self.offer(message);
-        }
-        if let Some(cause) = self.inbox.deserted {
-            self.desert(cause);
-        }
-        Ok(())
-    }
-
-    /// Ends at once, describing the oldest waiting message that the selector takes, or with
-    /// [`Cause::NoMessage`].
-    pub fn peek(&mut self, selector: Selector, action: Peek, options: Options) -> Result<(), PostError> {
-        if action == Peek::Claim && self.inbox.claims.contains_key(&options.context) {
-            return Err(PostError::Invalid("that context has already claimed a message"));
-        }
-        let ticket = Ticket::new(if selector.tag.is_some() { Kind::TaggedPeek } else { Kind::Peek }, options);
-        let Some(message) = self.inbox.find(&selector.into()) else {
-            self.finish(ticket, |completion| {
-                completion.tag = selector.tag.unwrap_or(0);
-                completion.failure = Some(Failure::certain(Cause::NoMessage));
-            });
-            return Ok(());
-        };
-        let envelope = self.inbox.messages[message].envelope;
-        self.finish(ticket, |completion| describe(completion, &envelope));
-        match action {
-            Peek::Look => {}
-            Peek::Claim => {
-                self.inbox.hand(message, Holder::Claim);
-                self.inbox.claims.insert(options.context, message);
-            }
-            Peek::Discard => self.discard(message),
-        }
-        Ok(())
-    }
-
-    /// Receives the message that a peek with the same context claimed.
-    pub fn receive_claimed(&mut self, buffer: Scatter, options: Options) -> Result<(), PostError> {
-        let (message, envelope) = self.claimed(options.context)?;
-        let selector = Selector { tag: envelope.label.tag, ..Selector::default() };
-        let ticket = Ticket::new(Kind::receive(selector.tag), options);
-        let (id, _) = self.accept_receive(ticket, selector, buffer, Role::Claim)?;
-        self.inbox.claims.remove(&options.context);
-        self.take(id, message);
-        Ok(())
-    }
-
-    /// Drops the message that a peek with the same context claimed.
-    pub fn discard_claimed(&mut self, options: Options) -> Result<(), PostError> {
-        let (message, envelope) = self.claimed(options.context)?;
-        self.inbox.claims.remove(&options.context);
-        let ticket =
-            Ticket::new(if envelope.label.tag.is_some() { Kind::TaggedPeek } else { Kind::Peek }, options);
-        self.finish(ticket, |completion| describe(completion, &envelope));
-        self.discard(message);
-        Ok(())
-    }
-
-    fn claimed(&self, context: u64) -> Result<(MessageId, Envelope), PostError> {
-        let message = self
-            .inbox
-            .claims
-            .get(&context)
-            .ok_or(PostError::Invalid("that context has claimed no message"))?;
-        Ok((*message, self.inbox.messages[*message].envelope))
-    }
-
     #[inline(always)]
     pub(crate) fn accept_receive(
         &mut self,
@@ -219,38 +112,6 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
-    /// Makes a part of a multi-receive buffer, or closes the buffer if the message is better off in the
-    /// next. Only a message too long for a whole buffer is truncated.
-    pub(crate) fn carve(&mut self, parent: ReceiveId, len: usize) -> Option<ReceiveId> {
-        if self.fit(parent, len) {
-            return Some(parent);
-        }
-        self.repost(parent);
-        let Receive { buffer, filter, role: Role::Multi { used, min_free, parts, .. }, .. } =
-            &mut self.operations.receives[parent]
-        else {
-            unreachable!("only single receives and multi-receive buffers are posted")
-        };
-        let (rest, filter) = (buffer.at(*used), *filter);
-        if len > rest.len() && *used > 0 {
-            self.close_multi(parent);
-            return None;
-        }
-        let place = rest.take(len);
-        *used += place.len();
-        *parts += 1;
-        if rest.len() - place.len() < *min_free {
-            self.close_multi(parent);
-        }
-        let ticket = self.operations.receives.ticket(parent).part();
-        Some(self.add_receive(ticket, filter, place.into(), Role::Part { parent }).0)
-    }
-
-    fn close_multi(&mut self, id: ReceiveId) {
-        self.unpost(id);
-        self.release_if_unused(id);
-    }
-
     /// Puts a receive back in its place among the posted ones.
     pub(crate) fn repost(&mut self, id: ReceiveId) {
         let receives = &self.operations.receives;
@@ -267,12 +128,6 @@ impl<R: Reporter> Engine<R> {
         };
         if posted {
             self.posted.remove(id, |id| &self.operations.receives[id].filter);
-        }
-    }
-
-    fn release_if_unused(&mut self, id: ReceiveId) {
-        if let Role::Multi { open: false, parts: 0, .. } = self.operations.receives[id].role {
-            self.end_receive(id, |_, completion| completion.silent = false);
         }
     }
 
@@ -337,7 +192,7 @@ impl<R: Reporter> Engine<R> {
         });
     }
 
-    fn end_receive(&mut self, id: ReceiveId, describe: impl FnOnce(&Receive, &mut Completion)) {
+    pub(crate) fn end_receive(&mut self, id: ReceiveId, describe: impl FnOnce(&Receive, &mut Completion)) {
         let (ticket, receive) = self.operations.receives.vacate(id).expect("a live receive");
         let parent = if let Role::Part { parent } = receive.role { Some(parent) } else { None };
         ticket.redeem(&mut self.reporter, &self.peers, |completion| {
@@ -347,13 +202,6 @@ impl<R: Reporter> Engine<R> {
         if let Some(parent) = parent {
             self.part_ended(parent);
         }
-    }
-
-    pub(crate) fn part_ended(&mut self, parent: ReceiveId) {
-        if let Role::Multi { parts, .. } = &mut self.operations.receives[parent].role {
-            *parts -= 1;
-        }
-        self.release_if_unused(parent);
     }
 
     /// Disposes of a message that has served its purpose, telling a sender that still holds it.

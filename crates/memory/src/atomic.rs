@@ -1,6 +1,6 @@
 //! Applying an operator to memory, one indivisible step per element.
 
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 use std::sync::{Mutex, PoisonError};
 
 use crate::arithmetic::{Complex, Datatype, Element, Operator};
@@ -73,7 +73,9 @@ fn apply<T: Element>(operator: Operator, target: SpanMut<'_>, inputs: Span<'_>, 
                 // SAFETY: the element lies within the span and is aligned to its size.
                 let cell = unsafe { <$atomic>::from_ptr(element.as_ptr().cast()) };
                 let step = |old| update(u128::from(old)).map(|new| new as _);
-                let (Ok(old) | Err(old)) = cell.fetch_update(Ordering::AcqRel, Ordering::Acquire, step);
+                let (Ok(old) | Err(old)) = cell.fetch_update(Ordering::AcqRel, Ordering::Relaxed, step);
+                // Only a relaxed load is allowed on read-only memory.
+                fence(Ordering::Acquire);
                 u128::from(old)
             }};
         }

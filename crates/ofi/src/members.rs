@@ -48,7 +48,7 @@ impl Members {
         if !Arc::ptr_eq(self.first.get_or_init(|| core.clone()), core) {
             self.change(core, |others| {
                 // An endpoint does not know of a counter that has outlived the regions it served.
-                others.retain(|other| Arc::strong_count(other) > 1);
+                others.retain(|other| other.with(|_| Ok(())) != Err(Error(FI_EOPBADSTATE)));
                 others.push(core.clone());
             });
         }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ripstop_runtime::settings::{KEY_LEN, Transports};
+use ripstop_runtime::settings::{KEY_LEN, PEER_TIMEOUT_SECONDS, RECEIVE_BUDGET, Transports};
 use ripstop_runtime::{JobKey, Settings, interfaces};
 
 use crate::lender::Lender;
@@ -99,10 +99,10 @@ impl Builder {
         }
         settings.peer_timeout = self.peer_timeout.unwrap_or(settings.peer_timeout);
         settings.receive_budget = self.receive_budget.unwrap_or(settings.receive_budget);
-        if !(1.0..=86_400.0).contains(&settings.peer_timeout.as_secs_f64()) {
+        if !PEER_TIMEOUT_SECONDS.contains(&settings.peer_timeout.as_secs_f64()) {
             return Err(Error::Invalid("the peer timeout must be from a second to a day"));
         }
-        if !(16 << 10..=512 << 30).contains(&settings.receive_budget) {
+        if !RECEIVE_BUDGET.contains(&settings.receive_budget) {
             return Err(Error::Invalid("the receive budget must be from 16 KiB to 512 GiB"));
         }
         if let Some(secret) = &self.key {

@@ -51,6 +51,7 @@ mod reactor;
 mod region;
 mod remote;
 pub mod rpc;
+mod timer;
 mod window;
 
 pub use address::Address;

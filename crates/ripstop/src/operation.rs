@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::future::Future;
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -11,6 +10,7 @@ use std::time::{Duration, Instant};
 use crate::buffer::Memory;
 use crate::lender::{Ended, Id};
 use crate::reactor::{Reactor, State};
+use crate::timer::after;
 use crate::{Buffer, Failed, Message, Result};
 
 /// An operation that is under way, and the future of its result.
@@ -36,7 +36,6 @@ use crate::{Buffer, Failed, Message, Result};
 pub struct Operation<T> {
     stage: Stage,
     conclude: fn(Ended) -> T,
-    output: PhantomData<fn() -> T>,
 }
 
 enum Stage {
@@ -60,7 +59,7 @@ impl<T> Operation<T> {
             Ok(id) => Stage::Running(reactor.clone(), id),
             Err(ended) => Stage::Ended(ended),
         };
-        Operation { stage, conclude, output: PhantomData }
+        Operation { stage, conclude }
     }
 
     /// Ends it with [`Error::TimedOut`](crate::Error::TimedOut) if it is unfinished by then.
@@ -153,38 +152,4 @@ pub(crate) fn with_buffer<B: Buffer>(ended: Ended) -> Result<B, Failed<B>> {
 pub(crate) fn with_message<B: Buffer>(ended: Ended) -> Result<Message<B>, Failed<B>> {
     let (source, tag) = (ended.peer, ended.tag);
     with_buffer(ended).map(|body| Message { source, tag, body })
-}
-
-/// A time that far ahead, or as far as makes no difference.
-pub(crate) fn after(now: Instant, duration: Duration) -> Instant {
-    now + duration.min(Duration::from_secs(1 << 30))
-}
-
-/// A timer on the endpoint's thread, so that no runtime is needed. Closing the endpoint ends it early.
-pub(crate) struct Sleep {
-    reactor: Arc<Reactor>,
-    id: Id,
-}
-
-impl Sleep {
-    pub fn until(reactor: &Arc<Reactor>, deadline: Instant) -> Sleep {
-        let mut state = reactor.lock();
-        let id = state.open(Memory::None);
-        state.set_deadline(id, deadline);
-        Sleep { reactor: reactor.clone(), id }
-    }
-}
-
-impl Future for Sleep {
-    type Output = ();
-
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        self.reactor.poll(self.id, false, context).map(drop)
-    }
-}
-
-impl Drop for Sleep {
-    fn drop(&mut self) {
-        self.reactor.lock().free(self.id);
-    }
 }

@@ -101,6 +101,7 @@ impl<B> Region<B> {
         self.id.take().map_or(Memory::None, |id| {
             let mut state = self.endpoint.reactor().lock();
             state.lender.revoke(id);
+            state.settle();
             state.finish(id).memory
         })
     }

@@ -23,12 +23,6 @@ impl<R: Reporter> Endpoint<R> {
         Ok(())
     }
 
-    /// Has an unconnected endpoint link to a peer without sending it anything.
-    pub fn dial(&mut self, peer: PeerId) {
-        self.engine.connect(&mut self.network, peer);
-        self.network.flush();
-    }
-
     /// Takes a request, and with it the passive endpoint's address.
     pub fn accept(&mut self, request: Request, note: &[u8]) -> Result<(), PostError> {
         self.begin_connection(request.peer(), note)?;

@@ -149,7 +149,7 @@ impl<R: Reporter> Endpoint<R> {
         self.after_receive(found)
     }
 
-    /// Cancels every receive that has begun to take a message, or waits for one.
+    /// Before closing: cancels every receive, and any that is posted later.
     pub fn cancel_receives(&mut self) {
         self.engine.desert(Cause::Cancelled);
     }

@@ -15,6 +15,10 @@ use crate::JobKey;
 
 /// The lengths of a job key, in bytes.
 pub const KEY_LEN: RangeInclusive<usize> = 16..=4096;
+/// The peer timeouts that are allowed.
+pub const PEER_TIMEOUT_SECONDS: RangeInclusive<f64> = 1.0..=86_400.0;
+/// The receive budgets that are allowed.
+pub const RECEIVE_BUDGET: RangeInclusive<usize> = 16 << 10..=512 << 30;
 
 /// The paths that an endpoint may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -308,7 +312,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
         .unwrap_or(text)
         .parse()
         .ok()
-        .filter(|seconds| (1.0..=86_400.0).contains(seconds));
+        .filter(|seconds| PEER_TIMEOUT_SECONDS.contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 1 to 86400".into())
 }
 
@@ -327,7 +331,7 @@ pub fn parse_bytes(text: &str) -> Option<usize> {
 
 fn bytes(text: &str) -> Result<usize, String> {
     parse_bytes(text)
-        .filter(|bytes| (16 << 10..=512 << 30).contains(bytes))
+        .filter(|bytes| RECEIVE_BUDGET.contains(bytes))
         .ok_or_else(|| "expected a size from 16K to 512G".into())
 }
 

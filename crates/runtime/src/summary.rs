@@ -2,9 +2,10 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use ripstop_transport::Count;
 use ripstop_transport::carried::Work;
 use ripstop_transport::process::{AtExit, at_exit, lock};
 use rustc_hash::FxHashSet;
@@ -31,21 +32,6 @@ pub(crate) struct Tally {
     peers: Mutex<FxHashSet<SocketAddr>>,
 }
 
-/// Payload bytes. Only one thread at a time adds to it, so adding needs no locked instruction.
-#[derive(Default)]
-pub(crate) struct Count(AtomicU64);
-
-impl Count {
-    pub(crate) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    #[inline]
-    pub(crate) fn add(&self, bytes: usize) {
-        self.0.store(self.0.load(Relaxed) + bytes as u64, Relaxed);
-    }
-}
-
 impl Summary {
     pub(crate) fn new(settings: &Settings) -> Arc<Self> {
         let (wanted, bridged) = (settings.summary, settings.bridge().is_some());
@@ -68,9 +54,10 @@ impl Summary {
             return;
         }
         let Work { requests, registrations, copied, relayed } = &*self.work;
-        let work = format!(
-            " requests={requests:?} registrations={registrations:?} copied={copied:?} relayed={relayed:?}"
-        );
+        let [requests, registrations, copied, relayed] =
+            [requests, registrations, copied, relayed].map(Count::get);
+        let work =
+            format!(" requests={requests} registrations={registrations} copied={copied} relayed={relayed}");
         let carrier = if self.bridged { "bridge" } else { "verbs" };
         for (path, tally, more) in
             [("shm", &self.shm, ""), ("tcp", &self.tcp, ""), (carrier, &self.carried, &work)]

@@ -49,7 +49,8 @@ fn main() -> ExitCode {
             None => scenario::play(seed, &mut arena, &mut tally),
         };
         if catch_unwind(AssertUnwindSafe(play)).is_err() {
-            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}", seed + 1);
+            let group = group.map(|size| format!(" --group {size}")).unwrap_or_default();
+            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}{group}", seed + 1);
             return ExitCode::FAILURE;
         }
     }

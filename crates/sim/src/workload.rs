@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use ripstop_engine::{
-    AtomicRequest, Kind, Label, Level, Options, Peek, PeerId, PostError, Region, Remote, Selector,
+    AtomicRequest, Label, Level, Options, Peek, PeerId, PostError, Region, Remote, Selector,
 };
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Scatter, SpanMut};
 
@@ -56,8 +56,7 @@ impl World<'_> {
     pub fn collect(&mut self, host: usize) {
         let Some(engine) = &mut self.network.hosts[host].engine else { return };
         for (completion, source) in std::mem::take(&mut engine.reporter().0) {
-            use Kind::{RemoteAtomic, RemoteFetchAtomic, RemoteRead, RemoteWrite};
-            if !matches!(completion.kind, RemoteRead | RemoteWrite | RemoteAtomic | RemoteFetchAtomic) {
+            if !completion.kind.is_remote() {
                 self.ledger.complete(self.programs[host].life, &completion, source, self.arena);
             }
         }

@@ -10,6 +10,7 @@
 
 mod bridge;
 pub mod carried;
+mod count;
 pub mod greeter;
 pub mod handshake;
 #[allow(unsafe_code)]
@@ -27,6 +28,7 @@ pub mod verbs;
 
 use ripstop_memory::{Span, SpanMut};
 
+pub use count::Count;
 pub use record::PAYLOAD_MAX;
 
 /// A frame's header.

@@ -65,7 +65,8 @@ pub struct Options {
 const TURNS: u64 = 3;
 
 pub fn run(options: &Options) -> Result<()> {
-    let allowed = crate::checked_settings()?.transports;
+    let settings = crate::checked_settings()?;
+    let allowed = settings.transports;
     let mut libraries = vec![crate::library::path()?];
     if let Some(path) = &options.against {
         libraries.push(path.canonicalize().with_context(|| format!("--against {}", path.display()))?);
@@ -81,7 +82,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
     ensure!(!transports.is_empty(), "the settings leave neither shm nor tcp; name a path with --transport");
 
-    let tasks = plan::tasks(options)?;
+    let tasks = plan::tasks(options, settings.receive_budget)?;
     let calls = tasks.iter().any(|task| task.case.calls().is_some());
     ensure!(
         !calls || options.against.is_none(),
@@ -114,7 +115,11 @@ pub fn run(options: &Options) -> Result<()> {
     }
     bar.finish_and_clear();
 
-    if options.json { report::print_json(&figures) } else { report::print_table(&figures) }?;
+    if options.json {
+        crate::print_json(&figures)?;
+    } else {
+        report::print_table(&figures)?;
+    }
     options.plot.as_deref().map_or(Ok(()), |path| plot::draw(&figures, path))
 }
 

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 
 use super::Options;
 use super::cases::{Case, Task};
@@ -26,7 +27,7 @@ fn usual_sizes(case: Case) -> &'static [usize] {
     }
 }
 
-pub fn tasks(options: &Options) -> Result<Vec<Task>> {
+pub fn tasks(options: &Options, receive_budget: usize) -> Result<Vec<Task>> {
     let cases = match options.cases.as_slice() {
         [] if options.sweep.is_some() => &SELECTION[..2],
         [] => SELECTION,
@@ -44,6 +45,13 @@ pub fn tasks(options: &Options) -> Result<Vec<Task>> {
         tasks.extend(sizes.into_iter().map(|size| Task { case, size, depth, time }));
     }
     for task in &tasks {
+        // One peer gets under half of the budget, and the sender would wait for more.
+        let waiting = task.depth * (task.size.min(FRAME_PAYLOAD_MAX) + MESSAGE_OVERHEAD);
+        ensure!(
+            task.case != Case::Unexpected || waiting <= receive_budget / 7 * 3,
+            "{} messages cannot wait at once; lower --depth, or raise RIPSTOP_RECEIVE_BUDGET",
+            task.depth
+        );
         ensure!(
             task.buffer_len() <= 2 * BUFFER_MAX,
             "{} of {} needs too much memory",

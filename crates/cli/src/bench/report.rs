@@ -64,10 +64,6 @@ impl Figure {
     }
 }
 
-pub fn print_json(figures: &[Figure]) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(figures)?)
-}
-
 pub fn print_table(figures: &[Figure]) -> io::Result<()> {
     let mut rows = vec![row(["PATH", "CASE", "SIZE", "MEDIAN  ", "99%  ", "99.9%  "])];
     if figures.iter().any(|figure| figure.against.is_some()) {

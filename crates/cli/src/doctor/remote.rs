@@ -87,7 +87,7 @@ fn greet(
         Event::Request(_) => {}
     }));
     let (start, held) = (Instant::now(), endpoint.hold_peer(peer));
-    endpoint.dial(held);
+    endpoint.watch(held);
     let outcome = loop {
         let moved = endpoint.progress(None);
         match events.try_recv() {

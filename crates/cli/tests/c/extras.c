@@ -141,6 +141,25 @@ SCENARIO(a_region_counts_the_writes_that_change_it) {
     MUST(fi_close(&mrs[0]->fid)), MUST(fi_close(&mrs[1]->fid)), MUST(fi_close(&counter->fid)), close_node(me);
 }
 
+SCENARIO(region_counters_forget_closed_endpoints) {
+    struct node *me = open_node((struct setup){.more_caps = FI_RMA_EVENT});
+    struct fid_cntr *counters[2];
+    struct fid_mr *mrs[2];
+    for (int i = 0; i < 2; i++) {
+        MUST(fi_cntr_open(me->domain, &(struct fi_cntr_attr){0}, &counters[i], NULL));
+        mrs[i] = expose(me, pages(8), 8, FI_REMOTE_WRITE, &(struct window){0});
+        MUST(fi_mr_bind(mrs[i], &counters[i]->fid, FI_REMOTE_WRITE));
+    }
+    size_t heap = 0;
+    for (int i = 0; i < 1000; i++) {
+        MUST(fi_close(&add_endpoint(me, (char[FI_NAME_MAX]){0})->fid));
+        if (i == 100) heap = heap_in_use();
+    }
+    CHECK(heap_in_use() < heap + 64 * KIB);
+    for (int i = 0; i < 2; i++) MUST(fi_close(&mrs[i]->fid)), MUST(fi_close(&counters[i]->fid));
+    close_node(me);
+}
+
 static char last_logged[512];
 
 static int wants_warnings(const struct fi_provider *, enum fi_log_level level, enum fi_log_subsys, uint64_t) {

@@ -128,6 +128,21 @@ SCENARIO(a_send_to_a_stranger_ends_in_an_error) {
     close_node(me);
 }
 
+/* The first peer of a mixed run has no local socket, which leaves its name free. */
+SCENARIO(a_squatter_that_never_accepts_costs_only_the_shared_memory) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, echo, (struct setup){0});
+    struct sockaddr_un address;
+    socklen_t length;
+    paths = "shm";
+    int squatter = raw_socket(peer.name, &address, &length);
+    CHECK(!bind(squatter, (void *)&address, length) && !listen(squatter, 0));
+    while (!connect(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0), (void *)&address, length)) {}
+    EXPECT(errno, EAGAIN);
+    check_echo(me, &peer, 8);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 static void knock_in_vain(struct node *me, struct peer *parent) {
     struct op op = {0};
     MUST(fi_tsend(me->ep, "let me in", 9, NULL, parent->addr, 1, &op));

@@ -52,3 +52,29 @@ SCENARIO(unread_completions_hold_back_posts_peers_and_new_endpoints) {
     MUST(fi_enable(me->ep));
     MUST(fi_close(&mr->fid)), finish(me, &peer), close_node(me);
 }
+
+SCENARIO(unread_completions_hold_back_a_shared_receive_context) {
+    struct node *me = open_node((struct setup){.shared_receives = true});
+    struct fi_msg_tagged message = {.addr = FI_ADDR_UNSPEC};
+    for (int i = 0; i < UNREAD_MAX; i++) MUST(fi_trecvmsg(me->srx, &message, FI_PEEK));
+    EXPECT(fi_trecvmsg(me->srx, &message, FI_PEEK), -FI_EAGAIN);
+    UNTIL(me, me->anonymous.endings == UNREAD_MAX);
+    MUST(fi_trecvmsg(me->srx, &message, FI_PEEK));
+    close_node(me);
+}
+
+SCENARIO(unread_completions_close_a_multi_receive_buffer) {
+    struct node *me = open_node((struct setup){.counters = true});
+    fi_addr_t self = insert(me, me->name);
+    struct op buffer = {0};
+    struct fi_msg message = {&(struct iovec){pages(MIB), MIB}, NULL, 1, FI_ADDR_UNSPEC, &buffer, 0};
+    MUST(fi_recvmsg(me->ep, &message, FI_MULTI_RECV));
+    for (int i = 0; i < 100; i++) POST(me, fi_inject(me->ep, NULL, 0, self));
+    /* Reading a counter makes progress, and leaves the queue alone. */
+    while (fi_cntr_read(me->remote) < 100) {}
+    for (int i = 0; i < 10; i++) MUST(fi_inject(me->ep, NULL, 0, self));
+    while (!fi_trecv(me->ep, NULL, 0, NULL, self, 0, 0, NULL)) MUST(fi_cancel(&me->ep->fid, NULL));
+    while (fi_cntr_read(me->remote) < 101) {}
+    CHECK(!await(me, &buffer) && buffer.parts < 110);
+    close_node(me);
+}

@@ -140,7 +140,7 @@ static void check_part(const struct fi_cq_err_entry *entry) {
 SCENARIO(multi_receive_packs_messages) {
     struct node *me = open_node((struct setup){0});
     struct op buffers[3] = {0};
-    /* The first runs low, the second has no room for the last message, and the third stays open. */
+    /* The first runs low, the second has no room for a mebibyte, and the third stays open. */
     size_t lengths[] = {1100, MIB, 8 * MIB}, least = 100;
     MUST(fi_setopt(&me->ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, sizeof least));
     me->watcher = check_part;
@@ -151,7 +151,7 @@ SCENARIO(multi_receive_packs_messages) {
     struct peer peer = start(me, send_untagged_in_pieces, (struct setup){0});
     UNTIL(me, parts_seen == COUNT(SIZES));
     CHECK(!await(me, &buffers[0]) && buffers[0].parts == 6 && buffers[0].entry.flags & FI_MULTI_RECV);
-    CHECK(!await(me, &buffers[1]) && buffers[1].parts == 9 && buffers[2].parts == 1);
+    CHECK(!await(me, &buffers[1]) && buffers[1].parts == 9 && buffers[2].parts == 3);
     cancel(me, &buffers[2]);
     CHECK(buffers[2].entry.flags & FI_MULTI_RECV);
     finish(me, &peer), close_node(me);

@@ -117,7 +117,9 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     serve_until_told(&server, &clients);
     finish(server.me, &clients), settle(&server, descriptors);
     EXPECT((int)server.served, VISITS);
-    EXPECT(heap_in_use() < heap + 256 * KIB ? 0 : heap_in_use() - heap, 0);
+    /* libfabric's own tcp keeps about 260 bytes for every address that it has met. */
+    size_t vendors = strcmp(paths, "bridge") ? 0 : 300 * VISITS;
+    EXPECT(heap_in_use() < heap + vendors + 256 * KIB ? 0 : heap_in_use() - heap, 0);
     close_node(server.me);
 }
 

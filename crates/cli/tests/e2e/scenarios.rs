@@ -188,6 +188,10 @@ scenarios! {
         bad_arguments_are_errors
         the_log_goes_to_the_callers_own
         variadic_calls_format_their_arguments
+        a_squatter_that_never_accepts_costs_only_the_shared_memory
+        unread_completions_hold_back_a_shared_receive_context
+        unread_completions_close_a_multi_receive_buffer
+        region_counters_forget_closed_endpoints
     }
     in_namespaces {
         tunnels_and_bridges_rank_last

@@ -1,6 +1,7 @@
-//! Endpoints: opening, binding, enabling and closing.
+//! Endpoints, and opening them.
 
 pub mod atomic;
+mod bindings;
 mod buffers;
 mod cm;
 mod message;
@@ -17,22 +18,17 @@ use std::sync::{Arc, OnceLock};
 
 use ripstop_abi::*;
 use ripstop_runtime::view::Shown;
-use ripstop_runtime::{BindError, Role, Settings, lock};
+use ripstop_runtime::{BindError, Role, Settings};
 
-use self::shared::SharedReceives;
 pub use self::state::{Core, State};
-use crate::av::Av;
 use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
-use crate::counter::Counter;
-use crate::cq::Cq;
 use crate::domain::{Domain, keyed_settings, source_address};
 use crate::eq::{Eq, Subject};
 use crate::guarded::Locking;
 use crate::handles;
 use crate::info::alloc::{Layout, Parts};
-use crate::members::Members;
 use crate::object::{Class, Object, Shared, class_of};
-use crate::outlets::{COUNTED, Outlets, Side};
+use crate::outlets::Outlets;
 
 pub struct Endpoint {
     core: Arc<Core>,
@@ -74,152 +70,6 @@ impl Class for Endpoint {
                 options::default_flags(this, command, argument.cast())
             },
             _ => Err(Error(FI_ENOSYS)),
-        }
-    }
-}
-
-/// What an endpoint is bound to, held apart from its lock: a queue's list is locked before its members.
-struct Bindings {
-    av: Option<Shared<Av>>,
-    cqs: [Option<Shared<Cq>>; 2],
-    counters: [Option<Shared<Counter>>; 6],
-    /// Only of a connected endpoint, since no other has events.
-    eq: Option<Shared<Eq>>,
-    shared_receives: Option<Shared<SharedReceives>>,
-}
-
-impl Bindings {
-    fn of(state: &mut State) -> Self {
-        let outlets = state.runtime.reporter();
-        Bindings {
-            cqs: outlets.cqs.clone(),
-            counters: outlets.counters.clone(),
-            av: state.av.clone(),
-            eq: state.eq.clone().filter(|_| state.connectable),
-            shared_receives: state.shared_receives.clone(),
-        }
-    }
-
-    fn pollers<'a>(&'a self, domain: &'a Domain) -> impl Iterator<Item = &'a Members> {
-        let queues = self.cqs.iter().flatten().map(|cq| &cq.members);
-        let counters = self.counters.iter().flatten().map(|counter| &counter.members);
-        queues
-            .chain(counters)
-            .chain(self.eq.iter().map(|eq| &eq.members))
-            .chain(domain.progress.iter().map(|thread| thread.members()))
-    }
-}
-
-impl Endpoint {
-    fn bind_av(&self, state: &mut State, av: &Object<Av>) -> Result {
-        self.domain.check_own(&av.domain)?;
-        if state.av.is_some() {
-            return Err(invalid("the endpoint has an address vector already"));
-        }
-        state.av = Some(av.share());
-        state.runtime.reporter().sources = state.av.clone().filter(|_| self.caps & FI_SOURCE != 0);
-        state.runtime.reporter().reports_strangers = self.caps & FI_SOURCE_ERR != 0;
-        Ok(())
-    }
-
-    fn bind_shared_receives(&self, state: &mut State, shared: &Object<SharedReceives>) -> Result {
-        self.domain.check_own(&shared.domain)?;
-        if state.shared_receives.is_some() {
-            return Err(invalid("the endpoint has a shared receive context already"));
-        }
-        state.shared_receives = Some(shared.share());
-        Ok(())
-    }
-
-    fn bind_cq(&self, state: &mut State, cq: &Object<Cq>, flags: u64) -> Result {
-        self.domain.check_own(&cq.domain)?;
-        check_flags(flags, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)?;
-        let sides = [(FI_TRANSMIT, Side::Transmit), (FI_RECV, Side::Receive)].into_iter();
-        let sides: Vec<Side> = sides.filter(|(flag, _)| flags & flag != 0).map(|(_, side)| side).collect();
-        if sides.is_empty() || sides.iter().any(|&side| state.runtime.reporter().cqs[side as usize].is_some())
-        {
-            return Err(invalid("a queue is bound for FI_TRANSMIT, FI_RECV or both, and each of them once"));
-        }
-        for side in sides {
-            state.runtime.reporter().cqs[side as usize] = Some(cq.share());
-            state.sides[side as usize].implied =
-                if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-        }
-        Ok(())
-    }
-
-    fn bind_counter(&self, state: &mut State, counter: &Object<Counter>, flags: u64) -> Result {
-        self.domain.check_own(&counter.domain)?;
-        check_flags(flags, COUNTED.iter().sum())?;
-        let counters = &mut state.runtime.reporter().counters;
-        let chosen = || (0..COUNTED.len()).filter(|&index| flags & COUNTED[index] != 0);
-        if chosen().any(|index| counters[index].is_some()) {
-            return Err(invalid("the endpoint has a counter for that already"));
-        }
-        chosen().for_each(|index| counters[index] = Some(counter.share()));
-        Ok(())
-    }
-
-    fn enable(this: &Object<Self>) -> Result {
-        let Some(bindings) = this.core.with(|state| Endpoint::check_bindings(this, state))? else {
-            return Ok(());
-        };
-        bindings.av.iter().for_each(|av| lock(&av.endpoints).push(this.core.clone()));
-        if this.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
-            let mut exposure = lock(&this.domain.exposure);
-            let regions = &exposure.regions;
-            this.core.visit(|state| {
-                regions.iter().for_each(|(&key, region)| state.runtime.expose(key, region.clone()))
-            });
-            exposure.counters.iter().try_for_each(|(&key, counter)| counter.watch_region(&this.core, key))?;
-            exposure.endpoints.push(this.core.clone());
-        }
-        this.core.visit(State::enable);
-        bindings.shared_receives.iter().for_each(|shared| lock(&shared.endpoints).push(this.core.clone()));
-        bindings.pollers(&this.domain).try_for_each(|members| members.add(&this.core))
-    }
-
-    /// `None` if it is enabled already.
-    fn check_bindings(this: &Object<Self>, state: &mut State) -> Result<Option<Bindings>> {
-        if state.is_enabled() {
-            return Ok(None);
-        }
-        let outlets = state.runtime.reporter();
-        if outlets.cqs.iter().all(Option::is_none) && outlets.counters.iter().all(Option::is_none) {
-            return Err(complain(FI_ENOCQ, "fi_enable: bind a completion queue first"));
-        }
-        if outlets.cqs.iter().flatten().any(|cq| cq.is_clogged()) {
-            return Err(complain(FI_EAGAIN, "fi_enable: the completion queue is full"));
-        }
-        if state.connectable {
-            state.eq = state.eq.take().or_else(|| lock(&this.domain.eq).clone());
-            let eq =
-                state.eq.clone().ok_or_else(|| complain(FI_ENOEQ, "fi_enable: bind an event queue first"))?;
-            state.runtime.observe(cm::observer(eq, *this.subject.get_or_init(|| Subject::of(this))));
-        } else if state.av.is_none() {
-            return Err(complain(FI_ENOAV, "fi_enable: bind an address vector first"));
-        }
-        Ok(Some(Bindings::of(state)))
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        // From here on no other thread finds it, so it may take its time to close.
-        let Some(mut state) = self.core.take() else { return };
-        let bindings = Bindings::of(&mut state);
-        let others = |list: &mut Vec<Arc<Core>>| list.retain(|core| !Arc::ptr_eq(core, &self.core));
-        bindings.pollers(&self.domain).for_each(|members| members.remove(&self.core));
-        bindings.av.iter().for_each(|av| others(&mut lock(&av.endpoints)));
-        others(&mut lock(&self.domain.exposure).endpoints);
-        bindings.eq.iter().zip(self.subject.get()).for_each(|(eq, &subject)| eq.forget(subject));
-        if let Some(shared) = &bindings.shared_receives {
-            others(&mut lock(&shared.endpoints));
-            // They are the context's, so closing this endpoint does not discard them.
-            state.runtime.cancel_receives();
-        }
-        for cq in bindings.cqs.iter().flatten() {
-            cq.adopt(state.runtime.reporter().entries_for(cq));
         }
     }
 }

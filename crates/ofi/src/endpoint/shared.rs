@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
-use ripstop_engine::{Pool, Selector};
+use ripstop_engine::{Pool, Reporter, Selector};
 use ripstop_runtime::lock;
 
 use super::buffers::Buffer;
@@ -86,6 +86,9 @@ unsafe fn receive(
     let special = post.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD);
     if post.flags & FI_MULTI_RECV != 0 {
         return Err(complain(FI_EBADFLAGS, "a shared receive context takes no multi-receive buffers"));
+    }
+    if endpoints.iter().any(|core| core.with(|state| Ok(state.runtime.reporter().has_room())) == Ok(false)) {
+        return Err(Error(FI_EAGAIN));
     }
     if special == 0 {
         // SAFETY: the contract.

@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Group, Member, View};
-use crate::operation::{Sleep, after};
 use crate::rpc::{self, Call, Client, Guarded, Method, Server, bounded_by_caller, decode, encode};
+use crate::timer::{Sleep, after};
 use crate::{Endpoint, Outcome};
 
 /// A member passes a call on to this many others.

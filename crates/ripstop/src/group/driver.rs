@@ -9,13 +9,16 @@ use std::time::{Duration, Instant};
 use ripstop_membership::Membership;
 use ripstop_runtime::lock;
 
-use crate::operation::Sleep;
 use crate::reactor::{Mail, Mailbox, never_poll_on_this_thread};
 use crate::rpc::{decode, encode};
+use crate::timer::Sleep;
 use crate::{Address, Endpoint, Operation, Result};
 
 /// A packet that has waited this many periods for a stopped member is no longer news.
 const PACKET_PERIODS: u32 = 10;
+
+/// So many are woken for nothing, which forgets those that no longer wait.
+const WATCHERS_MAX: usize = 1024;
 
 pub(super) struct Shared {
     pub endpoint: Endpoint,
@@ -118,8 +121,11 @@ impl Shared {
         change(&mut state);
         state.rank = state.membership.rank().map_or(state.rank, |rank| rank as usize);
         let packets: Vec<_> = std::iter::from_fn(|| state.membership.next_packet()).collect();
-        let watchers =
-            if state.summary() == before { Vec::new() } else { std::mem::take(&mut state.watchers) };
+        let watchers = if state.summary() == before && state.watchers.len() < WATCHERS_MAX {
+            Vec::new()
+        } else {
+            std::mem::take(&mut state.watchers)
+        };
         drop(state);
         let send = |(to, packet)| {
             let bytes = encode(&packet, Vec::new()).expect("records can be encoded");

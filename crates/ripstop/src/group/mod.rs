@@ -39,8 +39,8 @@ pub use self::collective::{Collective, Gathered};
 use self::driver::Shared;
 pub use self::view::{Change, Changes, Member, View};
 use crate::message::{Channel, name_hash};
-use crate::operation::{Sleep, after};
 use crate::reactor::Mailbox;
+use crate::timer::{Sleep, after};
 use crate::{Address, Endpoint, Error, Job, Outcome, Result};
 
 /// A whole table of the largest group, with IPv6 addresses.

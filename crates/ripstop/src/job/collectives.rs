@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Job, NO_SUCH_RANK};
 use crate::message::Channel;
-use crate::{Error, Message, Operation, Result};
+use crate::{Error, Message, Operation, Result, rpc};
 
 /// Carries the rank that the job failed for. Collective calls number their messages from 1.
 const FAILED: u64 = Channel::Job.tag(0);
@@ -183,12 +183,10 @@ impl Drop for Call<'_> {
 }
 
 fn encode(value: &impl Serialize) -> Result<Bytes> {
-    postcard::to_allocvec(value).map(Bytes::from).or(Err(Error::Invalid("the value cannot be serialised")))
+    rpc::encode(value, Vec::new()).map(Bytes::from).ok_or(Error::Invalid("the value cannot be serialised"))
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => Ok(value),
-        _ => Err(Error::Invalid("the ranks disagree on a collective call, or on the type of its value")),
-    }
+    rpc::decode(bytes)
+        .ok_or(Error::Invalid("the ranks disagree on a collective call, or on the type of its value"))
 }

@@ -104,7 +104,7 @@ impl<N> Reporter for Ledger<N> {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
         // What peers do to our regions is silent, unless a C peer attached a word that nobody here reads.
-        if completion.silent || is_remote(completion.kind) {
+        if completion.silent || completion.kind.is_remote() {
             return;
         }
         let id = completion.context as Id;
@@ -145,9 +145,4 @@ impl<N> Reporter for Ledger<N> {
         // SAFETY: the receive is the one loan, and the engine replaces any earlier span with this one.
         unsafe { entry.room(len) }.into()
     }
-}
-
-#[inline(always)]
-fn is_remote(kind: Kind) -> bool {
-    matches!(kind, Kind::RemoteRead | Kind::RemoteWrite | Kind::RemoteAtomic | Kind::RemoteFetchAtomic)
 }

@@ -22,6 +22,10 @@ impl State {
             self.lender.reclaim(id);
             return Err(error);
         }
+        // A server may have answered a call that was yet to be made.
+        if !self.lender.is_lent(id) {
+            self.settle();
+        }
         self.set_deadline(id, deadline);
         Ok((self.last_call, id))
     }

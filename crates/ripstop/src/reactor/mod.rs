@@ -184,7 +184,7 @@ impl State {
 
     /// Acts on all that the engine has reported. It follows every call into the engine.
     #[inline]
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         match self.lender.next_event() {
             None => self.settle_operations(),
             Some(first) => self.settle_with_events(first),

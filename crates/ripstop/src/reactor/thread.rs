@@ -47,6 +47,9 @@ impl Reactor {
                 let limit = state.alarm.map(|alarm| alarm.saturating_duration_since(now));
                 drop(state);
                 self.waiter.sleep(limit);
+            } else {
+                // Arming writes what it can, which may end a send.
+                state.settle();
             }
         }
     }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::exchange::Exchange;
 use super::wire::{Header, REQUEST_MAX, Refusal, WINDOW, decode, encode};
 use super::{Bulk, Error, Method, SIZE_MAX, bounded_by_caller};
-use crate::operation::{Sleep, after};
+use crate::timer::{Sleep, after};
 use crate::{Access, Address, Buffer, BufferMut, Endpoint, Failed, Outcome, Region};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);

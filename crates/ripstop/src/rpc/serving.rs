@@ -19,8 +19,8 @@ use super::handler::Site;
 use super::wire::{Header, REQUEST_MAX, Refusal};
 use super::{Call, Guarded, SIZE_MAX, Server};
 use crate::message::Channel;
-use crate::operation::{Sleep, after};
 use crate::reactor::{Mail, Mailbox};
+use crate::timer::{Sleep, after};
 use crate::{Address, Endpoint, Message, RegionHandle, Result};
 
 /// Yields the reply, if there is one still to send.

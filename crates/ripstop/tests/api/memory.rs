@@ -10,6 +10,7 @@ on_both_transports! {
     bad_accesses_are_errors_and_the_next_works,
     revoking_stops_a_write_half_way,
     an_access_of_many_pieces_fails_once,
+    sends_that_leave_during_a_revocation_are_reported,
 }
 
 #[test]
@@ -137,4 +138,15 @@ async fn an_access_of_many_pieces_fails_once(transport: Transport) {
     let doomed = remote.read(within, poisoned);
     child.kill();
     assert!(matches!(doomed.await.unwrap_err().error, Error::Lost(..)));
+}
+
+async fn sends_that_leave_during_a_revocation_are_reported(transport: Transport) {
+    let [alice, bob] = endpoints(transport);
+    for _ in 0..50 {
+        let receives: Vec<_> = (0..400).map(|_| bob.receive(1)).collect();
+        let sends: Vec<_> = (0..400).map(|_| alice.peer(bob.address()).send(1, vec![1; 500])).collect();
+        (0..1000).for_each(|_| drop(alice.expose(vec![0; 8], Access::Read)));
+        assert!(join_all(sends).await.iter().all(Result::is_ok));
+        assert!(join_all(receives).await.iter().all(Result::is_ok));
+    }
 }

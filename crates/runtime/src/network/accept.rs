@@ -7,18 +7,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Reporter};
-use ripstop_transport::carried::Rider;
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::handshake::{Acceptor, Enclosures, Identity, Next, Refusal};
-use ripstop_transport::poller::{EVENTS_MAX, Interest, has_hung_up};
+use ripstop_transport::poller::{EVENTS_MAX, Interest};
 use ripstop_transport::process::{Fd, is_shortage};
-use ripstop_transport::{Closed, shm, tcp};
+use ripstop_transport::{shm, tcp};
 use slotmap::SlotMap;
 
 use super::dial::RETRY;
 use super::ports::{self, Listeners};
 use super::sockets::Token;
-use super::{Event, Link, Network, Path, Request, Role};
+use super::{Event, Network, Path, Request, Role};
 
 /// A visitor that overstays is told to dial again, so a stopped peer loses nothing by these limits.
 const VISIT_MAX: Duration = Duration::from_secs(5);
@@ -42,7 +41,7 @@ pub(super) struct Reception {
     listeners: Option<Listeners>,
     visitors: SlotMap<VisitorId, Visitor>,
     /// Proven links whose welcome could not be sent yet, for too many descriptors in flight.
-    unwelcomed: Vec<(Path, Identity)>,
+    pub unwelcomed: Vec<(Path, Identity)>,
     /// The listeners are out of the poller until the timer runs.
     paused: bool,
     last_shortage: Option<Instant>,
@@ -264,83 +263,6 @@ impl Network {
         let Some(note) = note else { return self.welcome(engine, path, identity, offer) };
         let (path, local, _place) = (Some(Box::new(path)), self.me.address, self.reception.requests.clone());
         self.tell(Event::Request(Request { path, identity, local, note, offer, reply: Vec::new(), _place }));
-    }
-
-    pub(super) fn welcome<R: Reporter>(
-        &mut self,
-        engine: &mut Engine<R>,
-        mut path: Path,
-        identity: Identity,
-        offer: Option<Vec<u8>>,
-    ) {
-        let remote = matches!(path, Path::Tcp(_));
-        let rider = remote.then(|| self.answer_offer(identity.address, offer.as_deref())).flatten();
-        if remote
-            && rider.is_none()
-            && (!self.settings.transports.tcp || offer.as_deref().is_some_and(Rider::is_required))
-        {
-            log::error!("{} refused {}: {}", self.me.address, identity.address, Refusal::Path);
-            let refusal = Refusal::Path.to_bytes(&Enclosures::default());
-            return drop(path.socket().map(|socket| greeter::send(socket, &refusal, &[])));
-        }
-        let enclosures =
-            Enclosures { note: self.note.clone(), offer: rider.as_ref().map(|rider| rider.offer()) };
-        let welcome = Acceptor::welcome(self.me, &enclosures);
-        match (&mut path, &self.home) {
-            (Path::Tcp(link), _) => link.greet(&welcome),
-            // A dialer that has gone may still have left messages, so other errors do not stop us.
-            (Path::Shm(link), Some(home)) => match greeter::send(&*link, &welcome, &[home.as_fd()]) {
-                Err(error) if is_shortage(&error) && !has_hung_up(&*link) => {
-                    log::warn!("{} must wait to welcome {}: {error}", self.me.address, identity.address);
-                    self.reception.unwelcomed.push((path, identity));
-                    return self.wake_at(Instant::now() + RETRY);
-                }
-                _ => {}
-            },
-            _ => return,
-        }
-
-        // The word of a dialer that has already gone is old news, and displaces nothing.
-        let current = identity.address != self.me.address && !path.socket().is_some_and(has_hung_up);
-        if current {
-            self.end_superseded(engine, identity);
-        }
-        let id = engine.accept(identity.address, current && identity.address < self.me.address);
-        let link = self.links.insert(id, identity.address, path);
-        (link.accepted, link.incarnation, link.rider) = (true, identity.incarnation, rider);
-        if let Path::Tcp(_) = link.path {
-            self.remotes.wrote(link);
-        }
-        let watched = link
-            .path
-            .socket()
-            .map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
-        self.start_rider(id, false);
-        self.established(id, None);
-        match watched {
-            Some(Err(error)) => {
-                self.note_shortage(&error);
-                self.end(engine, id, Closed::Lost);
-            }
-            _ => self.on_socket(engine, id),
-        }
-    }
-
-    /// A new dial proves the end of any link to an earlier holder of the address, and of one that this
-    /// holder dialled before, even if that end has not reached us.
-    fn end_superseded<R: Reporter>(&mut self, engine: &mut Engine<R>, identity: Identity) {
-        for id in engine.peers().links(identity.address).to_vec() {
-            let &mut Link { dial: None, accepted, incarnation, .. } = self.links.live(id) else { continue };
-            if accepted || incarnation != identity.incarnation {
-                while self.read_remote(engine, id) {}
-                if self.links.get(id).is_some() {
-                    self.on_socket(engine, id);
-                }
-                if self.links.get(id).is_some() {
-                    self.end(engine, id, Closed::Lost);
-                }
-            }
-        }
     }
 
     pub(super) fn tend_reception<R: Reporter>(&mut self, engine: &mut Engine<R>, now: Instant) {

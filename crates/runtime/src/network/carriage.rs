@@ -202,7 +202,9 @@ impl Network {
             };
             // A peer that has closed takes its carrier with it, and its witness knows better how it went.
             let known = link.witness_ended;
-            while known.is_none() && closed == Closed::Lost && self.read_remote(engine, id) {}
+            if known.is_none() && closed == Closed::Lost {
+                self.drain_remote(engine, id);
+            }
             if known.is_none() && self.links.get(id).is_some() {
                 self.end(engine, id, closed);
             }

@@ -151,8 +151,12 @@ impl Network {
                 self.links.live(id).path = path;
                 self.replay(id);
             }
-            // The peer is there, with more dials waiting than it has yet looked at.
-            Err(error) if error.kind() == ErrorKind::WouldBlock => self.retry_at(id, Instant::now() + RETRY),
+            // The peer has more dials waiting than it has yet looked at, or a stranger holds its name.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.links.live(id).dial().avoid_shm |=
+                    self.settings.transports.tcp && waited >= SHM_PATIENCE;
+                self.retry_at(id, Instant::now() + RETRY);
+            }
             Err(error) if is_shortage(&error) && waited < self.settings.peer_timeout => {
                 self.note_shortage(&error);
                 self.retry_at(id, Instant::now() + RETRY);
@@ -265,7 +269,10 @@ impl Network {
                 }
                 self.replay(id);
             }
-            (Err(Refusal::Expired), _) => self.attempt(id),
+            (Err(Refusal::Expired), _) => {
+                dial.started = Instant::now();
+                self.attempt(id);
+            }
             (Err(Refusal::Path | Refusal::Stranger), Path::Shm(_)) => self.give_up_shm(id),
             (Err(Refusal::Rejected), _) => {
                 self.conclude(

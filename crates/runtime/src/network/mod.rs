@@ -9,6 +9,7 @@ mod ports;
 mod remote;
 mod sockets;
 mod view;
+mod welcome;
 
 use std::io;
 use std::net::SocketAddr;
@@ -22,7 +23,7 @@ use ripstop_transport::carried::Rider;
 use ripstop_transport::handshake::Identity;
 use ripstop_transport::poller::{Interest, Poller, Timer};
 use ripstop_transport::process::random;
-use ripstop_transport::{Closed, Receiver, shm, tcp};
+use ripstop_transport::{Closed, Count, Receiver, shm, tcp};
 
 use self::accept::Reception;
 use self::carriage::Carriage;
@@ -34,7 +35,7 @@ use self::local::{Found, Locals};
 use self::remote::Remotes;
 use self::sockets::{Schedule, Token};
 use crate::Settings;
-use crate::summary::{Count, Summary};
+use crate::summary::Summary;
 use crate::view::history::History;
 
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. These are about

@@ -54,7 +54,9 @@ impl Network {
             (Some(rider), None, Some(hub)) => rider.send(hub, &header, payload),
             _ => path.send(&header, payload),
         };
-        let tally = if link.rider.is_some() { &self.summary.carried } else { &self.summary.tcp };
+        // Until its welcome a link may yet stay on TCP.
+        let carried = link.rider.is_some() && (link.dial.is_none() || !self.settings.transports.tcp);
+        let tally = if carried { &self.summary.carried } else { &self.summary.tcp };
         tally.sent.add(if sent { payload.len() } else { 0 });
         self.remotes.wrote(link);
         sent
@@ -189,6 +191,16 @@ impl Network {
         true
     }
 
+    /// Takes what has arrived on a link that is about to end. A peer that goes on writing cannot keep us here.
+    pub(super) fn drain_remote<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
+        const READS_MAX: usize = 16_384;
+        for _ in 0..READS_MAX {
+            if !self.read_remote(engine, id) {
+                return;
+            }
+        }
+    }
+
     /// Ends the links whose hosts have gone silent.
     pub(super) fn check_health<R: Reporter>(&mut self, engine: &mut Engine<R>, now: Instant) {
         for id in std::mem::take(&mut self.remotes.monitored) {
@@ -203,7 +215,7 @@ impl Network {
                 Health::Idle => link.monitored = false,
                 Health::Busy => self.remotes.monitored.push(id),
                 Health::Silent => {
-                    while self.read_remote(engine, id) {}
+                    self.drain_remote(engine, id);
                     if self.links.get(id).is_some() {
                         self.end(engine, id, Closed::Lost);
                     }

@@ -13,7 +13,7 @@ use ripstop_memory::SpanMut;
 use rustc_hash::FxHashMap;
 
 use super::library::{NULL, Object, Opened, Provider, call, check};
-use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, add, token_of};
+use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
 use crate::process::is_shortage;
 use crate::verbs::Bulk;
 
@@ -202,7 +202,7 @@ impl Carrier for Vendor {
         }
         let (raw, start, key) =
             (domain.cast::<fid_domain>(), memory.as_ptr().cast(), KEYS.fetch_add(1, Relaxed));
-        // SAFETY: the domain is open, and the memory stays until the endpoint has closed.
+        // SAFETY: the domain is open, and the memory outlives its registration.
         unsafe {
             let register = |out| {
                 call!(raw, mr.reg(raw.cast(), start, memory.len(), FI_SEND | FI_RECV, 0, key, 0, out, NULL))
@@ -236,7 +236,7 @@ impl Carrier for Vendor {
             .take(room)
             .take_while(|(buffer, len)| self.post(buffer, *len, Some((token, peer))))
             .count();
-        add(&self.work.requests, taken);
+        self.work.requests.add(taken);
         taken
     }
 

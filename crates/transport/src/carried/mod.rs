@@ -14,7 +14,6 @@ mod window;
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ripstop_memory::SpanMut;
 
@@ -24,6 +23,7 @@ pub(crate) use packet::{Note, token_of};
 pub use rider::Rider;
 pub(crate) use window::WINDOW_MAX;
 
+use crate::Count;
 use crate::verbs::Bulk;
 
 /// Names a link to its carrier. It is random, and only the peer is told it.
@@ -33,17 +33,13 @@ pub type Token = u64;
 #[derive(Default)]
 pub struct Work {
     /// Sends, reads and window operations posted.
-    pub requests: AtomicU64,
+    pub requests: Count,
     /// Registrations of the caller's memory.
-    pub registrations: AtomicU64,
+    pub registrations: Count,
     /// Payload bytes that were copied through packets, in or out.
-    pub copied: AtomicU64,
+    pub copied: Count,
     /// Packet bytes that went over the witness instead.
-    pub relayed: AtomicU64,
-}
-
-pub(crate) fn add(count: &AtomicU64, amount: usize) {
-    count.store(count.load(Relaxed) + amount as u64, Relaxed);
+    pub relayed: Count,
 }
 
 /// Moves whole packets between buffers of ours. It may reorder them, but must say if it loses one.

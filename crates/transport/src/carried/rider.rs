@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::packet::{self, HEADING_LEN, Heading, PROBE};
 use super::window::Window;
-use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token, add};
+use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
 use crate::process::{AtExit, at_exit, lock, random};
 use crate::record::{Kind, LINE, Prefix};
 use crate::tcp::Relay;
@@ -18,6 +18,8 @@ use crate::{Closed, Header, Receiver, deliver_chunk};
 
 /// The lane of the witness that relayed packets are in.
 const RELAY_LANE: u8 = u8::MAX;
+/// Far more than the window lets us relay to a peer that does not read.
+const BACKLOG_MAX: usize = 1024 * PACKET_MAX;
 
 /// A link's channel, from its offer on. It must be given back with [`Rider::close`].
 pub struct Rider {
@@ -185,7 +187,7 @@ impl Rider {
         let Some((buffer, len)) = self.room(hub, prefix.size()).and(self.open.as_mut()) else { return false };
         packet::write_record(buffer.span().skip(*len), prefix, header, payload);
         *len += prefix.size();
-        add(&hub.work.copied, payload.len());
+        hub.work.copied.add(payload.len());
         true
     }
 
@@ -284,7 +286,7 @@ impl Rider {
                 continue;
             }
             kept.relay.send(RELAY_LANE, buffer.span().as_span().take(len), number < self.owed);
-            add(&hub.work.relayed, len);
+            hub.work.relayed.add(len);
             hub.recycle(buffer);
         }
         relayed
@@ -356,6 +358,9 @@ impl Rider {
         if !self.window.admits(number) {
             return Err(Closed::Broken("a packet beyond its window"));
         }
+        if self.kept().relay.backlog() > BACKLOG_MAX {
+            return Err(Closed::Broken("acknowledgements of packets that it has not read"));
+        }
         self.window.hear(taken, window);
         let mut unacknowledged = lock(&self.kept().packets);
         while let Some((_, buffer, _)) = unacknowledged.packets.pop_front_if(|(number, ..)| *number < taken) {
@@ -378,7 +383,7 @@ impl Rider {
         let mut records = packet.skip(HEADING_LEN);
         while !records.is_empty() {
             let (prefix, header, payload) = packet::read_record(&mut records)?;
-            add(&hub.work.copied, payload.len());
+            hub.work.copied.add(payload.len());
             match (prefix.kind, &mut self.bulk, &self.kept) {
                 (Kind::Frame, ..) => receiver.frame(&header, payload)?,
                 (Kind::Chunk, ..) => deliver_chunk(receiver, prefix.lane, payload)?,

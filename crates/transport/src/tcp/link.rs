@@ -220,6 +220,11 @@ impl Relay {
         }
     }
 
+    /// The bytes that the kernel has yet to take.
+    pub(crate) fn backlog(&self) -> usize {
+        self.wire.outbox().len()
+    }
+
     pub(crate) fn at_exit(&self) {
         self.wire.at_exit();
     }

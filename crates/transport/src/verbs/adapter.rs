@@ -14,7 +14,7 @@ use super::Bulk;
 use super::device::{Device, Mr};
 use super::discovery::{Choice, Port, choose};
 use super::queues::{Cq, Location, Purpose, Qp, Route, Srq};
-use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, WINDOW_MAX, Work, add};
+use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, WINDOW_MAX, Work};
 
 /// Four buffers for each of 3,800 links, and those that busy links share.
 const RECEIVES_MAX: usize = 16 << 10;
@@ -194,7 +194,7 @@ impl Carrier for Adapter {
         if let Some(Err(error)) = (!packets.is_empty()).then(|| qp.send(packets, label)) {
             self.pending.push(Arrival { token, packet: Err(error.to_string()) });
         }
-        add(&self.work.requests, packets.len());
+        self.work.requests.add(packets.len());
         packets.len()
     }
 

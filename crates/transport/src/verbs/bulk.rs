@@ -23,7 +23,7 @@ use ripstop_memory::{Span, SpanMut};
 use super::device::{Mr, Mw};
 use super::pins;
 use super::queues::{Cq, Errand, Purpose, Qp, Route};
-use crate::carried::{Note, Work, add};
+use crate::carried::{Note, Work};
 use crate::poller::has_hung_up;
 use crate::{Closed, Receiver};
 
@@ -97,7 +97,7 @@ impl Bulk {
         let pinned = may_be_pinned.then(|| pins::find(device, bytes, &self.work)).flatten();
         pinned.filter(|mr| access & IBV_ACCESS_LOCAL_WRITE & !mr.access == 0).or_else(|| {
             let mr = (bytes.len() >= UNPINNED_MIN).then(|| Mr::new(device, bytes, access))?;
-            add(&self.work.registrations, 1);
+            self.work.registrations.add(1);
             mr.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok().map(Arc::new)
         })
     }
@@ -116,7 +116,7 @@ impl Bulk {
                 peer_is_gone() || start.get_or_insert_with(Instant::now).elapsed() > ERRAND_MAX
             }
         };
-        add(&work.requests, 1);
+        work.requests.add(1);
         *qp = Some(qp.take().ok_or(io::ErrorKind::NotConnected)?.run(errand, give_up)?);
         Ok(())
     }

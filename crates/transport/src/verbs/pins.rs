@@ -11,7 +11,7 @@ use ripstop_memory::{Span, SpanMut};
 
 use super::bulk::PINNED_MIN;
 use super::device::{Device, Mr};
-use crate::carried::{Work, add};
+use crate::carried::Work;
 use crate::process::lock;
 
 /// Overlapping pins are rare, so a search looks at only this many.
@@ -64,7 +64,7 @@ pub fn find(device: &Arc<Device>, bytes: Span<'_>, work: &Work) -> Option<Arc<Mr
     // The memory may be read-only.
     let register = |access| Mr::new(device, pinned.memory.at(0).as_span(), IBV_ACCESS_MW_BIND | access);
     let made = register(IBV_ACCESS_LOCAL_WRITE).or_else(|_| register(0)).ok().map(Arc::new);
-    add(&work.registrations, 1);
+    work.registrations.add(1);
     pinned.unregistrable = made.is_none();
     pinned.registrations.extend(made.clone());
     made
