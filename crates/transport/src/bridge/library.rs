@@ -86,6 +86,8 @@ pub struct Provider {
     pub domain: Arc<Object>,
     pub fabric: Arc<Object>,
     pub mr_mode: c_int,
+    /// See [`is_psm`].
+    pub keeps_addresses: bool,
     info: Info,
 }
 
@@ -163,6 +165,12 @@ impl Provider {
     }
 }
 
+/// These wait inside a call for the peer to answer a connection, or the removal of its address. They answer,
+/// and wake their descriptors, only while something polls them.
+fn is_psm(provider: &str) -> bool {
+    provider.starts_with("psm")
+}
+
 fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
     type OpenFabric = unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, Opaque) -> c_int;
     type GetInfo = unsafe extern "C" fn(
@@ -203,6 +211,9 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
         (*hints.domain_attr).mr_mode =
             FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
         (*hints.domain_attr).threading = FI_THREAD_SAFE;
+        if is_psm(provider) {
+            (*hints.domain_attr).data_progress = FI_PROGRESS_AUTO;
+        }
         (*hints.domain_attr).resource_mgmt = FI_RM_ENABLED;
         (*hints.fabric_attr).prov_name = name.as_ptr().cast_mut();
         let (node, mut list) = (CString::new(address.to_string())?, ptr::null_mut());
@@ -224,7 +235,13 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
         let raw = fabric.cast::<fid_fabric>();
         let domain =
             Object::open("fi_domain", &[&fabric], |out| call!(raw, ops.domain(raw, list, out, NULL)))?;
-        Ok(Provider { domain, fabric, mr_mode: (*(*list).domain_attr).mr_mode, info })
+        Ok(Provider {
+            domain,
+            fabric,
+            mr_mode: (*(*list).domain_attr).mr_mode,
+            keeps_addresses: is_psm(provider),
+            info,
+        })
     }
 }
 

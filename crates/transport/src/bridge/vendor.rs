@@ -130,6 +130,7 @@ impl Vendor {
         if self.closed.contains_key(&token)
             && (self.sends == 0 || self.operations.values().all(|operation| operation.token != Some(token)))
             && let Some(mut peer) = self.closed.remove(&token)
+            && !self.opened.provider.keeps_addresses
             && self.peers.values().chain(self.closed.values()).all(|&other| other != peer)
         {
             let av = self.opened.av.cast::<fid_av>();
@@ -257,6 +258,8 @@ impl Carrier for Vendor {
         // SAFETY: both are open.
         let busy = descriptor.is_some()
             && unsafe { call!(fabric, ops.trywait(fabric, &mut cq, 1)) } == -FI_EAGAIN as isize;
+        // Some providers clear the descriptor without looking at what their own thread has queued.
+        self.collect();
         !busy && self.pending.is_empty()
     }
 }

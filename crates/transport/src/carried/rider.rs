@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 use super::packet::{self, HEADING_LEN, Heading, PROBE};
 use super::window::Window;
 use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
+use crate::poller::has_hung_up;
 use crate::process::{AtExit, at_exit, lock, random};
 use crate::record::{Kind, LINE, Prefix};
 use crate::tcp::Relay;
@@ -294,6 +295,10 @@ impl Rider {
 
     fn probe(&mut self, hub: &mut Hub) {
         let Standing::MustProbe { heard } = self.standing else { return };
+        // A vendor may connect inside its first send, and wait there for a peer that has gone.
+        if has_hung_up(&self.kept().relay) {
+            return;
+        }
         let Some(buffer) = hub.take_buffer() else { return };
         self.write_heading(&buffer, PROBE, HEADING_LEN);
         let packet = [(buffer, HEADING_LEN)];
