@@ -87,7 +87,7 @@ pub struct Provider {
     pub fabric: Arc<Object>,
     pub mr_mode: c_int,
     /// See [`is_psm`].
-    pub keeps_addresses: bool,
+    pub never_lets_go: bool,
     info: Info,
 }
 
@@ -107,6 +107,7 @@ impl Drop for Info {
 }
 
 /// An enabled endpoint, and what it was made from.
+#[derive(Clone)]
 pub struct Opened {
     pub ep: Arc<Object>,
     pub cq: Arc<Object>,
@@ -165,8 +166,8 @@ impl Provider {
     }
 }
 
-/// These wait inside a call for the peer to answer a connection, or the removal of its address. They answer,
-/// and wake their descriptors, only while something polls them.
+/// These wait inside a call for the peer to answer a connection, the removal of its address, or a close, and
+/// abort if a connection gets no answer. So they get a thread to answer with, and nothing of theirs is closed.
 fn is_psm(provider: &str) -> bool {
     provider.starts_with("psm")
 }
@@ -239,7 +240,7 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
             domain,
             fabric,
             mr_mode: (*(*list).domain_attr).mr_mode,
-            keeps_addresses: is_psm(provider),
+            never_lets_go: is_psm(provider),
             info,
         })
     }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::{io, mem, ptr};
 
 use ripstop_abi::*;
@@ -14,10 +14,13 @@ use rustc_hash::FxHashMap;
 
 use super::library::{NULL, Object, Opened, Provider, call, check};
 use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
-use crate::process::is_shortage;
+use crate::process::{is_shortage, lock};
 use crate::verbs::Bulk;
 
 static KEYS: AtomicU64 = AtomicU64::new(0);
+
+/// Endpoints that may not be closed wait here for their next owner, with all that the vendor holds.
+static PARKED: Mutex<Vec<(Opened, Operations)>> = Mutex::new(Vec::new());
 
 const NAME_MAX: usize = 192;
 const POLL_MAX: usize = 32;
@@ -32,6 +35,9 @@ struct Operation {
     token: Option<Token>,
 }
 
+/// By the address of their contexts.
+type Operations = FxHashMap<usize, Box<Operation>>;
+
 pub struct Vendor {
     /// Declared first, so that the endpoint closes while the buffers that it holds are still there.
     opened: Opened,
@@ -39,9 +45,11 @@ pub struct Vendor {
     peers: FxHashMap<Token, fi_addr_t>,
     /// The peers of closed links, while the vendor still has sends to them.
     closed: FxHashMap<Token, fi_addr_t>,
-    /// What the vendor holds, by address. A dead peer's sends may stay here for good.
-    operations: FxHashMap<usize, Box<Operation>>,
+    /// What the vendor holds. A dead peer's sends may stay here for good.
+    operations: Operations,
     sends: usize,
+    /// The receives of an earlier owner, which stand in for as many of ours.
+    inherited: usize,
     /// Receive buffers that it has no room for now.
     unposted: VecDeque<Buffer>,
     pending: Vec<Arrival>,
@@ -54,13 +62,21 @@ fn is_passing(result: isize) -> bool {
 
 impl Vendor {
     pub fn open(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
-        let opened = Provider::get(library, provider, address)?.open_endpoint()?;
-        let (peers, closed, operations, sends, unposted, pending) = Default::default();
+        let loaded = Provider::get(library, provider, address)?;
+        let parked =
+            lock(&PARKED).extract_if(.., |(opened, _)| Arc::ptr_eq(&opened.provider, &loaded)).next();
+        let (opened, operations) = match parked {
+            Some(parked) => parked,
+            None => (loaded.open_endpoint()?, Operations::default()),
+        };
+        let sends = operations.values().filter(|operation| operation.token.is_some()).count();
+        let (peers, closed, unposted, pending) = Default::default();
         Ok(Vendor {
             opened,
             name: format!("the bridge over {provider}"),
             peers,
             closed,
+            inherited: operations.len() - sends,
             operations,
             sends,
             unposted,
@@ -130,7 +146,7 @@ impl Vendor {
         if self.closed.contains_key(&token)
             && (self.sends == 0 || self.operations.values().all(|operation| operation.token != Some(token)))
             && let Some(mut peer) = self.closed.remove(&token)
-            && !self.opened.provider.keeps_addresses
+            && !self.opened.provider.never_lets_go
             && self.peers.values().chain(self.closed.values()).all(|&other| other != peer)
         {
             let av = self.opened.av.cast::<fid_av>();
@@ -161,9 +177,14 @@ impl Vendor {
 }
 
 impl Drop for Vendor {
-    /// Some providers keep an address for as long as their domain lives, unless it is removed.
     fn drop(&mut self) {
-        if !self.opened.provider.is_inherited() {
+        if self.opened.provider.is_inherited() {
+            return;
+        }
+        if self.opened.provider.never_lets_go {
+            lock(&PARKED).push((self.opened.clone(), mem::take(&mut self.operations)));
+        } else {
+            // Some providers keep an address for as long as their domain lives, unless it is removed.
             self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|token| self.close(token));
         }
     }
@@ -218,7 +239,9 @@ impl Carrier for Vendor {
     }
 
     fn add_receives(&mut self, buffers: Vec<Buffer>) -> io::Result<()> {
-        self.unposted.extend(buffers);
+        let spared = self.inherited.min(buffers.len());
+        self.inherited -= spared;
+        self.unposted.extend(buffers.into_iter().skip(spared));
         self.post_receives();
         Ok(())
     }
@@ -239,6 +262,10 @@ impl Carrier for Vendor {
             .count();
         self.work.requests.add(taken);
         taken
+    }
+
+    fn connects_in_send(&self) -> bool {
+        self.opened.provider.never_lets_go
     }
 
     fn poll(&mut self, arrivals: &mut Vec<Arrival>) {

@@ -9,6 +9,7 @@
 mod buffer;
 mod hub;
 mod packet;
+mod pulse;
 mod rider;
 mod window;
 
@@ -66,6 +67,11 @@ pub(crate) trait Carrier: Send {
 
     /// Takes the first of these packets, and returns how many. It may keep a clone of a buffer.
     fn send(&mut self, token: Token, packets: &[(Buffer, usize)]) -> usize;
+
+    /// Whether the first send to a peer waits for its answer.
+    fn connects_in_send(&self) -> bool {
+        false
+    }
 
     /// Appends what has happened.
     fn poll(&mut self, arrivals: &mut Vec<Arrival>);

@@ -8,6 +8,7 @@ use ripstop_memory::{Span, SpanMut};
 use zerocopy::IntoBytes;
 
 use super::packet::{self, HEADING_LEN, Heading, PROBE};
+use super::pulse::Pulse;
 use super::window::Window;
 use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
 use crate::poller::has_hung_up;
@@ -33,6 +34,8 @@ pub struct Rider {
     standing: Standing,
     /// Kept for good, since nothing acknowledges it.
     probe: Option<Buffer>,
+    /// Only if a probe would wait for the peer.
+    pulse: Option<Pulse>,
     window: Window,
     /// The packet that records are being added to, and its length.
     open: Option<(Buffer, usize)>,
@@ -105,6 +108,7 @@ impl Rider {
             required,
             standing,
             probe: None,
+            pulse: hub.carrier.connects_in_send().then(Pulse::default),
             window,
             open,
             batch,
@@ -162,7 +166,7 @@ impl Rider {
 
     /// Whether it needs flushing again, though nothing may tell when.
     pub fn is_probing(&self) -> bool {
-        matches!(self.standing, Standing::MustProbe { .. })
+        matches!(self.standing, Standing::MustProbe { .. }) && self.pulse.is_none()
     }
 
     fn kept(&self) -> &Kept {
@@ -295,8 +299,9 @@ impl Rider {
 
     fn probe(&mut self, hub: &mut Hub) {
         let Standing::MustProbe { heard } = self.standing else { return };
-        // A vendor may connect inside its first send, and wait there for a peer that has gone.
-        if has_hung_up(&self.kept().relay) {
+        if let Some(pulse) = &mut self.pulse
+            && (!pulse.beats(&self.window) || has_hung_up(&self.kept().relay))
+        {
             return;
         }
         let Some(buffer) = hub.take_buffer() else { return };

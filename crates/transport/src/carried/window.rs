@@ -13,6 +13,8 @@ pub struct Window {
     /// The number of our next packet, and of the first that the peer has no room for.
     pub next: u64,
     limit: u64,
+    /// How many of ours the peer has taken.
+    pub acknowledged: u64,
     /// How many of the peer's packets we have taken.
     pub taken: u64,
     /// How many more we have room for, and the limit that we last told it.
@@ -22,7 +24,7 @@ pub struct Window {
 
 impl Window {
     pub fn new() -> Self {
-        Window { next: 0, limit: WINDOW_MIN, taken: 0, size: WINDOW_MIN, told: WINDOW_MIN }
+        Window { next: 0, limit: WINDOW_MIN, acknowledged: 0, taken: 0, size: WINDOW_MIN, told: WINDOW_MIN }
     }
 
     /// The last place is kept for a packet that gives room back.
@@ -53,6 +55,7 @@ impl Window {
     }
 
     pub fn hear(&mut self, taken: u64, size: u32) {
+        self.acknowledged = self.acknowledged.max(taken);
         self.limit = self.limit.max(taken.min(self.next) + u64::from(size).min(WINDOW_MAX));
     }
 
