@@ -371,6 +371,13 @@ impl Network {
             let Some(Link { dial: Some(dial), path, .. }) = self.links.get(id) else { continue };
             self.dials.pending.push(id);
             let deadline = dial.started + self.settings.peer_timeout;
+            // We may be the one that was away, while the connection was made.
+            if let Path::Tcp(path) = path
+                && now >= deadline
+                && !path.has_connected()
+            {
+                path.resume();
+            }
             match (dial.retry_at.take(), &*path) {
                 (Some(time), _) if time > now => self.retry_at(id, time),
                 (Some(_), Path::None) => self.attempt(id),

@@ -188,7 +188,8 @@ impl Qp {
     /// One for packets must be dropped before its receive queue.
     pub fn new(cq: &Arc<Cq>, port: &Port, purpose: Purpose<'_>) -> io::Result<Qp> {
         let (srq, depth, inline, access, patience) = match purpose {
-            Purpose::Packets { srq, depth } => (srq.srq.raw, depth, INLINE_WANTED, 0, 18),
+            // Half a minute in all, so that a congested network is no sooner given up than a silent one.
+            Purpose::Packets { srq, depth } => (srq.srq.raw, depth, INLINE_WANTED, 0, 20),
             Purpose::Lending => (ptr::null_mut(), 2, 0, IBV_ACCESS_REMOTE_READ, 14),
             // Its endpoint does nothing else while a read is open, so a silent host gets half a second.
             Purpose::Reading => (ptr::null_mut(), 2, 0, 0, 14),
