@@ -26,7 +26,6 @@ impl<R: Reporter> Endpoint<R> {
     /// Dials a peer unless it has a link, so that its absence or its end is noticed.
     pub fn watch(&mut self, peer: PeerId) {
         self.engine.connect(&mut self.network, peer);
-        self.network.flush();
         self.wake_sleepers(None);
     }
 }

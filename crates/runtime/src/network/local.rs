@@ -198,8 +198,8 @@ impl Network {
 
     /// Every few milliseconds of polling: makes room among the watched links, and in the pool.
     pub(super) fn review_local(&mut self) {
-        // While there is plenty of room, a link is as well off watched as not.
-        let crowded = self.locals.watched.len() > WATCHED_MAX / 4;
+        // A lone link costs an empty poll nothing to speak of, and its next message comes sooner.
+        let crowded = self.locals.watched.len() > 1;
         for position in (0..self.locals.watched.len()).rev() {
             let index = self.locals.watched[position];
             if self.links.at(index).is_some_and(|link| !std::mem::take(&mut link.lively)) && crowded {
