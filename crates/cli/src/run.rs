@@ -61,6 +61,8 @@ const DEFAULTS: &[Default] = &[
     if_exclusive(&["MPIR_CVAR_NOLOCAL", "MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"], "1"),
     // Intel MPI.
     Default { names: &["I_MPI_FABRICS"], usual: Some("shm:ofi"), exclusive: "ofi" },
+    // Of a provider that it does not know, it asks for an acknowledgement of every send.
+    always(&["I_MPI_OFI_PROVIDER", "FI_PROVIDER"], "tcp"),
     if_exclusive(&["I_MPI_COLL_INTRANODE"], "pt2pt"),
 ];
 

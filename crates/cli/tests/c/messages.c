@@ -205,6 +205,35 @@ SCENARIO(completion_levels_wait_for_what_they_name) {
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
+/* Long enough for acknowledgements to start waiting for replies. */
+enum { DIALOGUE = 1000 };
+
+static void deliver(struct node *me, struct peer *peer, int turn) {
+    struct op op = {0};
+    struct fi_msg_tagged message = {&(struct iovec){&turn, sizeof turn}, NULL, 1, peer->addr, 7, 0, &op, 0};
+    POST(me, fi_tsendmsg(me->ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+    MUST(await(me, &op));
+}
+
+static void reply_to_all_but_the_last(struct node *me, struct peer *parent) {
+    for (int turn = 0, got; turn <= DIALOGUE; turn++) {
+        receive_now(me, parent->addr, &got, sizeof got, 7);
+        EXPECT(got, turn);
+        if (turn < DIALOGUE) deliver(me, parent, turn);
+    }
+    hear(NULL, parent);
+}
+
+SCENARIO(delivery_is_acknowledged_though_the_usual_reply_never_comes) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, reply_to_all_but_the_last, (struct setup){0});
+    for (int turn = 0, got; turn <= DIALOGUE; turn++) {
+        deliver(me, &peer, turn);
+        if (turn < DIALOGUE) receive_now(me, peer.addr, &got, sizeof got, 7);
+    }
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 enum { MANY = 20000 };
 
 static void inject_many(struct node *me, struct peer *parent) {

@@ -122,6 +122,7 @@ scenarios! {
         multi_receive_packs_messages
         a_directed_receive_takes_only_its_peer
         completion_levels_wait_for_what_they_name
+        delivery_is_acknowledged_though_the_usual_reply_never_comes
         many_receives_match_in_any_order
         reads_see_earlier_writes_in_every_mr_mode
         a_fence_holds_a_write_behind_a_long_read

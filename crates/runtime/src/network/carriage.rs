@@ -178,6 +178,9 @@ impl Network {
                 self.note_lender(id);
             }
         }
+        if wrote && let Some(path) = self.only_unflushed() {
+            path.answered();
+        }
         self.flush();
         wrote
     }

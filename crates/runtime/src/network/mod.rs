@@ -258,6 +258,7 @@ impl Network {
     /// Returns `false` if there is some already.
     pub(crate) fn fall_asleep(&mut self, backlog: &[LinkId]) -> bool {
         self.schedule.hurry();
+        self.flush_every_link();
         let mut quiet = self.look_away_from_all() && !self.dials.has_failures() && self.arm_carrier();
         for &id in backlog {
             match self.links.get(id) {

@@ -6,7 +6,7 @@ use ripstop_engine::{Engine, Header, Lane, LinkId, Reporter};
 use ripstop_memory::Span;
 use ripstop_transport::Closed;
 use ripstop_transport::poller::Interest;
-use ripstop_transport::tcp::{Health, Staging};
+use ripstop_transport::tcp::{self, Health, Staging};
 
 use super::sockets::Token;
 use super::{Delivery, Link, Network, Path};
@@ -112,8 +112,23 @@ impl Network {
         }
     }
 
+    /// The link that has been written to, if it is the only one, and plain TCP.
+    pub(super) fn only_unflushed(&mut self) -> Option<&mut tcp::Link> {
+        let [id] = self.remotes.unflushed[..] else { return None };
+        let Link { path: Path::Tcp(path), rider: None, dial: None, .. } = self.links.get(id)? else {
+            return None;
+        };
+        Some(path)
+    }
+
     fn flush_links(&mut self) {
         self.remotes.written = None;
+        if !self.only_unflushed().is_some_and(tcp::Link::awaits_reply) {
+            self.flush_every_link();
+        }
+    }
+
+    pub(super) fn flush_every_link(&mut self) {
         while let Some(id) = self.remotes.unflushed.pop() {
             let Some(link) = self.links.get(id) else { continue };
             link.unflushed = false;

@@ -15,7 +15,7 @@ use crate::process::{self, lock, registry};
 /// How long deferred bytes wait.
 const TICK_MIN: Duration = Duration::from_micros(100);
 /// Each look takes the core from the program, so looks grow rarer while it flushes for itself.
-const TICK_MAX: Duration = Duration::from_millis(1);
+pub(super) const TICK_MAX: Duration = Duration::from_millis(1);
 
 pub(crate) struct Flusher {
     arrivals: Mutex<Vec<Weak<Wire>>>,

@@ -5,12 +5,13 @@ use std::os::fd::BorrowedFd;
 use ripstop_memory::Span;
 use rustix::io::Errno;
 
-use crate::record::{HEADER_END, Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::record::{HEADER_END, Kind, LINE, Prefix};
 use crate::{Closed, Receiver, deliver_chunk, sys};
 
 const STAGING_LEN: usize = 64 << 10;
-/// The first read may meet a long chunk, whose bytes would then be copied twice.
-const FIRST_READ_MAX: usize = 2 * PAYLOAD_MAX + 4 * LINE;
+/// The first read may meet a long chunk, whose bytes are then copied twice. Up to here that is cheaper
+/// than a second call.
+const FIRST_READ_MAX: usize = 36 << 10;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
 /// How far a direct read goes past its chunk: enough for the records that open the next one.

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ripstop_memory::Span;
 
 use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
+use super::piggyback::Piggyback;
 use super::socket;
 use super::wire::{Outbox, Wire};
 use crate::process::{self, AtExit, Fd};
@@ -23,6 +24,8 @@ const PROMPT_POSTS: u32 = 2;
 const OUTBOX_MAX: usize = 124 << 10;
 /// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
 const COPIED_CHUNK_MAX: usize = 48 << 10;
+/// The same for the first chunk since a flush, which is likely to have a call to itself anyway.
+const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk.
 const CHUNK_MAX: usize = 512 << 10;
 
@@ -44,6 +47,9 @@ pub struct Link {
     /// The length of the stream so far, kept here so that [`Link::owe`] needs no lock.
     end: u64,
     posts: u32,
+    /// A chunk has been pushed since the last flush.
+    pushed: bool,
+    piggyback: Piggyback,
     flusher: Option<Arc<Flusher>>,
 }
 
@@ -52,7 +58,15 @@ impl Link {
         socket::tune(&socket, peer, timeout);
         let wire = Arc::new(Wire::new(socket, timeout));
         process::at_exit(Arc::downgrade(&wire) as _);
-        Link { wire, inbound: Inbound::default(), end: 0, posts: 0, flusher: None }
+        Link {
+            wire,
+            inbound: Inbound::default(),
+            end: 0,
+            posts: 0,
+            pushed: false,
+            piggyback: Piggyback::default(),
+            flusher: None,
+        }
     }
 
     /// Starts to connect. The link takes greetings and frames at once. `timeout` is how long the peer's
@@ -77,6 +91,7 @@ impl Link {
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
+        self.piggyback.replied(Instant::now);
         self.append(Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 
@@ -97,7 +112,8 @@ impl Link {
         // The kernel's copies are twice as fast when the stream and the memory are aligned alike.
         let lead = (bytes.as_ptr().addr() % LINE) as u8;
         let prefix = Prefix { lane, lead, ..Prefix::new(Kind::Chunk, bytes.len()) };
-        let taken = if bytes.len() <= COPIED_CHUNK_MAX {
+        let first = !std::mem::replace(&mut self.pushed, true);
+        let taken = if bytes.len() <= if first { FIRST_COPIED_CHUNK_MAX } else { COPIED_CHUNK_MAX } {
             self.append(prefix, &[0; 4], bytes)
         } else {
             let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());
@@ -112,6 +128,24 @@ impl Link {
     #[inline]
     pub fn owe(&self) {
         self.wire.owed.store(self.end, Relaxed);
+    }
+
+    /// After a poll has written to it, in place of a flush. A lone short frame may wait for a reply, so
+    /// a flush must follow as soon as the link no longer [`Link::awaits_reply`].
+    pub fn answered(&mut self) {
+        let mut outbox = self.wire.outbox();
+        if outbox.len() == LINE && !outbox.blocked && !self.pushed {
+            self.posts = 0;
+            if self.piggyback.pays() || !outbox.flush(&self.wire.socket) {
+                defer(&self.wire, &mut outbox, &mut self.flusher);
+            }
+            self.piggyback.start(Instant::now());
+        }
+    }
+
+    /// Whether another frame may yet follow its last answer in time to share a packet.
+    pub fn awaits_reply(&mut self) -> bool {
+        self.piggyback.is_hoping(Instant::now)
     }
 
     /// After a post: writes now, or leaves it to the next flush or, failing that, to the flusher.
@@ -130,7 +164,7 @@ impl Link {
     /// Writes what the kernel will take, ending any burst. Returns `false` if the socket is full: the
     /// link then makes no more attempts of its own until [`Link::resume`].
     pub fn flush(&mut self) -> bool {
-        self.posts = 0;
+        (self.posts, self.pushed) = (0, false);
         let mut outbox = self.wire.outbox();
         if !outbox.blocked {
             outbox.flush(&self.wire.socket);

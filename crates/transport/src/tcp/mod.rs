@@ -6,6 +6,7 @@
 mod flusher;
 mod inbound;
 mod link;
+mod piggyback;
 mod socket;
 mod wire;
 

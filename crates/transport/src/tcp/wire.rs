@@ -27,7 +27,7 @@ pub(crate) struct Wire {
 #[derive(Default)]
 pub(super) struct Outbox {
     bytes: Vec<u8>,
-    /// How many of `bytes` have been written.
+    /// How many of `bytes` have been written, or only align the rest.
     head: usize,
     /// The bytes of the stream that the kernel has taken.
     pub written: u64,
@@ -59,10 +59,29 @@ impl Outbox {
 
     #[inline]
     pub(super) fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) {
+        self.make_room(prefix.size());
         let start = self.bytes.len();
         self.append_head(prefix, header);
         payload.append_to(&mut self.bytes);
         self.bytes.resize(start + prefix.size(), 0);
+    }
+
+    #[inline]
+    fn make_room(&mut self, len: usize) {
+        if self.bytes.capacity() - self.bytes.len() < len {
+            self.move_to(2 * (self.len() + len));
+        }
+    }
+
+    /// Moves to a new buffer, where the next record starts a cache line. The kernel's copy is several
+    /// times slower from any other place.
+    #[cold]
+    fn move_to(&mut self, room: usize) {
+        let mut bytes = Vec::<u8>::with_capacity(room + LINE);
+        let head = (bytes.as_ptr().addr() + self.len()).wrapping_neg() % LINE;
+        bytes.resize(head, 0);
+        bytes.extend_from_slice(&self.bytes[self.head..]);
+        (self.bytes, self.head) = (bytes, head);
     }
 
     #[inline]
@@ -86,6 +105,7 @@ impl Outbox {
     /// Returns `false` if the kernel did not get as far as the chunk.
     pub(super) fn write_through(&mut self, socket: &Fd, prefix: Prefix, bytes: Span<'_>) -> bool {
         let waiting = self.len();
+        self.make_room(prefix.payload_offset());
         self.append_head(prefix, &[0; 4]);
         let (head, padding) = (self.len(), &PADDING[..prefix.size() - prefix.payload_offset() - prefix.len]);
         let sent = sys::send_around(socket.as_fd(), &self.bytes[self.head..], bytes, padding);
@@ -96,8 +116,11 @@ impl Outbox {
             return false;
         }
         self.consume(taken.min(head));
-        bytes.skip(taken.saturating_sub(head)).append_to(&mut self.bytes);
-        self.bytes.extend_from_slice(&padding[taken.saturating_sub(head + bytes.len())..]);
+        let (rest, padding) =
+            (bytes.skip(taken.saturating_sub(head)), &padding[taken.saturating_sub(head + bytes.len())..]);
+        self.make_room(rest.len() + padding.len());
+        rest.append_to(&mut self.bytes);
+        self.bytes.extend_from_slice(padding);
         true
     }
 
@@ -119,14 +142,20 @@ impl Outbox {
 
     fn consume(&mut self, count: usize) {
         self.head += count;
-        if self.head >= self.len() {
-            self.bytes.drain(..std::mem::take(&mut self.head));
+        if self.len() == 0 {
+            self.head = self.bytes.as_ptr().align_offset(LINE);
+            self.bytes.resize(self.head, 0);
+        } else if self.head >= self.len() {
+            self.bytes.drain(..self.head / LINE * LINE);
+            self.head %= LINE;
         }
     }
 
     /// Gives the buffer back, so that a quiet peer costs little.
     pub(super) fn trim(&mut self) {
-        self.bytes.shrink_to_fit();
+        if self.len() == 0 {
+            (self.bytes, self.head) = (Vec::new(), 0);
+        }
     }
 }
 
