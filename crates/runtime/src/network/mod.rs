@@ -4,6 +4,7 @@ mod accept;
 mod carriage;
 mod connection;
 mod dial;
+mod favourite;
 mod local;
 mod ports;
 mod remote;
@@ -259,7 +260,10 @@ impl Network {
     pub(crate) fn fall_asleep(&mut self, backlog: &[LinkId]) -> bool {
         self.schedule.hurry();
         self.flush_every_link();
-        let mut quiet = self.look_away_from_all() && !self.dials.has_failures() && self.arm_carrier();
+        let mut quiet = self.watch_favourite()
+            && self.look_away_from_all()
+            && !self.dials.has_failures()
+            && self.arm_carrier();
         for &id in backlog {
             match self.links.get(id) {
                 Some(Link { dial: None, path: Path::Shm(link), .. }) => quiet &= link.want_room(),

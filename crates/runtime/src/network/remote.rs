@@ -8,6 +8,7 @@ use ripstop_transport::Closed;
 use ripstop_transport::poller::Interest;
 use ripstop_transport::tcp::{self, Health, Staging};
 
+use super::favourite::Favourite;
 use super::sockets::Token;
 use super::{Delivery, Link, Network, Path};
 use crate::summary::Summary;
@@ -30,8 +31,7 @@ pub(super) struct Remotes {
     monitored: Vec<LinkId>,
     /// Counts down the polls since any was used.
     pub warmth: u32,
-    /// The last one to deliver, and how many times in a row it was that one.
-    pub favourite: Option<(LinkId, u32)>,
+    pub favourite: Favourite,
     staging: Staging,
 }
 
@@ -155,9 +155,12 @@ impl Network {
     /// A full socket is left alone until the kernel says that it has room.
     pub(super) fn set_stalled(&mut self, id: LinkId, stalled: bool) {
         let link = self.links.live(id);
-        if std::mem::replace(&mut link.stalled, stalled) != stalled
-            && let Some(socket) = link.path.socket()
-        {
+        if std::mem::replace(&mut link.stalled, stalled) == stalled {
+            return;
+        }
+        if self.remotes.favourite.unwatched() == Some(id) {
+            self.watch_favourite();
+        } else if let Some(socket) = link.path.socket() {
             let interest = if stalled { Interest::ReadWrite } else { Interest::Read };
             // Changing what a watched descriptor is watched for allocates nothing, so it cannot fail.
             let _ = self.poller.watch(socket, Token::Link(id.index()).into(), interest);
@@ -196,9 +199,7 @@ impl Network {
             _ if self.links.get(id).is_none() => {}
             Ok(false) => return false,
             Ok(true) => {
-                let streak =
-                    self.remotes.favourite.filter(|&(last, _)| last == id).map_or(0, |(_, streak)| streak);
-                self.remotes.favourite = Some((id, streak.saturating_add(1)));
+                self.note_delivery(id);
                 self.remotes.warmth = WARMTH;
             }
             Err(closed) => self.end(engine, id, closed),

@@ -21,9 +21,8 @@ const POLLS_PER_IDLE_LOOK: u32 = 256;
 /// While shared memory has work, busy TCP links get one poll in this many. A program that polls briskly
 /// has the clock read as often.
 const TURN: u32 = 8;
-/// A link that has delivered this many times in a row is read without asking the poller first, which
-/// saves its next message a system call. Other sockets then get one poll in as many.
-const FAVOURITE_STREAK: u32 = 8;
+/// While one link is read directly, other sockets get one poll in this many.
+const POLLS_PER_OTHERS: u32 = 8;
 
 /// What a descriptor in the poller is.
 #[derive(Clone, Copy)]
@@ -103,12 +102,15 @@ impl Network {
     pub(super) fn poll_sockets<R: Reporter>(&mut self, engine: &mut Engine<R>, found_local: bool) -> bool {
         pace::spend(pace::SYSTEM_CALL);
         self.remotes.warmth = self.remotes.warmth.saturating_sub(1);
+        if self.remotes.warmth == 0 {
+            self.watch_favourite();
+        }
         let tick = coarse_tick();
         if std::mem::replace(&mut self.schedule.tick, tick) != tick {
             self.history.note_poll(engine.sequence());
             self.review_local();
-        } else if let Some((id, FAVOURITE_STREAK..)) = self.remotes.favourite
-            && self.schedule.polls < FAVOURITE_STREAK
+        } else if let Some(id) = self.remotes.favourite.direct()
+            && self.schedule.polls < POLLS_PER_OTHERS
             && !found_local
         {
             return self.read_remote(engine, id);
@@ -131,11 +133,15 @@ impl Network {
             }
         }
         // A vendor's descriptor may stay readable with nothing to read, and its news has been polled for anyway.
-        let found = events.iter().any(|&event| event != u64::from(Token::Carrier));
+        let mut found = events.iter().any(|&event| event != u64::from(Token::Carrier));
         self.schedule.events = events;
         if found {
             // One event is often the first of several: the rest of a handshake, or of a long list.
             self.schedule.polls = if self.remotes.warmth > 0 { 0 } else { POLLS_PER_LOOK };
+        }
+        if let Some(id) = self.remotes.favourite.unwatched().filter(|&id| self.links.get(id).is_some()) {
+            self.resume(id);
+            found |= self.read_remote(engine, id);
         }
         let failed = self.report_failed_dials(engine);
         self.flush();
