@@ -1,6 +1,6 @@
 //! What comes in: every frame is checked and dispatched here, and eager messages are taken in.
 
-use ripstop_memory::{INLINE_COPY_MAX, Span, SpanMut};
+use ripstop_memory::{Span, SpanMut};
 
 use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::credit::Currency;
@@ -10,7 +10,6 @@ use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::link::{Inflow, Link, LinkId, Standing};
 use crate::matching::Envelope;
 use crate::operations::{ReceiveId, Role};
-use crate::receive::describe;
 use crate::wire::{Frame, Header, Label, Lane, kind};
 
 const ANY_KIND: u8 = 0;
@@ -35,10 +34,8 @@ impl<R: Reporter> Engine<R> {
     /// ever copied, and is no longer than [`FRAME_PAYLOAD_MAX`].
     #[inline(always)]
     pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
-        let hashed = self.posted.has_hashed();
         match header[0] as u8 {
-            kind::MESSAGE if !hashed && self.take_expected::<false>(id, header, payload) => Ok(()),
-            kind::MESSAGE if hashed && self.take_expected::<true>(id, header, payload) => Ok(()),
+            kind::MESSAGE if self.take_expected(id, header, payload) => Ok(()),
             kind::MESSAGE => self.handle_kind::<{ kind::MESSAGE }>(id, header, payload),
             kind::WRITE => self.handle_kind::<{ kind::WRITE }>(id, header, payload),
             kind::ATOMIC => self.handle_kind::<{ kind::ATOMIC }>(id, header, payload),
@@ -47,45 +44,22 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
-    /// Takes the commonest frame: a short message whose receive is found at once. Otherwise nothing happens.
-    /// It makes no call before its last step, and is not inlined, so that its values stay in registers.
-    #[inline(never)]
-    fn take_expected<const HASHED: bool>(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
-        let Some(label) = Frame::decode_plain_message(header) else { return false };
-        let (link, len) = (&mut self.links[id], payload.len());
-        let (account, cost) = (&mut link.accounts[Currency::Bytes], len + MESSAGE_OVERHEAD);
-        let in_turn = link.standing == Standing::Established && link.inflow.is_none();
-        if !in_turn || Frame::len(header) != len || len > INLINE_COPY_MAX || !account.is_quiet_after(cost) {
-            return false;
-        }
-        let envelope = Envelope { source: link.peer, label, len };
-        let Some(likeliest) = self.posted.likeliest::<HASHED>(&envelope) else { return false };
-        let mut place = SpanMut::EMPTY;
-        let Some((ticket, _)) = self.operations.receives.try_vacate(
-            likeliest.0,
-            #[inline(always)]
-            |receive| {
-                receive.filter.takes(&envelope)
-                    && matches!(receive.role, Role::Single)
-                    && receive
-                        .buffer
-                        .contiguous()
-                        .inspect(|&buffer| place = buffer)
-                        .is_some_and(|buffer| buffer.len() >= len)
-            },
-        ) else {
-            return false;
+    /// [`Engine::handle_frame`] for each, which is quicker for a run of messages.
+    #[inline(always)]
+    pub fn handle_frames<'a>(
+        &mut self,
+        id: LinkId,
+        frames: &mut impl Iterator<Item = (Header, Span<'a>)>,
+    ) -> Result<(), Violation> {
+        let mut next = match self.posted.has_hashed() {
+            false => self.take_expected_run::<false>(id, frames),
+            true => self.take_expected_run::<true>(id, frames),
         };
-        account.pass(cost);
-        self.posted.take_likeliest::<HASHED>(likeliest);
-        place.copy_from(payload);
-        ticket.redeem(
-            &mut self.reporter,
-            &self.peers,
-            #[inline(always)]
-            |completion| describe(completion, &envelope),
-        );
-        true
+        while let Some((header, payload)) = next {
+            self.handle_frame(id, &header, payload)?;
+            next = frames.next();
+        }
+        Ok(())
     }
 
     /// A copy is compiled for each `KIND` that is common, free of the others' work.

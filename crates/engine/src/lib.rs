@@ -23,6 +23,7 @@ mod chains;
 mod completion;
 mod credit;
 mod engine;
+mod expected;
 mod fifo;
 mod fitted;
 mod handle;

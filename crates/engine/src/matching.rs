@@ -130,6 +130,12 @@ pub(crate) struct Posted<K> {
     scrambled: bool,
 }
 
+/// A posted receive that has been found, and not yet taken out.
+pub(crate) struct Likeliest<K> {
+    pub receive: K,
+    hashed_order: Option<u64>,
+}
+
 impl<K: Handle> Posted<K> {
     pub(crate) fn new() -> Self {
         Posted {
@@ -152,24 +158,28 @@ impl<K: Handle> Posted<K> {
         !self.classes.is_empty()
     }
 
-    /// A receive, and its order, that is the oldest to take the message if it takes it at all.
-    /// `HASHED` is what [`Posted::has_hashed`] says.
+    /// A receive that is the oldest to take the message if it takes it at all. `HASHED` may be
+    /// `false` only if [`Posted::has_hashed`] is.
     #[inline(always)]
-    pub(crate) fn likeliest<const HASHED: bool>(&self, envelope: &Envelope) -> Option<(K, u64)> {
-        match self.classes[..] {
-            _ if !HASHED => self.recent.front().copied(),
+    pub(crate) fn likeliest<const HASHED: bool>(&self, envelope: &Envelope) -> Option<Likeliest<K>> {
+        let hashed = match self.classes[..] {
+            _ if !HASHED => None,
+            [] => None,
             [(only, _)] => self.hashed.find(only.hash_of(envelope.mark()), |_| true),
-            _ => None,
+            _ => return None,
+        };
+        match hashed {
+            Some((receive, order)) => Some(Likeliest { receive, hashed_order: Some(order) }),
+            None => Some(Likeliest { receive: self.recent.front()?.0, hashed_order: None }),
         }
     }
 
     /// Takes out the receive that [`Posted::likeliest`] named.
     #[inline(always)]
-    pub(crate) fn take_likeliest<const HASHED: bool>(&mut self, (receive, order): (K, u64)) {
-        if HASHED {
-            self.take_out(receive, order, 0);
-        } else {
-            self.recent.pop_front();
+    pub(crate) fn take_likeliest(&mut self, Likeliest { receive, hashed_order }: Likeliest<K>) {
+        match hashed_order {
+            Some(order) => self.take_out(receive, order, 0),
+            None => _ = self.recent.pop_front(),
         }
     }
 

@@ -6,6 +6,9 @@ use std::ptr;
 /// Copies of up to this many bytes make no call.
 pub const INLINE_COPY_MAX: usize = 32;
 
+/// From here on the C library's way may not be the quickest.
+const LONG: usize = 1024;
+
 /// `memmove`, without the call for the sizes of a few scalars.
 ///
 /// # Safety
@@ -21,6 +24,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             2..4 => copy_ends::<2>(from, to, len),
             1 => copy_ends::<1>(from, to, len),
             0 => {}
+            _ if len < LONG => ptr::copy(from, to, len),
             _ => copy_long(from, to, len),
         }
     }
@@ -77,7 +81,7 @@ mod x86 {
     use std::ops::RangeInclusive;
 
     /// Here the C library uses `rep movsb`, which moves another core's lines at half the speed.
-    pub const VECTOR_LENS: RangeInclusive<usize> = 1024..=64 << 10;
+    pub const VECTOR_LENS: RangeInclusive<usize> = super::LONG..=64 << 10;
 
     /// # Safety
     /// As [`copy`](super::copy), for at least a line that does not overlap its source, with AVX2.

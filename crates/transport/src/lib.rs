@@ -39,6 +39,11 @@ pub trait Receiver {
     /// A whole frame. The payload may lie in memory that the peer can still write.
     fn frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed>;
 
+    /// A run of frames, all of which must be taken unless one is refused.
+    fn frames<'a>(&mut self, frames: &mut impl Iterator<Item = (Header, Span<'a>)>) -> Result<(), Closed> {
+        frames.try_for_each(|(header, payload)| self.frame(&header, payload))
+    }
+
     /// Calls `fill` with the place for a lane's next bytes, which must not be empty. `fill` returns
     /// how many it put there.
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed>;

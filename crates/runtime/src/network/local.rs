@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Header, LinkId, Outlet, Reporter};
 use ripstop_memory::Span;
-use ripstop_transport::shm::{CacheLine, Home};
+use ripstop_transport::shm::{Home, NextSlots};
 
 use super::{Delivery, Link, Network, Path};
 
@@ -26,8 +26,8 @@ pub(super) struct Locals {
     /// The endpoint has slept. From then on it watches no link loosely, so waking never needs a timer.
     sleeps: bool,
     second_looks: VecDeque<(Instant, usize)>,
-    /// The next slot of the link that was last written to.
-    pub next_slot: CacheLine,
+    /// The next slots of the link that was last written to.
+    pub next_slots: NextSlots,
 }
 
 /// What a poll of shared memory came upon.
@@ -40,7 +40,7 @@ pub(super) enum Found {
     Backlog,
 }
 
-/// Takes only the frames that go into a ring with no further work.
+/// Takes only the frames for an established link on shared memory.
 pub(crate) struct Express<'a>(pub &'a mut Network);
 
 impl Outlet for Express<'_> {
@@ -50,9 +50,12 @@ impl Outlet for Express<'_> {
         let Some(Link { path: Path::Shm(path), dial: None, .. }) = network.links.at(id.index()) else {
             return false;
         };
-        let sent = path.try_send(header, payload);
+        let sent = network.home.as_mut().is_some_and(
+            #[inline(always)]
+            |home| path.send(home, header, payload),
+        );
         if sent {
-            network.locals.next_slot = path.next_slot();
+            network.locals.next_slots = path.next_slots();
             network.summary.shm.sent.add(payload.len());
             path.notify();
         }
@@ -65,7 +68,7 @@ impl Network {
     /// taking that back then overlaps with the work of posting.
     #[inline(always)]
     pub(crate) fn anticipate(&self) {
-        self.locals.next_slot.claim();
+        self.locals.next_slots.claim();
     }
 
     #[inline(always)]

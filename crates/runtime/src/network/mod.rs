@@ -166,11 +166,36 @@ struct Delivery<'a, R> {
     received: &'a Count,
 }
 
+/// Adds up the payloads that pass. `Iterator::inspect` would not be inlined.
+struct Counted<'a, I> {
+    frames: &'a mut I,
+    bytes: usize,
+}
+
+impl<'a, I: Iterator<Item = (Header, Span<'a>)>> Iterator for Counted<'_, I> {
+    type Item = I::Item;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<I::Item> {
+        let (header, payload) = self.frames.next()?;
+        self.bytes += payload.len();
+        Some((header, payload))
+    }
+}
+
 impl<R: Reporter> Receiver for Delivery<'_, R> {
     #[inline(always)]
     fn frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed> {
         self.received.add(payload.len());
         self.engine.handle_frame(self.link, header, payload).map_err(|violation| Closed::Broken(violation.0))
+    }
+
+    #[inline(always)]
+    fn frames<'a>(&mut self, frames: &mut impl Iterator<Item = (Header, Span<'a>)>) -> Result<(), Closed> {
+        let mut counted = Counted { frames, bytes: 0 };
+        let handled = self.engine.handle_frames(self.link, &mut counted);
+        self.received.add(counted.bytes);
+        handled.map_err(|violation| Closed::Broken(violation.0))
     }
 
     #[inline]
@@ -367,7 +392,7 @@ impl Network {
                 let sent = path.send(home, header, payload);
                 if sent {
                     path.notify();
-                    self.locals.next_slot = path.next_slot();
+                    self.locals.next_slots = path.next_slots();
                     self.summary.shm.sent.add(payload.len());
                 }
                 sent

@@ -143,6 +143,13 @@ impl Neighbour {
         Ok(Neighbour { bell: Bell(Mapping::new(file, 0)?), pool: Mapping::new(file, POOL_OFFSET)? })
     }
 
+    /// Starts to fetch where the next frames' payloads are likely to be.
+    #[inline(always)]
+    pub(crate) fn prefetch_after(&self, offset: usize, len: usize) {
+        let start = self.pool.line((offset % POOL_LEN + len.max(4 * LINE)) / 8);
+        (0..len.div_ceil(LINE).min(8)).for_each(|lines| start.after(lines).fetch());
+    }
+
     #[inline]
     pub(crate) fn payload(&self, offset: usize, len: usize) -> Result<Span<'_>, Closed> {
         if len > CHUNK_LEN || offset > POOL_LEN - len {

@@ -10,17 +10,14 @@ use rustix::net::SendFlags;
 
 use super::copier::Copier;
 use super::home::{CHUNK_LEN, Home, Neighbour};
-use super::mapping::{self, CacheLine, Mapping};
-use super::ring::{Attention, Consumer, PAIR_LEN, Pair, Producer, Record, SLOTS};
+use super::mapping::{self, Mapping};
+use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, PAIR_LEN, Pair, Producer, Record, SLOTS};
 use crate::process::Fd;
-use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix, SHORT_PAYLOAD_MAX};
+use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
 
-/// Longer payloads go through the pool, to leave the ring for many messages.
-const IN_RING_MAX: usize = 512;
-
-/// So that a sender which has filled the ring can go on before the ring is empty.
-const COMMIT_EVERY: usize = 64;
+/// The lines that are read between commits, so that a sender which has run out of room can go on early.
+const RUN_MAX: isize = 64;
 
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
@@ -102,13 +99,12 @@ impl Link {
     /// Writes a frame, if there is room. [`Link::notify`] must follow.
     #[inline(always)]
     pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
-        self.try_send(header, payload) || self.send_any(home, *header, payload)
+        self.producer.try_write(&self.pair, header, payload) || self.send_long(home, *header, payload)
     }
 
-    /// The same, but it refuses any frame that takes more than writing one slot.
-    #[inline(always)]
-    pub fn try_send(&mut self, header: &Header, payload: Span<'_>) -> bool {
-        self.producer.try_write(&self.pair, header, payload)
+    #[inline(never)]
+    fn send_long(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
+        self.producer.try_write_long(&self.pair, &header, payload) || self.send_any(home, header, payload)
     }
 
     #[inline(never)]
@@ -116,8 +112,8 @@ impl Link {
         assert!(payload.len() <= PAYLOAD_MAX);
         let prefix = Prefix::new(Kind::Frame, payload.len());
         // A ring that is filling up is kept for headers, so that a peer which is busy holds up few injects.
-        let pooled = payload.len() > IN_RING_MAX
-            || (payload.len() > SHORT_PAYLOAD_MAX && self.producer.is_filling(&self.pair));
+        let pooled =
+            payload.len() > IN_RING_MAX || (payload.len() > LINE && self.producer.is_filling(&self.pair));
         if pooled && self.may_borrow(home, payload.len()) {
             return self.write_pooled(home, prefix, &header, payload);
         }
@@ -186,6 +182,7 @@ impl Link {
     /// For a poll that found nothing.
     #[inline(always)]
     pub fn idle(&mut self, home: Option<&Home>) {
+        self.consumer.await_similar(&self.pair);
         self.grant_wish();
         if self.burst > 0
             && let Some(home) = home
@@ -227,8 +224,8 @@ impl Link {
 
     /// Where the next record will go.
     #[inline(always)]
-    pub fn next_slot(&self) -> CacheLine {
-        self.producer.next_slot(&self.pair)
+    pub fn next_slots(&self) -> NextSlots {
+        self.producer.next_slots(&self.pair)
     }
 
     /// Tells the peer of what has been written, unless it is watching.
@@ -260,36 +257,44 @@ impl Link {
     /// Delivers up to a ring's worth of records, or `just_one`, and returns whether there were any.
     #[inline(always)]
     pub fn poll(&mut self, receiver: &mut impl Receiver, just_one: bool) -> Result<bool, Closed> {
-        let (mut count, most) = (0, if just_one { 1 } else { SLOTS });
-        while count < most {
-            match self.consumer.next_short(&self.pair) {
-                Some((header, payload)) => {
-                    if count > 0 {
-                        self.consumer.prefetch(&self.pair);
-                    }
-                    receiver.frame(&header, payload)?;
-                }
-                None if self.is_ready() => {
-                    std::hint::cold_path();
-                    self.deliver_long(receiver)?
-                }
-                None => break,
-            }
-            count += 1;
-            if count % COMMIT_EVERY == 0 {
-                self.consumer.commit(&self.pair);
-            }
+        let found = self.is_ready();
+        if !just_one {
+            self.deliver_backlog(receiver)?;
+        } else if let Some((header, payload)) = self.consumer.next_short(&self.pair) {
+            receiver.frame(&header, payload)?;
+        } else {
+            self.deliver_long(receiver)?;
         }
-        if count > 0 {
+        self.consumer.commit(&self.pair);
+        self.grant_wish();
+        Ok(found)
+    }
+
+    #[inline(never)]
+    fn deliver_backlog(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
+        let end = self.consumer.consumed() + SLOTS as u64;
+        while self.is_ready() && self.consumer.consumed() < end {
+            let before = self.consumer.consumed();
+            let pool = self.neighbour.as_ref();
+            receiver.frames(&mut Run {
+                consumer: &mut self.consumer,
+                pair: &self.pair,
+                pool,
+                left: RUN_MAX,
+            })?;
+            if self.consumer.consumed() == before {
+                self.deliver_long(receiver)?;
+            }
             self.consumer.commit(&self.pair);
         }
-        self.grant_wish();
-        Ok(count > 0)
+        Ok(())
     }
 
     #[inline(never)]
     fn deliver_long(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
-        let Some(Record { prefix, header, place }) = self.consumer.next(&self.pair)? else { return Ok(()) };
+        let Some(Record { prefix, header, place, .. }) = self.consumer.next(&self.pair)? else {
+            return Ok(());
+        };
         let payload = match &self.neighbour {
             Some(neighbour) if prefix.pooled => neighbour.payload(place, prefix.len)?,
             _ => self.pair.span(place, prefix.len),
@@ -299,10 +304,6 @@ impl Link {
             Kind::Chunk => deliver_chunk(receiver, prefix.lane, payload)?,
             Kind::Wrap => {}
             Kind::Goodbye | Kind::Note => return Err(Closed::Broken("a malformed record")),
-        }
-        // The sender is likely to be waiting for this chunk.
-        if prefix.pooled {
-            self.consumer.commit(&self.pair);
         }
         Ok(())
     }
@@ -365,6 +366,42 @@ impl Link {
             let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
             home.hold_back(self.socket, chunks);
         }
+    }
+}
+
+/// The frames at the head of a ring.
+struct Run<'a> {
+    consumer: &'a mut Consumer,
+    pair: &'a Pair,
+    pool: Option<&'a Neighbour>,
+    left: isize,
+}
+
+impl<'a> Iterator for Run<'a> {
+    type Item = (Header, Span<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.left <= 0 {
+            return None;
+        }
+        self.left -= 1;
+        if let short @ Some(_) = self.consumer.next_short(self.pair) {
+            self.consumer.prefetch(self.pair);
+            return short;
+        }
+        std::hint::cold_path();
+        let record = self.consumer.peek_record(self.pair).ok()?.filter(|it| it.prefix.kind == Kind::Frame)?;
+        let payload = match self.pool {
+            Some(pool) if record.prefix.pooled => {
+                pool.prefetch_after(record.place, record.prefix.len);
+                pool.payload(record.place, record.prefix.len).ok()?
+            }
+            _ => self.pair.span(record.place, record.prefix.len),
+        };
+        self.consumer.pass_in_run(self.pair, &record);
+        self.left -= (payload.len() / 256) as isize;
+        Some((record.header, payload))
     }
 }
 

@@ -41,6 +41,12 @@ impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
         Ok(Mapping(NonNull::new(start.cast()).expect("a mapping is never at zero")))
     }
 
+    /// The cache line of a word.
+    #[inline(always)]
+    pub(crate) fn line(&self, index: usize) -> CacheLine {
+        CacheLine(self.0.as_ptr().addr() + 8 * index)
+    }
+
     /// Those of the `len` bytes at `offset` that lie within the mapping.
     #[inline]
     pub(crate) fn span(&self, offset: usize, len: usize) -> Span<'_> {
@@ -62,12 +68,6 @@ impl<const LEN: usize> Mapping<LEN> {
         assert!(index <= LEN / 8 - N);
         // SAFETY: they lie within the mapping, which is page-aligned, and any bits are a valid value.
         unsafe { self.0.cast::<AtomicU64>().add(index).cast().as_ref() }
-    }
-
-    /// The cache line of a word.
-    #[inline(always)]
-    pub(crate) fn line(&self, index: usize) -> CacheLine {
-        CacheLine(self.0.as_ptr().addr() + 8 * index)
     }
 
     #[inline]
@@ -92,9 +92,14 @@ pub(crate) fn bytes_of(words: &[AtomicU64]) -> SpanMut<'_> {
 
 /// An address to prefetch. It may outlive its mapping.
 #[derive(Clone, Copy, Default)]
-pub struct CacheLine(usize);
+pub(crate) struct CacheLine(usize);
 
 impl CacheLine {
+    #[inline(always)]
+    pub(crate) fn after(self, lines: usize) -> Self {
+        CacheLine(self.0 + lines * crate::record::LINE)
+    }
+
     /// Starts to fetch it for reading.
     #[inline(always)]
     pub(crate) fn fetch(self) {
@@ -109,7 +114,7 @@ impl CacheLine {
 
     /// Starts to take it from other cores, for writing.
     #[inline(always)]
-    pub fn claim(self) {
+    pub(crate) fn claim(self) {
         // SAFETY: a prefetch changes nothing, at any address.
         unsafe {
             #[cfg(target_arch = "x86_64")]

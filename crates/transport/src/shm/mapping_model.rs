@@ -46,11 +46,14 @@ pub(crate) fn bytes_of(_words: &[AtomicU64]) -> SpanMut<'_> {
 
 /// Prefetching changes nothing that loom can see.
 #[derive(Clone, Copy, Default)]
-pub struct CacheLine;
+pub(crate) struct CacheLine;
 
 impl CacheLine {
     pub(crate) fn fetch(self) {}
 
-    /// Does nothing.
-    pub fn claim(self) {}
+    pub(crate) fn claim(self) {}
+
+    pub(crate) fn after(self, _lines: usize) -> Self {
+        self
+    }
 }

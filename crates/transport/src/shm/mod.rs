@@ -20,5 +20,5 @@ mod socket;
 
 pub use home::Home;
 pub use link::{EARLY_MAX, Link, early_cost};
-pub use mapping::CacheLine;
+pub use ring::NextSlots;
 pub use socket::{connect, is_same_user, listen};

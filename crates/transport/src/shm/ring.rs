@@ -28,6 +28,9 @@ const WANTS_ROOM: usize = ATTENTION + 1;
 const GOODBYE: usize = ATTENTION + 2;
 const CONTROL_LINES: usize = 4;
 
+/// Longer payloads go through the pool, to leave the ring for many messages.
+pub(crate) const IN_RING_MAX: usize = 512;
+
 pub(crate) const SLOTS: usize = HALF_LINES - CONTROL_LINES;
 /// The word of a slot that says where a pooled payload is.
 const PLACE: usize = HEADER_END / 8;
@@ -38,8 +41,29 @@ const WATCHED_LOOSELY: u64 = u64::MAX - 1;
 /// has caught up does not take those lines back.
 const WRITE_AHEAD: usize = 6;
 const READ_AHEAD: usize = 3;
+/// The consumer's count may cost a cache miss, so it is read only this often while there is room.
+const REFRESH_EVERY: u64 = 16;
 /// About as many as a core can fetch at once.
 const SIMILAR_MAX: usize = 10;
+
+/// Where the next record will go, if it is as long as the last.
+#[derive(Clone, Copy, Default)]
+pub struct NextSlots {
+    first: CacheLine,
+    more: usize,
+}
+
+impl NextSlots {
+    /// Starts to take them from the consumer.
+    #[inline(always)]
+    pub fn claim(self) {
+        self.first.claim();
+        if self.more > 0 {
+            std::hint::cold_path();
+            (0..self.more).for_each(|lines| self.first.after(1 + lines).claim());
+        }
+    }
+}
 
 // The longest record must fit on one side of any position.
 const _: () = assert!(2 * (1 + PAYLOAD_MAX / LINE) < SLOTS);
@@ -84,13 +108,34 @@ impl Position {
 
     #[inline(always)]
     fn ahead(self, pair: &Pair, slots: usize) -> CacheLine {
+        pair.line(self.wrapped(slots) * LINE_WORDS)
+    }
+
+    /// The line that is so many slots ahead.
+    #[inline(always)]
+    fn wrapped(self, slots: usize) -> usize {
         let line = self.line + slots;
-        pair.line(if line < self.end { line } else { line - SLOTS } * LINE_WORDS)
+        if line < self.end { line } else { line - SLOTS }
+    }
+
+    /// Prefetches `count` slots from `first` ahead, as far as the lap goes.
+    #[inline(always)]
+    fn slots_ahead(self, pair: &Pair, first: usize, count: usize, prefetch: fn(CacheLine)) {
+        let start = self.wrapped(first);
+        for line in start..self.end.min(start + count) {
+            prefetch(pair.line(line * LINE_WORDS));
+        }
     }
 
     #[inline(always)]
     fn to_end(self) -> usize {
         self.end - self.line
+    }
+
+    /// How many slots after this one are worth prefetching, if the last record filled `slots`.
+    #[inline(always)]
+    fn similar_to(self, slots: usize) -> usize {
+        slots.min(SIMILAR_MAX).min(self.to_end()) - 1
     }
 
     #[inline(always)]
@@ -114,15 +159,26 @@ pub(crate) struct Producer {
     at: Position,
     /// The consumer's count when we last looked.
     consumed: u64,
+    /// And ours.
+    refreshed_at: u64,
     /// A record of one slot before this line is known to have room, and does not end the lap.
     clear_until: usize,
+    /// How many slots after its first the next record is likely to fill.
+    more: usize,
     /// The slots whose first word is not the previous lap's prefix, and so might pass for a stamp.
-    dirty: [bool; 2 * HALF_LINES],
+    dirty: [bool; 2 * HALF_LINES + IN_RING_MAX / LINE],
 }
 
 impl Producer {
     pub(crate) fn new(half: usize) -> Self {
-        Producer { at: Position::start(half), consumed: 0, clear_until: 0, dirty: [false; _] }
+        Producer {
+            at: Position::start(half),
+            consumed: 0,
+            refreshed_at: 0,
+            clear_until: 0,
+            more: 0,
+            dirty: [false; _],
+        }
     }
 
     #[inline]
@@ -131,8 +187,8 @@ impl Producer {
     }
 
     #[inline(always)]
-    pub(crate) fn next_slot(&self, pair: &Pair) -> CacheLine {
-        pair.line(self.at.line * LINE_WORDS)
+    pub(crate) fn next_slots(&self, pair: &Pair) -> NextSlots {
+        NextSlots { first: pair.line(self.at.line * LINE_WORDS), more: self.more }
     }
 
     /// Reads the consumer's count, which costs a cache miss if it has moved.
@@ -141,6 +197,7 @@ impl Producer {
         // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
         let claimed = self.at.control(pair, CONSUMED).load(Acquire);
         self.consumed = claimed.clamp(self.consumed, self.at.count());
+        self.refreshed_at = self.at.count();
         self.consumed
     }
 
@@ -153,7 +210,16 @@ impl Producer {
 
     /// Whether more than a third of the ring is unread.
     pub(crate) fn is_filling(&mut self, pair: &Pair) -> bool {
-        !self.has_room(pair, SLOTS / 3 * 2)
+        if self.seems_filling() && self.at.count() - self.refreshed_at >= REFRESH_EVERY {
+            self.refresh(pair);
+        }
+        self.seems_filling()
+    }
+
+    /// The same, as of the last look.
+    #[inline(always)]
+    fn seems_filling(&self) -> bool {
+        self.at.count() - self.consumed > SLOTS as u64 / 3
     }
 
     /// Makes room for a record of this many slots in one piece, if the consumer is far enough along.
@@ -180,8 +246,31 @@ impl Producer {
         }
         let slot = at.slot(pair);
         bytes_of(&slot[HEADER_END / 8..]).copy_from(payload);
-        self.at.line += 1;
+        (self.at.line, self.more) = (at.line + 1, 0);
         finish(pair, at, Prefix::new(Kind::Frame, payload.len()), header);
+        true
+    }
+
+    /// Writes a frame of several slots, if they are known to be free and the ring is not filling up.
+    #[inline(always)]
+    pub(crate) fn try_write_long(&mut self, pair: &Pair, header: &Header, payload: Span<'_>) -> bool {
+        let (at, more) = (self.at, payload.len().div_ceil(LINE));
+        let next = at.line + 1 + more;
+        if !(SHORT_PAYLOAD_MAX + 1..=IN_RING_MAX).contains(&payload.len())
+            || next > self.clear_until
+            || self.dirty[next]
+            || (more > 1 && self.seems_filling())
+        {
+            return false;
+        }
+        let marks = self.dirty[at.line + 1..]
+            .first_chunk_mut::<{ IN_RING_MAX / LINE }>()
+            .expect("room after the last");
+        marks.iter_mut().enumerate().for_each(|(slot, mark)| *mark |= slot < more);
+        self.at.line = next;
+        pair.span_mut((at.line + 1) * LINE, payload.len()).copy_from(payload);
+        finish(pair, at, Prefix::new(Kind::Frame, payload.len()), header);
+        self.expect_similar(pair, at, 1 + more);
         true
     }
 
@@ -215,10 +304,16 @@ impl Producer {
             next.slot(pair)[0].store(0, Relaxed);
         }
         finish(pair, at, prefix, header);
-        // The next record is likely to be as long.
-        (1..slots.min(SIMILAR_MAX)).for_each(|slot| next.ahead(pair, slot).claim());
+        self.expect_similar(pair, at, slots);
         let free = self.consumed + SLOTS as u64 - next.count();
         self.clear_until = next.line + next.to_end().min(free as usize) - 1;
+    }
+
+    /// After a record of this many slots was written `at`: the next ones are likely to be as long.
+    #[inline(always)]
+    fn expect_similar(&mut self, pair: &Pair, at: Position, slots: usize) {
+        self.more = self.at.similar_to(slots);
+        at.slots_ahead(pair, 2 + WRITE_AHEAD + self.more, self.more, CacheLine::claim);
     }
 
     /// After publishing: how to tell the consumer.
@@ -270,15 +365,18 @@ pub(crate) struct Record {
     pub header: Header,
     /// The payload's offset, in the pool or else in the pair.
     pub place: usize,
+    slots: usize,
 }
 
 pub(crate) struct Consumer {
     at: Position,
+    /// The line after the last record of several slots, and how many more the next is likely to fill.
+    after_long: (usize, usize),
 }
 
 impl Consumer {
     pub(crate) fn new(half: usize) -> Self {
-        Consumer { at: Position::start(half) }
+        Consumer { at: Position::start(half), after_long: (0, 0) }
     }
 
     /// The next slot's prefix, if it has been published.
@@ -312,9 +410,28 @@ impl Consumer {
         self.at.ahead(pair, READ_AHEAD).fetch();
     }
 
+    /// While waiting: polls the rest of a record like the last too, so that its lines come with the first.
+    #[inline(always)]
+    pub(crate) fn await_similar(&mut self, pair: &Pair) {
+        if let (line, more @ 1..) = self.after_long {
+            std::hint::cold_path();
+            self.after_long.1 = if line == self.at.line { more } else { 0 };
+            self.at.slots_ahead(pair, 1, self.after_long.1, CacheLine::fetch);
+        }
+    }
+
     /// The next record. Its payload stays in place until `commit`.
     #[inline(always)]
     pub(crate) fn next(&mut self, pair: &Pair) -> Result<Option<Record>, Closed> {
+        let Some(record) = self.peek_record(pair)? else { return Ok(None) };
+        self.at.slots_ahead(pair, 1, self.at.similar_to(record.slots), CacheLine::fetch);
+        self.at.advance(record.slots);
+        self.after_long = (self.at.line, self.at.similar_to(record.slots));
+        Ok(Some(record))
+    }
+
+    #[inline(always)]
+    pub(crate) fn peek_record(&self, pair: &Pair) -> Result<Option<Record>, Closed> {
         let Some(word) = self.peek(pair) else { return Ok(None) };
         let prefix = Prefix::decode(word)?;
         let to_end = self.at.to_end();
@@ -329,8 +446,18 @@ impl Consumer {
         } else {
             self.at.line * LINE + prefix.payload_offset()
         };
-        self.at.advance(slots);
-        Ok(Some(Record { prefix, header, place }))
+        Ok(Some(Record { prefix, header, place, slots }))
+    }
+
+    /// Moves past a record that is likely to have others behind it.
+    #[inline(always)]
+    pub(crate) fn pass_in_run(&mut self, pair: &Pair, record: &Record) {
+        self.at.advance(record.slots);
+        self.at.slots_ahead(pair, READ_AHEAD, record.slots.min(SIMILAR_MAX), CacheLine::fetch);
+    }
+
+    pub(crate) fn consumed(&self) -> u64 {
+        self.at.count()
     }
 
     /// Gives back the slots and pool chunks of all records so far.
