@@ -14,7 +14,7 @@ impl<R: Reporter> Engine<R> {
         let ticket = Ticket::new(Kind::receive(selector.tag), options);
         let (id, order) = self.accept_receive(ticket, selector, Scatter::EMPTY, Role::Fitted)?;
         if !(self.inbox.needs_a_look() && self.end_at_once(id)) {
-            self.posted.push(id, order, selector.into());
+            self.posted.push(id, order, &selector.into());
         }
         Ok(())
     }

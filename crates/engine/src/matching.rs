@@ -185,12 +185,17 @@ impl<K: Handle> Posted<K> {
 
     /// Adds a receive that is newer than all others.
     #[inline(always)]
-    pub(crate) fn push(&mut self, receive: K, order: u64, filter: Filter) {
+    pub(crate) fn push(&mut self, receive: K, order: u64, filter: &Filter) {
         if self.scrambled && self.recent.is_empty() {
-            self.hash(receive, order, &filter);
+            self.hash_new(receive, order, filter);
         } else {
             self.recent.push_back((receive, order));
         }
+    }
+
+    #[inline(never)]
+    fn hash_new(&mut self, receive: K, order: u64, filter: &Filter) {
+        self.hash(receive, order, filter);
     }
 
     /// Adds a receive of any age.

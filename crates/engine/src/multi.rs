@@ -23,7 +23,7 @@ impl<R: Reporter> Engine<R> {
         let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
         let (id, order) =
             self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
-        self.posted.push(id, order, selector.into());
+        self.posted.push(id, order, &selector.into());
         // No other posted receive takes a waiting message, so each one offered comes to this buffer.
         while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
             self.operations.receives.get(id)

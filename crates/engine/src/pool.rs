@@ -57,7 +57,7 @@ impl Pool {
         let filter = Selector { source: None, tag, ignore }.into();
         let (id, pooled) = self.receives.occupy(Ticket::new(Kind::receive(tag), options), self.posts);
         *pooled = Pooled { buffer, filter };
-        self.posted.push(id, self.posts, filter);
+        self.posted.push(id, self.posts, &filter);
         self.newest = id;
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::engine::Engine;
 use crate::inbox::{Content, Holder, MessageId};
 use crate::limits::RECEIVES_MAX;
 use crate::matching::{Envelope, Filter, Selector};
-use crate::operations::{Receive, ReceiveId, Role, Ticket};
+use crate::operations::{Operations, Receive, ReceiveId, Role, Ticket};
 use crate::post::{Options, PostError};
 use crate::wire::Frame;
 
@@ -47,7 +47,7 @@ impl<R: Reporter> Engine<R> {
         let needs_a_look = self.inbox.needs_a_look();
         let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
         if !(needs_a_look && self.end_at_once(id)) {
-            self.posted.push(id, order, selector.into());
+            self.posted.push(id, order, &selector.into());
         }
         Ok(())
     }
@@ -55,10 +55,20 @@ impl<R: Reporter> Engine<R> {
     /// [`Engine::receive`], if that takes no search and no allocation. If not, nothing happens.
     #[inline(always)]
     pub fn try_receive(&mut self, selector: Selector, buffer: SpanMut<'static>, options: Options) -> bool {
-        !self.inbox.needs_a_look()
-            && self.operations.receives.has_spare()
-            && self.posted.has_spare()
-            && self.receive(selector, buffer.into(), options).is_ok()
+        let Operations { receives, posts, .. } = &mut self.operations;
+        if self.inbox.needs_a_look()
+            || !receives.has_spare()
+            || !self.posted.has_spare()
+            || receives.len() >= RECEIVES_MAX
+        {
+            return false;
+        }
+        *posts += 1;
+        let (id, receive) = receives.occupy(Ticket::new(Kind::receive(selector.tag), options), *posts);
+        (receive.filter, receive.role, receive.taking) = (selector.into(), Role::Single, None);
+        let _freed_last = std::mem::replace(&mut receive.buffer, buffer.into());
+        self.posted.push(id, *posts, &receive.filter);
+        true
     }
 
     /// Finds a new receive a waiting message, or fails it if none can come. Returns whether it did either.

@@ -3,7 +3,8 @@
 //! Idleness is the thread's, not a queue's: a program may poll an idle queue beside a busy one.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+
+use ripstop_transport::preemptions;
 
 /// Idleness is counted in empty polls of shared memory, about 10 ns each. A system call is this many.
 pub(crate) const SYSTEM_CALL: u32 = 24;
@@ -12,8 +13,6 @@ pub(crate) const SYSTEM_CALL: u32 = 24;
 const CALM_INTERVAL: u32 = 2048;
 /// With others waiting for the core, the peer that we wait for is likely to be one of them.
 const CROWDED_INTERVAL: u32 = 16;
-/// A yield that takes this long ran somebody else.
-const SWITCH: Duration = Duration::from_nanos(2000);
 /// The scheduler ignores yields until a thread has had its share, so each switch takes this many quick
 /// ones to forget, up to a limit. A thread that forgot too soon would spin, and so put the others in debt.
 const MEMORY_PER_SWITCH: u32 = 32;
@@ -22,11 +21,16 @@ const MEMORY_MAX: u32 = 4096;
 struct Pace {
     idleness: Cell<u32>,
     yielded_at: Cell<u32>,
+    /// How many more quick yields to make before asking whether they ran anybody.
     crowded: Cell<u32>,
+    /// The answer when it was last asked.
+    preemptions: Cell<u64>,
 }
 
 thread_local! {
-    static PACE: Pace = const { Pace { idleness: Cell::new(0), yielded_at: Cell::new(0), crowded: Cell::new(0) } };
+    static PACE: Pace = const {
+        Pace { idleness: Cell::new(0), yielded_at: Cell::new(0), crowded: Cell::new(0), preemptions: Cell::new(0) }
+    };
 }
 
 /// How long this thread has polled in vain.
@@ -61,16 +65,22 @@ pub fn polled(found: bool) {
 impl Pace {
     #[cold]
     fn give_way(&self) {
-        let start = Instant::now();
         std::thread::yield_now();
-        let switched = start.elapsed() >= SWITCH;
-        let crowded = self.crowded.get();
-        self.crowded.set(if switched {
-            MEMORY_MAX.min(crowded + MEMORY_PER_SWITCH)
-        } else {
-            crowded.saturating_sub(1)
+        self.crowded.set(match self.crowded.get() {
+            // Those switches may be from long ago, so they earn only a trial.
+            0 => self.earned(MEMORY_PER_SWITCH),
+            1 => self.earned(MEMORY_MAX),
+            left => left - 1,
         });
         self.idleness.set(self.idleness.get().min(u32::MAX / 2));
         self.yielded_at.set(self.idleness.get());
+    }
+
+    /// The quick yields that the switches since the last call are worth. The kernel is asked, because in a
+    /// virtual machine a yield that runs nobody can take as long as one that does.
+    fn earned(&self, most: u32) -> u32 {
+        let now = preemptions();
+        let switches = now.wrapping_sub(self.preemptions.replace(now));
+        switches.saturating_mul(MEMORY_PER_SWITCH.into()).min(most.into()) as u32
     }
 }

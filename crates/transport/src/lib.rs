@@ -30,6 +30,7 @@ use ripstop_memory::{Span, SpanMut};
 
 pub use count::Count;
 pub use record::PAYLOAD_MAX;
+pub use sys::preemptions;
 
 /// A frame's header.
 pub type Header = [u64; 4];

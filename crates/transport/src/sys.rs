@@ -95,3 +95,13 @@ pub(crate) fn take_empty_descriptor_table() -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }
         as libc::c_int)
 }
+
+/// How often this thread has lost its core to another while it could have run on.
+pub fn preemptions() -> u64 {
+    // SAFETY: the structure is plain numbers, which the kernel fills or leaves at zero.
+    unsafe {
+        let mut usage = mem::zeroed::<libc::rusage>();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw as u64
+    }
+}

@@ -34,8 +34,8 @@ pub(super) struct Locals {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Found {
     Nothing,
-    /// A record on the only watched ring, which was empty before. All else can wait for the next
-    /// poll, which will not find the same.
+    /// A record that was expected on the only watched ring. All else can wait, since only a few
+    /// polls in a row find that.
     Awaited,
     Backlog,
 }
@@ -58,6 +58,7 @@ impl Outlet for Express<'_> {
             network.locals.next_slots = path.next_slots();
             network.summary.shm.sent.add(payload.len());
             path.notify();
+            path.expect_reply();
         }
         sent
     }
@@ -77,17 +78,14 @@ impl Network {
         let mut position = 0;
         while let Some(&index) = self.locals.watched.get(position) {
             position += 1;
-            let Some(Link { path: Path::Shm(path), id, lively, caught_up, .. }) = self.links.at(index) else {
+            let Some(Link { path: Path::Shm(path), id, lively, .. }) = self.links.at(index) else {
                 continue;
             };
-            if !path.is_ready() {
-                *caught_up = true;
+            if !path.look() {
                 path.idle(self.home.as_ref());
                 continue;
             }
-            // A record that we were waiting for is likely to be alone, and to be urgent. Looking for the
-            // next would hold it up for a cache miss, so that is left to the next poll.
-            let (id, awaited) = (*id, std::mem::take(caught_up));
+            let (id, awaited) = (*id, path.expects_just_one());
             *lively = true;
             found = if awaited && self.locals.watched.len() == 1 { Found::Awaited } else { Found::Backlog };
             if let Err(closed) =

@@ -89,8 +89,6 @@ struct Link {
     accepted: bool,
     /// Shared memory: it has delivered something since the watched links were last reviewed.
     lively: bool,
-    /// Shared memory: its ring was empty at the last poll.
-    caught_up: bool,
     /// TCP: which of the lists in [`Remotes`] it is on, and whether its socket is full.
     unflushed: bool,
     monitored: bool,
@@ -120,7 +118,7 @@ impl Links {
         if self.0.len() <= id.index() {
             self.0.resize_with(id.index() + 1, || None);
         }
-        let (accepted, lively, caught_up, unflushed, monitored, stalled) = Default::default();
+        let (accepted, lively, unflushed, monitored, stalled) = Default::default();
         let link = Link {
             id,
             peer,
@@ -131,7 +129,6 @@ impl Links {
             incarnation: 0,
             accepted,
             lively,
-            caught_up,
             unflushed,
             monitored,
             stalled,

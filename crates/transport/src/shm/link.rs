@@ -19,6 +19,9 @@ use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
 /// The lines that are read between commits, so that a sender which has run out of room can go on early.
 const RUN_MAX: isize = 64;
 
+/// After this many polls that each took one record, the next takes all that there are.
+pub const LONE_POLLS_MAX: usize = 15;
+
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
 
@@ -49,6 +52,11 @@ pub struct Link {
     burst: usize,
     readied: usize,
     copier: Copier,
+    /// The ring was empty at the last look.
+    caught_up: bool,
+    /// How many polls in a row have stopped at one record, and what we had written by the last poll.
+    lone_polls: usize,
+    written_before: u64,
     socket: Fd,
 }
 
@@ -65,6 +73,9 @@ impl Link {
             burst: 0,
             readied: 0,
             copier: Copier::default(),
+            caught_up: false,
+            lone_polls: 0,
+            written_before: 0,
             socket,
         }
     }
@@ -182,7 +193,7 @@ impl Link {
     /// For a poll that found nothing.
     #[inline(always)]
     pub fn idle(&mut self, home: Option<&Home>) {
-        self.consumer.await_similar(&self.pair);
+        (self.caught_up, self.lone_polls) = (true, 0);
         self.grant_wish();
         if self.burst > 0
             && let Some(home) = home
@@ -254,6 +265,30 @@ impl Link {
         self.consumer.is_ready(&self.pair)
     }
 
+    /// The same, for a link that is polled all the time.
+    #[inline(always)]
+    pub fn look(&mut self) -> bool {
+        self.consumer.await_similar(&self.pair);
+        self.is_ready()
+    }
+
+    /// After a post: starts to fetch the peer's next record, which in an exchange is already there.
+    #[inline(always)]
+    pub fn expect_reply(&self) {
+        self.consumer.fetch_next(&self.pair);
+    }
+
+    /// Before a poll: whether it should stop at one record. One that we waited for, or that may answer ours,
+    /// is likely to be alone and urgent, and looking for the next would hold it up for a cache miss.
+    #[inline(always)]
+    pub fn expects_just_one(&mut self) -> bool {
+        let written = self.producer.produced();
+        let expected = std::mem::take(&mut self.caught_up)
+            | (std::mem::replace(&mut self.written_before, written) != written);
+        self.lone_polls = if expected && self.lone_polls < LONE_POLLS_MAX { self.lone_polls + 1 } else { 0 };
+        self.lone_polls > 0
+    }
+
     /// Delivers up to a ring's worth of records, or `just_one`, and returns whether there were any.
     #[inline(always)]
     pub fn poll(&mut self, receiver: &mut impl Receiver, just_one: bool) -> Result<bool, Closed> {
@@ -273,7 +308,11 @@ impl Link {
     #[inline(never)]
     fn deliver_backlog(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
         let end = self.consumer.consumed() + SLOTS as u64;
-        while self.is_ready() && self.consumer.consumed() < end {
+        // Counted too, since a peer could take a record back each time that it was seen.
+        for _ in 0..SLOTS {
+            if !self.is_ready() || self.consumer.consumed() >= end {
+                break;
+            }
             let before = self.consumer.consumed();
             let pool = self.neighbour.as_ref();
             receiver.frames(&mut Run {

@@ -19,6 +19,6 @@ mod ring;
 mod socket;
 
 pub use home::Home;
-pub use link::{EARLY_MAX, Link, early_cost};
+pub use link::{EARLY_MAX, LONE_POLLS_MAX, Link, early_cost};
 pub use ring::NextSlots;
 pub use socket::{connect, is_same_user, listen};

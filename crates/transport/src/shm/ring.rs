@@ -410,6 +410,11 @@ impl Consumer {
         self.at.ahead(pair, READ_AHEAD).fetch();
     }
 
+    #[inline(always)]
+    pub(crate) fn fetch_next(&self, pair: &Pair) {
+        pair.line(self.at.line * LINE_WORDS).fetch();
+    }
+
     /// While waiting: polls the rest of a record like the last too, so that its lines come with the first.
     #[inline(always)]
     pub(crate) fn await_similar(&mut self, pair: &Pair) {
