@@ -23,7 +23,7 @@ const PROMPT_POSTS: u32 = 2;
 /// An outbox this full is written before it takes more.
 const OUTBOX_MAX: usize = 124 << 10;
 /// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
-const COPIED_CHUNK_MAX: usize = 48 << 10;
+const COPIED_CHUNK_MAX: usize = 44 << 10;
 /// The same for the first chunk since a flush, which is likely to have a call to itself anyway.
 const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk.
