@@ -273,6 +273,10 @@ impl Receiver for Victim {
         self.engine.handle_frame(self.link, header, payload).map_err(|violation| Closed::Broken(violation.0))
     }
 
+    fn frames<'a>(&mut self, frames: &mut impl Iterator<Item = (Header, Span<'a>)>) -> Result<(), Closed> {
+        self.engine.handle_frames(self.link, frames).map_err(|violation| Closed::Broken(violation.0))
+    }
+
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
         let handled = Lane::try_from(lane).and_then(|lane| self.engine.handle_chunk(self.link, lane, fill));
         handled.map_err(|violation| Closed::Broken(violation.0))

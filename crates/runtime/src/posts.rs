@@ -6,7 +6,6 @@ use ripstop_engine::{
     AtomicRequest, Cause, Label, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
 };
 use ripstop_memory::{Gather, Scatter, Span, SpanMut};
-use ripstop_transport::shm::LONE_POLLS_MAX;
 
 use crate::Endpoint;
 use crate::network::Express;
@@ -167,8 +166,10 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     fn catch_up(&mut self) {
-        // That many polls may each stop at the first record that they find.
-        let _still_busy = (0..=LONE_POLLS_MAX).all(|_| self.progress(None));
+        // One poll may stop at the first record that it finds.
+        if self.progress(None) {
+            self.progress(None);
+        }
     }
 
     #[inline(always)]

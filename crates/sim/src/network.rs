@@ -195,7 +195,8 @@ impl Network {
             let cut = self.is_cut(connection);
             let inflow = &mut self.connections[connection].inflows[side];
             for _ in 0..if cut { 0 } else { random.usize(1..8) } {
-                moved |= deliver(&mut engine, link, inflow, arena, random);
+                moved |= (random.u8(..4) == 0 && deliver_run(&mut engine, link, inflow))
+                    || deliver(&mut engine, link, inflow, arena, random);
             }
             if let Some(ending) = inflow.ending.filter(|_| inflow.records.is_empty()) {
                 self.let_go(host, link, Ending::Lost);
@@ -250,6 +251,20 @@ impl Network {
     pub fn links_ever(&self, host: usize) -> usize {
         self.connections.iter().flat_map(|connection| connection.hosts).filter(|&end| end == host).count()
     }
+}
+
+/// Delivers the frames before the next chunk in one call, and returns whether there were any.
+fn deliver_run(engine: &mut Engine<Log>, link: LinkId, inflow: &mut Inflow) -> bool {
+    let frames = inflow.records.iter().map_while(|record| match record {
+        Record::Frame(header, payload) => Some((*header, Span::from(payload.as_slice()))),
+        Record::Chunk(..) => None,
+    });
+    let frames: Vec<_> = frames.collect();
+    engine.handle_frames(link, &mut frames.iter().copied()).expect("a correct peer is never accused");
+    let count = frames.len();
+    inflow.bytes -= frames.iter().map(|(_, payload)| RECORD_OVERHEAD + payload.len()).sum::<usize>();
+    inflow.records.drain(..count);
+    count > 0
 }
 
 /// Delivers a frame, or part of a chunk, and returns whether there was one.

@@ -55,6 +55,37 @@ SCENARIO(sread_sleeps_and_misses_nothing) {
     close_node(me);
 }
 
+/* Enough for a link to be read directly, and no longer watched by the kernel. */
+static void chat(struct node *me, struct peer *peer) {
+    for (int i = 0; i < ROUNDS; i++) check_echo(me, peer, 8);
+}
+
+static void speak_when_told(struct node *me, struct peer *parent) {
+    hear(me, parent);
+    send_now(me, parent->addr, "now", 4, 1);
+    hear(me, parent);
+}
+
+SCENARIO(a_busy_link_hides_no_other_peer_and_not_its_own_end) {
+    struct node *me = open_node((struct setup){.wait = FI_WAIT_UNSPEC});
+    struct peer busy = start(me, echo, (struct setup){0}), other = start(me, speak_when_told, (struct setup){0});
+    struct op spoken = {0}, watch = {0};
+    char word[4];
+    MUST(fi_trecv(me->ep, word, sizeof word, NULL, other.addr, 1, 0, &spoken));
+    chat(me, &busy);
+    tell(&other);
+    for (double limit = now() + patience; !spoken.endings; CHECK(now() < limit)) check_echo(me, &busy, 8);
+    MUST(await(me, &spoken));
+    tell(&other), finish(me, &other);
+
+    chat(me, &busy);
+    MUST(fi_trecv(me->ep, NULL, 0, NULL, busy.addr, 1, 0, &watch));
+    kill_peer(&busy);
+    EXPECT(fi_cq_sread(me->cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, patience * 1000), -FI_EAVAIL);
+    CHECK(await(me, &watch));
+    close_node(me);
+}
+
 static int poller;
 
 /* Returns whether the descriptor was ready in time. */

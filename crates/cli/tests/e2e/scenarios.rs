@@ -156,6 +156,7 @@ scenarios! {
         a_full_table_holds_back_only_its_own_kind
         unread_completions_hold_back_posts_peers_and_new_endpoints
         sread_sleeps_and_misses_nothing
+        a_busy_link_hides_no_other_peer_and_not_its_own_end
         the_wait_descriptor_is_ready_just_when_there_is_work
         another_thread_can_end_a_wait
         automatic_progress_serves_a_passive_target

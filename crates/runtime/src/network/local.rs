@@ -28,6 +28,8 @@ pub(super) struct Locals {
     second_looks: VecDeque<(Instant, usize)>,
     /// The next slots of the link that was last written to.
     pub next_slots: NextSlots,
+    /// The caller has posted since the last poll.
+    posted: bool,
 }
 
 /// What a poll of shared memory came upon.
@@ -58,7 +60,6 @@ impl Outlet for Express<'_> {
             network.locals.next_slots = path.next_slots();
             network.summary.shm.sent.add(payload.len());
             path.notify();
-            path.expect_reply();
         }
         sent
     }
@@ -68,14 +69,15 @@ impl Network {
     /// Before a post. It is probably for the same peer as the last, whose poll has the slot's cache line;
     /// taking that back then overlaps with the work of posting.
     #[inline(always)]
-    pub(crate) fn anticipate(&self) {
+    pub(crate) fn anticipate(&mut self) {
+        self.locals.posted = true;
         self.locals.next_slots.claim();
     }
 
     #[inline(always)]
     pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> Found {
         let mut found = Found::Nothing;
-        let mut position = 0;
+        let (mut position, after_post) = (0, std::mem::take(&mut self.locals.posted));
         while let Some(&index) = self.locals.watched.get(position) {
             position += 1;
             let Some(Link { path: Path::Shm(path), id, lively, .. }) = self.links.at(index) else {
@@ -85,7 +87,7 @@ impl Network {
                 path.idle(self.home.as_ref());
                 continue;
             }
-            let (id, awaited) = (*id, path.expects_just_one());
+            let (id, awaited) = (*id, path.expects_just_one(after_post));
             *lively = true;
             found = if awaited && self.locals.watched.len() == 1 { Found::Awaited } else { Found::Backlog };
             if let Err(closed) =
@@ -96,7 +98,7 @@ impl Network {
         }
         if found == Found::Awaited {
             // A reply is likely.
-            self.anticipate();
+            self.locals.next_slots.claim();
         } else if self.home.as_ref().is_some_and(Home::has_rung) {
             std::hint::cold_path();
             self.answer_doorbell(engine);

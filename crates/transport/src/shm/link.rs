@@ -9,18 +9,14 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::copier::Copier;
+use super::forecast::Forecast;
 use super::home::{CHUNK_LEN, Home, Neighbour};
 use super::mapping::{self, Mapping};
 use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, PAIR_LEN, Pair, Producer, Record, SLOTS};
+use super::run::Run;
 use crate::process::Fd;
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
-
-/// The lines that are read between commits, so that a sender which has run out of room can go on early.
-const RUN_MAX: isize = 64;
-
-/// After this many polls that each took one record, the next takes all that there are.
-pub const LONE_POLLS_MAX: usize = 15;
 
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
@@ -52,11 +48,7 @@ pub struct Link {
     burst: usize,
     readied: usize,
     copier: Copier,
-    /// The ring was empty at the last look.
-    caught_up: bool,
-    /// How many polls in a row have stopped at one record, and what we had written by the last poll.
-    lone_polls: usize,
-    written_before: u64,
+    forecast: Forecast,
     socket: Fd,
 }
 
@@ -73,9 +65,7 @@ impl Link {
             burst: 0,
             readied: 0,
             copier: Copier::default(),
-            caught_up: false,
-            lone_polls: 0,
-            written_before: 0,
+            forecast: Forecast::default(),
             socket,
         }
     }
@@ -110,6 +100,8 @@ impl Link {
     /// Writes a frame, if there is room. [`Link::notify`] must follow.
     #[inline(always)]
     pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
+        // In an exchange the peer's record is there already.
+        self.consumer.fetch_next(&self.pair);
         self.producer.try_write(&self.pair, header, payload) || self.send_long(home, *header, payload)
     }
 
@@ -193,7 +185,7 @@ impl Link {
     /// For a poll that found nothing.
     #[inline(always)]
     pub fn idle(&mut self, home: Option<&Home>) {
-        (self.caught_up, self.lone_polls) = (true, 0);
+        self.forecast.found_nothing();
         self.grant_wish();
         if self.burst > 0
             && let Some(home) = home
@@ -272,21 +264,10 @@ impl Link {
         self.is_ready()
     }
 
-    /// After a post: starts to fetch the peer's next record, which in an exchange is already there.
+    /// Before a poll of a link that is ready: whether it should stop at one record.
     #[inline(always)]
-    pub fn expect_reply(&self) {
-        self.consumer.fetch_next(&self.pair);
-    }
-
-    /// Before a poll: whether it should stop at one record. One that we waited for, or that may answer ours,
-    /// is likely to be alone and urgent, and looking for the next would hold it up for a cache miss.
-    #[inline(always)]
-    pub fn expects_just_one(&mut self) -> bool {
-        let written = self.producer.produced();
-        let expected = std::mem::take(&mut self.caught_up)
-            | (std::mem::replace(&mut self.written_before, written) != written);
-        self.lone_polls = if expected && self.lone_polls < LONE_POLLS_MAX { self.lone_polls + 1 } else { 0 };
-        self.lone_polls > 0
+    pub fn expects_just_one(&mut self, after_post: bool) -> bool {
+        self.forecast.is_lone(after_post)
     }
 
     /// Delivers up to a ring's worth of records, or `just_one`, and returns whether there were any.
@@ -307,25 +288,21 @@ impl Link {
 
     #[inline(never)]
     fn deliver_backlog(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
-        let end = self.consumer.consumed() + SLOTS as u64;
+        let (start, mut records) = (self.consumer.consumed(), 0);
         // Counted too, since a peer could take a record back each time that it was seen.
         for _ in 0..SLOTS {
-            if !self.is_ready() || self.consumer.consumed() >= end {
+            if !self.is_ready() || self.consumer.consumed() - start >= SLOTS as u64 {
                 break;
             }
-            let before = self.consumer.consumed();
-            let pool = self.neighbour.as_ref();
-            receiver.frames(&mut Run {
-                consumer: &mut self.consumer,
-                pair: &self.pair,
-                pool,
-                left: RUN_MAX,
-            })?;
-            if self.consumer.consumed() == before {
+            let mut run = Run::new(&mut self.consumer, &self.pair, self.neighbour.as_ref());
+            receiver.frames(&mut run)?;
+            records += run.taken.max(1);
+            if run.taken == 0 {
                 self.deliver_long(receiver)?;
             }
             self.consumer.commit(&self.pair);
         }
+        self.forecast.took_all(records > 1);
         Ok(())
     }
 
@@ -405,42 +382,6 @@ impl Link {
             let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
             home.hold_back(self.socket, chunks);
         }
-    }
-}
-
-/// The frames at the head of a ring.
-struct Run<'a> {
-    consumer: &'a mut Consumer,
-    pair: &'a Pair,
-    pool: Option<&'a Neighbour>,
-    left: isize,
-}
-
-impl<'a> Iterator for Run<'a> {
-    type Item = (Header, Span<'a>);
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Self::Item> {
-        if self.left <= 0 {
-            return None;
-        }
-        self.left -= 1;
-        if let short @ Some(_) = self.consumer.next_short(self.pair) {
-            self.consumer.prefetch(self.pair);
-            return short;
-        }
-        std::hint::cold_path();
-        let record = self.consumer.peek_record(self.pair).ok()?.filter(|it| it.prefix.kind == Kind::Frame)?;
-        let payload = match self.pool {
-            Some(pool) if record.prefix.pooled => {
-                pool.prefetch_after(record.place, record.prefix.len);
-                pool.payload(record.place, record.prefix.len).ok()?
-            }
-            _ => self.pair.span(record.place, record.prefix.len),
-        };
-        self.consumer.pass_in_run(self.pair, &record);
-        self.left -= (payload.len() / 256) as isize;
-        Some((record.header, payload))
     }
 }
 

@@ -8,6 +8,7 @@
 
 mod bell;
 mod copier;
+mod forecast;
 mod home;
 mod link;
 #[allow(unsafe_code)]
@@ -16,9 +17,10 @@ mod mapping;
 #[cfg(all(test, loom))]
 mod models;
 mod ring;
+mod run;
 mod socket;
 
 pub use home::Home;
-pub use link::{EARLY_MAX, LONE_POLLS_MAX, Link, early_cost};
+pub use link::{EARLY_MAX, Link, early_cost};
 pub use ring::NextSlots;
 pub use socket::{connect, is_same_user, listen};
