@@ -130,9 +130,14 @@ async fn a_member_that_hears_nobody_suspects_itself(transport: Transport) {
     agree(&group, 0..3).await;
     let mut changes = group[0].changes();
     others.iter().for_each(Child::stop);
+    // Others that had stalled before they were stopped leave their last words to be heard in isolation.
+    let mut last_words = Some(Change::Reconnected);
     await_change(&mut changes, |change| change == Change::Isolated).await;
     // Twice as long as an eviction would take.
-    tokio::time::timeout(Duration::from_secs(2), changes.next()).await.expect_err("nothing may change");
+    while let Ok(change) = tokio::time::timeout(Duration::from_secs(2), changes.next()).await {
+        assert_eq!(change, last_words.take(), "nothing else may change");
+        assert_eq!(changes.next().await, Some(Change::Isolated));
+    }
     others.iter().for_each(Child::resume);
     assert_eq!(changes.next().await, Some(Change::Reconnected));
 }
