@@ -118,9 +118,11 @@ impl<R: Reporter> Engine<R> {
             Frame::Grant { currency, amount } => {
                 let purse = &mut link.purses[currency];
                 (purse.credit, purse.asked) = (purse.credit.saturating_add(amount), false);
+                purse.topped_up = true;
                 if !link.is_clear() {
                     self.activate(id);
                 }
+                self.prime_successor(id);
             }
             Frame::Starved { currency, amount } => self.on_starved(id, currency, amount),
         }

@@ -57,11 +57,13 @@ pub(crate) struct Purse {
     pub credit: usize,
     /// The peer has been told that we ran short, and has not granted anything since.
     pub asked: bool,
+    /// The peer has granted something, so the traffic is more than a new link's credit covers.
+    pub topped_up: bool,
 }
 
 impl Purse {
     pub(crate) fn new(currency: Currency) -> Self {
-        Purse { credit: currency.initial(), asked: false }
+        Purse { credit: currency.initial(), asked: false, topped_up: false }
     }
 }
 

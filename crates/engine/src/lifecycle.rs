@@ -68,8 +68,23 @@ impl<R: Reporter> Engine<R> {
         if route != id && preferred {
             self.links[route].standing = Standing::Retiring { successor: id, synced: false };
             self.activate(route);
+            self.prime_successor(route);
         }
         id
+    }
+
+    /// Asks for credit on the link that will replace a busy one, so that moving does not stall its sender.
+    pub(crate) fn prime_successor(&mut self, id: LinkId) {
+        let Standing::Retiring { successor, .. } = self.links[id].standing else { return };
+        for currency in Currency::ALL {
+            let busy = self.links[id].purses[currency].topped_up;
+            let Some(purse) = self.links.get_mut(successor).map(|link| &mut link.purses[currency]) else {
+                return;
+            };
+            if busy && !purse.topped_up && !std::mem::replace(&mut purse.asked, true) {
+                self.queue_control(successor, Frame::Starved { currency, amount: 1 });
+            }
+        }
     }
 
     fn add_link(&mut self, peer: PeerId, standing: Standing) -> LinkId {
