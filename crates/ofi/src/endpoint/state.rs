@@ -260,7 +260,7 @@ impl State {
     }
 }
 
-/// Tries a post's commonest case, which is quick because it need not report errors or make calls. It is
+/// Tries a post's commonest case, which is quick because it need not report errors. It is
 /// for posts with none of the `unusual` flags. If `work` does not give `true`, nothing has happened.
 ///
 /// # Safety
