@@ -13,7 +13,7 @@ use crate::link::{Link, LinkId};
 use crate::matching::Posted;
 use crate::operations::{Operations, ReceiveId};
 use crate::peers::{PeerId, Peers};
-use crate::regions::{Region, Regions};
+use crate::regions::Regions;
 use crate::wire::{Frame, Header, Lane};
 
 /// Takes frames that leave with their posts. Every [`Sink`] is one.
@@ -164,16 +164,6 @@ impl<R: Reporter> Engine<R> {
     /// Gives a handle back. The peer's links, messages and operations carry on.
     pub fn release_peer(&mut self, peer: PeerId) {
         self.peers.release(peer);
-    }
-
-    /// Lets peers reach a region, in place of any with that key.
-    pub fn expose(&mut self, key: u64, region: Region) {
-        self.regions.insert(key, region);
-    }
-
-    /// After this, the region's memory is not touched again. Transfers under way fail at their initiators.
-    pub fn revoke(&mut self, key: u64) {
-        self.regions.remove(key);
     }
 
     /// What the engine holds now.

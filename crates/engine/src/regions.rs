@@ -3,7 +3,8 @@
 use ripstop_memory::{Scatter, SpanMut};
 use rustc_hash::FxHashMap;
 
-use crate::completion::Denial;
+use crate::completion::{Denial, Reporter};
+use crate::engine::Engine;
 
 /// A place in a peer's region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,5 +93,17 @@ impl Regions {
     pub(crate) fn resolve(&self, cursor: &Cursor) -> Option<SpanMut<'static>> {
         let (region, serial) = self.by_key.get(&cursor.key)?;
         (*serial == cursor.serial).then(|| region.memory.at(cursor.offset).take(cursor.left))
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Lets peers reach a region, in place of any with that key.
+    pub fn expose(&mut self, key: u64, region: Region) {
+        self.regions.insert(key, region);
+    }
+
+    /// After this, the region's memory is not touched again. Transfers under way fail at their initiators.
+    pub fn revoke(&mut self, key: u64) {
+        self.regions.remove(key);
     }
 }
