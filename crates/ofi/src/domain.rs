@@ -33,8 +33,6 @@ pub struct Domain {
     pub locking: Locking,
     pub virtual_addresses: bool,
     pub chooses_keys: bool,
-    /// Its regions may be registered with a device.
-    pub pins: bool,
     pub exposure: Mutex<Exposure>,
     /// For connected endpoints that have none of their own.
     pub eq: Mutex<Option<Shared<eq::Eq>>>,
@@ -167,7 +165,6 @@ pub unsafe extern "C" fn open_with_flags(
         let address = interface_address(&parts, format, &settings)?;
         let domain = Domain {
             address,
-            pins: settings.verbs_port(address).is_some(),
             progress: automatic.then(ProgressThread::start).transpose()?,
             fabric: fabric.share(),
             settings,

@@ -1,4 +1,4 @@
-//! Memory regions. Local buffers need no registration, though on verbs it saves one for each long transfer.
+//! Memory regions. Local buffers need no registration.
 
 use std::collections::hash_map::Entry;
 use std::ffi::c_int;
@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use ripstop_abi::*;
 use ripstop_engine::Region;
 use ripstop_memory::SpanMut;
-use ripstop_runtime::{Pin, lock, random};
+use ripstop_runtime::{lock, random};
 
 use crate::call::{
     Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read_prefix, write,
@@ -22,7 +22,6 @@ pub struct Mr {
     /// What peers call its first byte.
     base: u64,
     exposed: bool,
-    _pin: Option<Pin>,
 }
 
 impl Class for Mr {
@@ -113,9 +112,8 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     let base = if domain.virtual_addresses { start.addr() as u64 } else { attr.offset };
     let key = if domain.chooses_keys { u64::from_ne_bytes(random()) >> 1 } else { attr.requested_key };
     let exposed = readable || writable;
-    // SAFETY: the contract: the memory is lent until the region is closed, which revokes and unpins it.
+    // SAFETY: the contract: the memory is lent until the region is closed, which revokes it.
     let memory = unsafe { SpanMut::from_raw(start, len) };
-    let _pin = domain.pins.then(|| Pin::new(memory)).flatten();
     if exposed {
         let region = Region::new(memory, base, readable, writable);
         let mut exposure = lock(&domain.exposure);
@@ -131,9 +129,7 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     // Some callers take a null descriptor for a failure. We never read one.
     let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
     // SAFETY: the contract.
-    unsafe {
-        Object::open(out, attr.context, header, Mr { domain: domain.share(), key, base, exposed, _pin })
-    }
+    unsafe { Object::open(out, attr.context, header, Mr { domain: domain.share(), key, base, exposed }) }
 }
 
 unsafe extern "C" fn regattr(

@@ -24,7 +24,7 @@ pub use endpoint::{BindError, Endpoint};
 pub use network::{Event, Observer, Request, Role};
 pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::process::{Birth, lock, random, spawn};
-pub use ripstop_transport::verbs::{Pin, Port, ports as verbs_ports};
+pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
 pub use settings::Settings;
 pub use wait::Waiter;
 

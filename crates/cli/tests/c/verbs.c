@@ -91,7 +91,42 @@ SCENARIO(a_long_transfer_between_regions_is_not_copied) {
     }
     tell(&peer), finish(me, &peer), MUST(fi_close(&mr->fid)), close_and_read(me);
     EXPECT(field("verbs", "sent="), 2 * TRANSFERS * MIB), EXPECT(field("verbs", "received="), 2 * TRANSFERS * MIB);
-    EXPECT(field("verbs", "copied="), 0), EXPECT(field("verbs", "registrations="), 1);
+    EXPECT(field("verbs", "copied="), 0), EXPECT(field("verbs", "registrations="), 4 * TRANSFERS);
+}
+
+/* The region stays open throughout, as one does that an MPI has cached for a buffer since freed. */
+static void replace_pages_under_a_region(struct node *me, struct peer *parent) {
+    struct window window;
+    char *bytes = pages(MIB);
+    struct fid_mr *mr = expose(me, bytes, MIB, FI_REMOTE_READ | FI_REMOTE_WRITE, &window);
+    put(parent, &window, sizeof window), echo(me, parent);
+    for (int round = 1; round <= TRANSFERS; round++) {
+        MUST(madvise(bytes, MIB, MADV_DONTNEED));
+        send_now(me, parent->addr, memset(bytes, round, MIB), MIB, 1);
+        hear(me, parent);
+        CHECK(is_all(bytes, MIB, 100 + round));
+        CHECK(receive_now(me, parent->addr, bytes, MIB, 1) == MIB && is_all(bytes, MIB, 200 + round));
+    }
+    MUST(fi_close(&mr->fid));
+}
+
+SCENARIO(a_transfer_uses_the_pages_that_are_now_at_its_address) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, replace_pages_under_a_region, (struct setup){0});
+    uint64_t key = borrow(me, &peer).key;
+    char *bytes = pages(MIB);
+    for (int i = 0; i < 20; i++) check_echo(me, &peer, 0);
+    tell(&peer);
+    for (int round = 1; round <= TRANSFERS; round++) {
+        struct op ops[2] = {0};
+        CHECK(receive_now(me, peer.addr, bytes, MIB, 1) == MIB && is_all(bytes, MIB, round));
+        CHECK(!fi_read(me->ep, memset(bytes, 0, MIB), MIB, NULL, peer.addr, 0, key, &ops[0]) && !await(me, &ops[0]));
+        CHECK(is_all(bytes, MIB, round));
+        CHECK(!fi_write(me->ep, memset(bytes, 100 + round, MIB), MIB, NULL, peer.addr, 0, key, &ops[1]) && !await(me, &ops[1]));
+        tell(&peer);
+        send_now(me, peer.addr, memset(bytes, 200 + round, MIB), MIB, 1);
+    }
+    finish(me, &peer), close_node(me);
 }
 
 /* Another user's process gets no shared memory, so it stands for another host. */

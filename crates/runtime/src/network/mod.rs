@@ -43,8 +43,9 @@ use crate::view::history::History;
 /// where the two are equal on each path.
 const SHM_EAGER_MAX: usize = 64 << 10;
 const TCP_EAGER_MAX: usize = 1 << 20;
-/// No longer, since a message that may be stashed must be copied.
-const CARRIED_EAGER_MAX: usize = ripstop_transport::verbs::COPIED_MAX;
+const CARRIED_EAGER_MAX: usize = 32 << 10;
+// A message that may be stashed must be copied.
+const _: () = assert!(CARRIED_EAGER_MAX < ripstop_transport::verbs::LENT_MIN);
 
 pub(crate) struct Network {
     me: Identity,

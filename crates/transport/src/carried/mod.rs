@@ -33,7 +33,7 @@ pub type Token = u64;
 /// The work that a carrier has been given, for the summary.
 #[derive(Default)]
 pub struct Work {
-    /// Sends, reads and window operations posted.
+    /// Sends and reads posted.
     pub requests: Count,
     /// Registrations of the caller's memory.
     pub registrations: Count,

@@ -38,7 +38,7 @@ pub struct Adapter {
     tokens: FxHashMap<u32, Token>,
     srq: Srq,
     cq: Arc<Cq>,
-    errands: Arc<Cq>,
+    reads: Arc<Cq>,
     port: Port,
     location: Location,
     message_max: usize,
@@ -75,7 +75,7 @@ impl Adapter {
             tokens: FxHashMap::default(),
             srq: Srq::new(&device, receives_max)?,
             cq: Cq::new(&device, cq_entries, true)?,
-            errands: Cq::new(&device, 8, false)?,
+            reads: Cq::new(&device, 8, false)?,
             location: Location { gid, lid: state.lid, mtu, infiniband },
             port,
             message_max: state.max_msg_sz as usize,
@@ -154,7 +154,7 @@ impl Carrier for Adapter {
         to.mtu = to.mtu.min(self.location.mtu);
         let route = Route { port: self.port.clone(), to };
         self.channels[&token].qp.connect(&route, number)?;
-        Ok(Some(Bulk::new(self.errands.clone(), route, self.message_max, self.work.clone())))
+        Ok(Some(Bulk::new(self.reads.clone(), route, self.message_max, self.work.clone())))
     }
 
     fn close(&mut self, token: Token) {

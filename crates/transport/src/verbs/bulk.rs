@@ -11,8 +11,10 @@
 //!
 //! The lender can end the key at any moment without the reader's help. A read then breaks the queue
 //! pair, which is why packets have another; the next offer opens a new one.
+//!
+//! Both ends register a chunk for its transfer alone, even one that lies in a region. A registration holds
+//! the pages that were there when it was made, and a program may replace those without telling us.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,23 +22,20 @@ use std::time::{Duration, Instant};
 use ripstop_abi::verbs::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ};
 use ripstop_memory::{Span, SpanMut};
 
-use super::device::{Mr, Mw};
-use super::pins;
-use super::queues::{Cq, Errand, Purpose, Qp, Route};
+use super::device::Mr;
+use super::queues::{Cq, Purpose, Qp, Route};
+use super::uncommitted::Uncommitted;
 use crate::carried::{Note, Work};
 use crate::poller::has_hung_up;
 use crate::{Closed, Receiver};
 
-/// Up to here a transfer is always copied: three trips across the network would take longer. No eager
-/// message may be longer, since its place could move between a read and its commit.
-pub const COPIED_MAX: usize = 32 << 10;
-pub const PINNED_MIN: usize = COPIED_MAX + 1;
-/// From here on copying takes longer even than those trips and a registration at each end.
-const UNPINNED_MIN: usize = 256 << 10;
+/// A shorter chunk is copied, which takes less time than three trips across the network and a registration
+/// at each end. An eager message must be shorter, since its place could move between a read and its commit.
+pub const LENT_MIN: usize = 256 << 10;
 /// The most that a reader waits for at once.
 const CHUNK_MAX: usize = 1 << 20;
 /// Longer than an adapter's own retries, so this only catches one that is broken.
-const ERRAND_MAX: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub enum Verdict {
     Copy,
@@ -57,7 +56,8 @@ enum Lending {
     Lent {
         chunk: Chunk,
         len: usize,
-        mr: Arc<Mr>,
+        /// Dropping it ends the key.
+        _registration: Mr,
     },
     /// The key has been ended, and the reader has yet to answer.
     Recalled,
@@ -74,51 +74,29 @@ pub struct Bulk {
     renewed: bool,
     /// Bytes to copy before the next offer, since the reader wanted the last one copied.
     to_copy: usize,
-    window: Option<Mw>,
     lending: Option<Qp>,
     reading: Option<Qp>,
     reply: Option<Note>,
-    errands: Arc<Cq>,
+    uncommitted: Option<Uncommitted>,
+    /// For the completions of reads.
+    cq: Arc<Cq>,
     route: Route,
     chunk_max: usize,
     work: Arc<Work>,
 }
 
 impl Bulk {
-    pub(super) fn new(errands: Arc<Cq>, route: Route, message_max: usize, work: Arc<Work>) -> Self {
-        let (renewed, to_copy, window, lending, reading, reply) = Default::default();
+    pub(super) fn new(cq: Arc<Cq>, route: Route, message_max: usize, work: Arc<Work>) -> Self {
+        let (renewed, to_copy, lending, reading, reply, uncommitted) = Default::default();
         let (state, chunk_max) = (Lending::Closed, CHUNK_MAX.min(message_max));
-        Bulk { state, renewed, to_copy, window, lending, reading, reply, errands, route, chunk_max, work }
+        Bulk { state, renewed, to_copy, lending, reading, reply, uncommitted, cq, route, chunk_max, work }
     }
 
-    /// The registration for a transfer, unless copying is cheaper or it cannot be had.
-    fn registration(&self, bytes: Span<'_>, may_be_pinned: bool, access: u32) -> Option<Arc<Mr>> {
-        let device = &self.errands.device;
-        let pinned = may_be_pinned.then(|| pins::find(device, bytes, &self.work)).flatten();
-        pinned.filter(|mr| access & IBV_ACCESS_LOCAL_WRITE & !mr.access == 0).or_else(|| {
-            let mr = (bytes.len() >= UNPINNED_MIN).then(|| Mr::new(device, bytes, access))?;
-            self.work.registrations.add(1);
-            mr.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok().map(Arc::new)
-        })
-    }
-
-    fn run(
-        qp: &mut Option<Qp>,
-        errand: Errand<'_>,
-        work: &Work,
-        mut peer_is_gone: impl FnMut() -> bool,
-    ) -> io::Result<()> {
-        let (mut polls, mut start) = (0u32, None);
-        let give_up = || {
-            polls += 1;
-            polls.is_multiple_of(1024) && {
-                std::thread::yield_now();
-                peer_is_gone() || start.get_or_insert_with(Instant::now).elapsed() > ERRAND_MAX
-            }
-        };
-        work.requests.add(1);
-        *qp = Some(qp.take().ok_or(io::ErrorKind::NotConnected)?.run(errand, give_up)?);
-        Ok(())
+    /// The registration for one chunk, unless copying is cheaper or it cannot be had.
+    fn register(&self, bytes: Span<'_>, access: u32) -> Option<Mr> {
+        let mr = (bytes.len() >= LENT_MIN).then(|| Mr::new(&self.cq.device, bytes, access))?;
+        self.work.registrations.add(1);
+        mr.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok()
     }
 
     /// `write` sends a note, if there is room.
@@ -132,28 +110,21 @@ impl Bulk {
             Lending::Read { chunk, .. } | Lending::Lent { chunk, .. } if chunk == pushed => {
                 self.renewed = true
             }
-            _ if bytes.len() < PINNED_MIN || self.to_copy > 0 => return Verdict::Copy,
+            _ if bytes.len() < LENT_MIN || self.to_copy > 0 => return Verdict::Copy,
             Lending::Declined => return Verdict::Copy,
-            Lending::Closed
-                if bytes.len() < UNPINNED_MIN
-                    && pins::find(&self.errands.device, bytes, &self.work).is_none() =>
-            {
-                return Verdict::Copy;
-            }
-            Lending::Closed => match Qp::new(&self.errands, &self.route.port, Purpose::Lending) {
+            Lending::Closed => match Qp::new(&self.cq, &self.route.port, Purpose::Lending) {
                 Ok(qp) if write(Note::Open { number: qp.number() }) => {
-                    self.window = Mw::new(&self.errands.device);
                     (self.state, self.lending) = (Lending::Opening, Some(qp));
                 }
                 Ok(_) => {}
                 Err(_) => self.to_copy = self.chunk_max,
             },
-            Lending::Idle => match self.lend(bytes) {
-                Some((mr, key)) => {
-                    (self.state, self.renewed) =
-                        (Lending::Lent { chunk: pushed, len: bytes.len(), mr }, true);
-                    if !write(Note::Offer { lane, address: pushed.start as u64, key, len: bytes.len() }) {
-                        self.end_loan(Lending::Idle);
+            Lending::Idle => match self.register(bytes, IBV_ACCESS_REMOTE_READ) {
+                Some(mr) => {
+                    let len = bytes.len();
+                    if write(Note::Offer { lane, address: pushed.start as u64, key: mr.keys().1, len }) {
+                        self.state = Lending::Lent { chunk: pushed, len, _registration: mr };
+                        self.renewed = true;
                     }
                 }
                 None => self.to_copy = bytes.len(),
@@ -171,40 +142,11 @@ impl Bulk {
         self.to_copy = self.to_copy.saturating_sub(len);
     }
 
-    /// Pinned memory is shown through a window, since its own key would show all of it, and for good.
-    fn lend(&mut self, bytes: Span<'_>) -> Option<(Arc<Mr>, u32)> {
-        let mr = self.registration(bytes, self.window.is_some(), IBV_ACCESS_REMOTE_READ)?;
-        let Some(mw) = self.window.as_mut().filter(|_| mr.access & IBV_ACCESS_REMOTE_READ == 0) else {
-            return Some((mr.clone(), mr.keys().1));
-        };
-        mw.key = mw.key & !0xff | mw.key.wrapping_add(1) & 0xff;
-        if let Err(error) =
-            Bulk::run(&mut self.lending, Errand::Bind { mw, mr: &mr, bytes }, &self.work, || false)
-        {
-            log::warn!("copying long transfers, since a memory window cannot be bound: {error}");
-            (self.state, self.window) = (Lending::Declined, None);
-            return None;
-        }
-        Some((mr, mw.key))
-    }
-
     /// After this the peer's adapter cannot read what was lent.
-    fn end_loan(&mut self, next: Lending) {
-        if let Lending::Lent { mr, .. } = std::mem::replace(&mut self.state, next)
-            && let Some(mw) = self.window.as_ref().filter(|_| mr.access & IBV_ACCESS_REMOTE_READ == 0)
-            && Bulk::run(&mut self.lending, Errand::Invalidate(mw), &self.work, || false).is_err()
-        {
-            self.window = None;
-        }
-        if self.lending.is_none() && matches!(self.state, Lending::Idle) {
-            self.state = Lending::Closed;
-        }
-    }
-
     fn recall(&mut self) {
         match self.state {
-            Lending::Lent { .. } => self.end_loan(Lending::Recalled),
-            Lending::Read { .. } => self.end_loan(Lending::Idle),
+            Lending::Lent { .. } => self.state = Lending::Recalled,
+            Lending::Read { .. } => self.state = Lending::Idle,
             _ => {}
         }
     }
@@ -245,7 +187,7 @@ impl Bulk {
     ) -> Result<(), Closed> {
         match (note, &self.state) {
             (Note::Open { number }, _) => {
-                let qp = Qp::new(&self.errands, &self.route.port, Purpose::Reading);
+                let qp = Qp::new(&self.cq, &self.route.port, Purpose::Reading);
                 self.reading = qp.ok().filter(|qp| qp.connect(&self.route, number).is_ok());
                 self.reply = Some(Note::Opened { number: self.reading.as_ref().map_or(0, Qp::number) });
             }
@@ -254,28 +196,24 @@ impl Bulk {
                 self.state = if self.lending.is_some() { Lending::Idle } else { Lending::Declined };
             }
             (Note::Offer { lane, address, key, len }, _) => receiver.chunk(lane, |place| {
-                let len = self.read(place.take(len.min(self.chunk_max)), address, key, &witness);
+                let place = place.take(len.min(self.chunk_max));
+                let read = self.read(place, (address, key), &witness);
+                self.uncommitted = read.map(|()| Uncommitted::new(lane, place));
+                let len = read.map_or(0, |()| place.len());
                 self.reply = Some(Note::Read { len, failed: self.reading.is_none() });
                 0
             })?,
             (Note::Read { len, failed }, &Lending::Lent { chunk, len: offered, .. }) if len <= offered => {
                 self.to_copy = if len == 0 { offered } else { 0 };
-                self.end_loan(if len == 0 { Lending::Idle } else { Lending::Read { chunk, len } });
+                self.state = if len == 0 { Lending::Idle } else { Lending::Read { chunk, len } };
                 self.close_if(failed);
             }
             (Note::Read { failed, .. }, Lending::Recalled) => {
-                self.end_loan(Lending::Idle);
+                self.state = Lending::Idle;
                 self.close_if(failed);
             }
-            // The place is the one that was read into, or else the bytes are no longer wanted.
-            (Note::Commit { lane, mut len }, _) if len <= CHUNK_MAX => {
-                while len > 0 {
-                    receiver.chunk(lane, |place| {
-                        let counted = len.min(place.len());
-                        len -= counted;
-                        counted
-                    })?;
-                }
+            (Note::Commit { lane, len }, _) => {
+                Uncommitted::commit(&mut self.uncommitted, lane, len, receiver)?
             }
             _ => return Err(Closed::Broken("a note out of turn")),
         }
@@ -284,19 +222,23 @@ impl Bulk {
 
     fn close_if(&mut self, failed: bool) {
         if failed {
-            (self.state, self.window, self.lending) = (Lending::Closed, None, None);
+            (self.state, self.lending) = (Lending::Closed, None);
         }
     }
 
-    /// Returns how much it has put in place.
-    fn read(&mut self, place: SpanMut<'_>, address: u64, key: u32, witness: impl AsFd) -> usize {
-        let worthwhile = place.len() >= PINNED_MIN;
-        let Some(mr) =
-            worthwhile.then(|| self.registration(place.as_span(), true, IBV_ACCESS_LOCAL_WRITE)).flatten()
-        else {
-            return 0;
+    /// Fills `place` from an address and a key of the peer's. `None` means that the chunk must be copied.
+    fn read(&mut self, place: SpanMut<'_>, source: (u64, u32), witness: impl AsFd) -> Option<()> {
+        let mr = self.register(place.as_span(), IBV_ACCESS_LOCAL_WRITE)?;
+        let (mut polls, mut start) = (0u32, None);
+        let give_up = || {
+            polls += 1;
+            polls.is_multiple_of(1024) && {
+                std::thread::yield_now();
+                has_hung_up(&witness) || start.get_or_insert_with(Instant::now).elapsed() > READ_TIMEOUT
+            }
         };
-        let errand = Errand::Read { place, mr: &mr, address, key };
-        Bulk::run(&mut self.reading, errand, &self.work, || has_hung_up(&witness)).map_or(0, |()| place.len())
+        self.work.requests.add(1);
+        self.reading = Some(self.reading.take()?.read((place, &mr), source, give_up).ok()?);
+        Some(())
     }
 }

@@ -213,8 +213,7 @@ impl Device {
 /// Memory that the device can reach. Dropping it ends that, for the peers' adapters too.
 pub struct Mr {
     pub mr: Owned<ibv_mr>,
-    pub device: Arc<Device>,
-    pub access: u32,
+    _device: Arc<Device>,
 }
 
 impl Mr {
@@ -225,32 +224,12 @@ impl Mr {
             let raw = (verbs.ibv_reg_mr)(device.pd.raw, memory.as_ptr(), memory.len(), access);
             Owned::new("cannot register memory (see ulimit -l)", raw, verbs.ibv_dereg_mr)
         }?;
-        Ok(Mr { mr, device: device.clone(), access })
+        Ok(Mr { mr, _device: device.clone() })
     }
 
     /// The local key and the remote one.
     pub fn keys(&self) -> (u32, u32) {
         // SAFETY: it is live.
         unsafe { ((*self.mr.raw).lkey, (*self.mr.raw).rkey) }
-    }
-}
-
-/// A window that shows part of a registration to the peer of one queue pair.
-pub struct Mw {
-    pub mw: Owned<ibv_mw>,
-    /// The key of its last binding.
-    pub key: u32,
-    _device: Arc<Device>,
-}
-
-impl Mw {
-    /// `None` if the device has no windows of that sort.
-    pub fn new(device: &Arc<Device>) -> Option<Mw> {
-        let (allocate, free) = device.ops.alloc_mw.zip(device.ops.dealloc_mw)?;
-        // SAFETY: the domain is live, and so is a window that it has just made.
-        (device.limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0).then(|| unsafe {
-            let mw = Owned::new("ibv_alloc_mw", allocate(device.pd.raw, IBV_MW_TYPE_2), free).ok()?;
-            Some(Mw { key: (*mw.raw).rkey, mw, _device: device.clone() })
-        })?
     }
 }

@@ -8,12 +8,11 @@ mod bulk;
 #[allow(unsafe_code)]
 mod device;
 mod discovery;
-mod pins;
 #[allow(unsafe_code)]
 mod queues;
+mod uncommitted;
 
 pub(crate) use adapter::Adapter;
-pub use bulk::COPIED_MAX;
+pub use bulk::LENT_MIN;
 pub(crate) use bulk::{Bulk, Verdict};
 pub use discovery::{Choice, Port, choose, ports};
-pub use pins::Pin;

@@ -10,7 +10,7 @@ use ripstop_memory::{Span, SpanMut};
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::device::{Device, Mr, Mw, Owned, check};
+use super::device::{Device, Mr, Owned, check};
 use super::discovery::Port;
 use crate::carried::Buffer;
 
@@ -169,13 +169,6 @@ pub enum Purpose<'a> {
     Reading,
 }
 
-/// A work request that is posted alone, and waited for.
-pub enum Errand<'a> {
-    Read { place: SpanMut<'a>, mr: &'a Mr, address: u64, key: u32 },
-    Bind { mw: &'a Mw, mr: &'a Mr, bytes: Span<'a> },
-    Invalidate(&'a Mw),
-}
-
 pub struct Qp {
     qp: Owned<ibv_qp>,
     cq: Arc<Cq>,
@@ -307,41 +300,27 @@ impl Qp {
         unsafe { self.post(first) }
     }
 
-    /// Does an errand on a queue pair that has nothing else open. If it fails, or `give_up` says so, the
-    /// queue pair is destroyed, which ends the adapter's part in the errand.
-    pub fn run(self, errand: Errand<'_>, mut give_up: impl FnMut() -> bool) -> io::Result<Qp> {
-        let mut local;
+    /// Reads the peer's memory into `place`, on a queue pair that has nothing else open. If that fails, or
+    /// `give_up` says so, the queue pair is destroyed, which ends the adapter's part in the read.
+    pub fn read(
+        self,
+        (place, mr): (SpanMut<'_>, &Mr),
+        (address, key): (u64, u32),
+        mut give_up: impl FnMut() -> bool,
+    ) -> io::Result<Qp> {
+        let mut local = segment(place.as_span(), mr.keys().0);
         // SAFETY: zero is a valid value of every field.
         let mut request = ibv_send_wr { send_flags: IBV_SEND_SIGNALED, ..unsafe { mem::zeroed() } };
-        match errand {
-            Errand::Read { place, mr, address, key } => {
-                local = segment(place.as_span(), mr.keys().0);
-                (request.opcode, request.sg_list, request.num_sge) = (IBV_WR_RDMA_READ, &mut local, 1);
-                (request.wr.remote_addr, request.wr.rkey) = (address, key);
-            }
-            Errand::Bind { mw, mr, bytes } => {
-                let (addr, length, mw_access_flags) =
-                    (bytes.as_ptr().addr() as u64, bytes.len() as u64, IBV_ACCESS_REMOTE_READ);
-                let bind_info = ibv_mw_bind_info { mr: mr.mr.raw, addr, length, mw_access_flags };
-                (request.opcode, request.bind_mw) =
-                    (IBV_WR_BIND_MW, wr_bind_mw { mw: mw.mw.raw, rkey: mw.key, bind_info });
-            }
-            Errand::Invalidate(mw) => (request.opcode, request.invalidate_rkey) = (IBV_WR_LOCAL_INV, mw.key),
-        }
-        // An errand that was given up may have left its completion.
+        (request.opcode, request.sg_list, request.num_sge) = (IBV_WR_RDMA_READ, &mut local, 1);
+        (request.wr.remote_addr, request.wr.rkey) = (address, key);
+        // A read that was given up may have left its completion.
         while self.cq.poll::<1>(|_| {}) > 0 {}
         // SAFETY: this returns only when the request is done or the queue pair is gone.
         unsafe { self.post(&mut request) }?;
         let mut status = None;
         while self.cq.poll::<1>(|completion| status = Some(completion.status)) == 0 && !give_up() {}
         match status {
-            Some(IBV_WC_SUCCESS) => {
-                if request.opcode == IBV_WR_BIND_MW {
-                    // SAFETY: the window is live, and its next binding names it by its present key.
-                    unsafe { (*request.bind_mw.mw).rkey = request.bind_mw.rkey };
-                }
-                Ok(self)
-            }
+            Some(IBV_WC_SUCCESS) => Ok(self),
             Some(status) => Err(io::Error::other(self.cq.device.describe(status))),
             None => Err(io::ErrorKind::TimedOut.into()),
         }
