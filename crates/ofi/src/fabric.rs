@@ -49,6 +49,7 @@ unsafe fn open(
         let unknown =
             || complain(FI_ENODEV, format_args!("no provider \"{name}\"; there are: {}", providers::names()));
         let provider = Provider::named(&name).ok_or_else(unknown)?;
+        let settings = settings.for_provider(provider.name);
         let api_version = if has_version { (*attr).api_version } else { 0 }.max(version(1, 0));
         let header = |fid| fid_fabric { fid, ops: &OPS, api_version };
         Object::open(out, context, header, Fabric { provider, api_version, settings })

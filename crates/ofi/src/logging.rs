@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::hash::{BuildHasher, Hash};
 use std::io::Write;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -102,10 +103,25 @@ pub fn settings(number: c_int) -> Result<Settings> {
     let settings = Settings::from_env();
     *lock(&LEVEL) = settings.as_ref().map_or(LevelFilter::Error, |settings| settings.log_level);
     start();
+    settings.iter().for_each(warn_once);
     settings.map_err(|error| {
         log::error!("{error}");
         Error(number)
     })
+}
+
+/// A doubtful setting is the user's to fix, so it is shown at any level.
+fn warn_once(settings: &Settings) {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if settings.warnings.is_empty() || WARNED.swap(true, Relaxed) {
+        return;
+    }
+    let record = Record::builder().level(Level::Warn).build();
+    for line in settings.warnings.iter().map(ToString::to_string) {
+        if !Sink::current().is_some_and(|sink| sink.write(&record, &line)) {
+            emit(Level::Warn, &line);
+        }
+    }
 }
 
 fn level(number: u32) -> Level {

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use ripstop_abi::*;
 use ripstop_runtime::lock;
-use ripstop_runtime::settings::VARIABLES;
+use ripstop_runtime::settings::{VARIABLES, parse_like_strtol};
 
 use crate::call::{Error, Result, complain, int, invalid, non_null, text, write};
 use crate::info::alloc::{allocate, copy_string};
@@ -57,19 +57,13 @@ pub unsafe extern "C" fn fi_param_get(provider: *const fi_provider, name: *const
         let raw = libc::getenv(CString::new(&*variable).or(Err(Error(FI_EINVAL)))?.as_ptr());
         let value = text(raw).ok_or(Error(FI_ENODATA))?.trim().to_ascii_lowercase();
         let bad = || complain(FI_EINVAL, format_args!("{variable}={value}: not a value of its type"));
-        let number = || {
-            value.strip_prefix("0x").map_or_else(|| value.parse(), |hex| i128::from_str_radix(hex, 16)).ok()
-        };
         match (kind, value.as_str()) {
             (FI_PARAM_STRING, _) => write(out.cast(), raw),
             (FI_PARAM_BOOL, "1" | "yes" | "true" | "on") => write::<c_int>(out.cast(), 1),
             (FI_PARAM_BOOL, "0" | "no" | "false" | "off") => write::<c_int>(out.cast(), 0),
-            (FI_PARAM_INT, _) => {
-                write::<c_int>(out.cast(), number().and_then(|n| n.try_into().ok()).ok_or_else(bad)?)
-            }
-            (FI_PARAM_SIZE_T, _) => {
-                write::<usize>(out.cast(), number().and_then(|n| n.try_into().ok()).ok_or_else(bad)?)
-            }
+            // These wrap as libfabric's do, so that -1 is the largest size.
+            (FI_PARAM_INT, _) => write(out.cast(), parse_like_strtol(&value) as c_int),
+            (FI_PARAM_SIZE_T, _) => write(out.cast(), parse_like_strtol(&value) as usize),
             _ => Err(bad()),
         }
     })

@@ -70,9 +70,8 @@ fn a_bad_setting_is_one_line_that_names_it() {
         ("RIPSTOP_RECEIVE_BUDGET", "99999999999G"),
         ("RIPSTOP_PROGRESS", "fast"),
         ("RIPSTOP_KEY_FILE", "/no/such/file"),
-        ("FI_LOG_LEVEL", "loud"),
         ("FI_TCP_IFACE", "eth99"),
-        ("FI_TCP_PORT_LOW_RANGE", "70000"),
+        ("RIPSTOP_RECEIVE_BUDGET", "1,5G"),
     ];
     for (name, value) in bad {
         for arguments in [&["info"][..], &["bench"], &["run", "--", "true"]] {

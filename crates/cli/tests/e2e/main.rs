@@ -6,6 +6,7 @@ mod doctor;
 mod installed;
 mod mpi;
 mod scenarios;
+mod settings;
 mod support;
 mod tools;
 mod top;

@@ -16,9 +16,9 @@ use ripstop_runtime::witness::{self, Use};
 
 use self::alloc::{Layout, Parts};
 use self::offer::Mismatch;
-use self::places::{Ends, Place};
+use self::places::{Arguments, Ends, Place};
 use self::providers::{PROVIDERS, Provider};
-use crate::address::Format;
+use crate::address::{Format, names};
 use crate::call::{Error, Result, complain, int, non_null, text, write};
 use crate::{logging, tostr};
 
@@ -74,29 +74,21 @@ pub unsafe fn list(
         }
         let (settings, mut hints) = (settings?, Parts::read(hints, layout));
         let providers = match host {
-            Host::Ourselves => allowed_providers(&settings)?,
+            Host::Ourselves => allowed_providers(&settings, &hints)?,
             Host::Another => {
                 hints.fabric.prov_name = ptr::null_mut();
                 vec![&PROVIDERS[0]]
             }
         };
-        let usable = usable_interfaces(&settings)?;
+        let candidates = candidates(&settings, providers, text(hints.fabric.prov_name).as_deref())?;
         let entries = if flags & FI_PROV_ATTR_ONLY != 0 {
-            providers.iter().map(|provider| allocate(Parts::zeroed(), provider, None)).collect()
+            candidates.iter().map(|it| allocate(Parts::zeroed(), it.provider, None)).collect()
         } else {
-            let found = Ends::new(text(node).as_deref(), text(service).as_deref(), flags, &hints.info)
-                .and_then(|ends| {
-                    let offers = offer::negotiate(&hints, api_version, settings.auto_progress)?;
-                    let mut places = ends.places(&usable, hints.info.addr_format)?;
-                    for place in &mut places {
-                        place.wildcard &= settings.interface.is_none();
-                        place.device = settings.verbs_port(place.source.ip()).map(|port| port.device);
-                    }
-                    entries(&hints, &offers, providers, places)
-                });
-            found.map_err(|mismatch| {
-                complain(FI_ENODATA, format_args!("fi_getinfo offers nothing: {mismatch}"))
-            })?
+            let (node, service) = (text(node), text(service));
+            let arguments = Arguments { node: node.as_deref(), service: service.as_deref(), flags };
+            let found = offer::negotiate(&hints, api_version, settings.auto_progress)
+                .and_then(|offers| entries(&hints, &offers, candidates, arguments));
+            found.map_err(offers_nothing)?
         };
         let first = entries.into_iter().rev().fold(ptr::null_mut(), |next, entry: *mut fi_info| {
             if host == Host::Another {
@@ -109,14 +101,59 @@ pub unsafe fn list(
     }
 }
 
-fn allowed_providers(settings: &Settings) -> Result<Vec<&'static Provider>> {
+fn allowed_providers(settings: &Settings, hints: &Parts) -> Result<Vec<&'static Provider>> {
     let filter = settings.providers.as_deref().unwrap_or("^");
-    let allowed: Vec<_> = providers::present().filter(|provider| provider.passes(filter)).collect();
+    let mut allowed: Vec<_> = providers::present().filter(|provider| provider.passes(filter)).collect();
     if allowed.is_empty() {
         log::error!("FI_PROVIDER={filter}: leaves none of this library's providers: {}", providers::names());
         return Err(Error(FI_ENODATA));
     }
+    // libfabric's rxm cannot report the delivery of an atomic, so callers that need it pass over that name,
+    // and would be left with nothing.
+    let needs_delivery = hints.info.caps & FI_ATOMIC != 0 && hints.tx.op_flags & FI_DELIVERY_COMPLETE != 0;
+    if needs_delivery && allowed.iter().all(|provider| provider.has_layer("ofi_rxm")) {
+        allowed.push(&PROVIDERS[0]);
+    }
     Ok(allowed)
+}
+
+/// A provider, with its own settings and the interfaces that those allow.
+struct Candidate {
+    provider: &'static Provider,
+    settings: Settings,
+    usable: Vec<Interface>,
+}
+
+/// An alias whose own variable names an absent interface is left out, unless no other is wanted.
+fn candidates(
+    settings: &Settings,
+    mut providers: Vec<&'static Provider>,
+    hint: Option<&str>,
+) -> Result<Vec<Candidate>> {
+    if let Some(name) = hint {
+        let hint = ("fabric_attr->prov_name", &name as _);
+        narrow(&mut providers, hint, |it| it.answers_to(name), |it| it.name.into())
+            .map_err(offers_nothing)?;
+    }
+    let mut candidates: Vec<Candidate> = Vec::new();
+    for provider in providers {
+        let settings = settings.for_provider(provider.name);
+        let usable = match candidates.first() {
+            None => usable_interfaces(&settings)?,
+            Some(first) if first.settings.network.interface == settings.network.interface => {
+                first.usable.clone()
+            }
+            Some(_) => {
+                interfaces::usable(&settings).inspect_err(|error| log::warn!("{error}")).unwrap_or_default()
+            }
+        };
+        candidates.extend((!usable.is_empty()).then_some(Candidate { provider, settings, usable }));
+    }
+    Ok(candidates)
+}
+
+fn offers_nothing(mismatch: Mismatch) -> Error {
+    complain(FI_ENODATA, format_args!("fi_getinfo offers nothing: {mismatch}"))
 }
 
 pub fn usable_interfaces(settings: &Settings) -> Result<Vec<Interface>> {
@@ -159,64 +196,68 @@ fn names(provider: &Provider, place: &Place) -> (String, String) {
 unsafe fn entries(
     hints: &Parts,
     offers: &[Parts],
-    mut providers: Vec<&'static Provider>,
-    mut places: Vec<Place>,
+    mut candidates: Vec<Candidate>,
+    arguments: Arguments<'_>,
 ) -> std::result::Result<Vec<*mut fi_info>, Mismatch> {
     // SAFETY: as the caller promises.
-    let [provider, fabric, domain] =
-        [hints.fabric.prov_name, hints.fabric.name, hints.domain.name].map(|name| unsafe { text(name) });
-    if let Some(name) = provider {
-        narrow(
-            &mut providers,
-            ("fabric_attr->prov_name", &name),
-            |it| it.answers_to(&name),
-            |it| it.name.into(),
-        )?;
-    }
+    let [fabric, domain] = [hints.fabric.name, hints.domain.name].map(|name| unsafe { text(name) });
     if let asked @ 1.. = hints.ep.protocol {
         let name = |protocol| tostr::protocol(protocol);
         narrow(
-            &mut providers,
+            &mut candidates,
             ("ep_attr->protocol", &name(asked)),
-            |it| it.protocol == asked,
-            |it| name(it.protocol),
+            |it| it.provider.protocol == asked,
+            |it| name(it.provider.protocol),
         )?;
     }
     if let asked @ 1.. = hints.info.addr_format {
         let name = |format| tostr::name(format, ADDRESS_FORMATS);
-        let offers = |it: &&Provider| name(it.format.number(places[0].source.ip()));
         narrow(
-            &mut providers,
+            &mut candidates,
             ("addr_format", &name(asked)),
-            |it| Some(it.format) == Format::of(asked),
-            offers,
+            |it| Some(it.provider.format) == Format::of(asked),
+            |it| name(it.provider.format.number(it.usable[0].address)),
         )?;
-    }
-    if (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM != 0 {
-        narrow(&mut places, ("caps", &"FI_REMOTE_COMM"), |it| it.remote, |it| it.interface.name.clone())?;
     }
     let type_name = |&endpoint_type: &u32| tostr::name(endpoint_type, ENDPOINT_TYPES);
     narrow(
-        &mut providers,
+        &mut candidates,
         ("ep_attr->type", &type_name(&offers[0].ep.r#type)),
-        |it| offers.iter().any(|offer| it.endpoint_types.contains(&offer.ep.r#type)),
-        |it| it.endpoint_types.iter().map(type_name).collect::<Vec<_>>().join(", "),
+        |it| offers.iter().any(|offer| it.provider.endpoint_types.contains(&offer.ep.r#type)),
+        |it| it.provider.endpoint_types.iter().map(type_name).collect::<Vec<_>>().join(", "),
     )?;
-    let mut pairs = Vec::new();
-    for provider in providers {
-        // A provider that is not named after its interface is listed once.
-        let listed = if provider.format == Format::Text { 1 } else { places.len() };
-        pairs.extend(places[..listed].iter().map(|place| (provider, place)));
+    if let Some(name) = arguments.node.filter(|node| names::is_shm_uri(node)) {
+        let has_names = |it: &Candidate| it.provider.format == Format::Text;
+        narrow(&mut candidates, ("the node", &name), has_names, |it| it.provider.name.into())?;
     }
-    let usable =
-        |&(provider, place): &(&Provider, &Place)| place.device.is_some() || !provider.needs_device();
+    let only_text = candidates.iter().all(|it| it.provider.format == Format::Text);
+    // SAFETY: as the caller promises.
+    let ends =
+        unsafe { Ends::new(arguments, if only_text { Format::Text } else { Format::Socket }, &hints.info) }?;
+    let (mut pairs, mut mismatch) = (Vec::new(), None);
+    for alike in candidates.chunk_by(|a, b| a.settings.network.interface == b.settings.network.interface) {
+        let found = ends.places(&alike[0].settings, &alike[0].usable, hints.info.addr_format);
+        let places = found.map_err(|problem| mismatch.get_or_insert(problem)).unwrap_or_default();
+        for &Candidate { provider, .. } in alike {
+            // A provider that is not named after its interface is listed once.
+            let listed = if provider.format == Format::Text { 1 } else { places.len() };
+            pairs.extend(places.iter().take(listed).map(|place| (provider, place.clone())));
+        }
+    }
+    if let Some(mismatch) = mismatch.filter(|_| pairs.is_empty()) {
+        return Err(mismatch);
+    }
+    if (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM != 0 {
+        narrow(&mut pairs, ("caps", &"FI_REMOTE_COMM"), |it| it.1.remote, |it| it.1.interface.name.clone())?;
+    }
+    let usable = |(provider, place): &(&Provider, Place)| place.device.is_some() || !provider.needs_device();
     narrow(&mut pairs, ("fabric_attr->prov_name", &"verbs"), usable, |_| "no device at that address".into())?;
     if let Some(name) = fabric {
-        let own = |&(provider, place): &(&Provider, &Place)| names(provider, place).0;
+        let own = |(provider, place): &(&Provider, Place)| names(provider, place).0;
         narrow(&mut pairs, ("fabric_attr->name", &name), |pair| own(pair) == name, own)?;
     }
     if let Some(name) = domain {
-        let own = |&(provider, place): &(&Provider, &Place)| names(provider, place).1;
+        let own = |(provider, place): &(&Provider, Place)| names(provider, place).1;
         narrow(&mut pairs, ("domain_attr->name", &name), |pair| own(pair) == name, own)?;
     }
     let mut entries = Vec::new();
@@ -224,11 +265,15 @@ unsafe fn entries(
         for offer in
             offers.iter().filter(|offer| of_one_provider[0].0.endpoint_types.contains(&offer.ep.r#type))
         {
+            let mut offer = *offer;
+            if hints.domain.data_progress == 0 && of_one_provider[0].0.progresses_unasked() {
+                offer.domain.data_progress = FI_PROGRESS_AUTO;
+            }
             // SAFETY: as the caller promises.
             entries.extend(
                 of_one_provider
                     .iter()
-                    .map(|&(provider, place)| unsafe { allocate(*offer, provider, Some(place)) }),
+                    .map(|(provider, place)| unsafe { allocate(offer, provider, Some(place)) }),
             );
         }
     }
@@ -250,10 +295,10 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     let (fabric, domain) = (string(fabric), string(domain));
     (entry.fabric.name, entry.domain.name) = (fabric.as_ptr().cast_mut(), domain.as_ptr().cast_mut());
     entry.info.addr_format = provider.format.number(place.source.ip());
-    // Only a passive endpoint can listen on every interface: any other is known to its peers by its address.
-    let everywhere = place.wildcard && !provider.needs_device() && entry.ep.r#type == FI_EP_MSG;
-    let ip = if everywhere { interfaces::wildcard_like(place.source.ip()) } else { place.source.ip() };
-    let mut source = provider.format.encode((ip, place.source.port()).into());
+    // The aliases that stand for one device, or for one host, stay on one interface.
+    let everywhere = place.wildcard && !provider.needs_device() && provider.format == Format::Socket;
+    let wildcard = (interfaces::wildcard_like(place.source.ip()), place.source.port()).into();
+    let mut source = provider.format.encode(if everywhere { wildcard } else { place.source });
     (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());
     let mut destination = place.destination.map(|address| provider.format.encode(address));
     if let Some(bytes) = &mut destination {

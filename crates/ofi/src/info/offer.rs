@@ -28,8 +28,9 @@ pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_MATCH_COMPLETE;
 pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
-/// Requests to one peer are taken in posting order, whatever their kinds.
-const ALL_ORDERS: u64 = 0xff << 32 | 0x1ff;
+/// Requests to one peer are taken in posting order, whatever their kinds. But a long read is taken from its
+/// region as it leaves, so a later send could tell the peer's program to reuse that memory too soon.
+const KEPT_ORDERS: u64 = (0xff << 32 | 0x1ff) & !FI_ORDER_SAR;
 
 /// Why nothing is offered, in words that name the hint.
 pub type Mismatch = String;
@@ -140,12 +141,12 @@ fn offer(
     subset("tx_attr->op_flags", hints.tx.op_flags, TX_FLAGS, flags)?;
     let own_receives = if hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { RX_FLAGS };
     subset("rx_attr->op_flags", hints.rx.op_flags, FI_COMPLETION | own_receives, flags)?;
-    subset("tx_attr->msg_order", hints.tx.msg_order, ALL_ORDERS, &[ORDERS])?;
-    subset("rx_attr->msg_order", hints.rx.msg_order, ALL_ORDERS, &[ORDERS])?;
+    subset("tx_attr->msg_order", hints.tx.msg_order, KEPT_ORDERS, &[ORDERS])?;
+    subset("rx_attr->msg_order", hints.rx.msg_order, KEPT_ORDERS, &[ORDERS])?;
     subset("tx_attr->comp_order", hints.tx.comp_order, 0, &[ORDERS])?;
     subset("rx_attr->comp_order", hints.rx.comp_order, 0, &[ORDERS])?;
-    (offer.tx.caps, offer.tx.op_flags, offer.tx.msg_order) = (caps & TX_CAPS, hints.tx.op_flags, ALL_ORDERS);
-    (offer.rx.caps, offer.rx.op_flags, offer.rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, ALL_ORDERS);
+    (offer.tx.caps, offer.tx.op_flags, offer.tx.msg_order) = (caps & TX_CAPS, hints.tx.op_flags, KEPT_ORDERS);
+    (offer.rx.caps, offer.rx.op_flags, offer.rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, KEPT_ORDERS);
 
     limits! { offer, hints:
         tx.inject_size = FRAME_PAYLOAD_MAX,

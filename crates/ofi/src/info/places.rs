@@ -3,20 +3,30 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ripstop_abi::*;
-use ripstop_runtime::interfaces::{self, Interface};
+use ripstop_runtime::Settings;
+use ripstop_runtime::interfaces::{self, Interface, scope};
 
 use super::offer::Mismatch;
-use crate::address::{Format, parse_port, resolve};
+use crate::address::{Format, names, parse_port, resolve};
 use crate::call::array;
 
+/// What `fi_getinfo` is given beside its hints.
+#[derive(Clone, Copy)]
+pub struct Arguments<'a> {
+    pub node: Option<&'a str>,
+    pub service: Option<&'a str>,
+    pub flags: u64,
+}
+
 /// Where an endpoint could be, and whom it would talk to.
+#[derive(Clone)]
 pub struct Place {
     pub interface: Interface,
     pub source: SocketAddr,
     pub destination: Option<SocketAddr>,
     /// Whether other hosts can reach it, or it is the best that there is.
     pub remote: bool,
-    /// The caller named a source with no host.
+    /// The caller named a source with no host, and the settings name no interface.
     pub wildcard: bool,
     /// The verbs device that serves it.
     pub device: Option<String>,
@@ -29,12 +39,13 @@ pub struct Ends {
 }
 
 impl Ends {
+    /// `format` is that of the providers that are wanted.
+    ///
     /// # Safety
     /// The addresses in `hints` are null or as long as it says.
     pub unsafe fn new(
-        node: Option<&str>,
-        service: Option<&str>,
-        flags: u64,
+        Arguments { node, service, flags }: Arguments<'_>,
+        format: Format,
         hints: &fi_info,
     ) -> Result<Ends, Mismatch> {
         let given = |hint: &str, start: Opaque, len: usize| -> Result<Vec<SocketAddr>, Mismatch> {
@@ -43,36 +54,56 @@ impl Ends {
             }
             // SAFETY: as the caller promises.
             let bytes = unsafe { array(start.cast::<u8>(), len) }.unwrap_or_default();
-            let address = Format::of(hints.addr_format).and_then(|format| format.decode(bytes));
-            address
+            format
+                .decode(bytes)
                 .map(|address| vec![address])
-                .ok_or_else(|| format!("{hint} is not an IP address in addr_format"))
+                .ok_or_else(|| format!("{hint} is not an address in addr_format"))
         };
-        let named = |ipv4: Ipv4Addr, ipv6: Ipv6Addr| match (node, service) {
+        let located = |ipv4: Ipv4Addr, ipv6: Ipv6Addr| match (node, service) {
             (Some(node), _) => Some(resolve(node, service, flags & FI_NUMERICHOST != 0)),
             (None, Some(service)) => {
                 Some(parse_port(service).map(|port| vec![(ipv4, port).into(), (ipv6, port).into()]))
             }
             (None, None) => None,
         };
+        let named = |ipv4, ipv6| {
+            let chosen =
+                |problem| names::of_node(node, service).filter(|_| format == Format::Text).ok_or(problem);
+            Some(located(ipv4, ipv6)?.or_else(|problem| Ok(vec![chosen(problem)?])))
+        };
         let (sources, destinations) = match flags & FI_SOURCE {
             0 => (None, named(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)),
             _ => (named(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED), None),
         };
         Ok(Ends {
-            sources: sources.unwrap_or_else(|| given("src_addr", hints.src_addr, hints.src_addrlen))?,
+            sources: sources
+                .unwrap_or_else(|| given("src_addr", hints.src_addr, hints.src_addrlen))?
+                .into_iter()
+                .map(scope::of_own)
+                .collect(),
             destinations: destinations
                 .unwrap_or_else(|| given("dest_addr", hints.dest_addr, hints.dest_addrlen))?,
         })
     }
 
     /// One place for each interface that will do, best first. `usable` is what the settings allow.
-    pub fn places(&self, usable: &[Interface], addr_format: u32) -> Result<Vec<Place>, Mismatch> {
+    pub fn places(
+        &self,
+        settings: &Settings,
+        usable: &[Interface],
+        addr_format: u32,
+    ) -> Result<Vec<Place>, Mismatch> {
         // An address that the caller names overrules the settings.
         let named = self.sources.iter().any(|source| !source.ip().is_unspecified());
         let others = if named { interfaces::all() } else { Vec::new() };
+        let wildcard = !named && !self.sources.is_empty() && settings.network.interface.is_none();
+        // So does the scope of a link-local destination.
+        let on_link = match self.destinations[..] {
+            [peer] if !named => scope::interface_toward(peer, usable[0].address),
+            _ => None,
+        };
         let mut places: Vec<Place> = Vec::new();
-        for interface in usable.iter().chain(&others) {
+        for interface in on_link.iter().chain(usable).chain(&others) {
             let same_family = |address: &&SocketAddr| address.is_ipv4() == interface.address.is_ipv4();
             let wrong_family = if interface.address.is_ipv4() { FI_SOCKADDR_IN6 } else { FI_SOCKADDR_IN };
             let destination = self.destinations.iter().find(same_family).copied();
@@ -82,14 +113,15 @@ impl Ends {
                 && (destination.is_some() || self.destinations.is_empty())
                 && places.iter().all(|place| place.interface.name != interface.name)
             {
-                let remote = named || !source.ip().is_loopback() || usable[0].address.is_loopback();
+                let remote =
+                    named || wildcard || !source.ip().is_loopback() || usable[0].address.is_loopback();
                 places.push(Place {
                     interface: interface.clone(),
                     source,
-                    destination,
+                    destination: destination.map(|peer| scope::of_peer(peer, source)),
                     remote,
-                    wildcard: !named && !self.sources.is_empty(),
-                    device: None,
+                    wildcard,
+                    device: settings.verbs_port(source.ip()).map(|port| port.device),
                 });
             }
         }
@@ -97,7 +129,9 @@ impl Ends {
             let route = place.destination.and_then(|destination| interfaces::source_for(destination.ip()));
             route.is_some_and(|route| interfaces::owns(&place.interface, route))
         };
-        if !named && places.iter().any(routed) {
+        if on_link.is_some() {
+            places.truncate(1);
+        } else if !named && places.iter().any(routed) {
             places.retain(routed);
             places.iter_mut().for_each(|place| place.remote = true);
         }
@@ -119,13 +153,15 @@ impl Ends {
 
     fn source_on(&self, interface: &Interface) -> Option<SocketAddr> {
         if self.sources.is_empty() {
-            return Some(SocketAddr::new(interface.address, 0));
+            return Some(interface.at(0));
         }
         self.sources.iter().find_map(|source| match source.ip() {
             ip if ip.is_unspecified() && ip.is_ipv4() == interface.address.is_ipv4() => {
-                Some(SocketAddr::new(interface.address, source.port()))
+                Some(interface.at(source.port()))
             }
-            ip => interfaces::owns(interface, ip).then_some(*source),
+            ip => {
+                (interfaces::owns(interface, ip) && scope::id(*source) == interface.scope).then_some(*source)
+            }
         })
     }
 }

@@ -17,33 +17,23 @@ pub const PROTOCOL: u32 = 1 << 31 | 0x7270;
 
 const EVERY_TYPE: &[u32] = &[FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM];
 
+const RDM: &[u32] = &[FI_EP_RDM];
+
+const fn over_ip(name: &'static str, protocol: u32, endpoint_types: &'static [u32]) -> Provider {
+    Provider { name, protocol, format: Format::Socket, endpoint_types }
+}
+
 pub const PROVIDERS: &[Provider] = &[
-    Provider { name: "ripstop", protocol: PROTOCOL, format: Format::Socket, endpoint_types: EVERY_TYPE },
-    Provider {
-        name: "tcp",
-        protocol: FI_PROTO_XNET,
-        format: Format::Socket,
-        endpoint_types: &[FI_EP_RDM, FI_EP_MSG],
-    },
-    Provider {
-        name: "tcp;ofi_rxm",
-        protocol: FI_PROTO_RXM,
-        format: Format::Socket,
-        endpoint_types: &[FI_EP_RDM],
-    },
-    Provider { name: "shm", protocol: FI_PROTO_SHM, format: Format::Text, endpoint_types: &[FI_EP_RDM] },
-    Provider {
-        name: "verbs",
-        protocol: FI_PROTO_RDMA_CM_IB_RC,
-        format: Format::Socket,
-        endpoint_types: &[FI_EP_MSG],
-    },
-    Provider {
-        name: "verbs;ofi_rxm",
-        protocol: FI_PROTO_RXM,
-        format: Format::Socket,
-        endpoint_types: &[FI_EP_RDM],
-    },
+    over_ip("ripstop", PROTOCOL, EVERY_TYPE),
+    over_ip("tcp", FI_PROTO_XNET, &[FI_EP_RDM, FI_EP_MSG]),
+    over_ip("tcp;ofi_rxm", FI_PROTO_RXM, RDM),
+    Provider { name: "shm", protocol: FI_PROTO_SHM, format: Format::Text, endpoint_types: RDM },
+    over_ip("verbs", FI_PROTO_RDMA_CM_IB_RC, &[FI_EP_MSG]),
+    over_ip("verbs;ofi_rxm", FI_PROTO_RXM, RDM),
+    over_ip("sockets", FI_PROTO_SOCK_TCP, EVERY_TYPE),
+    over_ip("net", FI_PROTO_XNET, &[FI_EP_RDM, FI_EP_MSG]),
+    over_ip("net;ofi_rxm", FI_PROTO_RXM, RDM),
+    over_ip("udp;ofi_rxd", FI_PROTO_RXD, RDM),
 ];
 
 impl Provider {
@@ -56,7 +46,12 @@ impl Provider {
         self.has_layer("verbs")
     }
 
-    fn has_layer(&self, layer: &str) -> bool {
+    /// Programs written for it count on automatic progress without asking.
+    pub fn progresses_unasked(&self) -> bool {
+        self.name == "sockets"
+    }
+
+    pub fn has_layer(&self, layer: &str) -> bool {
         self.name.split(';').any(|own| own.eq_ignore_ascii_case(layer))
     }
 
@@ -72,10 +67,25 @@ impl Provider {
 
     /// Whether `FI_PROVIDER` lets it be listed.
     pub fn passes(&self, filter: &str) -> bool {
-        let listed =
-            |list: &str| list.split(',').any(|name| !name.trim().is_empty() && self.answers_to(name));
+        let listed = |list: &str| {
+            let mut names = list.split(',').map(respell);
+            names.any(|name| !name.is_empty() && !name.starts_with('^') && self.answers_to(&name))
+        };
         filter.strip_prefix('^').map_or_else(|| listed(filter), |excluded| !listed(excluded))
     }
+}
+
+/// Our spelling of a name in `FI_PROVIDER`, which may be Mercury's `ofi+tcp_rxm`, or `tcp;rxm`.
+fn respell(name: &str) -> String {
+    let name = name.trim().to_ascii_lowercase();
+    let layers = name.split([';', '+', '_', '-']).map(str::trim).filter_map(|layer| match layer {
+        "" | "ofi" => None,
+        "^ofi" => Some("^"),
+        "rxm" => Some("ofi_rxm"),
+        "rxd" => Some("ofi_rxd"),
+        _ => Some(layer),
+    });
+    layers.collect::<Vec<_>>().join(";").replace("^;", "^")
 }
 
 /// Those that this host has.

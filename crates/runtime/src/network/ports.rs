@@ -9,6 +9,7 @@ use ripstop_transport::{shm, tcp};
 
 use super::Role;
 use crate::Settings;
+use crate::interfaces::scope;
 
 pub(super) struct Listeners {
     /// As it was bound, which for a passive endpoint may be to every interface.
@@ -19,7 +20,8 @@ pub(super) struct Listeners {
 }
 
 pub(super) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::Result<Listeners> {
-    let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+    let mut address = scope::of_own(address);
+    address.set_ip(address.ip().to_canonical());
     if address.ip().is_unspecified() && role != Role::Passive {
         return Err(io::Error::new(ErrorKind::InvalidInput, "peers cannot dial a wildcard address"));
     }
@@ -36,7 +38,8 @@ pub(super) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::
     // Ranks that start together would otherwise all fight over each port in turn.
     let skipped = usize::from(u16::from_ne_bytes(random())) % ports.len();
     for port in ports.clone().cycle().skip(skipped).take(ports.len()) {
-        match bind_exactly(SocketAddr::new(address.ip(), port)) {
+        address.set_port(port);
+        match bind_exactly(address) {
             Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {}
             bound => return bound,
         }

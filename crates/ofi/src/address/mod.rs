@@ -1,9 +1,12 @@
 //! Addresses in the forms that callers use: socket structures, strings, and node and service names.
 
+pub mod names;
+
 use std::ffi::CStr;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 
 use ripstop_abi::*;
+use ripstop_runtime::interfaces::{self, scope};
 
 const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
@@ -15,7 +18,8 @@ const TEXT_SCHEME: &str = "fi_shm://";
 pub enum Format {
     /// A `sockaddr_in` or a `sockaddr_in6`.
     Socket,
-    /// A string, padded with zeros to one length, since MPI needs all names to be equally long.
+    /// A string, padded with zeros to one length, since MPI needs all names to be equally long. Only a name
+    /// that the program chose can be longer.
     Text,
 }
 
@@ -41,19 +45,26 @@ impl Format {
     pub fn encode(self, address: SocketAddr) -> Vec<u8> {
         let head = |family: i32| [(family as u16).to_ne_bytes(), address.port().to_be_bytes()].concat();
         let (mut bytes, len) = match (self, address.ip()) {
-            (Format::Text, _) => (self.describe(address).into_bytes(), FI_NAME_MAX),
+            (Format::Text, _) => {
+                let text = self.describe(address);
+                let len = FI_NAME_MAX.max(text.len() + 1);
+                (text.into_bytes(), len)
+            }
             (Format::Socket, IpAddr::V4(ip)) => ([&head(libc::AF_INET)[..], &ip.octets()].concat(), IPV4_LEN),
             (Format::Socket, IpAddr::V6(ip)) => {
-                ([&head(libc::AF_INET6)[..], &[0; 4], &ip.octets()].concat(), IPV6_LEN)
+                let scope = scope::id(address).to_ne_bytes();
+                ([&head(libc::AF_INET6)[..], &[0; 4], &ip.octets(), &scope].concat(), IPV6_LEN)
             }
         };
         bytes.resize(len, 0);
         bytes
     }
 
+    /// Without the scope, which means nothing to the host that reads it.
     pub fn describe(self, address: SocketAddr) -> String {
+        let address = SocketAddr::new(address.ip(), address.port());
         match (self, address) {
-            (Format::Text, _) => format!("{TEXT_SCHEME}{address}"),
+            (Format::Text, _) => names::at(address).unwrap_or_else(|| format!("{TEXT_SCHEME}{address}")),
             (Format::Socket, SocketAddr::V4(_)) => format!("fi_sockaddr_in://{address}"),
             (Format::Socket, SocketAddr::V6(_)) => format!("fi_sockaddr_in6://{address}"),
         }
@@ -62,19 +73,26 @@ impl Format {
     /// The address that `bytes` start with, if it is one.
     pub fn decode(self, bytes: &[u8]) -> Option<SocketAddr> {
         if self == Format::Text {
-            return parse_uri(str::from_utf8(bytes.split(|&byte| byte == 0).next()?).ok()?);
+            let text = str::from_utf8(bytes.split(|&byte| byte == 0).next()?).ok()?;
+            return parse_uri(text).or_else(|| names::address(text));
         }
         let ([family, port], _) = bytes.first_chunk::<4>()?.as_chunks::<2>() else { return None };
-        let ip = match u16::from_ne_bytes(*family).into() {
+        let port = u16::from_be_bytes(*port);
+        match u16::from_ne_bytes(*family).into() {
             libc::AF_INET if bytes.len() >= IPV4_LEN => {
-                Ipv4Addr::from(*bytes[4..].first_chunk::<4>()?).into()
+                Some((Ipv4Addr::from(*bytes[4..].first_chunk::<4>()?), port).into())
             }
             libc::AF_INET6 if bytes.len() >= IPV6_LEN => {
-                Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?).into()
+                let ip = Ipv6Addr::from(*bytes[8..].first_chunk::<16>()?);
+                let scope = if ip.is_unicast_link_local() {
+                    u32::from_ne_bytes(*bytes[24..].first_chunk()?)
+                } else {
+                    0
+                };
+                Some(SocketAddrV6::new(ip, port, 0, scope).into())
             }
-            _ => return None,
-        };
-        Some(SocketAddr::new(ip, u16::from_be_bytes(*port)))
+            _ => None,
+        }
     }
 
     /// The bytes of the address at `start`. One of no known family is taken to be as long as `like`.
@@ -101,17 +119,34 @@ impl Format {
 /// Takes any scheme, as in `fi_sockaddr_in://10.0.0.1:4000`, with or without the port.
 fn parse_uri(uri: &str) -> Option<SocketAddr> {
     let (_, rest) = uri.split_once("://")?;
-    rest.parse().ok().or_else(|| Some(SocketAddr::new(rest.trim_matches(['[', ']']).parse().ok()?, 0)))
+    let with_port = || {
+        let (host, port) =
+            rest.rsplit_once(':').filter(|(host, _)| host.ends_with(']') || !host.contains(':'))?;
+        let mut address = parse_ip(host)?;
+        address.set_port(port.parse().ok()?);
+        Some(address)
+    };
+    with_port().or_else(|| parse_ip(rest))
+}
+
+/// Such as `10.0.0.1`, `[::1]` or `fe80::1%eth0`. The port is 0.
+fn parse_ip(text: &str) -> Option<SocketAddr> {
+    let text = text.trim().trim_matches(['[', ']']);
+    let Some((ip, zone)) = text.split_once('%') else { return Some(SocketAddr::new(text.parse().ok()?, 0)) };
+    let ip: Ipv6Addr = ip.parse().ok()?;
+    let by_name = || interfaces::all().into_iter().filter(|it| it.name == zone).map(|it| it.scope).max();
+    let scope = by_name().or_else(|| zone.parse().ok())?;
+    Some(SocketAddrV6::new(ip, 0, 0, if ip.is_unicast_link_local() { scope } else { 0 }).into())
 }
 
 pub fn parse_port(service: &str) -> Result<u16, String> {
-    service.parse().map_err(|_| format!("the service \"{service}\" is not a port number"))
+    service.trim().parse().map_err(|_| format!("the service \"{service}\" is not a port number"))
 }
 
 /// Every address of a node, IPv4 first. `numeric` forbids asking the resolver.
 pub fn resolve(node: &str, service: Option<&str>, numeric: bool) -> Result<Vec<SocketAddr>, String> {
     let port = service.map(parse_port).transpose()?;
-    let literal = parse_uri(node).or_else(|| Some(SocketAddr::new(node.parse().ok()?, 0)));
+    let literal = parse_uri(node).or_else(|| parse_ip(node));
     let mut addresses: Vec<SocketAddr> = match literal {
         Some(address) => vec![address],
         None if numeric || node.contains("://") => {

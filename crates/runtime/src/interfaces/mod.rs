@@ -1,5 +1,7 @@
 //! Which of the host's addresses an endpoint should use.
 
+pub mod scope;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::Path;
 
@@ -13,8 +15,8 @@ use crate::Settings;
 pub enum InterfaceError {
     #[error("cannot list the network interfaces: {0}")]
     List(#[from] std::io::Error),
-    #[error("FI_TCP_IFACE={name}: no such interface is up and has an address; there are: {}", .known.join(", "))]
-    Unknown { name: String, known: Vec<String> },
+    #[error("{variable}={name}: no such interface is up and has an address; there are: {}", .known.join(", "))]
+    Unknown { variable: &'static str, name: String, known: Vec<String> },
     #[error("no network interface is up, not even loopback; try `ip link set lo up`")]
     AllDown,
 }
@@ -34,25 +36,26 @@ pub fn all() -> Vec<Interface> {
     ripstop_transport::interfaces::list().unwrap_or_default()
 }
 
-/// The addresses that the settings allow, best first; within an interface, IPv4 comes first.
+/// The addresses that the settings allow, best first; within an interface, IPv4 comes first and link-local last.
 pub fn usable(settings: &Settings) -> Result<Vec<Interface>, InterfaceError> {
     let mut all = ripstop_transport::interfaces::list()?;
-    // A link-local address means nothing without its scope, which differs from host to host.
-    all.retain(|interface| !matches!(interface.address, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    match &settings.interface {
-        Some(name) if all.iter().any(|interface| interface.name == *name) => {
+    match &settings.network.interface {
+        Some((_, name)) if all.iter().any(|interface| interface.name == *name) => {
             all.retain(|interface| interface.name == *name);
         }
-        Some(name) => {
+        Some((variable, name)) => {
             let mut known: Vec<String> = all.into_iter().map(|interface| interface.name).collect();
             known.sort();
             known.dedup();
-            return Err(InterfaceError::Unknown { name: name.clone(), known });
+            return Err(InterfaceError::Unknown { variable, name: name.clone(), known });
         }
-        None => all.retain(|interface| interface.running),
+        // Every interface has a link-local address, even one that leads nowhere.
+        None => all.retain(|interface| interface.running && interface.scope == 0),
     }
     let routed = default_routes();
-    all.sort_by_cached_key(|interface| (rank(interface, &routed), interface.address.is_ipv6()));
+    all.sort_by_cached_key(|interface| {
+        (rank(interface, &routed), interface.address.is_ipv6(), interface.scope)
+    });
     if all.is_empty() { Err(InterfaceError::AllDown) } else { Ok(all) }
 }
 

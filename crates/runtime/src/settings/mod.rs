@@ -1,9 +1,10 @@
 //! Every environment variable that ripstop reads, in one table.
 
-use std::io::Read;
+mod key;
+mod values;
+
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use log::LevelFilter;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
 use ripstop_transport::verbs::{self, Choice, Port};
 
+use self::values::{budget, choice, switch, timeout, transports};
+pub use self::values::{parse_bytes, parse_like_strtol};
 use crate::JobKey;
 
 /// The lengths of a job key, in bytes.
@@ -33,6 +36,10 @@ pub struct Transports {
     pub bridge: bool,
 }
 
+impl Transports {
+    const ALL: Transports = Transports { shm: true, tcp: true, verbs: true, bridge: true };
+}
+
 /// The values in effect. [`VARIABLES`] says what each means.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
@@ -49,18 +56,69 @@ pub struct Settings {
     pub bridge_library: Option<PathBuf>,
     pub providers: Option<String>,
     pub log_level: LevelFilter,
-    pub interface: Option<String>,
-    pub lowest_port: Option<u16>,
-    pub highest_port: Option<u16>,
+    /// What endpoints follow: `FI_TCP_*`, unless [`Settings::for_provider`] has put an alias's own here.
+    pub network: NetworkSettings,
+    pub sockets: NetworkSettings,
+    pub net: NetworkSettings,
+    pub udp: NetworkSettings,
+    /// The values of libfabric's own variables that were doubtful, and were taken as libfabric takes them.
+    pub warnings: Vec<SettingError>,
+}
+
+/// What one provider's variables say about where its endpoints are.
+#[derive(Clone, Debug, Default)]
+pub struct NetworkSettings {
+    /// The variable that names an interface, and that name.
+    pub interface: Option<(&'static str, String)>,
+    /// The ends of the range of ports. 0 means no limit.
+    lowest_port: i64,
+    highest_port: i64,
+}
+
+impl NetworkSettings {
+    fn set_interface(&mut self, variable: &'static str, name: &str) -> Result<(), String> {
+        self.interface = Some((variable, if name == "loopback" { "lo" } else { name }.into()));
+        Ok(())
+    }
+
+    fn set_lowest_port(&mut self, text: &str) -> Result<(), String> {
+        self.lowest_port = parse_like_strtol(text);
+        self.check_ports(text, self.lowest_port)
+    }
+
+    fn set_highest_port(&mut self, text: &str) -> Result<(), String> {
+        self.highest_port = parse_like_strtol(text).min(u16::MAX.into());
+        self.check_ports(text, self.highest_port)
+    }
+
+    fn check_ports(&self, text: &str, port: i64) -> Result<(), String> {
+        if port != 0 && self.ports().is_none() {
+            Err("does not make a range of ports, so any port may be used".into())
+        } else if text.parse() != Ok(port) {
+            Err(format!("is taken as {port}"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn ports(&self) -> Option<RangeInclusive<u16>> {
+        let range = match (self.lowest_port.try_into().ok()?, self.highest_port.try_into().ok()?) {
+            (0, 0) => return None,
+            (0, highest) => highest.min(1024)..=highest,
+            (lowest, 0) => lowest..=u16::MAX,
+            (lowest, highest) => lowest..=highest,
+        };
+        (!range.is_empty()).then_some(range)
+    }
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Settings {
-            transports: Transports { shm: true, tcp: true, verbs: true, bridge: true },
+            transports: Transports::ALL,
             summary: false,
             top: true,
-            peer_timeout: Duration::from_secs(30),
+            peer_timeout: Duration::from_secs(600),
             receive_budget: RECEIVE_BUDGET_DEFAULT,
             auto_progress: false,
             key: None,
@@ -69,9 +127,11 @@ impl Default for Settings {
             bridge_library: None,
             providers: None,
             log_level: LevelFilter::Error,
-            interface: None,
-            lowest_port: None,
-            highest_port: None,
+            network: NetworkSettings::default(),
+            sockets: NetworkSettings::default(),
+            net: NetworkSettings::default(),
+            udp: NetworkSettings::default(),
+            warnings: Vec::new(),
         }
     }
 }
@@ -84,18 +144,19 @@ pub struct Variable {
     pub default: &'static str,
     /// What it does.
     pub help: &'static str,
+    /// A problem stops the program only if the variable is our own. One of libfabric's still takes effect.
     apply: fn(&mut Settings, &str) -> Result<(), String>,
 }
 
 impl Variable {
     /// Its value in this process's environment.
     pub fn value(&self) -> Option<String> {
-        let value = std::env::var_os(self.name)?.to_string_lossy().trim().to_owned();
+        let value = values::bare(&std::env::var_os(self.name)?.to_string_lossy()).to_owned();
         (!value.is_empty()).then_some(value)
     }
 }
 
-/// A variable with a value that cannot be used.
+/// A variable with a value that cannot be used as it is.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{name}={value}: {problem}")]
 pub struct SettingError {
@@ -129,15 +190,15 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "RIPSTOP_PEER_TIMEOUT",
-        default: "30",
-        help: "Seconds until a silent host counts as lost, and the longest that closing waits on a stalled peer",
-        apply: |settings, text| seconds(text).map(|value| settings.peer_timeout = value),
+        default: "600",
+        help: "Seconds (or min, h) until a silent host counts as lost, and the longest that closing waits on a stalled peer",
+        apply: |settings, text| timeout(text).map(|value| settings.peer_timeout = value),
     },
     Variable {
         name: "RIPSTOP_RECEIVE_BUDGET",
         default: "64M",
         help: "Bytes of unexpected messages that an endpoint holds; K, M and G multiply by 1024s",
-        apply: |settings, text| bytes(text).map(|value| settings.receive_budget = value),
+        apply: |settings, text| budget(text).map(|value| settings.receive_budget = value),
     },
     Variable {
         name: "RIPSTOP_PROGRESS",
@@ -151,13 +212,16 @@ pub const VARIABLES: &[Variable] = &[
         name: "RIPSTOP_KEY_FILE",
         default: "none",
         help: "A file from `ripstop key`; only peers that hold the same key are let in",
-        apply: |settings, path| key_file(path).map(|value| settings.key = Some(value)),
+        apply: |settings, path| key::read(path).map(|value| settings.key = Some(value)),
     },
     Variable {
         name: "RIPSTOP_VERBS_DEVICE",
         default: "by address",
         help: "DEVICE[:PORT[:GID_INDEX]], in place of the one that serves the endpoint's address",
-        apply: |settings, text| Ok(text.parse().map(|value| settings.verbs_device = Some(value))?),
+        apply: |settings, text| {
+            settings.verbs_device = Some(text.replace(char::is_whitespace, "").parse()?);
+            Ok(())
+        },
     },
     Variable {
         name: "RIPSTOP_BRIDGE_LIBRARY",
@@ -190,6 +254,9 @@ pub const VARIABLES: &[Variable] = &[
         help: "The provider names that fi_getinfo lists or, after a ^, leaves out",
         apply: |settings, text| {
             settings.providers = Some(text.into());
+            if text.split(',').skip(1).any(|name| name.trim().starts_with('^')) {
+                return Err("a name after a second ^ has no effect; one ^ covers the whole list".into());
+            }
             Ok(())
         },
     },
@@ -200,37 +267,58 @@ pub const VARIABLES: &[Variable] = &[
         apply: |settings, text| {
             use LevelFilter::{Debug, Info, Warn};
             let levels = [("warn", Warn), ("trace", Info), ("info", Info), ("debug", Debug)];
-            choice(text, &levels).map(|value| settings.log_level = value)
+            let level = choice(text, &levels);
+            settings.log_level = *level.as_ref().unwrap_or(&Warn);
+            level.map(drop).map_err(|problem| format!("is taken as warn; {problem}"))
         },
     },
     Variable {
         name: "FI_TCP_IFACE",
         default: "best",
         help: "The network interface to use",
-        apply: |settings, text| {
-            settings.interface = Some(text.into());
-            Ok(())
-        },
+        apply: |settings, text| settings.network.set_interface("FI_TCP_IFACE", text),
     },
     Variable {
         name: "FI_TCP_PORT_LOW_RANGE",
         default: "any",
         help: "The lowest port that an endpoint picks for itself",
-        apply: |settings, text| port(text).map(|value| settings.lowest_port = value),
+        apply: |settings, text| settings.network.set_lowest_port(text),
     },
     Variable {
         name: "FI_TCP_PORT_HIGH_RANGE",
         default: "any",
         help: "The highest port that an endpoint picks for itself",
-        apply: |settings, text| {
-            settings.highest_port = port(text)?;
-            match (settings.lowest_port, settings.highest_port) {
-                (Some(lowest), Some(highest)) if highest < lowest => {
-                    Err("is below FI_TCP_PORT_LOW_RANGE".into())
-                }
-                _ => Ok(()),
-            }
-        },
+        apply: |settings, text| settings.network.set_highest_port(text),
+    },
+    Variable {
+        name: "FI_SOCKETS_IFACE",
+        default: "FI_TCP_IFACE",
+        help: "The network interface of the alias sockets",
+        apply: |settings, text| settings.sockets.set_interface("FI_SOCKETS_IFACE", text),
+    },
+    Variable {
+        name: "FI_UDP_IFACE",
+        default: "FI_TCP_IFACE",
+        help: "The network interface of the alias udp",
+        apply: |settings, text| settings.udp.set_interface("FI_UDP_IFACE", text),
+    },
+    Variable {
+        name: "FI_NET_IFACE",
+        default: "FI_TCP_IFACE",
+        help: "The network interface of the alias net",
+        apply: |settings, text| settings.net.set_interface("FI_NET_IFACE", text),
+    },
+    Variable {
+        name: "FI_NET_PORT_LOW_RANGE",
+        default: "FI_TCP_PORT_LOW_RANGE",
+        help: "The lowest port of the alias net",
+        apply: |settings, text| settings.net.set_lowest_port(text),
+    },
+    Variable {
+        name: "FI_NET_PORT_HIGH_RANGE",
+        default: "FI_TCP_PORT_HIGH_RANGE",
+        help: "The highest port of the alias net",
+        apply: |settings, text| settings.net.set_highest_port(text),
     },
 ];
 
@@ -239,9 +327,14 @@ impl Settings {
     pub fn from_env() -> Result<Self, SettingError> {
         let mut settings = Settings::default();
         for variable in VARIABLES {
-            if let Some(value) = variable.value() {
-                let applied = (variable.apply)(&mut settings, &value);
-                applied.map_err(|problem| SettingError { name: variable.name, value, problem })?;
+            if let Some(value) = variable.value()
+                && let Err(problem) = (variable.apply)(&mut settings, &value)
+            {
+                let error = SettingError { name: variable.name, value, problem };
+                if !variable.name.starts_with("FI_") {
+                    return Err(error);
+                }
+                settings.warnings.push(error);
             }
         }
         let Transports { shm, tcp, .. } = settings.transports;
@@ -252,6 +345,26 @@ impl Settings {
             return Err(SettingError { name, value, problem: problem.into() });
         }
         Ok(settings)
+    }
+
+    /// The settings for the endpoints of a provider, such as `sockets` or `net;ofi_rxm`.
+    pub fn for_provider(&self, provider: &str) -> Settings {
+        let mut settings = self.clone();
+        let own = match provider.split(';').next() {
+            Some("sockets") => &self.sockets,
+            Some("net") => &self.net,
+            Some("udp") => &self.udp,
+            Some("shm" | "verbs") => &NetworkSettings::default(),
+            _ => return settings,
+        };
+        // libfabric applies `FI_TCP_IFACE` to tcp alone, so a name that this host lacks stops no other alias.
+        let exists = |(_, name): &(&str, String)| crate::interfaces::all().iter().any(|it| it.name == *name);
+        let network = &mut settings.network;
+        network.interface = own.interface.clone().or_else(|| network.interface.take().filter(exists));
+        if own.ports().is_some() {
+            (network.lowest_port, network.highest_port) = (own.lowest_port, own.highest_port);
+        }
+        settings
     }
 
     /// The provider and the library, if the bridge is to be used.
@@ -272,89 +385,6 @@ impl Settings {
 
     /// The ports to choose from, if they are limited.
     pub fn ports(&self) -> Option<RangeInclusive<u16>> {
-        let highest = self.highest_port.unwrap_or(u16::MAX);
-        self.lowest_port
-            .or(self.highest_port)
-            .map(|_| self.lowest_port.unwrap_or(highest.min(1024))..=highest)
+        self.network.ports()
     }
-}
-
-fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value);
-    chosen.ok_or_else(|| {
-        format!("expected one of {}", choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", "))
-    })
-}
-
-fn switch(text: &str) -> Result<bool, String> {
-    let words = [("1", true), ("0", false), ("yes", true), ("no", false), ("on", true), ("off", false)];
-    choice(text, &words).or_else(|problem| text.to_ascii_lowercase().parse().or(Err(problem)))
-}
-
-fn transports(text: &str) -> Result<Transports, String> {
-    const EXPECTED: &str = "expected a list out of shm, tcp, verbs, bridge";
-    let mut chosen = Transports::default();
-    for name in text.split(',').map(str::trim).filter(|name| !name.is_empty()) {
-        match name.to_ascii_lowercase().as_str() {
-            "shm" => chosen.shm = true,
-            "tcp" => chosen.tcp = true,
-            "verbs" => chosen.verbs = true,
-            "bridge" => chosen.bridge = true,
-            _ => return Err(format!("unknown transport \"{name}\"; {EXPECTED}")),
-        }
-    }
-    if chosen == Transports::default() { Err(EXPECTED.into()) } else { Ok(chosen) }
-}
-
-fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text
-        .strip_suffix('s')
-        .unwrap_or(text)
-        .parse()
-        .ok()
-        .filter(|seconds| PEER_TIMEOUT_SECONDS.contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected seconds, from 1 to 86400".into())
-}
-
-/// A size such as `512`, `4K` or `64MiB`.
-pub fn parse_bytes(text: &str) -> Option<usize> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match unit.trim().to_ascii_uppercase().trim_end_matches("IB").trim_end_matches('B') {
-        "" => Some(0),
-        "K" => Some(10),
-        "M" => Some(20),
-        "G" => Some(30),
-        _ => None,
-    };
-    digits.parse::<usize>().ok()?.checked_mul(1 << shift?)
-}
-
-fn bytes(text: &str) -> Result<usize, String> {
-    parse_bytes(text)
-        .filter(|bytes| RECEIVE_BUDGET.contains(bytes))
-        .ok_or_else(|| "expected a size from 16K to 512G".into())
-}
-
-/// 0 means no limit, as it does for libfabric.
-fn port(text: &str) -> Result<Option<u16>, String> {
-    text.parse().map(|port| (port != 0).then_some(port)).or(Err("expected a port, up to 65535".into()))
-}
-
-fn key_file(path: &str) -> Result<JobKey, String> {
-    let describe = |error: std::io::Error| format!("cannot be read: {error}");
-    let metadata = std::fs::metadata(path).map_err(describe)?;
-    if !metadata.is_file() {
-        return Err("is not a regular file".into());
-    }
-    if metadata.permissions().mode() & 0o077 != 0 {
-        return Err("other users can read or change it; run chmod 600 on it".into());
-    }
-    let mut secret = Vec::new();
-    let file = std::fs::File::open(path).map_err(describe)?;
-    file.take(*KEY_LEN.end() as u64 + 1).read_to_end(&mut secret).map_err(describe)?;
-    if !KEY_LEN.contains(&secret.len()) {
-        let (least, most) = KEY_LEN.into_inner();
-        return Err(format!("a key has {least} to {most} bytes; make one with `ripstop key`"));
-    }
-    Ok(JobKey::new(&secret))
 }
