@@ -41,7 +41,11 @@ impl Class for Av {
 }
 
 impl Table {
-    fn insert(&mut self, address: SocketAddr) -> fi_addr_t {
+    fn insert(&mut self, address: SocketAddr) -> Result<fi_addr_t> {
+        self.indices.try_reserve(1)?;
+        self.entries.try_reserve(1)?;
+        // So that removing needs no memory.
+        self.free.try_reserve(self.entries.len() + 1 - self.free.len())?;
         let index = *self.indices.entry(address).or_insert_with(|| {
             let Some(Reverse(index)) = self.free.pop() else {
                 self.entries.push((address, 0));
@@ -51,7 +55,7 @@ impl Table {
             index
         });
         self.entries[index as usize].1 += 1;
-        index.into()
+        Ok(index.into())
     }
 
     /// Returns whether that was the address's last insertion.
@@ -97,9 +101,10 @@ impl Av {
         let mut inserted = 0;
         for (position, address) in addresses.enumerate() {
             let address = address.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
-            let (index, error) = match address {
-                Some(address) => (lock(&self.table).insert(address), 0),
-                None => (FI_ADDR_NOTAVAIL, invalid("fi_av_insert: not the name of an endpoint").0),
+            let address = address.ok_or_else(|| invalid("fi_av_insert: not the name of an endpoint"));
+            let (index, error) = match address.and_then(|address| lock(&self.table).insert(address)) {
+                Ok(index) => (index, 0),
+                Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
             };
             inserted += usize::from(error == 0);
             // SAFETY: as the caller promises.

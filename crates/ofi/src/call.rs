@@ -1,6 +1,7 @@
 //! What every call from C shares: errors, the guard against panics, and checked use of pointers.
 
 use std::borrow::Cow;
+use std::collections::TryReserveError;
 use std::ffi::{CStr, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
@@ -32,6 +33,12 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         let by_kind = if error.kind() == io::ErrorKind::AddrInUse { libc::EADDRINUSE } else { FI_EINVAL };
         Error(error.raw_os_error().unwrap_or(by_kind))
+    }
+}
+
+impl From<TryReserveError> for Error {
+    fn from(_: TryReserveError) -> Self {
+        Error(FI_ENOMEM)
     }
 }
 

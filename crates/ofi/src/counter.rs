@@ -41,8 +41,7 @@ impl Counter {
     }
 
     fn poll(&self) -> Result {
-        let mut moved = false;
-        let healthy = self.members.each(|state| moved |= state.poll(self.members.waiter.as_deref()));
+        let (moved, healthy) = self.members.progress();
         pace::polled(moved);
         healthy
     }
@@ -130,6 +129,6 @@ unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int
         };
         let attempt = || counter.poll().err().map(Err).or_else(outcome);
         let arm = || counter.members.arm(|_| true) == Ok(true) && outcome().is_none();
-        counter.members.wait(call::timeout(timeout), attempt, arm).unwrap_or(Err(Error(FI_ETIMEDOUT)))
+        counter.members.wait((call::timeout(timeout), Error(FI_ETIMEDOUT)), attempt, arm)
     })
 }

@@ -19,6 +19,7 @@ use crate::entries::{Entries, Entry};
 use crate::members::Members;
 use crate::object::{Class, Object, Shared};
 use crate::outlets::UNREAD_MAX;
+use crate::rota::Polled;
 use crate::strerror::queue_strerror;
 
 pub struct Cq {
@@ -99,6 +100,29 @@ impl Harvest {
         at - self.count
     }
 
+    /// Takes from one of several sources. An error that is next in turn ends the read, or the other sources'
+    /// entries could hide it for ever.
+    ///
+    /// # Safety
+    /// The arrays have `room` elements.
+    #[inline(always)]
+    unsafe fn take_in_turn(&mut self, queue: &mut Entries) -> Polled {
+        if queue.is_empty() {
+            return Polled::Idle;
+        }
+        let before = self.count;
+        // SAFETY: the caller promises the same.
+        unsafe { self.take_from(queue) };
+        match () {
+            () if self.count > before => Polled::Served,
+            () if self.count == self.room => Polled::Busy,
+            () => {
+                self.room = self.count;
+                Polled::Owed
+            }
+        }
+    }
+
     /// What the read returns. `healthy` is the error of an endpoint that has failed.
     #[inline(always)]
     fn outcome(self, moved: bool, healthy: Result) -> Result<usize> {
@@ -160,12 +184,20 @@ impl Cq {
         let (mut harvest, mut moved) = (self.harvest(entries, room, sources), false);
         if self.orphan_count.load(Relaxed) > 0 {
             // SAFETY: as the caller promises.
-            self.with_orphans(|orphans| unsafe { harvest.take_from(orphans) });
+            self.with_orphans(|orphans| _ = unsafe { harvest.take_in_turn(orphans) });
         }
-        // SAFETY: as the caller promises.
         let healthy = self.members.each(
             #[inline(always)]
-            |state| moved |= unsafe { self.poll(state, &mut harvest) },
+            |state| {
+                let own_moved = state.poll(self.members.waiter.as_deref());
+                moved |= own_moved;
+                // SAFETY: the caller promises that the arrays have `room` elements.
+                match unsafe { harvest.take_in_turn(state.runtime.reporter().entries_for(self)) } {
+                    Polled::Idle => Polled::busy_if(own_moved),
+                    polled => polled,
+                }
+            },
+            |state| self.has_nothing_in(state),
         );
         harvest.outcome(moved, healthy)
     }
@@ -184,8 +216,12 @@ impl Cq {
         moved
     }
 
+    fn has_nothing_in(&self, state: &mut State) -> bool {
+        state.runtime.reporter().entries_for(self).is_empty()
+    }
+
     fn arm(&self) -> Result<bool> {
-        let quiet = self.members.arm(|state| state.runtime.reporter().entries_for(self).is_empty())?;
+        let quiet = self.members.arm(|state| self.has_nothing_in(state))?;
         Ok(quiet && self.orphan_count.load(SeqCst) == 0)
     }
 
@@ -261,17 +297,20 @@ unsafe extern "C" fn sreadfrom(
     timeout: c_int,
 ) -> isize {
     const NOTHING: isize = -FI_EAGAIN as isize;
-    // SAFETY: the contract.
-    call::or(-FI_EOTHER as isize, || unsafe {
-        let cq = Object::<Cq>::of(pointer);
+    ssize(|| {
+        // SAFETY: the call came through this queue's table.
+        let cq = unsafe { Object::<Cq>::of(pointer) };
         if !cq.members.can_block() {
-            return -invalid("fi_cq_sread needs a queue with a wait object").0 as isize;
+            return Err(invalid("fi_cq_sread needs a queue with a wait object"));
         }
         let signalled = || cq.signalled.load(SeqCst) && cq.signalled.swap(false, SeqCst);
-        let attempt =
-            || Some(readfrom(pointer, entries, room, sources)).filter(|&read| read != NOTHING || signalled());
+        // SAFETY: the caller's arrays are as `fi_cq_readfrom` needs them.
+        let attempt = || match unsafe { readfrom(pointer, entries, room, sources) } {
+            NOTHING if !signalled() => None,
+            read => Some(usize::try_from(read).map_err(|_| Error(-read as c_int))),
+        };
         let arm = || cq.arm() == Ok(true) && !cq.signalled.load(SeqCst);
-        cq.members.wait(call::timeout(timeout), attempt, arm).unwrap_or(NOTHING)
+        cq.members.wait((call::timeout(timeout), Error(FI_EAGAIN)), attempt, arm)
     })
 }
 
@@ -290,9 +329,15 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         // SAFETY: the contract.
         let (cq, out) = (unsafe { Object::<Cq>::of(cq) }, non_null(out)?);
         let mut found = None;
-        let mut look = |queue: &mut Entries| found = found.or_else(|| queue.pop_error());
-        cq.with_orphans(&mut look);
-        let healthy = cq.members.each(|state| look(state.runtime.reporter().entries_for(cq)));
+        cq.with_orphans(|orphans| found = orphans.pop_error());
+        let look = |state: &mut State| {
+            if found.is_some() {
+                return Polled::Idle;
+            }
+            found = state.runtime.reporter().entries_for(cq).pop_error();
+            if found.is_some() { Polled::Served } else { Polled::Idle }
+        };
+        let healthy = cq.members.each(look, |state| cq.has_nothing_in(state));
         let Some((entry, stranger)) = found else { return healthy.and(Err(Error(FI_EAGAIN))) };
 
         let api_version = cq.domain.fabric.api_version;

@@ -170,9 +170,9 @@ pub unsafe extern "C" fn open_with_flags(
             settings,
             format,
             locking: if attr.threading == FI_THREAD_DOMAIN && !automatic {
-                Locking::Callers
+                Locking::Biased
             } else {
-                Locking::Ours
+                Locking::Always
             },
             virtual_addresses: attr.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0,
             chooses_keys: attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0,

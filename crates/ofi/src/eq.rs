@@ -83,8 +83,7 @@ impl Eq {
     }
 
     unsafe fn read(&self, kind_out: *mut u32, out: Out, room: usize, flags: u64) -> Result<usize> {
-        let mut moved = false;
-        let healthy = self.members.each(|state| moved |= state.poll(self.members.waiter.as_deref()));
+        let (moved, healthy) = self.members.progress();
         pace::polled(moved || !lock(&self.events).is_empty());
         let mut events = lock(&self.events);
         let (kind, bytes, least) = match events.front() {
@@ -132,7 +131,7 @@ pub unsafe extern "C" fn open(
         check_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
         let eq = Eq {
             fabric: Object::<Fabric>::of(fabric).share(),
-            members: Members::new(attr.wait_obj, Locking::Ours)?,
+            members: Members::new(attr.wait_obj, Locking::Always)?,
             events: Mutex::default(),
             capacity: attr.size.max(EVENTS_MIN),
             error_data: ErrorData::default(),
@@ -162,9 +161,7 @@ unsafe extern "C" fn sread(
         }
         let attempt =
             || Some(eq.read(kind, out, len, flags)).filter(|outcome| *outcome != Err(Error(FI_EAGAIN)));
-        eq.members
-            .wait(call::timeout(timeout), attempt, || eq.arm() == Ok(true))
-            .unwrap_or(Err(Error(FI_EAGAIN)))
+        eq.members.wait((call::timeout(timeout), Error(FI_EAGAIN)), attempt, || eq.arm() == Ok(true))
     })
 }
 

@@ -3,8 +3,8 @@
 //! # Safety
 //! This crate is the fence around C. Every `unsafe extern "C"` function has one precondition, which the
 //! `SAFETY` comments call *the contract*: its caller keeps the rules of libfabric's man pages. Objects
-//! are open, pointers are null or valid for what the page says, lent buffers stay valid until their
-//! operations end, and calls are serialised as the domain's threading level demands.
+//! are open, pointers are null or valid for what the page says, and lent buffers stay valid until their
+//! operations end.
 
 #![allow(unsafe_code, clippy::too_many_arguments)]
 
@@ -30,6 +30,7 @@ mod outlets;
 mod params;
 mod plugin;
 mod progress;
+mod rota;
 mod sink;
 mod strerror;
 mod tostr;

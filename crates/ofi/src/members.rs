@@ -11,18 +11,20 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use ripstop_abi::*;
-use ripstop_runtime::Waiter;
+use ripstop_runtime::{Unmet, Waiter};
 
 use crate::call::{Error, Result, complain, invalid, write};
 use crate::endpoint::{Core, State};
 use crate::guarded::{Guarded, Locking};
+use crate::rota::{Polled, Rota, isolated};
 
 pub struct Members {
-    /// Most queues have one endpoint, and reach it without a lock on the list. Once it has closed, an
+    /// Most queues have one endpoint, and reach it without a lock on the rota. Once it has closed, an
     /// empty shell stays here.
     first: OnceLock<Arc<Core>>,
-    others: Guarded<Vec<Arc<Core>>>,
-    has_others: AtomicBool,
+    /// The rota has that one and no other.
+    has_only_first: AtomicBool,
+    rota: Guarded<Rota>,
     wait_obj: u32,
     pub waiter: Option<Arc<Waiter>>,
 }
@@ -34,8 +36,8 @@ impl Members {
             FI_WAIT_UNSPEC | FI_WAIT_FD => Some(Arc::new(Waiter::new()?)),
             _ => return Err(complain(FI_ENOSYS, "the wait objects are FI_WAIT_NONE, UNSPEC, FD and YIELD")),
         };
-        let (first, has_others) = Default::default();
-        Ok(Members { first, others: Guarded::new(Vec::new(), locking), has_others, wait_obj, waiter })
+        let (first, has_only_first) = Default::default();
+        Ok(Members { first, has_only_first, rota: Guarded::new(Rota::default(), locking), wait_obj, waiter })
     }
 
     /// Does nothing for an endpoint that is a member already.
@@ -45,54 +47,74 @@ impl Members {
             core.if_open(|state| attached = waiter.attach(&state.runtime))?;
             attached?;
         }
-        if !Arc::ptr_eq(self.first.get_or_init(|| core.clone()), core) {
-            self.change(core, |others| {
-                // An endpoint does not know of a counter that has outlived the regions it served.
-                others.retain(|other| other.with(|_| Ok(())) != Err(Error(FI_EOPBADSTATE)));
-                others.push(core.clone());
-            });
-        }
+        self.first.get_or_init(|| core.clone());
+        self.change(|rota| rota.add(core))?;
         // A thread that is asleep has not armed the newcomer.
         self.wake();
         Ok(())
     }
 
     pub fn remove(&self, core: &Arc<Core>) {
-        self.change(core, |_| {});
-    }
-
-    fn change(&self, without: &Arc<Core>, then: impl FnOnce(&mut Vec<Arc<Core>>)) {
-        let _ = self.others.with(|others| {
-            others.retain(|other| !Arc::ptr_eq(other, without));
-            then(others);
-            self.has_others.store(!others.is_empty(), Release);
+        // If the rota cannot be had, it keeps an empty shell, which does no harm.
+        let _ = self.change(|rota| {
+            rota.remove(core);
             Ok(())
         });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Rota) -> Result) -> Result {
+        self.rota.with(|rota| {
+            change(rota)?;
+            self.has_only_first.store(self.first.get().is_some_and(|first| rota.has_only(first)), Release);
+            Ok(())
+        })
     }
 
     /// The first endpoint, if there are no others.
     #[inline(always)]
     pub fn only(&self) -> Option<&Core> {
-        if self.has_others.load(Acquire) { None } else { self.first.get().map(|core| &**core) }
+        if self.has_only_first.load(Acquire) { self.first.get().map(|core| &**core) } else { None }
     }
 
-    /// Calls `work` for each open endpoint. One that has failed gives the error, once the rest are done.
+    /// As [`Rota::poll`].
     #[inline(always)]
-    pub fn each(&self, mut work: impl FnMut(&mut State)) -> Result {
-        let outcome = match self.first.get() {
-            Some(core) => core.if_open(
+    pub fn each(
+        &self,
+        mut work: impl FnMut(&mut State) -> Polled,
+        is_idle: impl Fn(&mut State) -> bool,
+    ) -> Result {
+        match self.only() {
+            Some(only) => isolated(
+                only,
                 #[inline(always)]
-                |state| work(state),
+                |state| _ = work(state),
             ),
-            None => Ok(()),
-        };
-        if self.has_others.load(Acquire) { self.each_other(&mut work).and(outcome) } else { outcome }
+            None => self.each_in_turn(work, is_idle),
+        }
     }
 
-    #[cold]
-    fn each_other(&self, work: &mut dyn FnMut(&mut State)) -> Result {
-        self.others
-            .with(|others| others.iter().map(|core| core.if_open(&mut *work)).fold(Ok(()), Result::and))
+    #[inline(never)]
+    fn each_in_turn(
+        &self,
+        work: impl FnMut(&mut State) -> Polled,
+        is_idle: impl Fn(&mut State) -> bool,
+    ) -> Result {
+        self.rota.with(
+            #[inline(always)]
+            |rota| rota.poll(&self.waiter, work, is_idle),
+        )
+    }
+
+    /// Makes progress for an object that keeps nothing in its endpoints, and returns whether anything moved.
+    pub fn progress(&self) -> (bool, Result) {
+        let mut any_moved = false;
+        let poll = |state: &mut State| {
+            let moved = state.poll(self.waiter.as_deref());
+            any_moved |= moved;
+            if moved { Polled::Served } else { Polled::Idle }
+        };
+        let healthy = self.each(poll, |_| true);
+        (any_moved, healthy)
     }
 
     pub fn wake(&self) {
@@ -104,7 +126,11 @@ impl Members {
         let waiter =
             self.waiter.as_ref().ok_or_else(|| invalid("the object was opened with nothing to wait on"))?;
         let mut quiet = true;
-        self.each(|state| quiet = quiet && state.runtime.arm(waiter) && is_idle(state))?;
+        let arm = |state: &mut State| quiet = quiet && state.runtime.arm(waiter) && is_idle(state);
+        match self.only() {
+            Some(only) => isolated(only, arm),
+            None => self.rota.with(|rota| rota.arm(arm)),
+        }?;
         Ok(quiet)
     }
 
@@ -117,21 +143,25 @@ impl Members {
         self.wait_obj != FI_WAIT_NONE
     }
 
-    /// As [`Waiter::wait`]. With no waiter it polls, which yields the core.
+    /// As [`Waiter::wait`], with `late` as the error when the time is up. With no waiter it polls, which
+    /// yields the core, and no signal ends that, as in libfabric.
     pub fn wait<T>(
         &self,
-        timeout: Option<Duration>,
-        mut attempt: impl FnMut() -> Option<T>,
+        (timeout, late): (Option<Duration>, Error),
+        mut attempt: impl FnMut() -> Option<Result<T>>,
         arm: impl FnMut() -> bool,
-    ) -> Option<T> {
+    ) -> Result<T> {
         if let Some(waiter) = &self.waiter {
-            return waiter.wait(timeout, attempt, arm);
+            return waiter.wait(timeout, attempt, arm).map_err(|unmet| match unmet {
+                Unmet::TimedOut => late,
+                Unmet::Interrupted => Error(libc::EINTR),
+            })?;
         }
         let start = Instant::now();
         loop {
             match attempt() {
                 None if timeout.is_none_or(|timeout| start.elapsed() < timeout) => {}
-                outcome => return outcome,
+                outcome => return outcome.ok_or(late)?,
             }
         }
     }

@@ -73,6 +73,11 @@ impl<T: Class> Object<T> {
         body: T,
     ) -> Result {
         let out = non_null(out)?;
+        // `Arc::new` aborts if it fails. The allocator keeps a block that a thread has just freed for that
+        // thread's next request, so one of the same size is tried first.
+        let mut trial = Vec::<([usize; 2], Self)>::new();
+        trial.try_reserve_exact(1)?;
+        drop(std::hint::black_box(trial));
         let header = UnsafeCell::new(header(fid { fclass: T::CLASS, context, ops: T::OPS }));
         // SAFETY: it is not null, so it is valid.
         unsafe { out.write(Arc::into_raw(Arc::new(Object { header, body })).cast_mut().cast()) };

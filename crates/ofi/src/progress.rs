@@ -9,8 +9,10 @@ use ripstop_abi::FI_WAIT_FD;
 use ripstop_runtime::{Birth, pace, spawn};
 
 use crate::call::Result;
+use crate::endpoint::State;
 use crate::guarded::Locking;
 use crate::members::Members;
+use crate::rota::Polled;
 
 /// While the program polls for itself the thread only gets in its way, so it looks in this often.
 const STAND_ASIDE: Duration = Duration::from_millis(1);
@@ -29,7 +31,7 @@ struct Shared {
 impl ProgressThread {
     pub fn start() -> Result<Self> {
         let shared =
-            Arc::new(Shared { members: Members::new(FI_WAIT_FD, Locking::Ours)?, stop: false.into() });
+            Arc::new(Shared { members: Members::new(FI_WAIT_FD, Locking::Always)?, stop: false.into() });
         let own = shared.clone();
         Ok(ProgressThread {
             thread: Some(spawn("ripstop-progress", move || own.run())?),
@@ -48,17 +50,27 @@ impl Shared {
         let waiter = self.members.waiter.as_deref().expect("made with one");
         let until_the_program_polls = || {
             let (mut moved, mut polled) = (false, false);
-            let _ = self.members.each(|state| {
-                polled |= std::mem::take(&mut state.polled);
-                moved |= state.runtime.progress(Some(waiter));
-            });
+            let poll = |state: &mut State| {
+                let (own_polled, own_moved) =
+                    (std::mem::take(&mut state.polled), state.runtime.progress(Some(waiter)));
+                (polled, moved) = (polled || own_polled, moved || own_moved);
+                Polled::busy_if(own_polled || own_moved)
+            };
+            // An endpoint that has failed tells the program so at its next call. The others go on.
+            let _ = self.members.each(poll, |_| true);
             pace::polled(moved);
             (polled || self.stop.load(SeqCst)).then_some(())
         };
-        // An endpoint that has failed is no reason to keep the others awake.
-        let arm = || self.members.arm(|_| true).unwrap_or(true) && !self.stop.load(SeqCst);
+        let arm = || {
+            let quiet = self.members.arm(|_| true);
+            if quiet.is_err() {
+                // The descriptor of an endpoint that has failed may stay readable, so it cannot be slept on.
+                waiter.nap(STAND_ASIDE);
+            }
+            quiet == Ok(true) && !self.stop.load(SeqCst)
+        };
         loop {
-            waiter.wait(None, until_the_program_polls, arm);
+            let _ = waiter.wait(None, until_the_program_polls, arm);
             waiter.prepare();
             if self.stop.load(SeqCst) {
                 return;

@@ -10,6 +10,7 @@ use ripstop_engine::{Engine, PeerId, Region, Reporter, Usage};
 
 use crate::network::Network;
 use crate::shared::Share;
+use crate::wait::Sleeper;
 use crate::witness::{self, Use};
 use crate::{Birth, Observer, Role, Settings, Waiter};
 
@@ -38,7 +39,7 @@ pub struct Endpoint<R: Reporter> {
     pub(crate) partner: Option<PeerId>,
     pub(crate) share: Option<Share>,
     /// Who must be woken if anything changes.
-    pub(crate) sleepers: Vec<Arc<Waiter>>,
+    pub(crate) sleepers: Vec<Sleeper>,
     birth: Birth,
 }
 
@@ -156,12 +157,16 @@ impl<R: Reporter> Endpoint<R> {
     /// Makes an attached waiter readable as soon as there is work, or another thread changes anything.
     /// Returns `false` if there is work already.
     pub fn arm(&mut self, waiter: &Arc<Waiter>) -> bool {
+        self.arm_for(Sleeper::Waiter(waiter.clone()), Some(waiter))
+    }
+
+    pub(crate) fn arm_for(&mut self, sleeper: Sleeper, reader: Option<&Waiter>) -> bool {
         if self.transmit() {
-            self.wake_sleepers(Some(waiter));
+            self.wake_sleepers(reader);
             return false;
         }
-        if !self.sleepers.iter().any(|sleeper| Arc::ptr_eq(sleeper, waiter)) {
-            self.sleepers.push(waiter.clone());
+        if !self.sleepers.iter().any(|other| other.is(&sleeper)) {
+            self.sleepers.push(sleeper);
         }
         self.network.history.note_poll(self.engine.sequence());
         self.network.fall_asleep(self.engine.backlog())
@@ -193,13 +198,8 @@ impl<R: Reporter> Endpoint<R> {
 }
 
 #[cold]
-fn wake(sleepers: &mut Vec<Arc<Waiter>>, reader: Option<&Waiter>) {
-    for sleeper in sleepers.drain(..) {
-        match reader {
-            Some(reader) if std::ptr::eq(reader, &*sleeper) => sleeper.wake_other_thread(),
-            _ => sleeper.wake(),
-        }
-    }
+fn wake(sleepers: &mut Vec<Sleeper>, reader: Option<&Waiter>) {
+    sleepers.drain(..).for_each(|sleeper| sleeper.wake(reader));
 }
 
 /// For [`Waiter::attach`].

@@ -12,6 +12,7 @@ pub mod interfaces;
 mod native;
 mod network;
 pub mod pace;
+mod parking;
 mod posts;
 pub mod settings;
 mod shared;
@@ -22,10 +23,11 @@ pub mod witness;
 
 pub use endpoint::{BindError, Endpoint};
 pub use network::{Event, Observer, Request, Role};
+pub use parking::Parking;
 pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::process::{Birth, lock, random, spawn};
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
 pub use settings::Settings;
-pub use wait::Waiter;
+pub use wait::{Unmet, Waiter};
 
 const _: () = assert!(ripstop_engine::limits::FRAME_PAYLOAD_MAX <= ripstop_transport::PAYLOAD_MAX);

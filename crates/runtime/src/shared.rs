@@ -18,14 +18,20 @@ impl<R: Reporter> Endpoint<R> {
         self.share = Some(Share { pool, report_all });
     }
 
-    /// Takes the pool's receives that it has messages for. Progress does this too.
+    /// Takes the pool's receives that it has messages for, and returns whether there were any. Progress does
+    /// this too.
     #[cold]
-    pub fn draw(&mut self) {
-        if let Some(Share { pool, report_all }) = &self.share {
-            self.engine.draw(&mut lock(pool), *report_all);
-            self.transmit();
+    pub fn draw(&mut self) -> bool {
+        let Some(Share { pool, report_all }) = &self.share else { return false };
+        let mut pool = lock(pool);
+        let before = pool.waiting();
+        self.engine.draw(&mut pool, *report_all);
+        let drew = pool.waiting() < before;
+        drop(pool);
+        if self.transmit() || drew {
             self.wake_sleepers(None);
         }
+        drew
     }
 
     /// See [`Engine::cancel_pooled`](ripstop_engine::Engine::cancel_pooled).

@@ -2,12 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use ripstop_transport::poller::{Interest, Poller, Signal};
+use ripstop_transport::poller::{Interest, Poller, Signal, Woken, sleep_while, wake_all};
 use ripstop_transport::process::lock;
+
+use crate::parking::Changes;
 
 /// About what a sleep and a wake-up cost, so that waiting never costs more than twice the best choice.
 const SPIN: Duration = Duration::from_micros(50);
@@ -20,7 +23,8 @@ pub struct Waiter {
     poller: Poller,
     signal: Signal,
     state: Mutex<State>,
-    changed: Condvar,
+    /// One thread at a time sleeps on the descriptor, since preparing clears it. Odd while one does.
+    turn: AtomicU32,
 }
 
 #[derive(Default)]
@@ -28,8 +32,15 @@ struct State {
     raised: bool,
     /// The thread that last prepared to sleep.
     sleeper: Option<ThreadId>,
-    /// One thread at a time sleeps on the descriptor, since preparing clears it. Odd while one does.
-    turn: u64,
+}
+
+/// Why a wait ended without what it was for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unmet {
+    /// The time was up.
+    TimedOut,
+    /// A signal handler ran while the thread slept.
+    Interrupted,
 }
 
 impl Waiter {
@@ -37,7 +48,7 @@ impl Waiter {
     pub fn new() -> io::Result<Self> {
         let (poller, signal) = (Poller::new()?, Signal::new()?);
         poller.watch(&signal, 0, Interest::Read)?;
-        Ok(Waiter { poller, signal, state: Mutex::default(), changed: Condvar::new() })
+        Ok(Waiter { poller, signal, state: Mutex::default(), turn: 0.into() })
     }
 
     /// Adds an endpoint, until it closes.
@@ -51,7 +62,7 @@ impl Waiter {
     }
 
     /// The thread that prepared is awake if it is the one calling.
-    pub(crate) fn wake_other_thread(&self) {
+    fn wake_other_thread(&self) {
         self.wake_unless(|state| state.sleeper == Some(thread::current().id()));
     }
 
@@ -82,61 +93,92 @@ impl Waiter {
         self.poller.sleep(limit);
     }
 
-    /// Calls `attempt` until it gives a value or the time is up. `attempt` makes progress and reports to
+    /// Calls `attempt` until it gives a value, or the wait is [`Unmet`]. `attempt` makes progress and reports to
     /// [`pace::polled`](crate::pace::polled). `arm` arms the endpoints, and returns whether sleeping is safe.
     pub fn wait<T>(
         &self,
         timeout: Option<Duration>,
         mut attempt: impl FnMut() -> Option<T>,
         mut arm: impl FnMut() -> bool,
-    ) -> Option<T> {
-        if let done @ Some(_) = attempt() {
-            return done;
+    ) -> Result<T, Unmet> {
+        if let Some(done) = attempt() {
+            return Ok(done);
         }
         let start = Instant::now();
         let mut turn = None;
         loop {
             let waited = start.elapsed();
             let left = match timeout {
-                Some(timeout) => Some(timeout.checked_sub(waited)?),
+                Some(timeout) => Some(timeout.checked_sub(waited).ok_or(Unmet::TimedOut)?),
                 None => None,
             };
             // Work that does not end the wait, such as serving a peer's reads, is a reason to stay awake.
             if waited >= SPIN && crate::pace::idleness() > 0 {
-                if let Some(turn) = turn {
-                    self.take_turn(turn, left, &mut arm);
+                if turn.is_some_and(|turn| self.take_turn(turn, left, &mut arm) == Woken::ByHandler) {
+                    return Err(Unmet::Interrupted);
                 }
-                turn = Some(lock(&self.state).turn);
+                turn = Some(self.turn.load(SeqCst));
             }
-            if let done @ Some(_) = attempt() {
-                return done;
+            if let Some(done) = attempt() {
+                return Ok(done);
             }
         }
     }
 
     /// Sleeps on the descriptor, or behind the thread that does. If the turn has changed since before
     /// the caller's last attempt, another thread may have done what it waits for, so it must look again.
-    fn take_turn(&self, seen: u64, left: Option<Duration>, arm: impl FnOnce() -> bool) {
-        let advance = |state: &mut State| {
-            state.turn += 1;
-            self.changed.notify_all();
-        };
-        let mut state = lock(&self.state);
-        if state.turn != seen {
-            return;
-        }
+    fn take_turn(&self, seen: u32, left: Option<Duration>, arm: impl FnOnce() -> bool) -> Woken {
         if seen % 2 == 1 {
-            let patience = left.unwrap_or(Duration::from_secs(3600));
-            drop(self.changed.wait_timeout(state, patience).unwrap_or_else(PoisonError::into_inner));
-            return;
+            return sleep_while(&self.turn, seen, left);
         }
-        advance(&mut state);
-        drop(state);
+        if self.turn.compare_exchange(seen, seen + 1, SeqCst, SeqCst).is_err() {
+            return Woken::Normally;
+        }
+        let _turn = Turn(&self.turn);
         self.prepare();
-        if arm() {
-            self.sleep(left);
+        if arm() { self.poller.sleep(left) } else { Woken::Normally }
+    }
+}
+
+/// Ends a thread's turn on the descriptor, even if it panics.
+struct Turn<'a>(&'a AtomicU32);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, SeqCst);
+        wake_all(self.0);
+    }
+}
+
+/// Who has stopped polling an endpoint, and must be told if anything changes.
+pub(crate) enum Sleeper {
+    Waiter(Arc<Waiter>),
+    /// With the endpoint's token.
+    Parked(Arc<Changes>, u64),
+}
+
+impl Sleeper {
+    pub(crate) fn is(&self, other: &Sleeper) -> bool {
+        match (self, other) {
+            (Sleeper::Waiter(one), Sleeper::Waiter(other)) => Arc::ptr_eq(one, other),
+            (Sleeper::Parked(one, _), Sleeper::Parked(other, _)) => Arc::ptr_eq(one, other),
+            _ => false,
         }
-        advance(&mut lock(&self.state));
+    }
+
+    /// `reader` is the waiter of the queue that the calling thread is about to read.
+    pub(crate) fn wake(&self, reader: Option<&Waiter>) {
+        let waiter = match self {
+            Sleeper::Waiter(waiter) => Some(waiter),
+            Sleeper::Parked(changes, token) => {
+                changes.note(*token);
+                changes.waiter()
+            }
+        };
+        match (waiter, reader) {
+            (Some(waiter), Some(reader)) if std::ptr::eq(reader, &**waiter) => waiter.wake_other_thread(),
+            _ => waiter.iter().for_each(|waiter| waiter.wake()),
+        }
     }
 }
 

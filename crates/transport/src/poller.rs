@@ -2,10 +2,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
+use rustix::thread::futex;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::process::Fd;
@@ -68,14 +70,40 @@ impl Poller {
     }
 
     /// Sleeps until something is ready, a signal handler runs, or the time is up.
-    pub fn sleep(&self, limit: Option<Duration>) {
-        sleep_on(self.0.as_fd(), limit);
+    pub fn sleep(&self, limit: Option<Duration>) -> Woken {
+        sleep_on(self.0.as_fd(), limit)
     }
 }
 
-fn sleep_on(fd: BorrowedFd<'_>, limit: Option<Duration>) {
+/// How a sleep ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Woken {
+    /// By what it waited for, by its time limit, or for no reason.
+    Normally,
+    /// A signal handler ran on the sleeping thread.
+    ByHandler,
+}
+
+impl<T> From<rustix::io::Result<T>> for Woken {
+    fn from(outcome: rustix::io::Result<T>) -> Self {
+        if outcome.err() == Some(rustix::io::Errno::INTR) { Woken::ByHandler } else { Woken::Normally }
+    }
+}
+
+/// Sleeps while `word` is `value`, until [`wake_all`]. Unlike a `Condvar` it tells of signals.
+pub fn sleep_while(word: &AtomicU32, value: u32, limit: Option<Duration>) -> Woken {
+    // With no limit the kernel would restart the call after a handler that has `SA_RESTART`.
+    futex::wait(word, futex::Flags::PRIVATE, value, Some(&timespec(limit.unwrap_or(Duration::MAX)))).into()
+}
+
+/// Wakes the threads in [`sleep_while`] on `word`.
+pub fn wake_all(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::PRIVATE, i32::MAX as u32);
+}
+
+fn sleep_on(fd: BorrowedFd<'_>, limit: Option<Duration>) -> Woken {
     let mut fds = [rustix::event::PollFd::from_borrowed_fd(fd, rustix::event::PollFlags::IN)];
-    let _ = rustix::event::poll(&mut fds, limit.map(timespec).as_ref());
+    rustix::event::poll(&mut fds, limit.map(timespec).as_ref()).into()
 }
 
 /// Whether the other end of a socket has closed, even if what it sent has not all been read.

@@ -62,6 +62,23 @@ fn play(name: &str, paths: &str, needs: &[&str]) {
     }
 }
 
+#[test]
+fn an_empty_poll_takes_no_more_instructions_with_more_endpoints() {
+    if have(&["cc", HEADERS, "valgrind"]) {
+        let instructions = |endpoints: &str| -> u64 {
+            let mut valgrind = command("valgrind");
+            valgrind.args(["--tool=callgrind", "--callgrind-out-file=/dev/null"]);
+            valgrind.arg("--toggle-collect=read_an_empty_queue").arg(&*PROGRAM);
+            valgrind.env("LD_LIBRARY_PATH", LIBRARY.parent().unwrap()).env("QUEUE_ENDPOINTS", endpoints);
+            let report =
+                run(valgrind.args(["idle_endpoints_leave_their_queue_empty", "shm"])).success().stderr;
+            report.split_once("Collected :").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        };
+        let (few, many) = (instructions("20"), instructions("120"));
+        assert!(many < 2 * few, "{few} with 20 endpoints, and {many} with 120");
+    }
+}
+
 macro_rules! scenarios {
     (on_every_path { $($each:ident)* } once { $($once:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
         $(mod $each {
@@ -161,6 +178,11 @@ scenarios! {
         another_thread_can_end_a_wait
         automatic_progress_serves_a_passive_target
         threads_share_every_object
+        data_calls_that_overlap_take_turns
+        control_calls_reach_an_endpoint_that_another_thread_polls
+        endpoints_on_one_queue_are_read_in_turn
+        endpoints_take_shared_receives_in_turn
+        an_idle_endpoint_among_many_misses_nothing
         the_library_is_a_quiet_guest
         rma_needs_no_access_to_other_processes
         strangers_are_dropped_and_delay_nobody
@@ -194,6 +216,8 @@ scenarios! {
         unread_completions_hold_back_a_shared_receive_context
         unread_completions_close_a_multi_receive_buffer
         region_counters_forget_closed_endpoints
+        a_signal_ends_the_wait_of_its_own_thread
+        idle_endpoints_leave_their_queue_empty
     }
     in_namespaces {
         tunnels_and_bridges_rank_last

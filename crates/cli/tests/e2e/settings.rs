@@ -43,7 +43,15 @@ fn a_provider_is_found_in_any_spelling() {
     if !have(&["fi_info"]) {
         return;
     }
-    let rxm = ["tcp;ofi_rxm", "TCP;OFI_RXM", "ofi_rxm;tcp", "tcp;rxm", "tcp; ofi-rxm", "ofi+tcp_rxm", "'tcp;ofi_rxm'\r"];
+    let rxm = [
+        "tcp;ofi_rxm",
+        "TCP;OFI_RXM",
+        "ofi_rxm;tcp",
+        "tcp;rxm",
+        "tcp; ofi-rxm",
+        "ofi+tcp_rxm",
+        "'tcp;ofi_rxm'\r",
+    ];
     let others = [
         ("sockets", "sockets"),
         ("ofi+sockets", "sockets"),
@@ -92,10 +100,13 @@ fn sizes_take_fractions_and_any_spelling_of_a_unit() {
 
 #[test]
 fn switches_and_lists_take_any_spelling() {
-    for (summary, transports, prints) in [("TRUE", "SHM tcp", true), ("\"Yes\"\r", "shm+tcp;", true), (" off ", "all", false)] {
+    for (summary, transports, prints) in
+        [("TRUE", "SHM tcp", true), ("\"Yes\"\r", "shm+tcp;", true), (" off ", "all", false)]
+    {
         let mut bench = ripstop();
         bench.args(["bench", "latency", "--time", "1"]);
-        let outcome = run(bench.env("RIPSTOP_SUMMARY", summary).env("RIPSTOP_TRANSPORTS", transports)).success();
+        let outcome =
+            run(bench.env("RIPSTOP_SUMMARY", summary).env("RIPSTOP_TRANSPORTS", transports)).success();
         assert_eq!(["shm", "tcp"].map(|path| outcome.summary(path)[0] > 0), [prints; 2], "{outcome:?}");
     }
 }

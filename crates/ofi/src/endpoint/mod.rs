@@ -134,7 +134,7 @@ pub unsafe extern "C" fn open_with_flags(
             state.runtime.send_datagrams();
         }
         // An event queue is no part of the domain, so a thread that reads one is outside its serialisation.
-        let core = Core::new(state, if connectable { Locking::Ours } else { domain.locking });
+        let core = Core::new(state, if connectable { Locking::Always } else { domain.locking });
         let _shown = settings.top.then(|| core.clone().show()).flatten();
         let endpoint =
             Endpoint { core, domain: domain.share(), endpoint_type, caps, subject: OnceLock::new(), _shown };

@@ -101,7 +101,7 @@ pub unsafe extern "C" fn open(
         let interface = interface_address(&parts, format, &settings)?;
         let address = source_address(&parts.info, format)?.unwrap_or((interface, 0).into());
         let state = State::new(bind_runtime(address, Role::Passive, &settings)?, 0, [0; 2]);
-        let core = Core::new(state, Locking::Ours);
+        let core = Core::new(state, Locking::Always);
         let passive = Passive {
             core: core.clone(),
             fabric: fabric.share(),

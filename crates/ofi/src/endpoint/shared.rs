@@ -82,7 +82,7 @@ unsafe fn receive(
     // SAFETY: the contract.
     let shared = unsafe { Object::<SharedReceives>::of(ep) };
     let post = Post::new(flags, shared.defaults, 0, context);
-    let (endpoints, selector) = (lock(&shared.endpoints), Selector { source: None, tag, ignore });
+    let (mut endpoints, selector) = (lock(&shared.endpoints), Selector { source: None, tag, ignore });
     let special = post.flags & (FI_PEEK | FI_CLAIM | FI_DISCARD);
     if post.flags & FI_MULTI_RECV != 0 {
         return Err(complain(FI_EBADFLAGS, "a shared receive context takes no multi-receive buffers"));
@@ -93,7 +93,11 @@ unsafe fn receive(
     if special == 0 {
         // SAFETY: the contract.
         lock(&shared.pool).receive(tag, ignore, unsafe { buffer.landing() }?, post.options())?;
-        endpoints.iter().for_each(|core| core.visit(|state| state.runtime.draw()));
+        let draws = |core: &Arc<Core>| core.with(|state| Ok(state.runtime.draw())) == Ok(true);
+        if let Some(taker) = endpoints.iter().position(draws) {
+            // It goes to the back, so that endpoints whose messages wait get the receives in turn.
+            endpoints[taker..].rotate_left(1);
+        }
         return Ok(());
     }
     let has_it = |core: &&Arc<Core>| {

@@ -149,6 +149,10 @@ impl Core {
         let _ = self.if_open(work);
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.0.with(|state| Ok(state.is_none())) == Ok(true)
+    }
+
     /// To `ripstop top`.
     pub(super) fn show(self: Arc<Self>) -> Option<Shown> {
         view::show(move |deadline| self.0.intrude(deadline, |state| Some(state.as_mut()?.runtime.view()))?)
@@ -224,6 +228,7 @@ impl State {
         }
         let address = self.av.as_ref().ok_or(Error(FI_ENOAV))?.address(index)?;
         if self.peers.len() <= index as usize {
+            self.peers.try_reserve(index as usize + 1 - self.peers.len())?;
             self.peers.resize(index as usize + 1, None);
         }
         Ok(*self.peers[index as usize].insert(self.runtime.hold_peer(address)))
