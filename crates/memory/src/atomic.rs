@@ -1,7 +1,7 @@
 //! Applying an operator to memory, one indivisible step per element.
 
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::arithmetic::{Complex, Datatype, Element, Operator};
 use crate::span::{Span, SpanMut};
@@ -10,6 +10,11 @@ const _: () = assert!(cfg!(target_endian = "little"), "elements travel in the ho
 
 /// Serialises updates that the processor cannot make in one step: wide or misaligned elements.
 static WIDE: Mutex<()> = Mutex::new(());
+
+/// Holds up wide and misaligned updates. A thread that forks does so, lest its child inherit one under way.
+pub fn pause_wide_atomics() -> MutexGuard<'static, ()> {
+    WIDE.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An operator and a type of element that it is defined for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +66,7 @@ impl Atomic {
 fn apply<T: Element>(operator: Operator, target: SpanMut<'_>, inputs: Span<'_>, previous: SpanMut<'_>) {
     let size = size_of::<T>();
     let native = size <= 8 && target.as_ptr().addr().is_multiple_of(size);
-    let _serial = (!native).then(|| WIDE.lock().unwrap_or_else(PoisonError::into_inner));
+    let _serial = (!native).then(pause_wide_atomics);
     for offset in (0..target.len() / size).map(|index| index * size) {
         let operand = load::<T>(inputs.skip(offset));
         let comparand = load::<T>(inputs.skip(target.len() + offset));

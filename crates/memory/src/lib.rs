@@ -16,7 +16,7 @@ mod segments;
 mod span;
 
 pub use arithmetic::{Datatype, Operator};
-pub use atomic::Atomic;
+pub use atomic::{Atomic, pause_wide_atomics};
 pub use copy::INLINE_COPY_MAX;
 pub use segments::{Gather, Scatter};
 pub use span::{Span, SpanMut};

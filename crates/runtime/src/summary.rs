@@ -1,13 +1,12 @@
 //! `RIPSTOP_SUMMARY`: what went over each path.
 
-use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ripstop_transport::Count;
 use ripstop_transport::carried::Work;
-use ripstop_transport::process::{AtExit, at_exit, lock};
+use ripstop_transport::process::{AtExit, at_exit, lock, print_short_line};
 use rustc_hash::FxHashSet;
 
 use crate::Settings;
@@ -30,6 +29,8 @@ pub(crate) struct Tally {
     pub sent: Count,
     pub received: Count,
     peers: Mutex<FxHashSet<SocketAddr>>,
+    /// The size of `peers`, for the exit handler, which must not wait for the lock.
+    peer_count: AtomicUsize,
 }
 
 impl Summary {
@@ -45,7 +46,7 @@ impl Summary {
     /// The set of peers only grows, so it is kept only if it will be printed.
     pub(crate) fn note_peer(&self, tally: &Tally, peer: SocketAddr) {
         if self.due.load(Relaxed) {
-            lock(&tally.peers).insert(peer);
+            tally.peer_count.fetch_add(lock(&tally.peers).insert(peer).into(), Relaxed);
         }
     }
 
@@ -56,17 +57,20 @@ impl Summary {
         let Work { requests, registrations, copied, relayed } = &*self.work;
         let [requests, registrations, copied, relayed] =
             [requests, registrations, copied, relayed].map(Count::get);
-        let work =
-            format!(" requests={requests} registrations={registrations} copied={copied} relayed={relayed}");
+        let work = format_args!(
+            " requests={requests} registrations={registrations} copied={copied} relayed={relayed}"
+        );
+        let none = format_args!("");
         let carrier = if self.bridged { "bridge" } else { "verbs" };
         for (path, tally, more) in
-            [("shm", &self.shm, ""), ("tcp", &self.tcp, ""), (carrier, &self.carried, &work)]
+            [("shm", &self.shm, none), ("tcp", &self.tcp, none), (carrier, &self.carried, work)]
         {
-            let (peers, sent, received) = (lock(&tally.peers).len(), tally.sent.get(), tally.received.get());
+            let (peers, sent, received) =
+                (tally.peer_count.load(Relaxed), tally.sent.get(), tally.received.get());
             if peers > 0 || sent > 0 {
-                // One write, so that the lines of several ranks do not mix.
-                let line = format!("ripstop: {path} peers={peers} sent={sent} received={received}{more}\n");
-                let _ = std::io::stderr().write_all(line.as_bytes());
+                print_short_line(format_args!(
+                    "ripstop: {path} peers={peers} sent={sent} received={received}{more}"
+                ));
             }
         }
     }

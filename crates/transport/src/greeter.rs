@@ -11,7 +11,7 @@ use rustix::net::{
 };
 
 use crate::handshake::{self, Bytes};
-use crate::process::{Fd, registry};
+use crate::process::{DESCRIPTORS, Fd};
 
 const DESCRIPTORS_MAX: usize = 2;
 
@@ -67,7 +67,7 @@ impl Greeter {
         let mut descriptors = Vec::new();
         // Peeking copies the descriptors and leaves the originals, which a failed read would lose.
         let peeked = {
-            let mut registry = registry();
+            let mut registry = DESCRIPTORS.lock();
             let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
             let peeked = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(rest)], &mut control, flags);
             for message in control.drain() {

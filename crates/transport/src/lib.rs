@@ -15,6 +15,7 @@ pub mod greeter;
 pub mod handshake;
 #[allow(unsafe_code)]
 pub mod interfaces;
+#[allow(unsafe_code)]
 pub mod lookout;
 pub mod poller;
 #[allow(unsafe_code)]

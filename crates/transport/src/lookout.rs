@@ -6,14 +6,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::process::{self, Birth, Fd, lock};
+use crate::process::{self, Birth, Fd, Global};
 use crate::shm::is_same_user;
 
 /// How long one visit waits for endpoints that are in the middle of a call, whose threads may lack a core.
@@ -26,10 +25,10 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// Describes one endpoint, and gives up at the deadline. It must use no descriptor: its thread has others.
 pub type Describe = Box<dyn Fn(Instant) -> Vec<u8> + Send>;
 
-/// The lock is held during a visit and across `fork`, so that no child inherits a visit under way.
-pub(crate) static SUBJECTS: Mutex<Subjects> = Mutex::new(Subjects::NONE);
+/// The lock is held during a visit, so no child inherits one under way.
+static SUBJECTS: Global<Subjects> = Global::new(Subjects::NONE);
 
-pub(crate) struct Subjects {
+struct Subjects {
     entries: BTreeMap<u64, (Birth, Describe)>,
     next: u64,
     /// The process that the thread was started in.
@@ -46,11 +45,14 @@ pub struct Shown(u64);
 impl Shown {
     /// Starts the thread if this is the process's first.
     pub fn new(describe: Describe) -> io::Result<Shown> {
-        // For its fork handler.
-        drop(process::registry());
-        let mut subjects = lock(&SUBJECTS);
+        let mut subjects = SUBJECTS.lock();
         if subjects.started.is_none_or(Birth::is_inherited) {
-            process::spawn("ripstop-top", || drop(serve()))?;
+            process::spawn("ripstop-top", || {
+                // SAFETY: this thread is new and owns no descriptor. It uses only those that `serve` opens,
+                // since whoever made a subject has promised that describing it uses none.
+                let private = unsafe { crate::sys::take_empty_descriptor_table() }.is_ok();
+                let _ = serve(private);
+            })?;
             subjects.started = Some(Birth::here());
         }
         let id = subjects.next;
@@ -62,7 +64,7 @@ impl Shown {
 
 impl Drop for Shown {
     fn drop(&mut self) {
-        let entry = lock(&SUBJECTS).entries.remove(&self.0);
+        let entry = SUBJECTS.lock().entries.remove(&self.0);
         // With the lock released, since it may own anything.
         drop(entry);
     }
@@ -72,10 +74,9 @@ fn prefix() -> String {
     format!("ripstop-top/{}/", rustix::process::geteuid().as_raw())
 }
 
-fn serve() -> io::Result<()> {
-    // With descriptors of its own it can answer when the program has run out of them. It also spares the
-    // program what the kernel charges for a shared table: a count on each use, and a long wait to grow it.
-    let private = crate::sys::take_empty_descriptor_table().is_ok();
+/// With a `private` table of descriptors it can answer when the program has run out of them. That also spares
+/// the program what the kernel charges for a shared table: a count on each use, and a long wait to grow it.
+fn serve(private: bool) -> io::Result<()> {
     let open = |open: &dyn Fn() -> rustix::io::Result<OwnedFd>| -> io::Result<Box<dyn AsFd>> {
         Ok(if private { Box::new(open()?) } else { Box::new(Fd::open(open)?) })
     };
@@ -102,7 +103,7 @@ fn answer(visitor: impl AsFd) -> io::Result<()> {
     }
     let deadline = Instant::now() + ENDPOINT_PATIENCE;
     let mut text = Vec::new();
-    for (_, describe) in lock(&SUBJECTS).entries.values().filter(|(birth, _)| !birth.is_inherited()) {
+    for (_, describe) in SUBJECTS.lock().entries.values().filter(|(birth, _)| !birth.is_inherited()) {
         text.extend(describe(deadline));
     }
     set_socket_timeout(&visitor, Timeout::Send, Some(SOCKET_PATIENCE))?;

@@ -1,23 +1,34 @@
 //! The system calls that take spans, or that have no safe wrapper that will do.
 
-use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::{mem, slice};
+use std::{io, mem, ptr};
 
 use ripstop_memory::{Span, SpanMut};
-use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
+use rustix::io::Errno;
 
-/// Sends `middle` from where it lies, between two slices of ours.
-pub(crate) fn send_around(
+/// The smallest page of any system.
+pub(crate) const PAGE_MIN: usize = 4096;
+
+fn byte_count(result: isize) -> rustix::io::Result<usize> {
+    result.try_into().map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+fn message_of(parts: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: zeros are a message with no address, parts or control data.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+    message
+}
+
+/// Sends the parts from where they lie. They may be uninitialised or changing, so no slice is made of them.
+pub(crate) fn send_parts<const N: usize>(
     socket: BorrowedFd<'_>,
-    head: &[u8],
-    middle: Span<'_>,
-    tail: &[u8],
+    parts: [Span<'_>; N],
 ) -> rustix::io::Result<usize> {
-    // SAFETY: the span is readable, and only the kernel looks through the slice.
-    let middle = unsafe { slice::from_raw_parts(middle.as_ptr(), middle.len()) };
-    let parts = [head, middle, tail].map(IoSlice::new);
-    rustix::net::sendmsg(socket, &parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
+    let mut parts =
+        parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
+    // SAFETY: the kernel only reads the parts, and gives an error for memory that it cannot.
+    byte_count(unsafe { libc::sendmsg(socket.as_raw_fd(), &message_of(&mut parts), libc::MSG_NOSIGNAL) })
 }
 
 /// Receives into `place`, and what follows into `rest`.
@@ -26,11 +37,33 @@ pub(crate) fn receive_into(
     place: SpanMut<'_>,
     rest: &mut [u8],
 ) -> rustix::io::Result<usize> {
-    // SAFETY: the span is writable, and only the kernel looks through the slice.
-    let place = unsafe { slice::from_raw_parts_mut(place.as_ptr(), place.len()) };
-    let mut parts = [place, rest].map(IoSliceMut::new);
-    Ok(rustix::net::recvmsg(socket, &mut parts, &mut RecvAncillaryBuffer::default(), RecvFlags::empty())?
-        .bytes)
+    let mut parts =
+        [place, rest.into()].map(|part| libc::iovec { iov_base: part.as_ptr().cast(), iov_len: part.len() });
+    // SAFETY: both spans may be written, and the kernel stays within them.
+    byte_count(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message_of(&mut parts), 0) })
+}
+
+/// Drops all that a TCP socket has received.
+pub(crate) fn discard_received(socket: BorrowedFd<'_>) {
+    // SAFETY: with this flag TCP writes nothing, and would give an error for the null buffer if it did.
+    unsafe { libc::recv(socket.as_raw_fd(), ptr::null_mut(), i32::MAX as usize, libc::MSG_TRUNC) };
+}
+
+/// Whether copying `bytes` would raise no signal.
+pub(crate) fn is_readable(bytes: Span<'_>) -> bool {
+    let (start, end) = (bytes.as_ptr().addr(), bytes.as_ptr().addr() + bytes.len());
+    // SAFETY: this advice changes no byte. It only maps pages as a read would, or fails.
+    let populate =
+        |first: usize| unsafe { libc::madvise(first as _, end - first, libc::MADV_POPULATE_READ) } == 0;
+    let can_read_word = |address: usize| {
+        let (operation, other) = (libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG, 0u32);
+        // SAFETY: told to wake and to move no waiter, the call only compares the word at the address.
+        let result = unsafe { libc::syscall(libc::SYS_futex, address, operation, 0, 0usize, &other, 0) };
+        byte_count(result as isize) != Err(Errno::FAULT)
+    };
+    // The quick way also fails for a device's memory, for larger pages, and before Linux 5.14.
+    let first = start - start % PAGE_MIN;
+    bytes.is_empty() || populate(first) || (first..end).step_by(PAGE_MIN).all(can_read_word)
 }
 
 /// Appends the tokens of up to `N` descriptors that are ready now. rustix's form of this leaves an unused
@@ -88,9 +121,11 @@ pub(crate) fn set_longest_retry(socket: BorrowedFd<'_>, milliseconds: libc::c_in
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, 4) })
 }
 
-/// Gives this thread a table of descriptors of its own, with none in it. From then on it must not use
-/// one that another thread opened. Linux has it from 5.9.
-pub(crate) fn take_empty_descriptor_table() -> io::Result<()> {
+/// Gives this thread a table of descriptors of its own, with none in it. Linux has it from 5.9.
+///
+/// # Safety
+/// This thread must own no descriptor, and from now on use none that another thread opened.
+pub(crate) unsafe fn take_empty_descriptor_table() -> io::Result<()> {
     // SAFETY: the table is copied before anything is closed, so other threads keep their descriptors.
     check(unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }
         as libc::c_int)

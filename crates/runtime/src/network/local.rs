@@ -1,13 +1,17 @@
 //! Polling shared-memory links: a few busy ones directly, and all the others through the doorbell.
 
 use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Header, LinkId, Outlet, Reporter};
 use ripstop_memory::Span;
 use ripstop_transport::shm::{Home, NextSlots};
+use rustix::io::Errno;
 
 use super::{Delivery, Link, Network, Path};
+use crate::Settings;
 
 /// Each costs an empty poll about a nanosecond; the doorbell costs a message two more cache misses.
 const WATCHED_MAX: usize = 16;
@@ -40,6 +44,23 @@ pub(super) enum Found {
     /// polls in a row find that.
     Awaited,
     Backlog,
+}
+
+/// Makes an endpoint's shared memory. Where the system allows none and TCP will do, it is left out of `settings`.
+pub(super) fn open_home(settings: &mut Settings) -> io::Result<Option<Home>> {
+    static LOGGED: AtomicBool = AtomicBool::new(false);
+    let lacks_descriptors =
+        |error: &io::Error| matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE));
+    match settings.transports.shm.then(Home::new).transpose() {
+        Err(error) if settings.transports.tcp && !lacks_descriptors(&error) => {
+            if !LOGGED.swap(true, Relaxed) {
+                log::error!("cannot make shared memory (memfd_create), so local peers will use TCP: {error}");
+            }
+            settings.transports.shm = false;
+            Ok(None)
+        }
+        home => home,
+    }
 }
 
 /// Takes only the frames for an established link on shared memory.

@@ -213,7 +213,9 @@ impl Network {
     pub(crate) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::Result<Self> {
         let (poller, timer) = (Poller::new()?, Timer::new()?);
         poller.watch(&timer, Token::Timer.into(), Interest::Read)?;
-        let home = settings.transports.shm.then(shm::Home::new).transpose()?;
+        let mut settings = settings.clone();
+        let home = local::open_home(&mut settings)?;
+        let settings = &settings;
         let listeners = ports::bind(address, role, settings)?;
         let mut network = Network {
             me: Identity { address: listeners.address, incarnation: u64::from_ne_bytes(random()) },

@@ -54,6 +54,10 @@ impl Network {
             (Some(rider), None, Some(hub)) => rider.send(hub, &header, payload),
             _ => path.send(&header, payload),
         };
+        // A dial has already accepted the frame, so leaving it out would make a gap.
+        if !sent && link.dial.is_some() {
+            path.abort();
+        }
         // Until its welcome a link may yet stay on TCP.
         let carried = link.rider.is_some() && (link.dial.is_none() || !self.settings.transports.tcp);
         let tally = if carried { &self.summary.carried } else { &self.summary.tcp };
@@ -202,9 +206,24 @@ impl Network {
                 self.note_delivery(id);
                 self.remotes.warmth = WARMTH;
             }
-            Err(closed) => self.end(engine, id, closed),
+            Err(closed) => {
+                self.log_write_error(id);
+                self.end(engine, id, closed);
+            }
         }
         true
+    }
+
+    /// Names the cause of a link's end if it lies with this host rather than with the peer.
+    #[cold]
+    fn log_write_error(&mut self, id: LinkId) {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, HostUnreachable, TimedOut};
+        if let Link { path: Path::Tcp(path), peer, .. } = self.links.live(id)
+            && let Some(error) = path.write_error()
+            && !matches!(error.kind(), BrokenPipe | ConnectionReset | HostUnreachable | TimedOut)
+        {
+            log::error!("{} cannot write to {peer}: {error}", self.me.address);
+        }
     }
 
     /// Takes what has arrived on a link that is about to end. A peer that goes on writing cannot keep us here.

@@ -4,14 +4,14 @@ use std::ffi::{CString, c_char, c_int};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::{io, mem, ptr};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use ripstop_abi::*;
 
 use crate::carried::PACKET_MAX;
-use crate::process::{Birth, lock, with_signals_blocked};
+use crate::process::{Birth, Global, with_signals_blocked};
 
 /// How many endpoints get a descriptor to sleep on. A vendor's may all lead to one file of its domain, and
 /// the kernel allows few chains of pollers to that.
@@ -144,8 +144,8 @@ fn quietly<T>(work: impl FnOnce() -> T) -> T {
 impl Provider {
     pub fn get(path: &Path, name: &str, address: IpAddr) -> io::Result<Arc<Provider>> {
         type Key = (PathBuf, String, IpAddr);
-        static OPEN: Mutex<Vec<(Key, Weak<Provider>)>> = Mutex::new(Vec::new());
-        let (mut open, key) = (lock(&OPEN), (path.into(), name.into(), address));
+        static OPEN: Global<Vec<(Key, Weak<Provider>)>> = Global::new(Vec::new());
+        let (mut open, key) = (OPEN.lock(), (path.into(), name.into(), address));
         open.retain(|(_, provider)| provider.upgrade().is_some_and(|it| !it.is_inherited()));
         if let Some(provider) = open.iter().find(|(known, _)| *known == key).and_then(|(_, it)| it.upgrade())
         {

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::{io, mem, ptr};
 
 use ripstop_abi::*;
@@ -14,13 +14,13 @@ use rustc_hash::FxHashMap;
 
 use super::library::{NULL, Object, Opened, Provider, call, check};
 use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
-use crate::process::{is_shortage, lock};
+use crate::process::{Global, is_shortage};
 use crate::verbs::Bulk;
 
 static KEYS: AtomicU64 = AtomicU64::new(0);
 
 /// Endpoints that may not be closed wait here for their next owner, with all that the vendor holds.
-static PARKED: Mutex<Vec<(Opened, Operations)>> = Mutex::new(Vec::new());
+static PARKED: Global<Vec<(Opened, Operations)>> = Global::new(Vec::new());
 
 const NAME_MAX: usize = 192;
 const POLL_MAX: usize = 32;
@@ -64,7 +64,7 @@ impl Vendor {
     pub fn open(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
         let loaded = Provider::get(library, provider, address)?;
         let parked =
-            lock(&PARKED).extract_if(.., |(opened, _)| Arc::ptr_eq(&opened.provider, &loaded)).next();
+            PARKED.lock().extract_if(.., |(opened, _)| Arc::ptr_eq(&opened.provider, &loaded)).next();
         let (opened, operations) = match parked {
             Some(parked) => parked,
             None => (loaded.open_endpoint()?, Operations::default()),
@@ -182,7 +182,7 @@ impl Drop for Vendor {
             return;
         }
         if self.opened.provider.never_lets_go {
-            lock(&PARKED).push((self.opened.clone(), mem::take(&mut self.operations)));
+            PARKED.lock().push((self.opened.clone(), mem::take(&mut self.operations)));
         } else {
             // Some providers keep an address for as long as their domain lives, unless it is removed.
             self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|token| self.close(token));

@@ -12,7 +12,7 @@ use super::pulse::Pulse;
 use super::window::Window;
 use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
 use crate::poller::has_hung_up;
-use crate::process::{AtExit, at_exit, lock, random};
+use crate::process::{AtExit, at_exit, lock, lock_at_exit, random};
 use crate::record::{Kind, LINE, Prefix};
 use crate::tcp::Relay;
 use crate::verbs::{Bulk, Verdict};
@@ -75,20 +75,26 @@ struct Unacknowledged {
     owed: u64,
 }
 
-impl Kept {
-    fn relay_owed(&self) {
-        let Unacknowledged { packets, owed } = &mut *lock(&self.packets);
-        for (_, buffer, len) in packets.iter().take_while(|(number, ..)| number < owed) {
-            self.relay.send(RELAY_LANE, buffer.span().as_span().take(*len), true);
-        }
-        *owed = 0;
+impl Unacknowledged {
+    fn take_owed(&mut self) -> impl Iterator<Item = Span<'_>> {
+        let owed = std::mem::take(&mut self.owed);
+        let packets = self.packets.iter().take_while(move |(number, ..)| *number < owed);
+        packets.map(|(_, buffer, len)| buffer.span().as_span().take(*len))
     }
 }
 
+impl Kept {
+    fn relay_owed(&self) {
+        lock(&self.packets).take_owed().for_each(|packet| self.relay.send(RELAY_LANE, packet, true));
+    }
+}
+
+/// The TCP link's own hook is older, so it runs after this one and waits for the peer to take the packets.
 impl AtExit for Kept {
     fn at_exit(&self) {
-        self.relay_owed();
-        self.relay.at_exit();
+        if let Some(mut packets) = lock_at_exit(&self.packets) {
+            packets.take_owed().for_each(|packet| self.relay.send_at_exit(RELAY_LANE, packet));
+        }
     }
 }
 

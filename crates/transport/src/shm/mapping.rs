@@ -9,11 +9,19 @@ pub(crate) use std::sync::atomic::{AtomicU64, fence};
 use ripstop_memory::{Span, SpanMut};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::process::Fd;
 
 /// Makes a zeroed memory file whose size can never change.
 pub(crate) fn create(name: &str, len: usize) -> io::Result<Fd> {
+    // Beyond `ulimit -f` the kernel would not only refuse, but raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            "the limit on file sizes (ulimit -f) is too low",
+        ));
+    }
     let file = Fd::open(|| rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     rustix::fs::ftruncate(&file, len as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

@@ -10,14 +10,16 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::wire::Wire;
 use crate::poller::Signal;
-use crate::process::{self, lock, registry};
+use crate::process::{self, Birth, Global, lock};
 
 /// How long deferred bytes wait.
 const TICK_MIN: Duration = Duration::from_micros(100);
 /// Each look takes the core from the program, so looks grow rarer while it flushes for itself.
 pub(super) const TICK_MAX: Duration = Duration::from_millis(1);
 
-pub(crate) struct Flusher {
+static FLUSHER: Global<Option<(Birth, Arc<Flusher>)>> = Global::new(None);
+
+pub(super) struct Flusher {
     arrivals: Mutex<Vec<Weak<Wire>>>,
     signal: Signal,
 }
@@ -27,18 +29,20 @@ struct Entry(Weak<Wire>, u64);
 
 impl Flusher {
     /// The process's flusher, started now if there is none.
+    #[cold]
     pub(super) fn get() -> io::Result<Arc<Flusher>> {
-        if let Some(flusher) = registry().flusher.clone() {
-            return Ok(flusher);
-        }
-        let flusher = Arc::new(Flusher { arrivals: Mutex::default(), signal: Signal::new()? });
-        let mut registry = registry();
-        if registry.flusher.is_none() {
+        process::with_stack(|| {
+            let mut current = FLUSHER.lock();
+            // A forked child has its parent's flusher, but not the thread.
+            if let Some((_, flusher)) = current.as_ref().filter(|(birth, _)| !birth.is_inherited()) {
+                return Ok(flusher.clone());
+            }
+            let flusher = Arc::new(Flusher { arrivals: Mutex::default(), signal: Signal::new()? });
             let own = flusher.clone();
             process::spawn("ripstop-flush", move || own.run())?;
-            registry.flusher = Some(flusher.clone());
-        }
-        Ok(registry.flusher.clone().expect("just set"))
+            *current = Some((Birth::here(), flusher.clone()));
+            Ok(flusher)
+        })
     }
 
     pub(super) fn enlist(&self, wire: &Arc<Wire>) {

@@ -1,10 +1,12 @@
 //! Turning a TCP stream back into frames and chunks.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Acquire;
 
 use ripstop_memory::Span;
 use rustix::io::Errno;
 
+use super::wire::Wire;
 use crate::record::{HEADER_END, Kind, LINE, Prefix};
 use crate::{Closed, Receiver, deliver_chunk, sys};
 
@@ -14,8 +16,8 @@ const STAGING_LEN: usize = 64 << 10;
 const FIRST_READ_MAX: usize = 36 << 10;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
-/// How far a direct read goes past its chunk: enough for the records that open the next one.
-const LOOKAHEAD: usize = 5 * LINE;
+/// How far a direct read goes past its chunk: enough for its last byte, and the records that open the next.
+const LOOKAHEAD: usize = 8 * LINE;
 /// Reads per poll, so that one busy link cannot starve the others.
 const READS_MAX: usize = 16;
 
@@ -25,12 +27,13 @@ pub struct Staging(Vec<u8>);
 
 impl Staging {
     /// Aligned like the records in the stream, which is what makes the kernel's copy fast.
-    fn bytes(&mut self) -> &mut [u8] {
+    fn bytes(&mut self) -> Option<&mut [u8]> {
         if self.0.is_empty() {
-            self.0 = vec![0; STAGING_LEN + LINE];
+            self.0.try_reserve_exact(STAGING_LEN + LINE).ok()?;
+            self.0.resize(STAGING_LEN + LINE, 0);
         }
         let start = self.0.as_ptr().align_offset(LINE);
-        &mut self.0[start..start + STAGING_LEN]
+        Some(&mut self.0[start..start + STAGING_LEN])
     }
 }
 
@@ -46,8 +49,9 @@ pub(super) struct Inbound {
     lane: u8,
 }
 
-fn received(result: rustix::io::Result<usize>) -> Result<usize, Closed> {
+fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result<usize, Closed> {
     match result {
+        _ if wire.discarding.load(Acquire) => Ok(0),
         Ok(len @ 1..) => Ok(len),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
         _ => Err(Closed::Lost),
@@ -58,20 +62,23 @@ impl Inbound {
     /// Delivers what the socket has, and returns whether it had anything.
     pub(super) fn poll(
         &mut self,
-        socket: BorrowedFd<'_>,
+        wire: &Wire,
         staging: &mut Staging,
         receiver: &mut impl Receiver,
     ) -> Result<bool, Closed> {
-        let staging = staging.bytes();
+        // With no memory the bytes stay in the kernel, which holds the peer back.
+        let Some(staging) = staging.bytes() else { return Ok(false) };
         for reads in 0..READS_MAX {
             let (got, asked) = if self.left >= DIRECT_MIN && self.lead == 0 {
-                self.read_direct(socket, staging, receiver)?
+                self.read_direct(wire, staging, receiver)?
             } else {
                 let kept = self.partial.len();
                 let end = if reads == 0 { FIRST_READ_MAX } else { STAGING_LEN };
                 let room = &mut staging[kept..end];
                 let got = received(
-                    rustix::net::recv(socket, room, rustix::net::RecvFlags::empty()).map(|(len, _)| len),
+                    wire,
+                    rustix::net::recv(&wire.socket, room, rustix::net::RecvFlags::empty())
+                        .map(|(len, _)| len),
                 )?;
                 if got > 0 {
                     staging[..kept].copy_from_slice(&self.partial);
@@ -89,7 +96,7 @@ impl Inbound {
     /// Returns how many bytes came, and how many could have.
     fn read_direct(
         &mut self,
-        socket: BorrowedFd<'_>,
+        wire: &Wire,
         staging: &mut [u8],
         receiver: &mut impl Receiver,
     ) -> Result<(usize, usize), Closed> {
@@ -97,7 +104,7 @@ impl Inbound {
         receiver.chunk(self.lane, |place| {
             let place = place.take(self.left);
             let beyond = if place.len() == self.left { LOOKAHEAD } else { 0 };
-            outcome = received(sys::receive_into(socket, place, &mut staging[..beyond]));
+            outcome = received(wire, sys::receive_into(wire.socket.as_fd(), place, &mut staging[..beyond]));
             (landed, asked) = (outcome.unwrap_or(0).min(place.len()), place.len() + beyond);
             landed
         })?;
@@ -138,11 +145,14 @@ impl Inbound {
                 _ => return Err(Closed::Broken("a malformed record")),
             }
         }
+        self.partial.try_reserve(bytes.len()).map_err(|_| Closed::Lost)?;
         self.partial.extend_from_slice(bytes);
         Ok(())
     }
 
     pub(super) fn trim(&mut self) {
-        self.partial.shrink_to_fit();
+        if self.partial.is_empty() {
+            self.partial = Vec::new();
+        }
     }
 }

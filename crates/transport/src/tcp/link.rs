@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ripstop_memory::Span;
+use rustix::io::Errno;
 
 use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
 use super::piggyback::Piggyback;
 use super::socket;
-use super::wire::{Outbox, Wire};
-use crate::process::{self, AtExit, Fd};
+use super::wire::{Outbox, Through, Wire};
+use crate::process::{self, Fd};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, sys};
 
@@ -83,7 +84,9 @@ impl Link {
     /// Queues a greeting. Like frames, it needs a flush.
     pub fn greet(&mut self, greeting: &[u8]) {
         let mut outbox = self.wire.outbox();
-        outbox.append_raw(greeting);
+        if !outbox.append_raw(greeting) {
+            outbox.fail(&self.wire.socket, Errno::NOMEM);
+        }
         self.end = outbox.end();
     }
 
@@ -101,9 +104,9 @@ impl Link {
         if outbox.len() >= OUTBOX_MAX && (outbox.blocked || !outbox.flush(&self.wire.socket)) {
             return false;
         }
-        outbox.append(prefix, header, payload);
+        let taken = outbox.append(prefix, header, payload);
         self.end = outbox.end();
-        true
+        taken
     }
 
     /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow, as for frames.
@@ -117,9 +120,14 @@ impl Link {
             self.append(prefix, &[0; 4], bytes)
         } else {
             let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());
-            let taken = !outbox.blocked && outbox.write_through(socket, prefix, bytes);
+            let outcome =
+                if outbox.blocked { Through::NoRoom } else { outbox.write_through(socket, prefix, bytes) };
+            if outcome == Through::Unreadable {
+                outbox.flush(socket);
+                outbox.fail(socket, Errno::FAULT);
+            }
             self.end = outbox.end();
-            taken
+            outcome == Through::Taken
         };
         if taken { bytes.len() } else { 0 }
     }
@@ -183,12 +191,17 @@ impl Link {
 
     /// Delivers what has arrived, and returns whether anything had.
     pub fn poll(&mut self, staging: &mut Staging, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        self.inbound.poll(self.wire.socket.as_fd(), staging, receiver)
+        self.inbound.poll(&self.wire, staging, receiver)
     }
 
     /// Whether the kernel has taken any byte, which it does only once the connection is made.
     pub fn has_connected(&self) -> bool {
         self.wire.outbox().written > 0
+    }
+
+    /// Ends the link at both ends, for want of memory for a frame that cannot wait.
+    pub fn abort(&mut self) {
+        self.wire.outbox().fail(&self.wire.socket, Errno::NOMEM);
     }
 
     /// Why writing failed. A write takes the socket's error with it, so a read may not see it.
@@ -213,7 +226,7 @@ impl Link {
 
     /// Flushes, and returns how many owed bytes the peer's kernel has still to take.
     pub fn debt(&self) -> u64 {
-        self.wire.debt()
+        self.wire.debt(&mut self.wire.outbox())
     }
 
     /// Queues a goodbye that will be written however long that takes. The link ends when the peer hangs up.
@@ -231,7 +244,12 @@ impl Link {
     /// Makes the coming hang-up a goodbye, if the socket has room to say so.
     pub fn say_goodbye(&mut self) {
         let mut outbox = self.wire.outbox();
-        outbox.append(Prefix::new(Kind::Goodbye, 0), &[0; 4], Span::EMPTY);
+        if !outbox.append(Prefix::new(Kind::Goodbye, 0), &[0; 4], Span::EMPTY)
+            && outbox.flush(&self.wire.socket)
+        {
+            // With no memory to say so, hanging up must do.
+            outbox.fail(&self.wire.socket, Errno::NOMEM);
+        }
         outbox.flush(&self.wire.socket);
     }
 }
@@ -245,7 +263,9 @@ pub struct Relay {
 impl Relay {
     pub(crate) fn send(&self, lane: u8, bytes: Span<'_>, owed: bool) {
         let mut outbox = self.wire.outbox();
-        outbox.append(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
+        if !outbox.append(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes) {
+            outbox.fail(&self.wire.socket, Errno::NOMEM);
+        }
         if owed {
             self.wire.owed.store(outbox.end(), Relaxed);
         }
@@ -259,8 +279,9 @@ impl Relay {
         self.wire.outbox().len()
     }
 
-    pub(crate) fn at_exit(&self) {
-        self.wire.at_exit();
+    /// As [`Relay::send`] of owed bytes, for the exit handler.
+    pub(crate) fn send_at_exit(&self, lane: u8, bytes: Span<'_>) {
+        self.wire.write_at_exit(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, bytes);
     }
 }
 

@@ -3,6 +3,7 @@
 //! A system call costs as much as fifty short messages, so frames collect in an outbox and leave
 //! together. Long chunks go straight between the caller's memory and the kernel.
 
+mod exit;
 mod flusher;
 mod inbound;
 mod link;
@@ -10,7 +11,6 @@ mod piggyback;
 mod socket;
 mod wire;
 
-pub(crate) use flusher::Flusher;
 pub use inbound::Staging;
 pub use link::{Health, Link, Relay};
 pub use socket::{bind, listen, local_address};

@@ -1,27 +1,37 @@
 //! A socket and the bytes waiting to enter it, shared with the flusher and the exit handler.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use ripstop_memory::Span;
 use rustix::io::Errno;
-use rustix::net::SendFlags;
+use rustix::net::{SendFlags, Shutdown};
 
-use crate::process::{AtExit, Fd, lock};
+use crate::process::{ExitGuard, ExitMutex, Fd};
 use crate::record::{HEADER_END, LINE, Prefix};
 use crate::{Header, sys};
 
-const PADDING: [u8; LINE] = [0; LINE];
+pub(super) const PADDING: [u8; LINE] = [0; LINE];
 
 pub(crate) struct Wire {
     pub socket: Fd,
-    outbox: Mutex<Outbox>,
+    pub(super) outbox: ExitMutex<Outbox>,
     /// How far into the stream the bytes go that must arrive even if the endpoint closes.
     pub owed: AtomicU64,
     /// How long closing waits for them while none moves.
     pub patience: Duration,
+    /// The exit handler drops what arrives, so whatever another thread reads is no part of a stream.
+    pub discarding: AtomicBool,
+}
+
+/// What became of a chunk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Through {
+    Taken,
+    NoRoom,
+    /// Its memory cannot be read. The peer may get some of it, and zeros for the rest, but never its last byte.
+    Unreadable,
 }
 
 #[derive(Default)]
@@ -33,7 +43,7 @@ pub(super) struct Outbox {
     pub written: u64,
     /// The kernel took less than it was last offered.
     pub blocked: bool,
-    /// Why writing failed for good. Later bytes are dropped; the read side ends the link.
+    /// Why writing failed for good. Nothing more is taken, and the read side ends the link.
     pub error: Option<Errno>,
     /// The flusher has this wire on its list.
     pub listed: bool,
@@ -53,35 +63,49 @@ impl Outbox {
         self.written + self.len() as u64
     }
 
-    pub(super) fn append_raw(&mut self, bytes: &[u8]) {
-        self.bytes.extend_from_slice(bytes);
+    /// Returns `false` if there is no memory for them.
+    pub(super) fn append_raw(&mut self, bytes: &[u8]) -> bool {
+        let room = self.make_room(bytes.len());
+        if room {
+            self.bytes.extend_from_slice(bytes);
+        }
+        room
     }
 
+    /// Returns `false` if there is no memory for the record, or writing has failed.
     #[inline]
-    pub(super) fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) {
-        self.make_room(prefix.size());
+    pub(super) fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
+        if !self.make_room(prefix.size()) {
+            return false;
+        }
         let start = self.bytes.len();
         self.append_head(prefix, header);
         payload.append_to(&mut self.bytes);
         self.bytes.resize(start + prefix.size(), 0);
+        true
     }
 
     #[inline]
-    fn make_room(&mut self, len: usize) {
-        if self.bytes.capacity() - self.bytes.len() < len {
-            self.move_to(2 * (self.len() + len));
-        }
+    fn make_room(&mut self, len: usize) -> bool {
+        self.error.is_none()
+            && (self.bytes.capacity() - self.bytes.len() >= len
+                || self.move_to(2 * (self.len() + len))
+                || self.move_to(self.len() + len))
     }
 
     /// Moves to a new buffer, where the next record starts a cache line. The kernel's copy is several
     /// times slower from any other place.
     #[cold]
-    fn move_to(&mut self, room: usize) {
-        let mut bytes = Vec::<u8>::with_capacity(room + LINE);
+    fn move_to(&mut self, room: usize) -> bool {
+        let mut bytes = Vec::<u8>::new();
+        if bytes.try_reserve_exact(room + LINE).is_err() {
+            return false;
+        }
         let head = (bytes.as_ptr().addr() + self.len()).wrapping_neg() % LINE;
         bytes.resize(head, 0);
         bytes.extend_from_slice(&self.bytes[self.head..]);
         (self.bytes, self.head) = (bytes, head);
+        true
     }
 
     #[inline]
@@ -90,54 +114,99 @@ impl Outbox {
         self.bytes.resize(self.bytes.len() + prefix.payload_offset() - HEADER_END, 0);
     }
 
-    /// Writes what the kernel will take, and returns whether that was all.
+    /// Writes what the kernel will take, and returns whether nothing is left.
     pub(super) fn flush(&mut self, socket: &Fd) -> bool {
         if self.len() > 0 {
-            let taken = self
-                .taken(rustix::net::send(socket, &self.bytes[self.head..], SendFlags::NOSIGNAL), self.len());
-            self.consume(taken);
+            let sent = rustix::net::send(socket, &self.bytes[self.head..], SendFlags::NOSIGNAL);
+            if let Some(taken) = self.taken(socket, sent, self.len()) {
+                self.consume(taken);
+            }
         }
         self.len() == 0
     }
 
     /// Writes a chunk from the caller's memory in the same call as what is waiting. If the kernel
     /// stops part-way through it, the rest is copied, so that the caller's memory is free on return.
-    /// Returns `false` if the kernel did not get as far as the chunk.
-    pub(super) fn write_through(&mut self, socket: &Fd, prefix: Prefix, bytes: Span<'_>) -> bool {
+    ///
+    /// A record that has begun must be finished, even if its memory proves unreadable. So the last byte is a
+    /// record of its own, which is then left out, and the peer cannot take the chunk for whole.
+    pub(super) fn write_through(&mut self, socket: &Fd, prefix: Prefix, bytes: Span<'_>) -> Through {
+        let prefix = Prefix { len: bytes.len() - 1, ..prefix };
+        let (most, last) = (bytes.take(prefix.len), bytes.skip(prefix.len));
+        // Anywhere else it is readable if the byte before it is.
+        if last.as_ptr().addr().is_multiple_of(sys::PAGE_MIN) && !sys::is_readable(last) {
+            return Through::Unreadable;
+        }
         let waiting = self.len();
-        self.make_room(prefix.payload_offset());
+        if !self.make_room(prefix.payload_offset()) {
+            return Through::NoRoom;
+        }
         self.append_head(prefix, &[0; 4]);
-        let (head, padding) = (self.len(), &PADDING[..prefix.size() - prefix.payload_offset() - prefix.len]);
-        let sent = sys::send_around(socket.as_fd(), &self.bytes[self.head..], bytes, padding);
-        let taken = self.taken(sent, waiting + prefix.size());
+        let head = self.len();
+        let mut lines = [0; 2 * LINE];
+        lines[LINE..][..8].copy_from_slice(&Prefix { len: 1, lead: 0, ..prefix }.encode().to_le_bytes());
+        let between = &lines[LINE - (prefix.size() - prefix.payload_offset() - prefix.len)..];
+        let parts = [self.bytes[self.head..].into(), most, between.into(), last, PADDING[1..].into()];
+        let offered = parts.iter().map(|part| part.len()).sum();
+        let sent = sys::send_parts(socket.as_fd(), parts);
+        if sent == Err(Errno::FAULT) {
+            self.bytes.truncate(self.head + waiting);
+            return Through::Unreadable;
+        }
+        let Some(taken) = self.taken(socket, sent, offered) else { return Through::NoRoom };
         if taken <= waiting {
             self.bytes.truncate(self.head + waiting);
             self.consume(taken);
-            return false;
+            return Through::NoRoom;
         }
         self.consume(taken.min(head));
-        let (rest, padding) =
-            (bytes.skip(taken.saturating_sub(head)), &padding[taken.saturating_sub(head + bytes.len())..]);
-        self.make_room(rest.len() + padding.len());
-        rest.append_to(&mut self.bytes);
-        self.bytes.extend_from_slice(padding);
-        true
+        if taken == offered {
+            return Through::Taken;
+        }
+
+        let mut skipped = taken.saturating_sub(head);
+        let rest = offered - head - skipped;
+        if !self.make_room(rest) {
+            self.fail(socket, Errno::NOMEM);
+            return Through::NoRoom;
+        }
+        if skipped < most.len() && !sys::is_readable(most.skip(skipped)) {
+            self.bytes.resize(self.bytes.len() + rest - 2 * LINE, 0);
+            return Through::Unreadable;
+        }
+        for part in [most, between.into(), last, PADDING[1..].into()] {
+            part.skip(skipped).append_to(&mut self.bytes);
+            skipped = skipped.saturating_sub(part.len());
+        }
+        Through::Taken
     }
 
-    /// How many of the bytes offered are dealt with. After an error, all are.
-    fn taken(&mut self, sent: rustix::io::Result<usize>, offered: usize) -> usize {
+    /// How many of the bytes offered the kernel has, unless writing has failed for good.
+    pub(super) fn taken(
+        &mut self,
+        socket: &Fd,
+        sent: rustix::io::Result<usize>,
+        offered: usize,
+    ) -> Option<usize> {
         let taken = match sent {
             Ok(taken) => taken,
             Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,
             Err(error) => {
-                self.error.get_or_insert(error);
-                self.blocked = false;
-                return offered;
+                self.fail(socket, error);
+                return None;
             }
         };
         self.written += taken as u64;
         self.blocked = taken < offered;
-        taken
+        Some(taken)
+    }
+
+    /// Ends the stream here. Both ends read what has already been written, and then find the link lost.
+    #[cold]
+    pub(super) fn fail(&mut self, socket: &Fd, error: Errno) {
+        self.error.get_or_insert(error);
+        (self.head, self.blocked) = (self.bytes.len(), false);
+        let _ = rustix::net::shutdown(socket, Shutdown::Both);
     }
 
     fn consume(&mut self, count: usize) {
@@ -161,19 +230,19 @@ impl Outbox {
 
 impl Wire {
     pub(super) fn new(socket: Fd, patience: Duration) -> Self {
-        Wire { socket, outbox: Mutex::default(), owed: AtomicU64::new(0), patience }
+        let (outbox, owed, discarding) = Default::default();
+        Wire { socket, outbox, owed, patience, discarding }
     }
 
     #[inline]
-    pub(super) fn outbox(&self) -> MutexGuard<'_, Outbox> {
-        lock(&self.outbox)
+    pub(super) fn outbox(&self) -> ExitGuard<'_, Outbox> {
+        self.outbox.lock()
     }
 
     /// Flushes, and returns how many owed bytes the peer's kernel has still to take. Closing a socket
     /// before that lets one byte from the peer reset the link and drop them.
-    pub(super) fn debt(&self) -> u64 {
+    pub(super) fn debt(&self, outbox: &mut Outbox) -> u64 {
         const CLOSED: u8 = 7;
-        let mut outbox = self.outbox();
         outbox.flush(&self.socket);
         let alive = outbox.error.is_none()
             && sys::tcp_info(self.socket.as_fd()).is_ok_and(|info| info.tcpi_state != CLOSED);
@@ -182,23 +251,6 @@ impl Wire {
             self.owed.load(Relaxed).saturating_sub(outbox.written.saturating_sub(in_flight))
         } else {
             0
-        }
-    }
-}
-
-impl AtExit for Wire {
-    fn at_exit(&self) {
-        let (mut least, mut since) = (u64::MAX, Instant::now());
-        while let debt @ 1.. = self.debt() {
-            if debt < least {
-                (least, since) = (debt, Instant::now());
-            } else if since.elapsed() > self.patience {
-                return log::error!(
-                    "exiting with {debt} bytes that a peer has not taken in {:?}",
-                    self.patience
-                );
-            }
-            std::thread::sleep(Duration::from_micros(200));
         }
     }
 }

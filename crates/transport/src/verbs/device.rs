@@ -3,13 +3,13 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::{io, mem};
 
 use ripstop_abi::verbs::*;
 use ripstop_memory::Span;
 
-use crate::process::{Birth, lock};
+use crate::process::{Birth, Global};
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
@@ -113,8 +113,8 @@ pub struct Device {
 
 impl Device {
     pub fn open(name: &str) -> io::Result<Arc<Device>> {
-        static OPEN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
-        let mut open = lock(&OPEN);
+        static OPEN: Global<Vec<Weak<Device>>> = Global::new(Vec::new());
+        let mut open = OPEN.lock();
         open.retain(|device| {
             device.upgrade().is_some_and(|it| !it.pd.birth.is_inherited() && !it.has_failed())
         });

@@ -1,0 +1,97 @@
+//! Delivering what a link owes when the process exits. See [`AtExit`] for what this code may not do.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use ripstop_memory::Span;
+use rustix::io::Errno;
+
+use super::wire::{PADDING, Wire};
+use crate::process::{AtExit, print_short_line};
+use crate::record::{LINE, Prefix};
+use crate::sys;
+
+const PAUSE: Duration = Duration::from_micros(200);
+/// A peer that takes nothing for this long may be exiting too, and waiting for us to read.
+const STANDSTILL: Duration = Duration::from_millis(100);
+
+/// What to do at a standstill while bytes from the peer are unread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Unread {
+    /// Stop waiting, since the program's later exit handlers may want them.
+    Keep,
+    Discard,
+}
+
+impl Wire {
+    /// Waits until `left` is 0, or has not fallen for the peer timeout. Returns whether it is 0.
+    fn wait_at_exit(&self, unread: Unread, mut left: impl FnMut() -> u64) -> bool {
+        let (mut least, mut since) = (u64::MAX, Instant::now());
+        while let left @ 1.. = left() {
+            if left < least {
+                (least, since) = (left, Instant::now());
+            } else if since.elapsed() > self.patience {
+                print_short_line(format_args!(
+                    "ripstop[{}] error: exiting with {left} bytes that a peer has not taken in {:?}",
+                    std::process::id(),
+                    self.patience
+                ));
+                self.owed.store(0, Relaxed);
+                return false;
+            }
+            let stuck = self.discarding.load(Relaxed) || since.elapsed() > STANDSTILL;
+            if stuck && rustix::io::ioctl_fionread(&self.socket).is_ok_and(|bytes| bytes > 0) {
+                if unread == Unread::Keep {
+                    return false;
+                }
+                self.discarding.store(true, SeqCst);
+                sys::discard_received(self.socket.as_fd());
+            }
+            std::thread::sleep(PAUSE);
+        }
+        true
+    }
+
+    /// An outbox that the signal interrupted may be half-written. The peer then finds the link lost.
+    fn deliver_at_exit(&self, unread: Unread) {
+        self.wait_at_exit(unread, || {
+            self.outbox.lock_at_exit().map_or(0, |mut outbox| self.debt(&mut outbox))
+        });
+    }
+
+    /// Writes an owed chunk that has no `lead`, without the outbox's memory.
+    pub(super) fn write_at_exit(&self, prefix: Prefix, bytes: Span<'_>) {
+        let Some(mut outbox) = self.outbox.lock_at_exit() else { return };
+        let (mut head, end) = ([0; LINE], outbox.end() + prefix.size() as u64);
+        head[..8].copy_from_slice(&prefix.encode().to_le_bytes());
+        self.owed.store(end, Relaxed);
+        let written = self.wait_at_exit(Unread::Discard, || {
+            if outbox.flush(&self.socket) && outbox.error.is_none() {
+                let left = (end - outbox.written) as usize;
+                let mut skipped = prefix.size() - left;
+                let parts = [head[..].into(), bytes, PADDING[..prefix.size() - LINE - bytes.len()].into()];
+                let rest = parts.map(|part| {
+                    let rest = part.skip(skipped);
+                    skipped = skipped.saturating_sub(part.len());
+                    rest
+                });
+                outbox.taken(&self.socket, sys::send_parts(self.socket.as_fd(), rest), left);
+            }
+            if outbox.error.is_some() { 0 } else { end - outbox.written }
+        });
+        if !written {
+            outbox.fail(&self.socket, Errno::TIMEDOUT);
+        }
+    }
+}
+
+impl AtExit for Wire {
+    fn at_exit(&self) {
+        self.deliver_at_exit(Unread::Keep);
+    }
+
+    fn after_exit_handlers(&self) {
+        self.deliver_at_exit(Unread::Discard);
+    }
+}
