@@ -8,10 +8,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
+use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::lock;
 use rustc_hash::FxHashMap;
 
-use crate::address::{Format, parse_port, resolve};
+use crate::address::{Format, names, parse_port, resolve};
 use crate::call::{
     self, Error, Result, array, check_flags, complain, copy_out, copy_text, int, invalid, non_null,
 };
@@ -101,6 +102,7 @@ impl Av {
         let mut inserted = 0;
         for (position, address) in addresses.enumerate() {
             let address = address.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
+            let address = address.map(|address| scope::of_peer(address, self.domain.address));
             let address = address.ok_or_else(|| invalid("fi_av_insert: not the name of an endpoint"));
             let (index, error) = match address.and_then(|address| lock(&self.table).insert(address)) {
                 Ok(index) => (index, 0),
@@ -121,6 +123,9 @@ impl Av {
     }
 
     fn resolve(&self, node: &str, port: u16) -> Option<SocketAddr> {
+        if self.domain.format == Format::Text && names::is_shm_uri(node) {
+            return names::address(node);
+        }
         let addresses = resolve(node, None, false).inspect_err(|problem| log::warn!("{problem}")).ok()?;
         let mut address =
             addresses.into_iter().min_by_key(|address| address.is_ipv4() != self.domain.address.is_ipv4())?;
@@ -152,11 +157,9 @@ pub unsafe extern "C" fn open(
     // SAFETY: the contract.
     int(|| unsafe {
         let given = read(attr)?;
-        if !given.name.is_null() || given.rx_ctx_bits != 0 || given.flags & !FI_SYMMETRIC != 0 {
-            return Err(complain(
-                FI_ENOSYS,
-                "address vectors are private and synchronous, with no receive contexts",
-            ));
+        // Every endpoint has only the receive context 0, which leaves any bits for that at 0.
+        if !given.name.is_null() || given.flags & !FI_SYMMETRIC != 0 {
+            return Err(complain(FI_ENOSYS, "address vectors are private and synchronous"));
         }
         match given.r#type {
             FI_AV_UNSPEC => (*attr).r#type = FI_AV_TABLE,
@@ -253,7 +256,9 @@ unsafe extern "C" fn insertsym(
         let hosts = (0..nodes).map(|step| av.resolve(&successor(&node, step)?, port));
         let with_ports = |host: Option<SocketAddr>| {
             (0..services).map(move |step| {
-                host.and_then(|host| Some(SocketAddr::new(host.ip(), host.port().checked_add(step as u16)?)))
+                let mut address = host?;
+                address.set_port(address.port().checked_add(step as u16)?);
+                Some(address)
             })
         };
         av.insert_all(hosts.flat_map(with_ports), out, flags, context)

@@ -1,11 +1,12 @@
 //! The domain: one interface, a threading level, and the regions that its endpoints expose.
 
 use std::ffi::c_int;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
 use ripstop_engine::Region;
+use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::{JobKey, Settings, lock};
 use rustc_hash::FxHashMap;
 
@@ -27,8 +28,8 @@ pub struct Domain {
     pub progress: Option<ProgressThread>,
     pub fabric: Shared<Fabric>,
     pub settings: Settings,
-    /// For endpoints whose info names no address.
-    pub address: IpAddr,
+    /// For endpoints whose info names no address. Its port is 0.
+    pub address: SocketAddr,
     pub format: Format,
     pub locking: Locking,
     pub virtual_addresses: bool,
@@ -111,7 +112,7 @@ pub unsafe fn keyed_settings(settings: &Settings, start: *const u8, len: usize) 
 
 /// # Safety
 /// The source address in `info` is null or as long as it says.
-pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<std::net::SocketAddr>> {
+pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<SocketAddr>> {
     if info.src_addr.is_null() {
         return Ok(None);
     }
@@ -121,19 +122,22 @@ pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<st
 }
 
 /// The address of the interface that `info` means.
-pub unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<IpAddr> {
+pub unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<SocketAddr> {
     // SAFETY: the contract.
     let (source, name) = unsafe { (source_address(&parts.info, format)?, text(parts.domain.name)) };
-    if let Some(source) = source.filter(|source| !source.ip().is_unspecified()) {
-        return Ok(source.ip());
+    if let Some(mut source) = source.filter(|source| !source.ip().is_unspecified()) {
+        source.set_port(0);
+        return Ok(scope::of_own(source));
     }
     let name = name.filter(|_| format == Format::Socket);
     let suitable = usable_interfaces(settings)?.into_iter().find(|interface| {
         let wrong_family = if interface.address.is_ipv4() { FI_SOCKADDR_IN6 } else { FI_SOCKADDR_IN };
-        parts.info.addr_format != wrong_family && name.as_ref().is_none_or(|name| *name == interface.name)
+        parts.info.addr_format != wrong_family
+            && source.is_none_or(|source| source.is_ipv4() == interface.address.is_ipv4())
+            && name.as_ref().is_none_or(|name| *name == interface.name)
     });
     let unknown = || complain(FI_ENODEV, format_args!("no usable interface for the domain {name:?}"));
-    suitable.map(|interface| interface.address).ok_or_else(unknown)
+    suitable.map(|interface| interface.at(0)).ok_or_else(unknown)
 }
 
 pub unsafe extern "C" fn open(

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, PeerId, Region, Reporter, Usage};
 
+use crate::interfaces::scope;
 use crate::network::Network;
 use crate::shared::Share;
 use crate::wait::Sleeper;
@@ -102,8 +103,9 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// See [`Engine::hold_peer`].
-    pub fn hold_peer(&mut self, address: SocketAddr) -> PeerId {
-        self.engine.hold_peer(SocketAddr::new(address.ip().to_canonical(), address.port()))
+    pub fn hold_peer(&mut self, mut address: SocketAddr) -> PeerId {
+        address.set_ip(address.ip().to_canonical());
+        self.engine.hold_peer(scope::of_peer(address, self.address()))
     }
 
     /// See [`Engine::release_peer`].

@@ -208,6 +208,13 @@ scenarios! {
     once {
         getinfo_lists_ripstop_and_then_its_aliases
         what_is_not_built_is_not_offered
+        a_program_chooses_its_shm_name
+        sockets_takes_a_vector_with_room_for_receive_contexts
+        a_key_file_is_the_same_key_however_it_is_saved
+        the_peer_timeout_is_ten_minutes_unless_set_in_any_unit
+        a_range_of_ports_means_what_it_does_to_libfabric
+        the_providers_of_old_job_scripts_carry_traffic
+        a_send_after_a_read_is_not_said_to_be_ordered
         old_callers_have_short_structures
         bad_arguments_are_errors
         the_log_goes_to_the_callers_own

@@ -99,7 +99,7 @@ impl Format {
     ///
     /// # Safety
     /// An address of this format lies at `start`, for as long as the bytes are used.
-    pub unsafe fn bytes_at<'a>(self, start: *const u8, like: IpAddr) -> &'a [u8] {
+    pub unsafe fn bytes_at<'a>(self, start: *const u8, like: SocketAddr) -> &'a [u8] {
         // SAFETY: the address says how long it is.
         unsafe {
             let len = match self {

@@ -66,6 +66,12 @@ pub fn at(address: SocketAddr) -> Option<String> {
     lock(&NAMES).get(&address).cloned()
 }
 
+/// For a later endpoint that is opened with a name which is taken: its address, under libfabric's name for it.
+pub fn numbered(taken: SocketAddr, number: usize) -> Option<SocketAddr> {
+    let name = at(taken).filter(|name| name.starts_with(TEXT_SCHEME) && number > 0)?;
+    address(&(name + &suffix(number)))
+}
+
 fn suffix(number: usize) -> String {
     format!(":{}:{number}", rustix::process::getuid().as_raw())
 }

@@ -1,7 +1,7 @@
 //! `fi_cm`: an endpoint's name, and its connection.
 
 use std::ffi::c_int;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use ripstop_abi::*;
 use ripstop_engine::Ending;
@@ -68,8 +68,9 @@ pub(super) fn observer(eq: Shared<Eq>, subject: Subject) -> Observer {
 }
 
 /// `interface` in place of a wildcard.
-pub(super) fn on_interface(address: SocketAddr, interface: IpAddr) -> SocketAddr {
-    if address.ip().is_unspecified() { SocketAddr::new(interface, address.port()) } else { address }
+pub(super) fn on_interface(address: SocketAddr, mut interface: SocketAddr) -> SocketAddr {
+    interface.set_port(address.port());
+    if address.ip().is_unspecified() { interface } else { address }
 }
 
 /// # Safety

@@ -13,7 +13,9 @@ mod state;
 mod table;
 
 use std::ffi::c_int;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use ripstop_abi::*;
@@ -21,6 +23,7 @@ use ripstop_runtime::view::Shown;
 use ripstop_runtime::{BindError, Role, Settings};
 
 pub use self::state::{Core, State};
+use crate::address::names;
 use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
 use crate::domain::{Domain, keyed_settings, source_address};
 use crate::eq::{Eq, Subject};
@@ -84,7 +87,14 @@ fn bind_runtime(
     role: Role,
     settings: &Settings,
 ) -> Result<ripstop_runtime::Endpoint<Outlets>> {
-    ripstop_runtime::Endpoint::bind(address, role, settings, Outlets::default()).map_err(refused_address)
+    static OPENED: AtomicUsize = AtomicUsize::new(0);
+    let number = OPENED.fetch_add(1, Relaxed);
+    let bind = |address| ripstop_runtime::Endpoint::bind(address, role, settings, Outlets::default());
+    let bound = bind(address).or_else(|error| {
+        let taken = error.source.kind() == ErrorKind::AddrInUse;
+        names::numbered(address, number).filter(|_| taken).map_or(Err(error), bind)
+    });
+    bound.map_err(refused_address)
 }
 
 pub unsafe extern "C" fn open(
@@ -112,7 +122,7 @@ pub unsafe extern "C" fn open_with_flags(
         let (endpoint_type, caps) =
             crate::info::offer::for_endpoint(&parts).map_err(|mismatch| invalid(&mismatch))?;
         let settings = keyed_settings(&domain.settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
-        let address = source_address(&parts.info, domain.format)?.unwrap_or((domain.address, 0).into());
+        let address = source_address(&parts.info, domain.format)?.unwrap_or(domain.address);
         let mut address = cm::on_interface(address, domain.address);
         let (connectable, handle) = (endpoint_type == FI_EP_MSG, parts.info.handle);
         let mut request = None;

@@ -1,7 +1,7 @@
 //! Passive endpoints, which turn dials into connection requests.
 
 use std::ffi::c_int;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -26,7 +26,7 @@ pub struct Passive {
     fabric: Shared<Fabric>,
     info: Arc<OwnedInfo>,
     /// What it calls itself if it listens on every interface.
-    interface: IpAddr,
+    interface: SocketAddr,
     eq: OnceLock<(Shared<Eq>, Subject)>,
     backlog: AtomicUsize,
 }
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn open(
         let settings = keyed_settings(&fabric.settings, parts.domain.auth_key, parts.domain.auth_key_size)?;
         let settings = keyed_settings(&settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
         let interface = interface_address(&parts, format, &settings)?;
-        let address = source_address(&parts.info, format)?.unwrap_or((interface, 0).into());
+        let address = source_address(&parts.info, format)?.unwrap_or(interface);
         let state = State::new(bind_runtime(address, Role::Passive, &settings)?, 0, [0; 2]);
         let core = Core::new(state, Locking::Always);
         let passive = Passive {
