@@ -1,11 +1,12 @@
 //! Unmodified MPIs under `ripstop run`. The summary lines must account for the payload, since an MPI
 //! that quietly took its own path would pass every other check.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use crate::support::{Outcome, RIPSTOP, artifact, command, have, ripstop, run, source};
 
@@ -15,14 +16,14 @@ pub fn conda(name: &str) -> PathBuf {
     std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("ripstop/mpi").join(name)
 }
 
-struct Mpi {
-    name: &'static str,
-    built: OnceLock<PathBuf>,
+pub struct Mpi {
+    pub name: &'static str,
+    built: Mutex<BTreeMap<&'static str, PathBuf>>,
 }
 
-static OPEN_MPI_4: Mpi = Mpi { name: "openmpi4", built: OnceLock::new() };
-static OPEN_MPI_5: Mpi = Mpi { name: "openmpi5", built: OnceLock::new() };
-static MPICH_5: Mpi = Mpi { name: "mpich5", built: OnceLock::new() };
+pub static OPEN_MPI_4: Mpi = Mpi { name: "openmpi4", built: Mutex::new(BTreeMap::new()) };
+pub static OPEN_MPI_5: Mpi = Mpi { name: "openmpi5", built: Mutex::new(BTreeMap::new()) };
+pub static MPICH_5: Mpi = Mpi { name: "mpich5", built: Mutex::new(BTreeMap::new()) };
 
 impl Mpi {
     fn tool(&self, tool: &str) -> String {
@@ -36,28 +37,30 @@ impl Mpi {
         self.name.starts_with("openmpi")
     }
 
-    fn is_installed(&self) -> bool {
+    pub fn is_installed(&self) -> bool {
         let header =
             if self.name == "openmpi4" { "/usr/lib/x86_64-linux-gnu/openmpi/include/mpi.h" } else { "cc" };
         have(&["cc", header, &self.tool("mpicc"), &self.tool("mpiexec")])
     }
 
-    fn program(&self) -> &PathBuf {
-        self.built.get_or_init(|| {
-            artifact(&format!("check-{}", self.name), |out| {
+    /// Builds `mpi/NAME.c`, once.
+    pub fn program(&self, name: &'static str) -> PathBuf {
+        let build = || {
+            artifact(&format!("{name}-{}", self.name), |out| {
                 let mut compiler = command(self.tool("mpicc"));
                 compiler.env("OMPI_CC", "cc").env("MPICH_CC", "cc");
                 compiler
                     .args(["-O2", "-Wall", "-Wextra", "-Wno-stringop-overflow", "-Werror", "-o"])
                     .arg(out);
                 let libraries = format!("-Wl,-rpath,{}", conda(self.name).join("lib").display());
-                run(compiler.arg(source("mpi/check.c")).arg(libraries)).success();
+                run(compiler.arg(source(&format!("mpi/{name}.c"))).arg(libraries)).success();
             })
-        })
+        };
+        self.built.lock().unwrap().entry(name).or_insert_with(build).clone()
     }
 
     /// Adds the launcher to a command.
-    fn launch<'a>(&self, command: &'a mut Command, ranks: u64) -> &'a mut Command {
+    pub fn launch<'a>(&self, command: &'a mut Command, ranks: u64) -> &'a mut Command {
         command.env("RIPSTOP_SUMMARY", "1").arg(self.tool("mpiexec")).args(["-n", &ranks.to_string()]);
         if self.is_open_mpi() {
             command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
@@ -72,7 +75,7 @@ impl Mpi {
         for part in parts {
             let mut job = ripstop();
             job.args(["run", "--"]).env("RIPSTOP_TRANSPORTS", transport);
-            let outcome = run(self.launch(&mut job, ranks).arg(self.program()).arg(part)).success();
+            let outcome = run(self.launch(&mut job, ranks).arg(self.program("check")).arg(part)).success();
             let [lines, _, sent, received] = outcome.summary(transport);
             assert!(lines >= ranks && sent.min(received) >= payload(&outcome), "{part}: {outcome:?}");
             assert_eq!(outcome.stderr.lines().count() as u64, lines, "{part}: {outcome:?}");
@@ -83,7 +86,10 @@ impl Mpi {
     fn check_inside(&self) {
         if self.is_installed() {
             let mut job = command("env");
-            self.launch(&mut job, 2).args([RIPSTOP, "run", "--"]).arg(self.program()).args(["all", "4"]);
+            self.launch(&mut job, 2)
+                .args([RIPSTOP, "run", "--"])
+                .arg(self.program("check"))
+                .args(["all", "4"]);
             let outcome = run(&mut job).success();
             // MPICH keeps its own path between the ranks of one host.
             assert_eq!(outcome.summary("shm")[2] >= payload(&outcome), self.is_open_mpi(), "{outcome:?}");
@@ -116,7 +122,7 @@ impl Mpi {
                 "-launcher-exec",
             ]),
         };
-        let outcome = run(job.arg(agent).arg(self.program()).args(["all", "16"])).success();
+        let outcome = run(job.arg(agent).arg(self.program("check")).args(["all", "16"])).success();
         let ([shm_lines, shm_peers, shm_sent, _], [tcp_lines, _, tcp_sent, _]) =
             (outcome.summary("shm"), outcome.summary("tcp"));
         assert!(shm_lines >= 4 && tcp_lines >= 4 && shm_peers <= 2 * shm_lines, "{outcome:?}");
@@ -126,7 +132,7 @@ impl Mpi {
     }
 }
 
-fn payload(outcome: &Outcome) -> u64 {
+pub fn payload(outcome: &Outcome) -> u64 {
     outcome.stdout.lines().find_map(|line| line.strip_prefix("payload ")).unwrap().parse().unwrap()
 }
 
