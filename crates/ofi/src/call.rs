@@ -10,6 +10,7 @@ use std::{io, ptr, slice};
 
 use ripstop_abi::*;
 use ripstop_engine::PostError;
+use ripstop_runtime::with_stack;
 
 /// A positive `FI_E*` number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,13 +71,24 @@ impl Success for usize {
     }
 }
 
-/// Runs the body of a call that returns `ssize_t`.
 #[inline(always)]
-pub fn ssize<T: Success>(body: impl FnOnce() -> Result<T>) -> isize {
-    match or(Err(Error(FI_EOTHER)), body) {
+fn number<T: Success>(outcome: Result<T>) -> isize {
+    match outcome {
         Ok(value) => value.number(),
         Err(Error(number)) => -number as isize,
     }
+}
+
+/// Runs the body of a call that returns `ssize_t`.
+#[inline(always)]
+pub fn ssize<T: Success>(body: impl FnOnce() -> Result<T>) -> isize {
+    number(or(Err(Error(FI_EOTHER)), body))
+}
+
+/// The same for a post or a poll, which stays on its caller's stack. See [`quick_or`].
+#[inline(always)]
+pub fn quick_ssize<T: Success>(body: impl FnOnce() -> Result<T>) -> isize {
+    number(quick_or(Err(Error(FI_EOTHER)), body))
 }
 
 /// Runs the body of a call that returns `int`.
@@ -85,9 +97,16 @@ pub fn int<T: Success>(body: impl FnOnce() -> Result<T>) -> c_int {
     ssize(body) as c_int
 }
 
-/// Runs the body of any call. A panic is a bug of ours, and must not unwind into C.
+/// Runs the body of any call, with as much stack as it needs.
 #[inline(always)]
 pub fn or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+    quick_or(on_panic, || with_stack(body))
+}
+
+/// Only stops a panic, which is a bug of ours and must not unwind into C. The caller may have just 4 KiB of
+/// stack to spare, so the deep branches of `body` must ask for more themselves, with [`with_stack`].
+#[inline(always)]
+pub fn quick_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
 }
 

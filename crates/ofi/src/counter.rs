@@ -98,7 +98,7 @@ unsafe extern "C" fn get<const WHICH: usize>(counter: *mut fid_cntr) -> u64 {
     // SAFETY: the contract.
     let counter = unsafe { Object::<Counter>::of(counter) };
     // It has no way to return an error; the value of a failed endpoint's counter just stops rising.
-    let _ = call::or(Ok(()), || counter.poll());
+    let _ = call::quick_or(Ok(()), || counter.poll());
     counter.values[WHICH].load(SeqCst)
 }
 

@@ -264,7 +264,7 @@ pub unsafe extern "C" fn open(
 
 unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) -> isize {
     // SAFETY: the contract.
-    ssize(
+    call::quick_ssize(
         #[inline(always)]
         || unsafe { Object::<Cq>::of(cq).read(entries, room, ptr::null_mut()) },
     )
@@ -273,7 +273,7 @@ unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) ->
 #[inline(never)]
 unsafe extern "C" fn readfrom(cq: *mut fid_cq, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
     // SAFETY: the contract.
-    ssize(|| unsafe { Object::<Cq>::of(cq).read(entries, room, sources) })
+    call::quick_ssize(|| unsafe { Object::<Cq>::of(cq).read(entries, room, sources) })
 }
 
 unsafe extern "C" fn sread(

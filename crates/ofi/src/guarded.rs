@@ -7,11 +7,11 @@
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use ripstop_abi::FI_EOTHER;
+use ripstop_abi::{FI_EOPBADSTATE, FI_EOTHER};
 use ripstop_runtime::Birth;
 use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
@@ -55,6 +55,8 @@ pub struct Guarded<T> {
     holder: AtomicUsize,
     may_bias: bool,
     birth: Birth,
+    /// See [`Guarded::abandon`].
+    abandoned: AtomicBool,
 }
 
 // SAFETY: the state is reached only by the thread that has the bias, or by the holder of the mutex once that
@@ -99,11 +101,19 @@ impl Drop for Held<'_> {
 
 impl<T> Guarded<T> {
     pub fn new(state: T, locking: Locking) -> Self {
-        let (bias, slots, mutex, holder) = Default::default();
+        let (bias, slots, mutex, holder, abandoned) = Default::default();
         let may_bias = locking == Locking::Biased
             && membarrier_query().contains_command(MembarrierCommand::PrivateExpedited);
-        let this =
-            Guarded { state: state.into(), bias, slots, mutex, holder, may_bias, birth: Birth::here() };
+        let this = Guarded {
+            state: state.into(),
+            bias,
+            slots,
+            mutex,
+            holder,
+            may_bias,
+            birth: Birth::here(),
+            abandoned,
+        };
         this.grant_bias();
         this
     }
@@ -158,7 +168,8 @@ impl<T> Guarded<T> {
     #[inline(never)]
     fn take_turn(&self) -> Result<Held<'_>> {
         let deadline = self.deadline();
-        let held = self.lock(deadline).ok_or_else(in_use)?;
+        let held =
+            self.lock(deadline).ok_or_else(|| if self.is_abandoned() { inherited() } else { in_use() })?;
         match self.revoke_bias(deadline).ok_or_else(in_use)? {
             Health::Sound => Ok(held),
             Health::Panicked => Err(failed()),
@@ -181,7 +192,9 @@ impl<T> Guarded<T> {
     fn grant_bias(&self) {
         let thread = this_thread();
         let is_ours = |&slot: &usize| [thread, VACANT].contains(&self.slots[slot].load(Relaxed));
-        if let Some(slot) = (NOBODY + 1..SLOTS).find(is_ours).filter(|_| self.may_bias) {
+        if let Some(slot) =
+            (NOBODY + 1..SLOTS).find(is_ours).filter(|_| self.may_bias && !self.is_abandoned())
+        {
             self.slots[slot].store(thread, Relaxed);
             self.bias.store(slot, Release);
         }
@@ -194,6 +207,9 @@ impl<T> Guarded<T> {
     /// Gives `None` at the deadline, and to a thread that would wait for itself, as in a signal handler.
     #[inline(always)]
     fn lock(&self, deadline: Option<Instant>) -> Option<Held<'_>> {
+        if self.is_abandoned() {
+            return None;
+        }
         let attempt = || match self.mutex.try_lock() {
             Ok(run) => Some(run),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -260,6 +276,20 @@ impl<T> Guarded<T> {
         outcome
     }
 
+    /// Makes every later use fail at once, whatever has become of the one under way.
+    ///
+    /// # Safety
+    /// The process has no other thread.
+    pub unsafe fn abandon(&self) {
+        self.abandoned.store(true, Relaxed);
+        self.bias.store(NOBODY, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Relaxed)
+    }
+
     /// Takes the state even after a panic, so that a failed object can still be closed. A state whose use
     /// cannot be waited for stays where it is.
     pub fn salvage(&self) -> T
@@ -324,6 +354,14 @@ fn until<U>(deadline: Option<Instant>, attempt: impl Fn() -> Option<U>) -> Optio
 fn failed() -> Error {
     log::error!("an endpoint has failed after a fault in the library, and can only be closed");
     Error(FI_EOTHER)
+}
+
+#[cold]
+fn inherited() -> Error {
+    log::warn!(
+        "a forked child can only close the endpoints of its parent: open them after fork() or daemon()"
+    );
+    Error(FI_EOPBADSTATE)
 }
 
 #[cold]

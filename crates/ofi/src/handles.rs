@@ -5,10 +5,10 @@
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ripstop_abi::*;
-use ripstop_runtime::{Request, lock};
+use ripstop_runtime::{Global, Request};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::address::Format;
@@ -27,7 +27,7 @@ struct Header(fid);
 // SAFETY: its one pointer is to a constant table.
 unsafe impl Send for Header {}
 
-static HANDLES: Mutex<FxHashMap<usize, Handle>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+static HANDLES: Global<FxHashMap<usize, Handle>> = Global::new(FxHashMap::with_hasher(FxBuildHasher));
 
 static REQUEST_OPS: fi_ops = fi_ops {
     size: size_of::<fi_ops>(),
@@ -60,7 +60,7 @@ impl Offered {
         parts.info.handle = &raw mut header.0;
         (parts.info.src_addr, parts.info.src_addrlen) = (ends[0].as_mut_ptr().cast(), ends[0].len());
         (parts.info.dest_addr, parts.info.dest_addrlen) = (ends[1].as_mut_ptr().cast(), ends[1].len());
-        lock(&HANDLES).insert(parts.info.handle.addr(), Handle::Request(header, request));
+        HANDLES.lock().insert(parts.info.handle.addr(), Handle::Request(header, request));
         // SAFETY: the parts point into `listening` and `ends`.
         Offered(unsafe { OwnedInfo::copy_of(parts) })
     }
@@ -82,7 +82,7 @@ impl Drop for Offered {
 }
 
 pub fn take_request(handle: *mut fid) -> Result<Request> {
-    let mut handles = lock(&HANDLES);
+    let mut handles = HANDLES.lock();
     match handles.remove(&handle.addr()) {
         Some(Handle::Request(_header, request)) => Ok(request),
         other => {
@@ -93,15 +93,15 @@ pub fn take_request(handle: *mut fid) -> Result<Request> {
 }
 
 pub fn add_passive(handle: *mut fid, core: Arc<Core>) {
-    lock(&HANDLES).insert(handle.addr(), Handle::Passive(core));
+    HANDLES.lock().insert(handle.addr(), Handle::Passive(core));
 }
 
 pub fn remove_passive(closing: &Arc<Core>) {
-    lock(&HANDLES).retain(|_, handle| !matches!(handle, Handle::Passive(core) if Arc::ptr_eq(core, closing)));
+    HANDLES.lock().retain(|_, handle| !matches!(handle, Handle::Passive(core) if Arc::ptr_eq(core, closing)));
 }
 
 pub fn passive(handle: *mut fid) -> Option<Arc<Core>> {
-    match lock(&HANDLES).get(&handle.addr())? {
+    match HANDLES.lock().get(&handle.addr())? {
         Handle::Passive(core) => Some(core.clone()),
         Handle::Request(..) => None,
     }

@@ -3,14 +3,12 @@
 
 use std::ffi::c_int;
 use std::hash::{BuildHasher, Hash};
-use std::io::Write;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use ripstop_abi::*;
-use ripstop_runtime::{Settings, lock};
+use ripstop_runtime::{Global, Settings, with_stack, write_stderr};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::call::{self, Error, Result, text};
@@ -21,7 +19,7 @@ use crate::variadic::Arguments;
 const BURST: u32 = 5;
 const PERIOD: Duration = Duration::from_secs(10);
 
-struct Logger(Mutex<FxHashMap<u64, Site>>);
+struct Logger(Global<FxHashMap<u64, Site>>);
 
 struct Site {
     since: Instant,
@@ -31,16 +29,16 @@ struct Site {
     withheld: u64,
 }
 
-static LOGGER: Logger = Logger(Mutex::new(FxHashMap::with_hasher(FxBuildHasher)));
+static LOGGER: Logger = Logger(Global::new(FxHashMap::with_hasher(FxBuildHasher)));
 
 /// What `FI_LOG_LEVEL` says.
-static LEVEL: Mutex<LevelFilter> = Mutex::new(LevelFilter::Error);
+static LEVEL: Global<LevelFilter> = Global::new(LevelFilter::Error);
 
 impl Logger {
     /// How many lines were withheld before this one, or `None` if this one is too.
     fn admit(&self, place: impl Hash, line: &str) -> Option<u64> {
         let (now, line) = (Instant::now(), FxBuildHasher.hash_one(line));
-        let mut sites = lock(&self.0);
+        let mut sites = self.0.lock();
         let site = sites.entry(FxBuildHasher.hash_one(place)).or_insert(Site {
             since: now,
             lines: 0,
@@ -65,9 +63,17 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record<'_>) {
+        with_stack(|| self.write(record));
+    }
+
+    fn flush(&self) {}
+}
+
+impl Logger {
+    fn write(&self, record: &Record<'_>) {
         let (level, sink) = (record.level(), Sink::current());
-        let sink = sink.filter(|sink| sink.wants(level).unwrap_or(level <= *lock(&LEVEL)));
-        if sink.is_none() && level > *lock(&LEVEL) {
+        let sink = sink.filter(|sink| sink.wants(level).unwrap_or(level <= *LEVEL.lock()));
+        if sink.is_none() && level > *LEVEL.lock() {
             return;
         }
         let line = record.args().to_string();
@@ -83,25 +89,23 @@ impl Log for Logger {
             emit(level, &line);
         }
     }
-
-    fn flush(&self) {}
 }
 
 fn emit(level: Level, line: &str) {
     let line = format!("ripstop[{}] {}: {line}\n", std::process::id(), level.as_str().to_ascii_lowercase());
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    write_stderr(line.as_bytes());
 }
 
 /// Starts the log, or takes up a change of its level or its sink.
 pub fn start() {
     let _ = log::set_logger(&LOGGER);
-    log::set_max_level(if Sink::current().is_some() { LevelFilter::Debug } else { *lock(&LEVEL) });
+    log::set_max_level(if Sink::current().is_some() { LevelFilter::Debug } else { *LEVEL.lock() });
 }
 
 /// Reads the settings and starts the log. A bad setting is logged, and is `number` to the caller.
 pub fn settings(number: c_int) -> Result<Settings> {
     let settings = Settings::from_env();
-    *lock(&LEVEL) = settings.as_ref().map_or(LevelFilter::Error, |settings| settings.log_level);
+    *LEVEL.lock() = settings.as_ref().map_or(LevelFilter::Error, |settings| settings.log_level);
     start();
     settings.iter().for_each(warn_once);
     settings.map_err(|error| {
@@ -139,7 +143,7 @@ pub extern "C" fn fi_log_enabled(_: *const fi_provider, number: u32, _subsystem:
         }
         Sink::current()
             .and_then(|sink| sink.wants(level(number)))
-            .unwrap_or(level(number) <= *lock(&LEVEL))
+            .unwrap_or(level(number) <= *LEVEL.lock())
             .into()
     })
 }

@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use ripstop_abi::*;
 use ripstop_engine::Region;
 use ripstop_memory::SpanMut;
-use ripstop_runtime::{lock, random};
+use ripstop_runtime::{lock, lock_or_give_up, random};
 
 use crate::call::{
     Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read_prefix, write,
@@ -27,6 +27,13 @@ pub struct Mr {
 impl Class for Mr {
     type Header = fid_mr;
     const CLASS: usize = FI_CLASS_MR;
+
+    /// The child's own endpoints must not expose it. If the domain's lock is stuck, it can have none there.
+    fn close_inherited(this: Shared<Self>) {
+        if lock_or_give_up(&this.domain.exposure).is_none() {
+            std::mem::forget(this);
+        }
+    }
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         // SAFETY: the contract.

@@ -7,6 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use ripstop_abi::*;
+use ripstop_runtime::Birth;
 
 use crate::call::{Error, Result, int, invalid, non_null, unsupported};
 
@@ -24,6 +25,11 @@ pub trait Class: Sized + Send + Sync + 'static {
         tostr: unsupported,
         ops_set: unsupported,
     };
+
+    /// Closes a forked child's copy. Threads that the child lacks may hold its locks, so it is not dropped.
+    fn close_inherited(this: Shared<Self>) {
+        std::mem::forget(this);
+    }
 
     /// # Safety
     /// The contract.
@@ -43,6 +49,7 @@ pub struct Object<T: Class> {
     /// The caller may change its context.
     header: UnsafeCell<T::Header>,
     body: T,
+    birth: Birth,
 }
 
 // SAFETY: the header's pointers are to constant tables, or are the caller's and never followed.
@@ -80,7 +87,11 @@ impl<T: Class> Object<T> {
         drop(std::hint::black_box(trial));
         let header = UnsafeCell::new(header(fid { fclass: T::CLASS, context, ops: T::OPS }));
         // SAFETY: it is not null, so it is valid.
-        unsafe { out.write(Arc::into_raw(Arc::new(Object { header, body })).cast_mut().cast()) };
+        unsafe {
+            out.write(
+                Arc::into_raw(Arc::new(Object { header, body, birth: Birth::here() })).cast_mut().cast(),
+            )
+        };
         Ok(())
     }
 
@@ -130,7 +141,9 @@ unsafe extern "C" fn close<T: Class>(pointer: *mut fid) -> c_int {
     int(|| {
         // SAFETY: the contract; this is the caller's count, which it keeps if the object is busy.
         let object = unsafe { Arc::from_raw(pointer.cast::<Object<T>>()) };
-        if Arc::strong_count(&object) > 1 {
+        if object.birth.is_inherited() {
+            T::close_inherited(object);
+        } else if Arc::strong_count(&object) > 1 {
             std::mem::forget(object);
             return Err(Error(FI_EBUSY));
         }

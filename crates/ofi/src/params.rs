@@ -2,10 +2,9 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
-use std::sync::Mutex;
 
 use ripstop_abi::*;
-use ripstop_runtime::lock;
+use ripstop_runtime::Global;
 use ripstop_runtime::settings::{VARIABLES, parse_like_strtol};
 
 use crate::call::{Error, Result, complain, int, invalid, non_null, text, write};
@@ -19,7 +18,7 @@ struct Parameter {
     help: String,
 }
 
-static DEFINED: Mutex<Vec<Parameter>> = Mutex::new(Vec::new());
+static DEFINED: Global<Vec<Parameter>> = Global::new(Vec::new());
 
 /// `FI_<PROVIDER>_<NAME>`.
 unsafe fn variable(provider: *const fi_provider, name: *const c_char) -> Result<String> {
@@ -40,7 +39,7 @@ pub unsafe extern "C" fn fi_param_define(arguments: &Arguments) -> c_int {
         if help.is_empty() || kind as u32 > FI_PARAM_SIZE_T {
             return Err(invalid("a parameter needs a known type and a help text"));
         }
-        let mut defined = lock(&DEFINED);
+        let mut defined = DEFINED.lock();
         defined.retain(|parameter| parameter.variable != variable);
         defined.push(Parameter { variable, kind: kind as u32, help });
         Ok(())
@@ -52,7 +51,7 @@ pub unsafe extern "C" fn fi_param_get(provider: *const fi_provider, name: *const
     int(|| unsafe {
         let variable = variable(provider, name)?;
         let kind =
-            lock(&DEFINED).iter().find(|parameter| parameter.variable == variable).map(|found| found.kind);
+            DEFINED.lock().iter().find(|parameter| parameter.variable == variable).map(|found| found.kind);
         let kind = kind.ok_or(Error(FI_ENOENT))?;
         let raw = libc::getenv(CString::new(&*variable).or(Err(Error(FI_EINVAL)))?.as_ptr());
         let value = text(raw).ok_or(Error(FI_ENODATA))?.trim().to_ascii_lowercase();
@@ -77,7 +76,7 @@ pub unsafe extern "C" fn fi_getparams(out: *mut *mut fi_param, count: *mut c_int
             kind: FI_PARAM_STRING,
             help: format!("{} (default: {})", variable.help, variable.default),
         });
-        let all: Vec<Parameter> = own.chain(lock(&DEFINED).clone()).collect();
+        let all: Vec<Parameter> = own.chain(DEFINED.lock().clone()).collect();
         let listed = all.iter().map(|parameter| fi_param {
             name: copy_string(&parameter.variable),
             r#type: parameter.kind,

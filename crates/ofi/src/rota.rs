@@ -64,7 +64,7 @@ fn token(core: &Arc<Core>) -> u64 {
 /// A panic fails that endpoint alone, and not the rota, whose lock it would otherwise unwind through.
 #[inline(always)]
 pub fn isolated(core: &Core, work: impl FnOnce(&mut State)) -> Result {
-    call::or(
+    call::quick_or(
         Err(Error(FI_EOTHER)),
         #[inline(always)]
         || core.if_open(work),

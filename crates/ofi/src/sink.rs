@@ -1,11 +1,10 @@
 //! `fi_open`, through which a caller has our log sent to its own.
 
 use std::ffi::{CString, c_char, c_int};
-use std::sync::Mutex;
 
 use log::{Level, Record};
 use ripstop_abi::*;
-use ripstop_runtime::lock;
+use ripstop_runtime::Global;
 
 use crate::call::{Error, Result, check_flags, int, invalid, non_null, read, text, unsupported};
 use crate::handles::refuse;
@@ -16,11 +15,11 @@ use crate::{logging, plugin};
 #[derive(Clone, Copy)]
 pub struct Sink(fi_ops_log);
 
-static SINK: Mutex<Option<Sink>> = Mutex::new(None);
+static SINK: Global<Option<Sink>> = Global::new(None);
 
 impl Sink {
     pub fn current() -> Option<Sink> {
-        *lock(&SINK)
+        *SINK.lock()
     }
 
     /// `None` if the caller leaves that to `FI_LOG_LEVEL`.
@@ -65,7 +64,7 @@ impl Class for Importer {
             if class_of(other)? != FI_CLASS_LOG {
                 return Err(invalid("only a fid_logging can take the log"));
             }
-            let (ops, mut sink) = (read((*other.cast::<fid_logging>()).ops)?, lock(&SINK));
+            let (ops, mut sink) = (read((*other.cast::<fid_logging>()).ops)?, SINK.lock());
             if sink.is_some() {
                 return Err(Error(FI_EALREADY));
             }
@@ -88,7 +87,7 @@ static IMPORTED: fi_ops = fi_ops {
 };
 
 extern "C" fn close(_: *mut fid) -> c_int {
-    *lock(&SINK) = None;
+    *SINK.lock() = None;
     logging::start();
     0
 }

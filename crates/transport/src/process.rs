@@ -13,9 +13,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use self::descriptors::DESCRIPTORS;
 pub use self::descriptors::Fd;
-pub use self::exit::{AtExit, at_exit, lock_at_exit};
+pub use self::exit::{AtExit, at_exit, lock_or_give_up};
 pub(crate) use self::exit::{ExitGuard, ExitMutex};
-pub use self::fork::{Birth, Global, GlobalGuard};
+pub use self::fork::{Birth, Global, GlobalGuard, InChild, at_fork};
 pub use self::stack::with_stack;
 pub use self::stderr::{print_short_line, write_stderr};
 pub use self::threads::spawn;

@@ -1,11 +1,12 @@
 //! What an endpoint keeps under its lock, and the steps that every post begins with.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ripstop_abi::*;
 use ripstop_engine::{Level, Options, PeerId, Reporter};
 use ripstop_runtime::view::{self, Shown};
-use ripstop_runtime::{Request, Waiter};
+use ripstop_runtime::{InChild, Request, Waiter, at_fork};
 
 use super::Endpoint;
 use super::shared::SharedReceives;
@@ -24,7 +25,19 @@ const REFUSED_FLAGS: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
 
 /// The part of an endpoint that its queues, its domain and its address vector refer to. It is empty
 /// once the endpoint has closed.
-pub struct Core(Guarded<Option<Box<State>>>);
+pub struct Core {
+    state: Guarded<Option<Box<State>>>,
+    /// The program has closed it, though a forked child cannot take the state.
+    closed: AtomicBool,
+}
+
+/// The links stay the parent's, so a child's calls fail. Its copy is not even dropped: it may be half-changed.
+impl InChild for Core {
+    unsafe fn in_child(&self) {
+        // SAFETY: the caller promises that there is no other thread.
+        unsafe { self.state.abandon() }
+    }
+}
 
 pub struct State {
     pub runtime: ripstop_runtime::Endpoint<Outlets>,
@@ -110,12 +123,15 @@ impl Post {
 
 impl Core {
     pub(super) fn new(state: State, locking: Locking) -> Arc<Self> {
-        Arc::new(Core(Guarded::new(Some(Box::new(state)), locking)))
+        let core =
+            Arc::new(Core { state: Guarded::new(Some(Box::new(state)), locking), closed: false.into() });
+        at_fork(Arc::downgrade(&core) as _);
+        core
     }
 
     #[inline(always)]
     pub fn with<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        self.0.with(
+        self.state.with(
             #[inline(always)]
             |state| work(state.as_mut().ok_or(Error(FI_EOPBADSTATE))?),
         )
@@ -124,7 +140,7 @@ impl Core {
     /// Gives `None` unless the endpoint is open and needs no lock.
     #[inline(always)]
     pub fn if_unlocked<T>(&self, work: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
-        self.0.if_unlocked(
+        self.state.if_unlocked(
             #[inline(always)]
             |state| work(state.as_mut()?),
         )
@@ -133,33 +149,46 @@ impl Core {
     /// Does nothing if the endpoint has closed.
     #[inline(always)]
     pub fn if_open(&self, work: impl FnOnce(&mut State)) -> Result {
-        self.0.with(
-            #[inline(always)]
-            |state| {
-                if let Some(state) = state {
-                    work(state);
-                }
-                Ok(())
-            },
-        )
+        self.state
+            .with(
+                #[inline(always)]
+                |state| {
+                    if let Some(state) = state {
+                        work(state);
+                    }
+                    Ok(())
+                },
+            )
+            .or_else(|error| self.unless_closed(error))
+    }
+
+    #[cold]
+    fn unless_closed(&self, error: Error) -> Result {
+        if self.is_closed() { Ok(()) } else { Err(error) }
     }
 
     /// Nor if it has failed, after which it touches no memory either.
     pub fn visit(&self, work: impl FnOnce(&mut State)) {
-        let _ = self.if_open(work);
+        if !self.state.is_abandoned() {
+            let _ = self.if_open(work);
+        }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.0.with(|state| Ok(state.is_none())) == Ok(true)
+        self.closed.load(Relaxed)
     }
 
     /// To `ripstop top`.
     pub(super) fn show(self: Arc<Self>) -> Option<Shown> {
-        view::show(move |deadline| self.0.intrude(deadline, |state| Some(state.as_mut()?.runtime.view()))?)
+        view::show(move |deadline| {
+            self.state.intrude(deadline, |state| Some(state.as_mut()?.runtime.view()))?
+        })
     }
 
     pub(super) fn take(&self) -> Option<Box<State>> {
-        self.0.salvage()
+        let state = self.state.salvage();
+        self.closed.store(true, Relaxed);
+        state
     }
 }
 

@@ -18,7 +18,7 @@ macro_rules! calls {
             $($slot: {
                 unsafe extern "C" fn slot($($argument: $type),*) -> isize {
                     // SAFETY: the contract, which the shared function has too.
-                    crate::call::ssize(#[inline(always)] || unsafe { $body })
+                    crate::call::quick_ssize(#[inline(always)] || unsafe { $body })
                 }
                 slot
             },)*

@@ -6,6 +6,7 @@ use ripstop_engine::{Engine, Header, Lane, LinkId, Reporter};
 use ripstop_memory::Span;
 use ripstop_transport::Closed;
 use ripstop_transport::poller::Interest;
+use ripstop_transport::process::with_stack;
 use ripstop_transport::tcp::{self, Health, Staging};
 
 use super::favourite::Favourite;
@@ -51,7 +52,7 @@ impl Network {
         let link = self.links.live(id);
         let Path::Tcp(path) = &mut link.path else { return false };
         let sent = match (&mut link.rider, &link.dial, &mut self.carriage.hub) {
-            (Some(rider), None, Some(hub)) => rider.send(hub, &header, payload),
+            (Some(rider), None, Some(hub)) => with_stack(|| rider.send(hub, &header, payload)),
             _ => path.send(&header, payload),
         };
         // A dial has already accepted the frame, so leaving it out would make a gap.
@@ -71,7 +72,7 @@ impl Network {
         self.remotes.wrote(link);
         match (&mut link.rider, &mut self.carriage.hub, &mut link.path) {
             (Some(rider), Some(hub), _) => {
-                let taken = rider.push(hub, lane as u8, bytes);
+                let taken = with_stack(|| rider.push(hub, lane as u8, bytes));
                 self.summary.carried.sent.add(taken);
                 if taken == 0 {
                     self.note_lender(id);
@@ -128,7 +129,7 @@ impl Network {
     fn flush_links(&mut self) {
         self.remotes.written = None;
         if !self.only_unflushed().is_some_and(tcp::Link::awaits_reply) {
-            self.flush_every_link();
+            with_stack(|| self.flush_every_link());
         }
     }
 

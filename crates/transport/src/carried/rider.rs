@@ -12,7 +12,7 @@ use super::pulse::Pulse;
 use super::window::Window;
 use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
 use crate::poller::has_hung_up;
-use crate::process::{AtExit, at_exit, lock, lock_at_exit, random};
+use crate::process::{AtExit, at_exit, lock, lock_or_give_up, random};
 use crate::record::{Kind, LINE, Prefix};
 use crate::tcp::Relay;
 use crate::verbs::{Bulk, Verdict};
@@ -92,7 +92,7 @@ impl Kept {
 /// The TCP link's own hook is older, so it runs after this one and waits for the peer to take the packets.
 impl AtExit for Kept {
     fn at_exit(&self) {
-        if let Some(mut packets) = lock_at_exit(&self.packets) {
+        if let Some(mut packets) = lock_or_give_up(&self.packets) {
             packets.take_owed().for_each(|packet| self.relay.send_at_exit(RELAY_LANE, packet));
         }
     }

@@ -21,7 +21,7 @@ static HOOKS: Global<Vec<(Birth, Weak<dyn AtExit>)>> = Global::new(Vec::new());
 /// Work to do if the process exits while the object is alive. Other threads may be running.
 pub trait AtExit: Send + Sync {
     /// Called from `exit`, perhaps in a signal handler: it must not allocate or free, and takes locks only
-    /// with [`lock_at_exit`].
+    /// with [`lock_or_give_up`].
     fn at_exit(&self);
 
     /// The same, once the program's own exit handlers have run and can use the object no more.
@@ -58,7 +58,7 @@ static LAST: extern "C" fn() = {
 fn each_hook(call: impl Fn(&dyn AtExit)) {
     // Backwards, since another thread that sweeps the list meanwhile moves hooks only towards its start.
     let mut next = usize::MAX;
-    while let Some(hooks) = lock_at_exit(&HOOKS.0)
+    while let Some(hooks) = lock_or_give_up(&HOOKS.0)
         && let Some(index) = next.min(hooks.len()).checked_sub(1)
     {
         let (birth, hook) = &hooks[index];
@@ -73,8 +73,9 @@ fn each_hook(call: impl Fn(&dyn AtExit)) {
     }
 }
 
-/// Locks a mutex, unless its holder seems never to let go: it may be the code that a signal interrupted.
-pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+/// Locks a mutex, unless its holder seems never to let go. That may be the code that a signal interrupted,
+/// or a thread that a fork left behind.
+pub fn lock_or_give_up<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     for _ in 0..ATTEMPTS {
         match mutex.try_lock() {
             Ok(guard) => return Some(guard),
@@ -112,7 +113,7 @@ impl<T> ExitMutex<T> {
 
     pub(crate) fn lock_at_exit(&self) -> Option<ExitGuard<'_, T>> {
         let interrupted = self.holder.load(Relaxed) == this_thread();
-        if interrupted { None } else { lock_at_exit(&self.mutex).map(|guard| self.claim(guard)) }
+        if interrupted { None } else { lock_or_give_up(&self.mutex).map(|guard| self.claim(guard)) }
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::{DESCRIPTORS, exit, lock};
@@ -17,6 +17,7 @@ const FORKING: usize = 1 << (usize::BITS - 1);
 const PAUSE: Duration = Duration::from_micros(50);
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static HOOKS: Global<Vec<Weak<dyn InChild>>> = Global::new(Vec::new());
 
 thread_local! {
     /// This thread's part of [`HOLDERS`].
@@ -130,6 +131,29 @@ extern "C" fn after_fork_in_child() {
     if let Ok(mut descriptors) = DESCRIPTORS.0.try_lock() {
         descriptors.replace_inherited();
     }
+    if let Ok(mut hooks) = HOOKS.0.try_lock() {
+        // SAFETY: a child has only the thread that forked, and `fork` has not returned to it yet.
+        hooks.drain(..).filter_map(|hook| hook.upgrade()).for_each(|hook| unsafe { hook.in_child() });
+    }
+}
+
+/// Work to do on a child's copy of an object.
+pub trait InChild: Send + Sync {
+    /// Called from `fork`. Another thread of the parent may have been in the middle of using the object.
+    ///
+    /// # Safety
+    /// The process has no other thread.
+    unsafe fn in_child(&self);
+}
+
+/// Has `hook` called in each child of this process, if it is still alive then.
+pub fn at_fork(hook: Weak<dyn InChild>) {
+    let hooks = &mut *HOOKS.lock();
+    if hooks.len() == hooks.capacity() {
+        hooks.retain(|hook| hook.strong_count() > 0);
+        hooks.reserve(hooks.len());
+    }
+    hooks.push(hook);
 }
 
 /// Tells the process that made an object from the children that inherit a copy.
