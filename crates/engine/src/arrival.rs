@@ -5,14 +5,17 @@ use ripstop_memory::{Span, SpanMut};
 use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::credit::Currency;
 use crate::engine::{Engine, Violation};
-use crate::inbox::{Content, Holder, MessageId};
-use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
+use crate::inbox::{Content, Holder, Message, MessageId};
+use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD};
 use crate::link::{Inflow, Link, LinkId, Standing};
 use crate::matching::Envelope;
 use crate::operations::{ReceiveId, Role};
 use crate::wire::{Frame, Header, Label, Lane, kind};
 
 const ANY_KIND: u8 = 0;
+
+/// What a sender that asked is told of its message.
+type Outcome = Result<(), Denial>;
 
 /// How much of an unwanted stream is dropped at a time.
 const SWALLOW_MAX: usize = 64 << 10;
@@ -116,15 +119,14 @@ impl<R: Reporter> Engine<R> {
             Frame::Done { send } => self.on_done(id, send),
             Frame::Withdraw { send } => self.on_withdraw(id, send),
             Frame::Grant { currency, amount } => {
-                let purse = &mut link.purses[currency];
-                (purse.credit, purse.asked) = (purse.credit.saturating_add(amount), false);
-                purse.topped_up = true;
+                link.purses[currency].on_grant(amount);
                 if !link.is_clear() {
                     self.activate(id);
                 }
                 self.prime_successor(id);
             }
             Frame::Starved { currency, amount } => self.on_starved(id, currency, amount),
+            Frame::Closing => link.peer_is_closing = true,
         }
         Ok(())
     }
@@ -141,9 +143,11 @@ impl<R: Reporter> Engine<R> {
         let link = &self.links[id];
         match (lane, &link.inflow) {
             _ if link.standing == Standing::Closing => drop(self.swallow(usize::MAX, fill)),
-            (Lane::Request, &Some(Inflow::Message { message, confirm })) => {
-                self.on_message_chunk(id, message, confirm, fill);
-            }
+            (Lane::Request, &Some(Inflow::Message { message, confirm })) => match self.find_place(message) {
+                true => self.on_message_chunk(id, message, confirm, fill),
+                false => self.drop_body(id, message, fill),
+            },
+            (Lane::Request, Some(Inflow::Dropped { .. })) => self.on_dropped_chunk(id, fill),
             (Lane::Request, &Some(Inflow::Write(landing))) => self.on_write_chunk(id, landing, fill),
             (Lane::Request, None) => return Err(Violation("a body without a request")),
             (Lane::Answer, _) => self.on_answer_chunk(id, fill)?,
@@ -168,9 +172,9 @@ impl<R: Reporter> Engine<R> {
         payload: Span<'_>,
     ) -> Result<(), Violation> {
         if len <= FRAME_PAYLOAD_MAX {
-            self.on_short_message(id, label, payload)?;
+            let outcome = self.on_short_message(id, label, payload)?;
             if confirm {
-                self.conclude(id, Ok(()));
+                self.conclude(id, outcome);
             }
             return Ok(());
         }
@@ -188,14 +192,19 @@ impl<R: Reporter> Engine<R> {
         let link = &mut self.links[id];
         link.accounts[Currency::Bytes].charge(len + MESSAGE_OVERHEAD)?;
         let envelope = Envelope { source: link.peer, label, len };
-        let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 });
+        let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 })?;
         self.links[id].inflow = Some(Inflow::Message { message, confirm });
         self.offer(message);
         Ok(())
     }
 
     #[inline(always)]
-    fn on_short_message(&mut self, id: LinkId, label: Label, payload: Span<'_>) -> Result<(), Violation> {
+    fn on_short_message(
+        &mut self,
+        id: LinkId,
+        label: Label,
+        payload: Span<'_>,
+    ) -> Result<Outcome, Violation> {
         let (link, receives) = (&mut self.links[id], &mut self.operations.receives);
         let (account, cost) = (&mut link.accounts[Currency::Bytes], payload.len() + MESSAGE_OVERHEAD);
         account.charge(cost)?;
@@ -219,13 +228,13 @@ impl<R: Reporter> Engine<R> {
 
                     self.activate(id);
                 }
+                Ok(Ok(()))
             }
             None => {
                 std::hint::cold_path();
                 self.place_message(id, taken, label.tag, label.data, payload)
             }
         }
-        Ok(())
     }
 
     /// For a short message that matched a multi-receive buffer, or nothing. The label comes in parts:
@@ -238,19 +247,64 @@ impl<R: Reporter> Engine<R> {
         tag: Option<u64>,
         data: Option<u64>,
         payload: Span<'_>,
-    ) {
+    ) -> Result<Outcome, Violation> {
         let envelope =
             Envelope { source: self.links[id].peer, label: Label { tag, data }, len: payload.len() };
         if let Some(receive) =
             taken.and_then(|buffer| self.carve(buffer, envelope.len).or_else(|| self.match_posted(&envelope)))
         {
             self.deliver(receive, &envelope, payload);
-            return self.free_credit(id, Currency::Bytes, envelope.len + MESSAGE_OVERHEAD);
+            self.free_credit(id, Currency::Bytes, envelope.len + MESSAGE_OVERHEAD);
+            return Ok(Ok(()));
         }
-        let mut bytes = self.inbox.spares.take(payload.len());
-        SpanMut::from(bytes.as_mut_slice()).copy_from(payload);
-        let message = self.admit(id, envelope, Content::Whole(bytes));
+        let (content, outcome) = match self.inbox.spares.take(payload.len(), &self.reporter) {
+            Some(mut bytes) => {
+                SpanMut::from(bytes.as_mut_slice()).copy_from(payload);
+                (Content::Whole(bytes), Ok(()))
+            }
+            None => {
+                self.reach(Limit::Memory);
+                (Content::Dropped, Err(Denial::NoMemory))
+            }
+        };
+        let message = self.admit(id, envelope, content)?;
         self.inbox.hand(message, Holder::Waiting);
+        Ok(outcome)
+    }
+
+    /// Gives an arriving message a stash, unless it lands in its receive. Returns `false` if there is no
+    /// memory. One that is too long for its receive is stashed, since that may have to give it back.
+    fn find_place(&mut self, id: MessageId) -> bool {
+        let Message { envelope, holder, content, .. } = &mut self.inbox.messages[id];
+        let Content::Arriving { stash: stash @ None, .. } = content else { return true };
+        if matches!(*holder, Holder::Receive(it) if self.operations.receives[it].buffer.len() >= envelope.len)
+        {
+            return true;
+        }
+        *stash = self.inbox.spares.take(envelope.len, &self.reporter);
+        stash.is_some()
+    }
+
+    #[cold]
+    fn drop_body(&mut self, id: LinkId, message: MessageId, fill: impl FnOnce(SpanMut<'_>) -> usize) {
+        self.lose_arriving(message);
+        match self.inbox.messages[message].holder {
+            Holder::Receive(receive) => self.take(receive, message),
+            Holder::Nobody => self.dispose(message),
+            Holder::Waiting | Holder::Claim => {}
+        }
+        self.on_dropped_chunk(id, fill);
+    }
+
+    fn on_dropped_chunk(&mut self, id: LinkId, fill: impl FnOnce(SpanMut<'_>) -> usize) {
+        let Some(Inflow::Dropped { left, confirm }) = self.links[id].inflow else {
+            unreachable!("the link's inflow is being dropped")
+        };
+        let left = left - self.swallow(left, fill);
+        self.links[id].inflow = (left > 0).then_some(Inflow::Dropped { left, confirm });
+        if left == 0 && confirm {
+            self.conclude(id, Err(Denial::NoMemory));
+        }
     }
 
     fn on_message_chunk(
@@ -265,18 +319,12 @@ impl<R: Reporter> Engine<R> {
         let Content::Arriving { stash, arrived } = &mut message.content else {
             unreachable!("a link's inflow is still arriving")
         };
-        // A receive that is too short cannot give the message back if it is cancelled, so it is stashed.
-        let direct = match holder {
-            Holder::Receive(receive) if stash.is_none() => {
-                Some(&self.operations.receives[receive].buffer).filter(|buffer| buffer.len() >= envelope.len)
+        *arrived += fill(match (&mut *stash, holder) {
+            (Some(bytes), _) => SpanMut::from(&mut bytes[*arrived..]),
+            (None, Holder::Receive(receive)) => {
+                self.operations.receives[receive].buffer.at(*arrived).take(envelope.len - *arrived)
             }
-            _ => None,
-        };
-        *arrived += fill(match direct {
-            Some(buffer) => buffer.at(*arrived).take(envelope.len - *arrived),
-            None => SpanMut::from(
-                &mut stash.get_or_insert_with(|| self.inbox.spares.take(envelope.len))[*arrived..],
-            ),
+            (None, _) => unreachable!("a message with no receive has a stash"),
         });
         if *arrived < envelope.len {
             return;
@@ -306,6 +354,7 @@ impl<R: Reporter> Engine<R> {
                 self.forget_message(message, Failure::certain(Cause::NoMessage));
                 confirm
             }
+            Inflow::Dropped { confirm, .. } => confirm,
             Inflow::Write(_) => true,
         };
         if answered {

@@ -46,15 +46,62 @@ impl<K> Default for Chains<K> {
 }
 
 impl<K: Handle> Chains<K> {
-    /// Indexes existing entries, each given as key, hash and order.
-    pub(crate) fn of(entries: impl Iterator<Item = (K, u32, u64)>) -> Self {
-        let mut entries: Vec<_> = entries.collect();
-        entries.sort_unstable_by_key(|&(.., order)| order);
+    /// For entries that all have the hash 0, and so make one list.
+    pub(crate) fn list() -> Self {
+        // An odd number of buckets is never twice the entries, so they never grow.
+        Chains { buckets: vec![[NIL; 2]], ..Chains::default() }
+    }
+
+    /// Indexes entries in that many slots, each given as key, hash and order, lowest order first. Gives
+    /// `None` if there is no memory.
+    pub(crate) fn of(slots: usize, entries: impl Iterator<Item = (K, u32, u64)>) -> Option<Self> {
         let mut chains = Chains::default();
-        for (key, hash, order) in entries {
-            chains.insert(key, hash, order);
-        }
-        chains
+        chains.reserve(slots).then_some(())?;
+        entries.for_each(|(key, hash, order)| chains.insert(key, hash, order));
+        Some(chains)
+    }
+
+    pub(crate) fn of_unsorted(slots: usize, entries: impl Iterator<Item = (K, u32, u64)>) -> Option<Self> {
+        let mut sorted = Vec::new();
+        sorted.try_reserve_exact(slots).ok()?;
+        sorted.extend(entries);
+        sorted.sort_unstable_by_key(|&(.., order)| order);
+        Chains::of(slots, sorted.into_iter())
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// How many slots it has room for.
+    pub(crate) fn slots(&self) -> usize {
+        self.nodes.capacity()
+    }
+
+    /// Makes room for keys in that many slots, and returns whether there was the memory.
+    pub(crate) fn reserve(&mut self, slots: usize) -> bool {
+        self.nodes.try_reserve(slots.saturating_sub(self.nodes.len())).is_ok()
+    }
+
+    /// Of an entry that is here.
+    pub(crate) fn order(&self, key: K) -> u64 {
+        self.nodes[key.slot()].order
+    }
+
+    /// Every entry and its order, in no order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (K, u64)> {
+        self.buckets.iter().flat_map(|&[first, _]| self.nodes_from(first)).map(|node| (node.key, node.order))
+    }
+
+    fn nodes_from(&self, first: u32) -> impl Iterator<Item = &Node<K>> {
+        std::iter::successors(self.nodes.get(first as usize), |node| self.nodes.get(node.next as usize))
+    }
+
+    /// The entries with this hash and their orders, lowest first.
+    pub(crate) fn chain(&self, hash: u32) -> impl Iterator<Item = (K, u64)> {
+        let nodes = self.nodes_from(self.buckets[self.bucket(hash)][0]);
+        nodes.filter(move |node| node.hash == hash).map(|node| (node.key, node.order))
     }
 
     /// Adds an entry that is not here. It is quickest when `order` is the highest so far.
@@ -99,12 +146,22 @@ impl<K: Handle> Chains<K> {
     #[inline(always)]
     fn link(&mut self, key: K, hash: u32, order: u64) {
         let (mut previous, mut next) = (self.buckets[self.bucket(hash)][1], NIL);
-        while let Some(later) = self.nodes.get(previous as usize).filter(|node| node.order > order) {
-            (previous, next) = (later.previous, previous);
+        if self.nodes.get(previous as usize).is_some_and(|last| last.order > order) {
+            (previous, next) = self.place_of(hash, order);
         }
         let index = key.slot() as u32;
         self.nodes[index as usize] = Node { key, order, hash, previous, next };
         self.join(hash, previous, index, next, index);
+    }
+
+    /// The neighbours of an entry that is not the newest of its chain. Such a one is mostly near the front.
+    #[cold]
+    fn place_of(&self, hash: u32, order: u64) -> (u32, u32) {
+        let mut next = self.buckets[self.bucket(hash)][0];
+        while self.nodes[next as usize].order < order {
+            next = self.nodes[next as usize].next;
+        }
+        (self.nodes[next as usize].previous, next)
     }
 
     /// Makes `forward` follow `previous`, and `backward` precede `next`.
@@ -124,11 +181,14 @@ impl<K: Handle> Chains<K> {
     #[cold]
     fn grow(&mut self, slot: usize) {
         if slot >= self.nodes.len() {
-            self.nodes.resize((slot + 1).next_power_of_two(), Node::default());
+            let len = (slot + 1).next_power_of_two().min(self.nodes.capacity());
+            self.nodes.resize(len.max(slot + 1), Node::default());
         }
-        if 2 * self.len == self.buckets.len() {
+        // With no memory for more buckets, the chains only get longer.
+        let mut doubled = Vec::new();
+        if 2 * self.len == self.buckets.len() && doubled.try_reserve_exact(4 * self.len).is_ok() {
+            doubled.resize(4 * self.len, [NIL; 2]);
             self.shift -= 1;
-            let doubled = vec![[NIL; 2]; 4 * self.len];
             for [mut index, _] in std::mem::replace(&mut self.buckets, doubled) {
                 while let Some(&node) = self.nodes.get(index as usize) {
                     self.link(node.key, node.hash, node.order);

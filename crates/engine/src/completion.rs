@@ -17,6 +17,18 @@ pub trait Reporter {
         true
     }
 
+    /// Whether memory may be spent on holding messages. A driver says no when it is nearly out, to keep the
+    /// rest for allocations that cannot fail.
+    fn has_memory(&self) -> bool {
+        true
+    }
+
+    /// Asks for room to report this many unfinished operations, since a report cannot fail. Returns
+    /// whether there was the memory.
+    fn reserve(&mut self, _operations: usize) -> bool {
+        true
+    }
+
     /// The buffer for a [fitted receive](crate::Engine::receive_fitted) that has matched a message of `len`
     /// bytes. It replaces any that the receive had for a message that was taken back.
     fn room_for(&mut self, _context: u64, _len: usize) -> Scatter {
@@ -166,6 +178,10 @@ pub enum Cause {
     Truncated,
     #[error("no such message is waiting")]
     NoMessage,
+    #[error("the peer's address was removed in the middle of its message")]
+    Removed,
+    #[error("there was no memory to hold the message")]
+    NoMemory,
     #[error(transparent)]
     Denied(Denial),
 }
@@ -184,9 +200,17 @@ pub enum Denial {
     NoRoom,
     #[error("the peer closed the region during the transfer")]
     Interrupted,
+    #[error("the peer had no memory to hold the message")]
+    NoMemory,
 }
 
 impl Denial {
-    pub(crate) const ALL: &[Denial] =
-        &[Denial::UnknownKey, Denial::OutOfBounds, Denial::Forbidden, Denial::NoRoom, Denial::Interrupted];
+    pub(crate) const ALL: &[Denial] = &[
+        Denial::UnknownKey,
+        Denial::OutOfBounds,
+        Denial::Forbidden,
+        Denial::NoRoom,
+        Denial::Interrupted,
+        Denial::NoMemory,
+    ];
 }

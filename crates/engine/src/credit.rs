@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use crate::engine::Violation;
 use crate::limits::{
-    ANNOUNCEMENTS_BUDGET, ANNOUNCEMENTS_INITIAL, ANNOUNCEMENTS_STEADY, BYTES_INITIAL, BYTES_STEADY,
+    ANNOUNCEMENTS_INITIAL, ANNOUNCEMENTS_STEADY, BYTES_INITIAL, BYTES_STEADY, Limits, MESSAGE_OVERHEAD,
 };
 
 /// What credit is counted in. Announcements are apart so that full buffers cannot block them.
@@ -25,6 +25,11 @@ impl Currency {
     fn steady(self) -> usize {
         [BYTES_STEADY, ANNOUNCEMENTS_STEADY][self as usize]
     }
+
+    /// The memory that so much credit may come to take, with the slack of the tables that grow by doubling.
+    fn memory(self, credit: usize) -> usize {
+        2 * credit * [1, MESSAGE_OVERHEAD][self as usize]
+    }
 }
 
 /// One `T` for each currency.
@@ -33,6 +38,11 @@ pub(crate) struct Each<T>([T; 2]);
 impl<T> Each<T> {
     pub(crate) fn new(make: impl FnMut(Currency) -> T) -> Self {
         Each(Currency::ALL.map(make))
+    }
+
+    #[inline]
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
     }
 }
 
@@ -55,15 +65,43 @@ impl<T> IndexMut<Currency> for Each<T> {
 /// The sender's side of a link's credit.
 pub(crate) struct Purse {
     pub credit: usize,
-    /// The peer has been told that we ran short, and has not granted anything since.
+    /// We have run short, and the peer has not granted anything since.
     pub asked: bool,
+    /// What we lacked, until the peer has been told.
+    pub unsent_ask: Option<usize>,
+    /// The peer has nothing to grant until its program receives something.
+    pub refused: bool,
     /// The peer has granted something, so the traffic is more than a new link's credit covers.
     pub topped_up: bool,
 }
 
 impl Purse {
     pub(crate) fn new(currency: Currency) -> Self {
-        Purse { credit: currency.initial(), asked: false, topped_up: false }
+        Purse { credit: currency.initial(), asked: false, unsent_ask: None, refused: false, topped_up: false }
+    }
+
+    /// Has the peer told that we lack credit, unless it knows.
+    pub(crate) fn ask(&mut self, amount: usize) {
+        if !std::mem::replace(&mut self.asked, true) {
+            self.unsent_ask = Some(amount);
+        }
+    }
+
+    /// Whether we can pay. If not, we ask.
+    #[inline]
+    pub(crate) fn afford(&mut self, amount: usize) -> bool {
+        if self.credit < amount {
+            self.ask(amount);
+        }
+        self.credit >= amount
+    }
+
+    pub(crate) fn on_grant(&mut self, amount: usize) {
+        self.refused = amount == 0;
+        if amount > 0 {
+            (self.credit, self.topped_up) = (self.credit.saturating_add(amount), true);
+            (self.asked, self.unsent_ask) = (false, None);
+        }
     }
 }
 
@@ -76,6 +114,8 @@ pub(crate) struct Account {
     freed: usize,
     /// What the sender ran short of, until it is granted something.
     shortage: usize,
+    /// The sender waits to hear whether it gets anything.
+    unanswered: bool,
 }
 
 impl Account {
@@ -99,7 +139,7 @@ impl Account {
         cost <= self.unspent && self.shortage == 0 && self.freed + cost < self.window / 4
     }
 
-    /// Such a message has.
+    /// Counts a message that has arrived and is gone again.
     #[inline(always)]
     pub(crate) fn pass(&mut self, cost: usize) {
         self.unspent -= cost;
@@ -111,9 +151,10 @@ impl Account {
         self.freed > 0 && (self.shortage > 0 || self.freed >= self.window / 4)
     }
 
-    /// Whether any message holds credit of this account.
-    pub(crate) fn is_in_use(&self) -> bool {
-        self.window > self.unspent + self.freed
+    /// Whether the sender must be told something: a grant, or that none is to be had.
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        self.unanswered || self.is_due()
     }
 
     /// The sender is waiting, and there is nothing to grant.
@@ -129,64 +170,70 @@ impl Account {
     /// The grant has left.
     pub(crate) fn granted(&mut self) {
         self.unspent += std::mem::take(&mut self.freed);
-        self.shortage = 0;
+        (self.shortage, self.unanswered) = (0, false);
+    }
+
+    /// The sender has been told that there is nothing to grant.
+    pub(crate) fn refused(&mut self) {
+        self.unanswered = false;
     }
 }
 
 /// An endpoint's budget, shared out among its links.
 ///
-/// Every link gets the initial window, even beyond the budget; only growth must fit in it.
+/// Every link has the initial window outside the budget, and what departed peers have left is outside it
+/// too. So neither a crowd nor its leavings can keep a busy link's window from growing.
 pub(crate) struct Bank {
     currency: Currency,
     budget: usize,
-    /// All windows, and `orphaned`.
+    /// What all windows have beyond the initial one.
     lent: usize,
     /// Held by messages whose link is gone.
     orphaned: usize,
     accounts: usize,
+    /// A window did not grow for lack of memory, since this was last taken.
+    pub lacked_memory: bool,
 }
 
 impl Bank {
-    pub(crate) fn new(currency: Currency, bytes: usize) -> Self {
-        let budget = [bytes, ANNOUNCEMENTS_BUDGET][currency as usize];
-        Bank { currency, budget, lent: 0, orphaned: 0, accounts: 0 }
+    pub(crate) fn new(currency: Currency, limits: &Limits) -> Self {
+        let budget = [limits.receive_budget, limits.announcements][currency as usize];
+        Bank { currency, budget, lent: 0, orphaned: 0, accounts: 0, lacked_memory: false }
     }
 
     pub(crate) fn lent(&self) -> usize {
         self.lent
     }
 
-    pub(crate) fn is_full_of_orphans(&self) -> bool {
-        self.orphaned > self.budget
+    pub(crate) fn orphaned(&self) -> usize {
+        self.orphaned
     }
 
     pub(crate) fn open(&mut self) -> Account {
         let window = self.currency.initial();
-        self.lent += window;
         self.accounts += 1;
-        Account { window, unspent: window, freed: 0, shortage: 0 }
+        Account { window, unspent: window, freed: 0, shortage: 0, unanswered: false }
     }
 
     pub(crate) fn close(&mut self, account: &Account) {
-        self.lent -= account.unspent + account.freed;
+        self.lent -= account.window - self.currency.initial();
         self.orphaned += account.window - account.unspent - account.freed;
         self.accounts -= 1;
     }
 
     pub(crate) fn free_orphan(&mut self, cost: usize) {
-        self.lent -= cost;
         self.orphaned -= cost;
     }
 
-    /// The sender could not pay `amount`: doubles its window, if the budget allows.
+    /// The sender could not pay `amount`, and waits for an answer.
     pub(crate) fn relieve(&mut self, account: &mut Account, amount: usize) {
-        account.shortage = amount.max(1);
-        self.grow(account, 2 * account.window.max(amount), self.budget / 2);
+        (account.shortage, account.unanswered) = (amount.max(1), true);
+        self.reconsider(account);
     }
 
-    /// Tries again for a sender that is still waiting.
+    /// Doubles the window of a sender that is waiting, if the budget allows.
     pub(crate) fn reconsider(&mut self, account: &mut Account) {
-        self.relieve(account, account.shortage);
+        self.grow(account, 2 * account.window.max(account.shortage), self.budget / 2);
     }
 
     /// Before a grant: a window in use grows to a fair share, and one beyond its due shrinks.
@@ -209,8 +256,21 @@ impl Bank {
     fn grow(&mut self, account: &mut Account, wanted: usize, most: usize) {
         let spare = self.budget.saturating_sub(self.lent) / 2;
         let growth = wanted.min(most).saturating_sub(account.window).min(spare);
+        // Credit is a promise to hold messages, so a process near its limit holds its peers back instead.
+        if growth > 0 && !can_allocate(self.currency.memory(growth)) {
+            self.lacked_memory = true;
+            return;
+        }
         account.window += growth;
         account.freed += growth;
         self.lent += growth;
     }
+}
+
+fn can_allocate(bytes: usize) -> bool {
+    let mut trial = Vec::<u8>::new();
+    let allocated = trial.try_reserve_exact(bytes).is_ok();
+    // Otherwise the compiler may drop the allocation, and take it to succeed.
+    std::hint::black_box(&trial);
+    allocated
 }

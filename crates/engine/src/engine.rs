@@ -1,14 +1,15 @@
 //! The engine's state, and the loop that writes what its links have to say.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use ripstop_memory::Span;
 use slotmap::SlotMap;
 
 use crate::completion::Reporter;
-use crate::credit::{Bank, Currency, Each};
+use crate::credit::{Account, Bank, Currency, Each};
 use crate::inbox::Inbox;
-use crate::limits::STEPS_PER_TURN;
+use crate::limits::{Limit, Limits, STEPS_PER_TURN};
 use crate::link::{Link, LinkId};
 use crate::matching::Posted;
 use crate::operations::{Operations, ReceiveId};
@@ -52,7 +53,8 @@ pub trait Sink {
     /// All that the link has taken must reach the peer, even if the endpoint closes now.
     fn owe(&mut self, link: LinkId);
 
-    /// The longest message that is worth sending before it is asked for.
+    /// The longest message that is worth sending before it is asked for, if that is more than
+    /// [`BUFFERED_MAX`](crate::limits::BUFFERED_MAX).
     fn eager_max(&self, link: LinkId) -> usize;
 
     /// Says goodbye on a link that the engine has forgotten.
@@ -77,6 +79,10 @@ pub struct Usage {
     pub links: usize,
     /// The bytes of the receive budget that peers hold or may use.
     pub lent: usize,
+    /// The bytes of messages whose senders have left.
+    pub departed: usize,
+    /// The bytes of injects that have yet to leave.
+    pub copied: usize,
 }
 
 /// The protocol state of one endpoint. Dropping it discards its operations.
@@ -92,10 +98,14 @@ pub struct Engine<R> {
     /// Links that may have something to write.
     pub(crate) active: Vec<LinkId>,
     /// Links whose peers wait for credit that the budget did not have.
-    pub(crate) hungry: Vec<LinkId>,
+    pub(crate) hungry: BTreeSet<LinkId>,
     /// Gathers short messages, and swallows chunks that nobody wants any more.
     pub(crate) scratch: Vec<u8>,
     pub(crate) datagrams: bool,
+    pub(crate) orders_after_reads: bool,
+    pub(crate) limits: Limits,
+    /// The limits that it has ever reached.
+    pub(crate) reached: Vec<Limit>,
 }
 
 /// What came of an attempt to write.
@@ -118,25 +128,39 @@ impl Step {
 impl<R: Reporter> Engine<R> {
     /// An engine that will hold up to `receive_budget` bytes of unexpected messages.
     pub fn new(reporter: R, receive_budget: usize) -> Self {
+        Engine::with_limits(reporter, Limits::new(receive_budget))
+    }
+
+    /// An engine with other limits than the usual ones.
+    pub fn with_limits(reporter: R, limits: Limits) -> Self {
         Engine {
             reporter,
             operations: Operations::default(),
             posted: Posted::new(),
-            inbox: Inbox::new(receive_budget),
+            inbox: Inbox::new(limits.receive_budget),
             regions: Regions::default(),
             peers: Peers::default(),
             links: SlotMap::default(),
-            banks: Each::new(|currency| Bank::new(currency, receive_budget)),
+            banks: Each::new(|currency| Bank::new(currency, &limits)),
             active: Vec::new(),
-            hungry: Vec::new(),
+            hungry: BTreeSet::new(),
             scratch: Vec::new(),
             datagrams: false,
+            orders_after_reads: false,
+            limits,
+            reached: Vec::new(),
         }
     }
 
     /// From now on a message fits one frame, and is sent once a link has it, whatever becomes of that link.
     pub fn send_datagrams(&mut self) {
         self.datagrams = true;
+    }
+
+    /// From now on nothing overtakes a long read, whose bytes are taken from the region only as they leave.
+    /// That costs a round trip for the first request of another kind that follows one.
+    pub fn order_after_reads(&mut self) {
+        self.orders_after_reads = true;
     }
 
     /// The reporter that the engine was made with.
@@ -174,6 +198,8 @@ impl<R: Reporter> Engine<R> {
             peers: self.peers.len(),
             links: self.links.len(),
             lent: self.banks[Currency::Bytes].lent(),
+            departed: self.banks[Currency::Bytes].orphaned(),
+            copied: self.operations.copies.bytes,
         }
     }
 
@@ -218,7 +244,7 @@ impl<R: Reporter> Engine<R> {
                 *advanced = true;
             } else if steps.contains(&Step::Blocked) {
                 return Step::Blocked;
-            } else if self.links[id].control.is_empty() {
+            } else if !self.links[id].has_control() {
                 return Step::Idle;
             }
         }
@@ -239,7 +265,14 @@ impl<R: Reporter> Engine<R> {
             *advanced = true;
         }
         for currency in Currency::ALL {
-            if self.links[id].accounts[currency].is_due() {
+            let purse = &mut self.links[id].purses[currency];
+            if let Some(amount) = purse.unsent_ask {
+                if !sink.send(id, &Frame::Starved { currency, amount }.encode(), Span::EMPTY) {
+                    return Step::Blocked;
+                }
+                (purse.unsent_ask, *advanced) = (None, true);
+            }
+            if self.links[id].accounts[currency].has_news() {
                 if !self.write_grant(sink, id, currency) {
                     return Step::Blocked;
                 }
@@ -253,13 +286,24 @@ impl<R: Reporter> Engine<R> {
         if self.banks[currency].review(&mut self.links[id].accounts[currency]) {
             self.feed_hungry();
         }
-        let account = &mut self.links[id].accounts[currency];
-        let amount = account.grantable();
-        let sent = amount == 0 || sink.send(id, &Frame::Grant { currency, amount }.encode(), Span::EMPTY);
-        if sent {
-            account.granted();
+        if std::mem::take(&mut self.banks[currency].lacked_memory) {
+            self.reach(Limit::Memory);
         }
-        sent
+        let account = &mut self.links[id].accounts[currency];
+        let (amount, hungry) = (account.grantable(), account.is_hungry());
+        let grant = Frame::Grant { currency, amount };
+        if (amount > 0 || hungry) && !sink.send(id, &grant.encode(), Span::EMPTY) {
+            return false;
+        }
+        if hungry {
+            account.refused();
+        } else {
+            account.granted();
+            if !self.hungry.is_empty() && !self.links[id].accounts.iter().any(Account::is_hungry) {
+                self.hungry.remove(&id);
+            }
+        }
+        true
     }
 
     /// Notes that a link may have something to write.
@@ -280,18 +324,15 @@ impl<R: Reporter> Engine<R> {
         match self.links.get_mut(id).map(|link| link.accounts[currency].free(cost)) {
             Some(false) => {}
             Some(true) => self.activate(id),
-            None => {
-                self.banks[currency].free_orphan(cost);
-                self.feed_hungry();
-            }
+            None => self.banks[currency].free_orphan(cost),
         }
     }
 
     pub(crate) fn on_starved(&mut self, id: LinkId, currency: Currency, amount: usize) {
         let account = &mut self.links[id].accounts[currency];
         self.banks[currency].relieve(account, amount);
-        if account.is_hungry() && !self.hungry.contains(&id) {
-            self.hungry.push(id);
+        if account.is_hungry() {
+            self.hungry.insert(id);
         }
         self.activate(id);
     }
@@ -308,7 +349,7 @@ impl<R: Reporter> Engine<R> {
                 }
             }
             if hungry {
-                self.hungry.push(id);
+                self.hungry.insert(id);
             }
             self.activate(id);
         }

@@ -29,6 +29,15 @@ impl<T: Copy> Fifo<T> {
         self.items.get(self.head)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.items.len() - self.head
+    }
+
+    /// Makes room to hold `len` items at once, and returns whether there was the memory.
+    pub(crate) fn reserve(&mut self, len: usize) -> bool {
+        self.items.try_reserve(len.saturating_sub(self.items.len())).is_ok()
+    }
+
     pub(crate) fn iter(&self) -> std::slice::Iter<'_, T> {
         self.items[self.head..].iter()
     }
@@ -44,8 +53,9 @@ impl<T: Copy> Fifo<T> {
     #[cold]
     fn make_room(&mut self) {
         self.items.drain(..std::mem::take(&mut self.head));
-        // As many free places as were just moved, so that a push costs a constant on average.
-        self.items.reserve(self.items.len() + 1);
+        // As many free places as were just moved, so that a push costs a constant on average. Without
+        // the memory for that, the places that were reserved will do.
+        let _ = self.items.try_reserve(self.items.len() + 1);
     }
 
     #[inline(always)]

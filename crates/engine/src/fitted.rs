@@ -19,13 +19,11 @@ impl<R: Reporter> Engine<R> {
         Ok(())
     }
 
-    /// Gives a receive its buffer if it is a fitted one, and returns whether it is.
-    pub(crate) fn fit(&mut self, id: ReceiveId, len: usize) -> bool {
-        let fitted = matches!(self.operations.receives[id].role, Role::Fitted);
-        if fitted {
+    /// Gives a receive its buffer if it is a fitted one.
+    pub(crate) fn fit(&mut self, id: ReceiveId, len: usize) {
+        if let Role::Fitted = self.operations.receives[id].role {
             let context = self.operations.receives.ticket(id).context();
             self.operations.receives[id].buffer = self.reporter.room_for(context, len);
         }
-        fitted
     }
 }

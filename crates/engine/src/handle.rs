@@ -33,7 +33,7 @@ impl<K: slotmap::Key> Handle for K {
 /// Declares handles that live in one register, where a slot map's keys take two.
 macro_rules! handles {
     ($($name:ident),*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub(crate) struct $name(u64);
 
         impl Default for $name {

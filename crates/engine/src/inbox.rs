@@ -1,16 +1,17 @@
 //! The messages that have begun to arrive and have not been consumed.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::SlotMap;
 
 use crate::completion::{Cause, Failure, Reporter};
 use crate::credit::Currency;
-use crate::engine::Engine;
-use crate::limits::MESSAGE_OVERHEAD;
-use crate::link::LinkId;
-use crate::matching::{Envelope, Filter, Unexpected};
+use crate::engine::{Engine, Violation};
+use crate::limits::{Limit, MESSAGE_OVERHEAD};
+use crate::link::{Inflow, LinkId};
+use crate::matching::{Envelope, Filter};
 use crate::operations::ReceiveId;
 use crate::stash::{Bytes, Spares};
+use crate::unexpected::Unexpected;
 
 slotmap::new_key_type! {
     pub(crate) struct MessageId;
@@ -24,6 +25,29 @@ pub(crate) struct Message {
     pub order: u64,
     pub content: Content,
     pub holder: Holder,
+    /// Its receive was cancelled after they had matched.
+    pub cancelled_late: bool,
+}
+
+impl Message {
+    /// Whether any of it is in its receive's buffer.
+    pub(crate) fn has_landed(&self) -> bool {
+        matches!(
+            self.content,
+            Content::Arriving { stash: None, arrived: 1.. } | Content::Announced { landed: true, .. }
+        )
+    }
+
+    /// Whether it can be parted from its receive as though they had not matched yet. Nothing overtakes an
+    /// eager message on its link, so that is so until its first byte lands.
+    pub(crate) fn can_be_unmatched(&self) -> bool {
+        matches!(self.content, Content::Arriving { .. }) && !self.has_landed()
+    }
+
+    /// How its receive fails. Mercury waits for ever if what it has cancelled ends in any other error.
+    pub(crate) fn blame(&self, failure: Failure) -> Failure {
+        if self.cancelled_late { Failure { cause: Cause::Cancelled, outcome_unknown: true } } else { failure }
+    }
 }
 
 const _: () = assert!(size_of::<Message>() <= MESSAGE_OVERHEAD);
@@ -38,18 +62,24 @@ pub(crate) enum Content {
     /// The sender still has the body.
     Announced {
         send: u64,
+        /// Some of it has been put in a receive's buffer.
+        landed: bool,
     },
     /// It was claimed and will never arrive. The claim learns why when it asks for the body.
-    Lost(Failure),
+    Withdrawn(Failure),
+    /// There was no memory for its body. It keeps its place, so that its own receive is the one to fail.
+    Dropped,
 }
 
 impl Content {
     /// The credit that a message with this content holds.
     fn cost(&self, len: usize) -> (Currency, usize) {
         match self {
-            Content::Whole(_) | Content::Arriving { .. } => (Currency::Bytes, len + MESSAGE_OVERHEAD),
+            Content::Whole(_) | Content::Arriving { .. } | Content::Dropped => {
+                (Currency::Bytes, len + MESSAGE_OVERHEAD)
+            }
             Content::Announced { .. } => (Currency::Announcements, 1),
-            Content::Lost(_) => (Currency::Announcements, 0),
+            Content::Withdrawn(_) => (Currency::Announcements, 0),
         }
     }
 }
@@ -68,8 +98,6 @@ pub(crate) struct Inbox {
     pub messages: SlotMap<MessageId, Message>,
     /// By the context of the peek that claimed them.
     pub claims: FxHashMap<u64, MessageId>,
-    /// By link and the sender's handle.
-    pub announced: FxHashMap<(LinkId, u64), MessageId>,
     /// With a pool: the messages that have begun to wait since it was last drawn from.
     pub unoffered: Option<Vec<MessageId>>,
     /// Why no more messages will come.
@@ -84,7 +112,6 @@ impl Inbox {
         Inbox {
             messages: SlotMap::default(),
             claims: FxHashMap::default(),
-            announced: FxHashMap::default(),
             unoffered: None,
             deserted: None,
             spares: Spares::new(receive_budget),
@@ -99,22 +126,29 @@ impl Inbox {
         !self.unexpected.is_empty() || self.deserted.is_some()
     }
 
-    /// The oldest waiting message that the filter takes.
+    /// The waiting message that is next for a receive with this filter.
     #[inline]
     pub(crate) fn find(&mut self, filter: &Filter) -> Option<MessageId> {
         if self.unexpected.is_empty() {
             return None;
         }
-        let waiting = self.messages.iter().filter(|(_, message)| message.holder == Holder::Waiting);
-        let waiting = waiting.map(|(id, message)| (id, message.order));
-        self.unexpected.find(filter, |id| &self.messages[id].envelope, waiting)
+        self.unexpected.find(filter, |id| &self.messages[id].envelope)
+    }
+
+    /// Makes room for one more message, and returns whether there was the memory.
+    fn reserve(&mut self) -> bool {
+        let slots = self.messages.len() + 1;
+        self.unoffered.as_mut().is_none_or(|unoffered| unoffered.try_reserve(1).is_ok())
+            && self.messages.try_reserve(1).is_ok()
+            // A slot map never uses its first slot.
+            && self.unexpected.reserve(slots + 1)
     }
 
     /// Keeps the index of unexpected messages in step with who holds one.
     pub(crate) fn hand(&mut self, id: MessageId, holder: Holder) {
         let message = &mut self.messages[id];
         if std::mem::replace(&mut message.holder, holder) == Holder::Waiting {
-            self.unexpected.remove(id);
+            self.unexpected.remove(id, &message.envelope);
         }
         if holder == Holder::Waiting {
             self.unexpected.insert(id, &message.envelope, message.order);
@@ -126,12 +160,68 @@ impl Inbox {
 }
 
 impl<R: Reporter> Engine<R> {
-    /// Adds a message whose credit has been charged.
-    pub(crate) fn admit(&mut self, link: LinkId, envelope: Envelope, content: Content) -> MessageId {
+    /// Adds a message whose credit has been charged. Without the memory even to note it, its link must end,
+    /// which is an error at both ends.
+    pub(crate) fn admit(
+        &mut self,
+        link: LinkId,
+        envelope: Envelope,
+        content: Content,
+    ) -> Result<MessageId, Violation> {
+        if !self.inbox.reserve() {
+            let (currency, cost) = content.cost(envelope.len);
+            self.free_credit(link, currency, cost);
+            return Err(self.lack_memory());
+        }
         self.peers.hold(envelope.source);
         self.inbox.arrivals += 1;
-        let order = self.inbox.arrivals;
-        self.inbox.messages.insert(Message { envelope, link, order, content, holder: Holder::Nobody })
+        let (order, holder) = (self.inbox.arrivals, Holder::Nobody);
+        let message = Message { envelope, link, order, content, holder, cancelled_late: false };
+        Ok(self.inbox.messages.insert(message))
+    }
+
+    #[cold]
+    pub(crate) fn lack_memory(&mut self) -> Violation {
+        self.reach(Limit::Memory);
+        Violation("a message when this process had no memory left")
+    }
+
+    /// There is no memory for the body of a message that is arriving, so the rest of it is dropped.
+    #[cold]
+    pub(crate) fn lose_arriving(&mut self, id: MessageId) {
+        self.reach(Limit::Memory);
+        let message = &mut self.inbox.messages[id];
+        let inflow = &mut self.links[message.link].inflow;
+        let (Content::Arriving { arrived, .. }, &mut Some(Inflow::Message { confirm, .. })) =
+            (std::mem::replace(&mut message.content, Content::Dropped), &mut *inflow)
+        else {
+            unreachable!("a message that is arriving is its link's inflow")
+        };
+        *inflow = Some(Inflow::Dropped { left: message.envelope.len - arrived, confirm });
+    }
+
+    /// Keeps what departed peers have left within its limit, by dropping all that waits from those with the
+    /// oldest messages. Holding new peers back instead would let the dead shut out the living.
+    pub(crate) fn drop_excess_orphans(&mut self) {
+        let (orphaned, limit) = (self.banks[Currency::Bytes].orphaned(), self.limits.departed_bytes);
+        if orphaned <= limit {
+            return;
+        }
+        self.reach(Limit::Departed);
+        // A quarter goes at a time, since finding it means looking at every message.
+        let mut excess = orphaned - limit / 4 * 3;
+        let mut victims = FxHashSet::default();
+        let doomed = self.inbox.unexpected.iter().filter(|&id| {
+            let Message { link, envelope, .. } = self.inbox.messages[id];
+            if excess > 0 && !self.links.contains_key(link) {
+                excess = excess.saturating_sub(envelope.len + MESSAGE_OVERHEAD);
+                victims.insert(link);
+            }
+            victims.contains(&link)
+        });
+        for id in doomed.collect::<Vec<_>>() {
+            self.dispose(id);
+        }
     }
 
     /// Removes a message and frees all that was held for it.
@@ -148,8 +238,8 @@ impl<R: Reporter> Engine<R> {
     /// Frees the credit of a message whose content is about to go.
     pub(crate) fn free_content(&mut self, id: MessageId) {
         let message = &self.inbox.messages[id];
-        if let Content::Announced { send } = message.content {
-            self.inbox.announced.remove(&(message.link, send));
+        if let Content::Announced { send, .. } = message.content {
+            self.links[message.link].announcements.remove(&send);
         }
         let (currency, cost) = message.content.cost(message.envelope.len);
         self.free_credit(message.link, currency, cost);

@@ -5,12 +5,9 @@ use std::net::SocketAddr;
 use crate::completion::{Cause, Failure, Reporter};
 use crate::credit::{Currency, Each};
 use crate::engine::{Engine, Sink};
-use crate::inbox::{Content, Inbox, MessageId};
 use crate::link::{Link, LinkId, Standing};
-use crate::matching::Posted;
-use crate::operations::{Operations, Stage};
+use crate::operations::{Stage, Transmit};
 use crate::peers::PeerId;
-use crate::wire::Frame;
 
 /// Why a link is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,11 +51,6 @@ impl<R: Reporter> Engine<R> {
         })
     }
 
-    /// Whether a new peer can be let in: not while the messages of departed ones fill the budget.
-    pub fn can_accept(&self) -> bool {
-        !self.banks[Currency::Bytes].is_full_of_orphans()
-    }
-
     /// Takes a link that a peer dialled. If we have dialled too, exactly one side must say that the
     /// other's link is `preferred`; that side moves over and retires its own.
     pub fn accept(&mut self, address: SocketAddr, preferred: bool) -> LinkId {
@@ -81,8 +73,9 @@ impl<R: Reporter> Engine<R> {
             let Some(purse) = self.links.get_mut(successor).map(|link| &mut link.purses[currency]) else {
                 return;
             };
-            if busy && !purse.topped_up && !std::mem::replace(&mut purse.asked, true) {
-                self.queue_control(successor, Frame::Starved { currency, amount: 1 });
+            if busy && !purse.topped_up {
+                purse.ask(1);
+                self.activate(successor);
             }
         }
     }
@@ -97,7 +90,7 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn retire_if_drained(&mut self, sink: &mut impl Sink, id: LinkId) {
         let link = &mut self.links[id];
         let Standing::Retiring { successor, synced: true } = link.standing else { return };
-        if !link.is_clear() || !link.awaiting.is_empty() || link.announced > 0 {
+        if !link.is_clear() || !link.awaiting.is_empty() || !link.announced.is_empty() {
             return;
         }
         let peer = link.peer;
@@ -118,17 +111,22 @@ impl<R: Reporter> Engine<R> {
     pub fn handle_ending(&mut self, id: LinkId, ending: Ending) {
         let cause = ending.cause();
         let failure = |left: bool| Failure { cause, outcome_unknown: left && cause == Cause::Reset };
-        let link = &self.links[id];
+        let link = &mut self.links[id];
         let peer = link.peer;
-        let receiving = link.accounts[Currency::Announcements].is_in_use() || link.inflow.is_some();
 
-        for op in self.operations.transmits.select(|transmit| transmit.link == id) {
-            self.fail_transmit(op, failure(self.operations.transmits[op].stage != Stage::Queued));
-        }
-        if receiving {
-            for message in self.unfinished_messages(id) {
-                self.forget_message(message, failure(true));
+        let mut messages: Vec<_> = link.unfinished_messages().collect();
+        let (awaiting, outflow) = (std::mem::take(&mut link.awaiting), link.outflow);
+        let issued = awaiting.iter().map(|awaited| awaited.op).chain(outflow.map(|outflow| outflow.op));
+        let (announced, queued) = (std::mem::take(&mut link.announced), std::mem::take(&mut link.requests));
+        for op in issued.chain(announced).chain(queued) {
+            if let Some(&Transmit { stage, .. }) = self.operations.transmits.get(op) {
+                self.release_copy(op);
+                self.fail_transmit(op, failure(stage != Stage::Queued));
             }
+        }
+        messages.sort_unstable_by_key(|&message| self.inbox.messages[message].order);
+        for message in messages {
+            self.forget_message(message, failure(true));
         }
 
         self.inbox.spares.clear();
@@ -137,47 +135,17 @@ impl<R: Reporter> Engine<R> {
             self.banks[currency].close(&link.accounts[currency]);
         }
         self.feed_hungry();
+        self.drop_excess_orphans();
         let entry = &mut self.peers[peer];
         entry.links.retain(|other| *other != id);
         if entry.route == Some(id) {
             entry.route = entry.links.last().copied();
         }
         if entry.links.is_empty() && ending != Ending::Goodbye {
-            self.abort_receives(|receive| receive.filter.names(peer), cause);
+            let (receives, newest) = (&self.operations.receives, self.operations.posts);
+            let named = self.posted.directed_at(peer, newest, |id| &receives[id].filter);
+            self.abort_receives(named, cause);
         }
         self.peers.release(peer);
-    }
-
-    fn unfinished_messages(&self, id: LinkId) -> Vec<MessageId> {
-        let messages = self.inbox.messages.iter().filter(|(_, message)| {
-            message.link == id
-                && matches!(message.content, Content::Arriving { .. } | Content::Announced { .. })
-        });
-        let mut messages: Vec<_> = messages.map(|(id, message)| (message.order, id)).collect();
-        messages.sort_unstable();
-        messages.into_iter().map(|(_, id)| id).collect()
-    }
-
-    /// Discards every operation and message, and gives up all lent memory. What is left in
-    /// [`Engine::backlog`] after [`Engine::transmit`] is acknowledgements that peers are owed.
-    /// From here on the driver may not send or accept, and what arrives is dropped.
-    pub fn close(&mut self) {
-        self.operations = Operations::default();
-        self.posted = Posted::new();
-        self.inbox = Inbox::new(0);
-        self.inbox.deserted = Some(Cause::Cancelled);
-        self.hungry.clear();
-        for link in self.links.values_mut() {
-            link.standing = Standing::Closing;
-            link.control.retain(|frame| matches!(frame, Frame::Done { .. }));
-            link.requests.clear();
-            link.pulled.clear();
-            (link.outflow, link.inflow) = (None, None);
-            link.answers.interrupt(|_| true);
-            link.answers.keep_successes();
-            for currency in Currency::ALL {
-                link.accounts[currency].granted();
-            }
-        }
     }
 }

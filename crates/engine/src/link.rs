@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use crate::answers::{Answers, Awaited};
-use crate::credit::{Account, Currency, Each, Purse};
+use crate::credit::{Account, Each, Purse};
 use crate::fifo::Fifo;
 use crate::inbox::MessageId;
+use crate::injects::Copies;
 use crate::limits::ANSWER_WINDOW;
 use crate::operations::{ReceiveId, TransmitId};
 use crate::peers::PeerId;
@@ -25,6 +28,10 @@ impl LinkId {
     }
 }
 
+/// Among a link's requests: the later ones wait until the earlier ones have been answered. No operation has
+/// this handle, since its version is even.
+pub(crate) const BARRIER: TransmitId = TransmitId::new(0);
+
 pub(crate) struct Link {
     pub peer: PeerId,
     pub standing: Standing,
@@ -33,11 +40,15 @@ pub(crate) struct Link {
     pub purses: Each<Purse>,
     pub accounts: Each<Account>,
     pub control: VecDeque<Frame>,
+    /// The peer's program will receive nothing more.
+    pub peer_is_closing: bool,
 
     // What we ask of the peer.
-    /// Operations that have not left, in posting order. Some may have been cancelled.
+    /// Operations that have not left, in posting order. Some may have been cancelled, and
+    /// some are a [`BARRIER`].
     pub requests: VecDeque<TransmitId>,
     pub cancelled_requests: usize,
+    pub copies: Copies,
     /// The request whose body is leaving.
     pub outflow: Option<Outflow>,
     /// Requests that have left and will be answered, in order.
@@ -47,8 +58,8 @@ pub(crate) struct Link {
     /// How much of the long read at the front of `awaiting` has landed.
     pub answer_landed: usize,
     pub answer_window: usize,
-    /// How many of our sends are announced here.
-    pub announced: usize,
+    /// Our sends that are announced here.
+    pub announced: FxHashSet<TransmitId>,
     /// Announced sends that have been pulled, and how much of the first has left, once it has begun.
     pub pulled: VecDeque<TransmitId>,
     pub pull_sent: Option<usize>,
@@ -57,6 +68,8 @@ pub(crate) struct Link {
     /// The request whose body is arriving.
     pub inflow: Option<Inflow>,
     pub answers: Answers,
+    /// The peer's announced messages, by its handles for them.
+    pub announcements: FxHashMap<u64, MessageId>,
     /// The stream that one of our pulls asked for.
     pub pull_inflow: PullInflow,
 }
@@ -86,7 +99,15 @@ pub(crate) struct Outflow {
 }
 
 pub(crate) enum Inflow {
-    Message { message: MessageId, confirm: bool },
+    Message {
+        message: MessageId,
+        confirm: bool,
+    },
+    /// The rest of a message that there was no memory for.
+    Dropped {
+        left: usize,
+        confirm: bool,
+    },
     Write(Landing),
 }
 
@@ -115,7 +136,10 @@ impl Link {
             answered: 0,
             answer_landed: 0,
             answer_window: ANSWER_WINDOW,
-            announced: 0,
+            announced: FxHashSet::default(),
+            announcements: FxHashMap::default(),
+            copies: Copies::default(),
+            peer_is_closing: false,
             pulled: VecDeque::new(),
             pull_sent: None,
             inflow: None,
@@ -130,16 +154,34 @@ impl Link {
         self.requests.is_empty() && self.outflow.is_none()
     }
 
-    /// Whether we can pay. If not, the peer is told, once.
+    /// Whether there is a control frame to write.
     #[inline]
-    pub(crate) fn afford(&mut self, currency: Currency, amount: usize) -> bool {
-        let purse = &mut self.purses[currency];
-        let affordable = purse.credit >= amount;
-        if !affordable && !std::mem::replace(&mut purse.asked, true) {
-            self.control
-                .retain(|frame| !matches!(frame, Frame::Starved { currency: old, .. } if *old == currency));
-            self.control.push_back(Frame::Starved { currency, amount });
-        }
-        affordable
+    pub(crate) fn has_control(&self) -> bool {
+        !self.control.is_empty() || self.purses.iter().any(|purse| purse.unsent_ask.is_some())
+    }
+
+    /// About how many of our operations are unfinished: one that was cancelled may still count.
+    pub(crate) fn transmit_count(&self) -> usize {
+        let streaming = self.outflow.is_some_and(|outflow| !outflow.awaited);
+        let queued = self.requests.len() - self.cancelled_requests;
+        queued + self.awaiting.len() + self.announced.len() + usize::from(streaming)
+    }
+
+    /// The peer's messages that have begun to arrive, or been announced.
+    pub(crate) fn unfinished_messages(&self) -> impl Iterator<Item = MessageId> {
+        let arriving = match self.inflow {
+            Some(Inflow::Message { message, .. }) => Some(message),
+            _ => None,
+        };
+        self.announcements.values().copied().chain(arriving)
+    }
+
+    /// Makes room for all that one more announcement, ours or the peer's, may add to the link's queues.
+    pub(crate) fn reserve_announcement(&mut self) -> bool {
+        let (ours, theirs) = (self.announced.len() + 1, self.announcements.len() + 1);
+        self.announced.try_reserve(1).is_ok()
+            && self.announcements.try_reserve(1).is_ok()
+            && self.pulled.try_reserve(ours.saturating_sub(self.pulled.len())).is_ok()
+            && self.control.try_reserve(ours + theirs).is_ok()
     }
 }

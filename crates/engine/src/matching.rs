@@ -7,10 +7,8 @@ use crate::chains::{Chains, hash};
 use crate::fifo::Fifo;
 use crate::handle::{Handle, ODD};
 use crate::peers::PeerId;
+use crate::search::LazyIndex;
 use crate::wire::Label;
-
-/// Each index costs every unexpected message an insertion. MPI uses up to five classes.
-const INDEXES_MAX: usize = 8;
 
 /// The messages that a receive will take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,8 +52,8 @@ impl Envelope {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Class {
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Class {
     ignore: u64,
     /// The bits of an origin that must agree.
     origin_mask: u64,
@@ -69,14 +67,14 @@ impl Class {
     }
 
     #[inline(always)]
-    fn hash_of(self, mark: Mark) -> u32 {
-        let (tag, origin) = self.view(mark);
+    pub(crate) fn hash_of(self, envelope: &Envelope) -> u32 {
+        let (tag, origin) = self.view(envelope.mark());
         hash(tag, origin)
     }
 }
 
 /// A [`Selector`] as plain words, which compare without a branch.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Filter {
     class: Class,
     pub tag: u64,
@@ -92,37 +90,51 @@ impl From<Selector> for Filter {
 }
 
 impl Filter {
+    pub(crate) fn class(&self) -> Class {
+        self.class
+    }
+
     #[inline(always)]
-    fn hash(&self) -> u32 {
+    pub(crate) fn hash(&self) -> u32 {
         hash(self.tag | self.class.ignore, self.origin)
     }
 
     #[inline(always)]
-    fn accepts(&self, mark: Mark) -> bool {
-        self.class.view(mark) == (self.tag | self.class.ignore, self.origin)
+    pub(crate) fn takes(&self, envelope: &Envelope) -> bool {
+        self.class.view(envelope.mark()) == (self.tag | self.class.ignore, self.origin)
     }
 
-    #[inline(always)]
-    pub(crate) fn takes(&self, envelope: &Envelope) -> bool {
-        self.accepts(envelope.mark())
+    pub(crate) fn is_directed(&self) -> bool {
+        self.class.origin_mask == u64::MAX
+    }
+
+    /// The same, for one source's messages.
+    pub(crate) fn directed(&self, source: PeerId) -> Filter {
+        Selector { source: Some(source), ..self.selector() }.into()
     }
 
     pub(crate) fn selector(&self) -> Selector {
-        let source = (self.class.origin_mask == u64::MAX).then(|| PeerId::from_word(self.origin | TAGGED));
+        let source = self.is_directed().then(|| PeerId::from_word(self.origin | TAGGED));
         Selector { source, tag: (self.origin & TAGGED != 0).then_some(self.tag), ignore: self.class.ignore }
     }
 
     pub(crate) fn names(&self, peer: PeerId) -> bool {
-        self.class.origin_mask == u64::MAX && self.origin | TAGGED == peer.to_word()
+        self.is_directed() && self.origin | TAGGED == peer.to_word()
+    }
+
+    fn source_hash(&self) -> u32 {
+        hash(self.origin | TAGGED, 0)
     }
 }
 
 /// The receives that wait for a message. Each call is given the way to look up a receive's filter.
 pub(crate) struct Posted<K> {
-    /// The newest, in posting order. Messages mostly come in that order too, so these are hashed only
-    /// when one does not, or while they are `scrambled`.
+    /// The newest, in posting order. Messages mostly come in that order too, so one of these is hashed
+    /// only when a message passes it by, or while they are `scrambled`.
     recent: Fifo<(K, u64)>,
     hashed: Chains<K>,
+    /// The hashed again, for when peers are lost.
+    by_source: LazyIndex<K>,
     /// Each class among the hashed, and how many receives it has.
     classes: Vec<(Class, usize)>,
     /// The order of the last hashed receive to be taken, and whether it was older than the one before.
@@ -141,10 +153,16 @@ impl<K: Handle> Posted<K> {
         Posted {
             recent: Fifo::default(),
             hashed: Chains::default(),
+            by_source: LazyIndex::default(),
             classes: Vec::new(),
             last_taken: 0,
             scrambled: false,
         }
+    }
+
+    /// Makes room for the receives in that many slots, and returns whether there was the memory.
+    pub(crate) fn reserve(&mut self, slots: usize) -> bool {
+        self.recent.reserve(slots) && self.hashed.reserve(slots)
     }
 
     /// Whether a push is unlikely to allocate.
@@ -165,7 +183,7 @@ impl<K: Handle> Posted<K> {
         let hashed = match self.classes[..] {
             _ if !HASHED => None,
             [] => None,
-            [(only, _)] => self.hashed.find(only.hash_of(envelope.mark()), |_| true),
+            [(only, _)] => self.hashed.find(only.hash_of(envelope), |_| true),
             _ => return None,
         };
         match hashed {
@@ -199,30 +217,54 @@ impl<K: Handle> Posted<K> {
     }
 
     /// Adds a receive of any age.
-    pub(crate) fn insert<'a>(&mut self, receive: K, order: u64, filter: impl Fn(K) -> &'a Filter) {
-        self.recent.push_back((receive, order));
-        self.hash_recent(filter);
+    pub(crate) fn insert<'a>(&mut self, receive: K, order: u64, filter: impl Fn(K) -> &'a Filter + Copy) {
+        self.hash_recent(order, filter);
+        self.hash(receive, order, filter(receive));
     }
 
+    /// Hashes the recent receives up to this order.
     #[inline(never)]
-    fn hash_recent<'a>(&mut self, filter: impl Fn(K) -> &'a Filter) {
-        while let Some((receive, order)) = self.recent.pop_front() {
+    fn hash_recent<'a>(&mut self, last: u64, filter: impl Fn(K) -> &'a Filter) {
+        while let Some(&(receive, order)) = self.recent.front().filter(|&&(_, order)| order <= last) {
+            self.recent.pop_front();
             self.hash(receive, order, filter(receive));
         }
+    }
+
+    /// The receives that name a peer, oldest first. `newest` is the highest order so far.
+    pub(crate) fn directed_at<'a>(
+        &mut self,
+        peer: PeerId,
+        newest: u64,
+        filter: impl Fn(K) -> &'a Filter + Copy,
+    ) -> Vec<K> {
+        self.hash_recent(u64::MAX, filter);
+        if !self.classes.iter().any(|(class, _)| class.origin_mask == u64::MAX) {
+            return Vec::new();
+        }
+        let all = self.hashed.iter().map(|(receive, order)| (receive, filter(receive).source_hash(), order));
+        let is_named = |&(receive, _): &(K, u64)| filter(receive).names(peer);
+        let mut named: Vec<_> = match self.by_source.for_search(self.hashed.slots(), newest, all) {
+            Some(index) => index.chain(hash(peer.to_word(), 0)).filter(is_named).collect(),
+            None => self.hashed.iter().filter(is_named).collect(),
+        };
+        named.sort_unstable_by_key(|&(_, order)| order);
+        named.into_iter().map(|(receive, _)| receive).collect()
     }
 
     #[inline(always)]
     fn hash(&mut self, receive: K, order: u64, filter: &Filter) {
         self.hashed.insert(receive, filter.hash(), order);
+        self.by_source.insert(receive, || filter.source_hash(), order);
         match self.classes.iter_mut().find(|(class, _)| *class == filter.class) {
             Some((_, count)) => *count += 1,
             None => self.classes.push((filter.class, 1)),
         }
     }
 
-    pub(crate) fn remove<'a>(&mut self, receive: K, filter: impl Fn(K) -> &'a Filter) {
+    pub(crate) fn remove<'a>(&mut self, receive: K, order: u64, filter: impl Fn(K) -> &'a Filter) {
         let class = filter(receive).class;
-        self.hash_recent(filter);
+        self.hash_recent(order, filter);
         let index = self.classes.iter().position(|(known, _)| *known == class);
         self.unhash(receive, index.expect("a posted receive's class is in use"));
     }
@@ -230,6 +272,7 @@ impl<K: Handle> Posted<K> {
     #[inline(always)]
     fn unhash(&mut self, receive: K, class: usize) {
         self.hashed.remove(receive);
+        self.by_source.remove(receive);
         self.classes[class].1 -= 1;
         if self.classes[class].1 == 0 {
             self.classes.swap_remove(class);
@@ -243,28 +286,26 @@ impl<K: Handle> Posted<K> {
         envelope: &Envelope,
         filter: impl Fn(K) -> &'a Filter + Copy,
     ) -> Option<K> {
-        let mark = envelope.mark();
+        if self.has_hashed()
+            && let found @ Some(_) = self.take_hashed(envelope, filter)
+        {
+            return found;
+        }
         loop {
-            if self.has_hashed()
-                && let found @ Some(_) = self.take_hashed(mark, filter)
-            {
-                return found;
-            }
-            let &(oldest, _) = self.recent.front()?;
-            if filter(oldest).accepts(mark) {
-                self.recent.pop_front();
+            let (oldest, order) = self.recent.pop_front()?;
+            if filter(oldest).takes(envelope) {
                 return Some(oldest);
             }
             std::hint::cold_path();
-            self.hash_recent(filter);
+            self.hash_new(oldest, order, filter(oldest));
         }
     }
 
-    fn take_hashed<'a>(&mut self, mark: Mark, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
+    fn take_hashed<'a>(&mut self, envelope: &Envelope, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
         let found = self.classes.iter().enumerate().filter_map(|(index, &(class, _))| {
             // A colliding receive of another class would be counted against the wrong one.
-            let accepts = |receive| filter(receive).class == class && filter(receive).accepts(mark);
-            Some((self.hashed.find(class.hash_of(mark), accepts)?, index))
+            let accepts = |receive| filter(receive).class == class && filter(receive).takes(envelope);
+            Some((self.hashed.find(class.hash_of(envelope), accepts)?, index))
         });
         let ((receive, order), index) = found.min_by_key(|&((_, order), _)| order)?;
         self.take_out(receive, order, index);
@@ -275,54 +316,5 @@ impl<K: Handle> Posted<K> {
     fn take_out(&mut self, receive: K, order: u64, class: usize) {
         self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
         self.unhash(receive, class);
-    }
-}
-
-/// The messages that wait for a receive, indexed for each class that has lately been asked for.
-pub(crate) struct Unexpected<K> {
-    indexes: Vec<(Class, Chains<K>)>,
-    len: usize,
-}
-
-impl<K: Handle> Unexpected<K> {
-    pub(crate) fn new() -> Self {
-        Unexpected { indexes: Vec::new(), len: 0 }
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    pub(crate) fn insert(&mut self, message: K, envelope: &Envelope, order: u64) {
-        self.len += 1;
-        for (class, chains) in &mut self.indexes {
-            chains.insert(message, class.hash_of(envelope.mark()), order);
-        }
-    }
-
-    pub(crate) fn remove(&mut self, message: K) {
-        self.len -= 1;
-        self.indexes.iter_mut().for_each(|(_, chains)| chains.remove(message));
-    }
-
-    /// The oldest message that the filter takes. `waiting` lists them all, with their orders, and is
-    /// read only if the class has no index yet.
-    pub(crate) fn find<'a>(
-        &mut self,
-        filter: &Filter,
-        envelope: impl Fn(K) -> &'a Envelope,
-        waiting: impl Iterator<Item = (K, u64)>,
-    ) -> Option<K> {
-        let class = filter.class;
-        let index = self.indexes.iter().position(|(indexed, _)| *indexed == class).unwrap_or_else(|| {
-            if self.indexes.len() == INDEXES_MAX {
-                self.indexes.remove(0);
-            }
-            let entries = waiting.map(|(key, order)| (key, class.hash_of(envelope(key).mark()), order));
-            self.indexes.push((class, Chains::of(entries)));
-            self.indexes.len() - 1
-        });
-        Some(self.indexes[index].1.find(filter.hash(), |message| filter.accepts(envelope(message).mark()))?.0)
     }
 }

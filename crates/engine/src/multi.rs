@@ -4,6 +4,7 @@ use ripstop_memory::SpanMut;
 
 use crate::completion::{Kind, Reporter};
 use crate::engine::Engine;
+use crate::limits::Limit;
 use crate::matching::Selector;
 use crate::operations::{Receive, ReceiveId, Role, Ticket};
 use crate::peers::PeerId;
@@ -40,14 +41,20 @@ impl<R: Reporter> Engine<R> {
     /// Makes a part of a multi-receive buffer, or closes the buffer if the message is better off in the
     /// next. Only a message too long for a whole buffer is truncated.
     pub(crate) fn carve(&mut self, parent: ReceiveId, len: usize) -> Option<ReceiveId> {
-        if self.fit(parent, len) {
+        if !matches!(self.operations.receives[parent].role, Role::Multi { .. }) {
+            self.fit(parent, len);
             return Some(parent);
         }
         self.repost(parent);
+        if !self.reserve_receive() {
+            self.reach(Limit::Memory);
+            self.close_multi(parent);
+            return None;
+        }
         let Receive { buffer, filter, role: Role::Multi { used, min_free, parts, .. }, .. } =
             &mut self.operations.receives[parent]
         else {
-            unreachable!("only single receives and multi-receive buffers are posted")
+            unreachable!("it has just been seen to be a multi-receive buffer")
         };
         let (rest, filter) = (buffer.at(*used), *filter);
         if len > rest.len() && *used > 0 {
@@ -57,6 +64,7 @@ impl<R: Reporter> Engine<R> {
         let place = rest.take(len);
         *used += place.len();
         *parts += 1;
+        self.operations.parts += 1;
         // Empty messages take no room, and could otherwise be reported without end.
         if rest.len() - place.len() < *min_free || !self.reporter.has_room() {
             self.close_multi(parent);
@@ -77,6 +85,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     pub(crate) fn part_ended(&mut self, parent: ReceiveId) {
+        self.operations.parts -= 1;
         if let Role::Multi { parts, .. } = &mut self.operations.receives[parent].role {
             *parts -= 1;
         }

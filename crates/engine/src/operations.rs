@@ -10,6 +10,7 @@ use crate::completion::{Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::handle::handles;
 use crate::inbox::MessageId;
+use crate::injects::Copies;
 use crate::link::LinkId;
 use crate::matching::Filter;
 use crate::peers::Peers;
@@ -20,6 +21,12 @@ use crate::view::Failures;
 use crate::wire::Label;
 
 handles!(TransmitId, ReceiveId);
+
+impl TransmitId {
+    pub(crate) const fn new(word: u64) -> Self {
+        TransmitId(word)
+    }
+}
 
 /// The duty to report one operation.
 #[must_use]
@@ -81,6 +88,9 @@ impl Ticket {
 pub(crate) struct Operations {
     pub transmits: Table<TransmitId, Transmit>,
     pub receives: Table<ReceiveId, Receive>,
+    /// How many of the receives are parts of multi-receive buffers, which peers make.
+    pub parts: usize,
+    pub copies: Copies,
     pub posts: u64,
     pub failures: Failures,
 }
@@ -106,6 +116,12 @@ pub(crate) struct Transmit {
     pub fence: bool,
 }
 
+impl Transmit {
+    pub(crate) fn is_owed(&self) -> bool {
+        matches!(self.body, Body::Copied { owed: true, .. })
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
     Message { label: Label, level: Level },
@@ -122,7 +138,13 @@ impl Default for Request {
 
 pub(crate) enum Body {
     Lent(Gather),
-    Copied(SmallVec<[u8; 16]>),
+    Copied {
+        bytes: SmallVec<[u8; 16]>,
+        /// The caller will hear nothing more unless it fails, and so takes it for sent.
+        owed: bool,
+    },
+    /// A copy of this length, which is no longer needed.
+    Released(usize),
 }
 
 impl Default for Body {
@@ -132,19 +154,12 @@ impl Default for Body {
 }
 
 impl Body {
-    pub(crate) fn copy_of(first: &Gather, second: &Gather) -> Self {
-        let mut bytes = SmallVec::from_elem(0, first.len() + second.len());
-        let (head, tail) = bytes.split_at_mut(first.len());
-        first.copy_to(head);
-        second.copy_to(tail);
-        Body::Copied(bytes)
-    }
-
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match self {
             Body::Lent(lent) => lent.len(),
-            Body::Copied(bytes) => bytes.len(),
+            Body::Copied { bytes, .. } => bytes.len(),
+            Body::Released(len) => *len,
         }
     }
 
@@ -153,7 +168,8 @@ impl Body {
     pub(crate) fn at(&self, offset: usize) -> Span<'_> {
         match self {
             Body::Lent(lent) => lent.at(offset),
-            Body::Copied(bytes) => Span::from(&bytes[offset..]),
+            Body::Copied { bytes, .. } => Span::from(&bytes[offset..]),
+            Body::Released(_) => unreachable!("a copy is kept for as long as it may be sent"),
         }
     }
 }
@@ -183,6 +199,8 @@ pub(crate) enum Role {
     /// It is among the posted receives, unless it is taking a message.
     #[default]
     Single,
+    /// The same, but its buffer has part of a message that the sender took back.
+    Rematching,
     /// The same, but it is given its buffer when it matches.
     Fitted,
     /// It takes a claimed message, and no other.
@@ -194,6 +212,22 @@ pub(crate) enum Role {
 }
 
 impl<R: Reporter> Engine<R> {
+    /// Makes sure that one more transmit can be held and reported with no more memory.
+    #[inline(always)]
+    pub(crate) fn reserve_transmit(&mut self) -> bool {
+        let Operations { transmits, receives, .. } = &mut self.operations;
+        transmits.reserve(|slots| self.reporter.reserve(slots + receives.reserved()))
+    }
+
+    /// The same for a receive.
+    #[inline(always)]
+    pub(crate) fn reserve_receive(&mut self) -> bool {
+        let Operations { transmits, receives, .. } = &mut self.operations;
+        receives.reserve(|slots| {
+            self.posted.reserve(slots) && self.reporter.reserve(slots + transmits.reserved())
+        })
+    }
+
     /// Ends an operation that has no entry in the table.
     #[inline(always)]
     pub(crate) fn finish(&mut self, ticket: Ticket, describe: impl FnOnce(&mut Completion)) {

@@ -43,6 +43,11 @@ impl Peers {
         self.by_address.get(&address).map_or(&[], |&peer| &self.entries[peer].links)
     }
 
+    /// The peer at an address, if anything refers to it.
+    pub fn find(&self, address: SocketAddr) -> Option<PeerId> {
+        self.by_address.get(&address).copied()
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }

@@ -5,7 +5,7 @@ use ripstop_memory::Scatter;
 use crate::completion::{Cause, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::inbox::Holder;
-use crate::limits::RECEIVES_MAX;
+use crate::limits::{Limit, RECEIVES_MAX};
 use crate::matching::{Filter, Posted, Selector};
 use crate::operations::{Role, Ticket};
 use crate::post::{Options, PostError};
@@ -53,6 +53,9 @@ impl Pool {
         if self.receives.len() >= RECEIVES_MAX {
             return Err(PostError::Full);
         }
+        if !self.receives.reserve(|slots| self.posted.reserve(slots)) {
+            return Err(PostError::NoMemory);
+        }
         self.posts += 1;
         let filter = Selector { source: None, tag, ignore }.into();
         let (id, pooled) = self.receives.occupy(Ticket::new(Kind::receive(tag), options), self.posts);
@@ -63,7 +66,7 @@ impl Pool {
     }
 
     fn unpost(&mut self, id: PooledId) {
-        self.posted.remove(id, |id| &self.receives[id].filter);
+        self.posted.remove(id, self.receives.order(id), |id| &self.receives[id].filter);
     }
 }
 
@@ -93,14 +96,18 @@ impl<R: Reporter> Engine<R> {
     /// it fails if that message never arrives.
     fn adopt(&mut self, pool: &mut Pool, id: PooledId, report_all: bool) {
         let (ticket, Pooled { buffer, filter }) = pool.receives.vacate(id).expect("a live receive");
-        let (receive, _) =
-            self.add_receive(ticket.reported_if(report_all), *filter, buffer.clone(), Role::Claim);
+        let ticket = ticket.reported_if(report_all);
+        if !self.reserve_receive() {
+            self.reach(Limit::Memory);
+            return self.finish(ticket, |it| it.failure = Some(Failure::certain(Cause::NoMemory)));
+        }
+        let (receive, _) = self.add_receive(ticket, *filter, buffer.clone(), Role::Claim);
         assert!(self.take_waiting(receive), "it was drawn for a waiting message");
     }
 
     /// Cancels a receive that is still in the pool, and reports it here. Returns whether there was one.
     pub fn cancel_pooled(&mut self, pool: &mut Pool, context: u64) -> bool {
-        let Some((id, _)) = pool.receives.with_context(context) else { return false };
+        let Some((id, _)) = pool.receives.with_context(context, pool.posts) else { return false };
         pool.unpost(id);
         let (ticket, _) = pool.receives.vacate(id).expect("a live receive");
         self.finish(ticket, |completion| completion.failure = Some(Failure::certain(Cause::Cancelled)));

@@ -5,9 +5,10 @@ use slotmap::SlotMap;
 
 use crate::answers::Awaited;
 use crate::completion::{Kind, Reporter};
+use crate::credit::Currency;
 use crate::engine::{Engine, Outlet, Sink, Step};
-use crate::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX, TRANSMITS_MAX};
-use crate::link::{Link, LinkId, Standing};
+use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD, TRANSFER_MAX};
+use crate::link::{BARRIER, Link, LinkId, Standing};
 use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
 use crate::peers::{PeerId, Peers};
 use crate::regions::Remote;
@@ -21,9 +22,11 @@ pub struct Options {
     pub context: u64,
     /// Comes back as [`Completion::silent`](crate::Completion::silent).
     pub silent: bool,
-    /// The bytes to send are the caller's again when the post returns. Such an operation is never
-    /// queued: if it cannot leave at once, the post fails with [`PostError::Full`].
+    /// The bytes to send are the caller's again when the post returns. If they cannot leave at once, they
+    /// are copied.
     pub inject: bool,
+    /// Of an injected message: if it cannot leave at once, the post fails with [`PostError::Full`].
+    pub unqueued: bool,
     /// How far a send must get before it ends. RMA and atomics always wait for delivery.
     pub level: Level,
     /// It does not leave, and so nor does any later one, until all earlier ones to that peer have ended.
@@ -65,6 +68,8 @@ pub struct AtomicRequest {
 pub enum PostError {
     #[error("a queue or a budget is full; make progress and try again")]
     Full,
+    #[error("there is no memory for another operation")]
+    NoMemory,
     #[error("the transfer is longer than this kind of operation allows")]
     TooLong,
     #[error("{0}")]
@@ -98,7 +103,7 @@ impl<R: Reporter> Engine<R> {
         if body.contiguous().is_some_and(|payload| self.try_send(sink, peer, label, payload, options)) {
             return Ok(());
         }
-        self.post_message(sink, peer, label, body.clone(), options)
+        self.post_message(sink, peer, label, body, options)
     }
 
     /// Sends a message if it can leave whole and waits for nothing, and so needs no entry in the table.
@@ -129,19 +134,21 @@ impl<R: Reporter> Engine<R> {
         sink: &mut impl Sink,
         peer: PeerId,
         label: Label,
-        body: Gather,
+        body: &Gather,
         options: Options,
     ) -> Result<(), PostError> {
         if self.datagrams && body.len() > FRAME_PAYLOAD_MAX {
             return Err(PostError::TooLong);
         }
-        let body = match options.inject && options.level == Level::Matched && body.len() <= FRAME_PAYLOAD_MAX
-        {
-            true => Body::copy_of(&body, &Gather::EMPTY),
-            false => Body::Lent(body),
-        };
         let request = Request::Message { label, level: options.level };
-        self.post(sink, peer, Kind::send(label.tag), request, (body, Scatter::EMPTY), options)
+        self.post(
+            sink,
+            peer,
+            Kind::send(label.tag),
+            request,
+            ([body, &Gather::EMPTY], &Scatter::EMPTY),
+            options,
+        )
     }
 
     /// Writes to a peer's region. With `data`, the peer gets a completion too.
@@ -185,7 +192,33 @@ impl<R: Reporter> Engine<R> {
         options: Options,
     ) -> Result<(), PostError> {
         let options = Options { inject: false, ..options };
+        if self.orders_after_reads && result.len() > FRAME_PAYLOAD_MAX {
+            return self.read_before_barrier(sink, peer, remote, result, options);
+        }
         self.ask(sink, peer, Kind::Read, Request::Read { remote }, (&Gather::EMPTY, result), options)
+    }
+
+    #[cold]
+    fn read_before_barrier(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        remote: Remote,
+        result: &Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let id = self.route(sink, peer);
+        let requests = &mut self.links[id].requests;
+        if requests.try_reserve(2).is_err() {
+            return Err(self.reach(Limit::Memory));
+        }
+        // A run of reads shares one.
+        requests.pop_back_if(|last| *last == BARRIER);
+        let request = Request::Read { remote };
+        let posted = self.post(sink, peer, Kind::Read, request, ([&Gather::EMPTY; 2], result), options);
+        self.links[id].requests.push_back(BARRIER);
+        self.activate(id);
+        posted
     }
 
     /// Applies an atomic to a peer's region. Its inputs together, and its result, must each fit a frame.
@@ -215,14 +248,7 @@ impl<R: Reporter> Engine<R> {
         let (request, nothing) = (Request::Atomic { remote, len, atomic, fetch, data }, Scatter::EMPTY);
         let result = result.as_ref().unwrap_or(&nothing);
         match inputs {
-            2 => self.post(
-                sink,
-                peer,
-                kind,
-                request,
-                (Body::copy_of(operands, comparands), result.clone()),
-                options,
-            ),
+            2 => self.post(sink, peer, kind, request, ([operands, comparands], result), options),
             _ => self.ask(sink, peer, kind, request, (operands, result), options),
         }
     }
@@ -238,13 +264,17 @@ impl<R: Reporter> Engine<R> {
         (body, result): (&Gather, &Scatter),
         options: Options,
     ) -> Result<(), PostError> {
-        match body.contiguous() {
-            Some(payload) if self.try_ask(sink, peer, kind, request, (payload, result), options) => Ok(()),
-            _ => self.post(sink, peer, kind, request, (Body::Lent(body.clone()), result.clone()), options),
+        if let Some(payload) = body.contiguous()
+            && self.reserve_transmit()
+            && self.try_ask(sink, peer, kind, request, (payload, result), options)
+        {
+            return Ok(());
         }
+        self.post(sink, peer, kind, request, ([body, &Gather::EMPTY], result), options)
     }
 
-    /// A request that leaves at once, whole, need not keep its body.
+    /// A request that leaves at once, whole, need not keep its body. The answer window keeps these within
+    /// every link's share of the table.
     #[inline(always)]
     fn try_ask(
         &mut self,
@@ -258,7 +288,6 @@ impl<R: Reporter> Engine<R> {
         let mut awaited = Awaited::new(TransmitId::default(), result.len());
         if payload.len() <= FRAME_PAYLOAD_MAX
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
-            && self.operations.transmits.len() < TRANSMITS_MAX
             && awaited.len <= TRANSFER_MAX
             && link.answer_window >= awaited.cost()
             && outlet.take(id, &request.frame(payload.len(), awaited.len).encode(), payload, options.inject)
@@ -274,6 +303,17 @@ impl<R: Reporter> Engine<R> {
         false
     }
 
+    /// How many more sends, RMA and atomics would be accepted for a peer now.
+    pub fn room_for_transmits(&self, peer: PeerId) -> usize {
+        let held = self.peers[peer].route.map_or(0, |id| self.links[id].transmit_count());
+        self.limits.transmits.room(held, self.operations.transmits.len())
+    }
+
+    pub(crate) fn transmit_room(&self, link: &Link) -> usize {
+        self.limits.transmits.room(link.transmit_count(), self.operations.transmits.len())
+    }
+
+    /// The body is two buffers, one after the other.
     #[inline(never)]
     fn post(
         &mut self,
@@ -281,25 +321,40 @@ impl<R: Reporter> Engine<R> {
         peer: PeerId,
         kind: Kind,
         request: Request,
-        (body, result): (Body, Scatter),
+        (parts, result): ([&Gather; 2], &Scatter),
         options: Options,
     ) -> Result<(), PostError> {
-        if body.len() > if options.inject { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
-            || result.len() > TRANSFER_MAX
-        {
+        let longest = if options.inject { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX };
+        if parts[0].len() + parts[1].len() > longest || result.len() > TRANSFER_MAX {
             return Err(PostError::TooLong);
         }
-        if self.operations.transmits.len() >= TRANSMITS_MAX {
+        let id = self.route(sink, peer);
+        if self.transmit_room(&self.links[id]) == 0 {
+            return Err(self.reach(Limit::Transmits));
+        }
+        let (link, cost) = (&mut self.links[id], parts[0].len() + MESSAGE_OVERHEAD);
+        let clear = link.is_clear();
+        if options.unqueued && !(clear && link.purses[Currency::Bytes].afford(cost)) {
+            self.activate(id);
             return Err(PostError::Full);
         }
-        let id = self.route(sink, peer);
+        let has_memory = self.reporter.has_memory() && self.reserve_transmit();
+        if !has_memory || self.links[id].requests.try_reserve(1).is_err() {
+            return Err(self.reach(Limit::Memory));
+        }
+        let body = if options.inject || !parts[1].is_empty() {
+            self.keep_copy(id, parts, options.inject && options.silent && options.level != Level::Matched)?
+        } else {
+            Body::Lent(parts[0].clone())
+        };
         let order = self.operations.next_order();
         let (op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
+        let result = result.clone();
         *transmit = Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
-        let clear = self.links[id].is_clear();
         let mut outcome = Ok(());
-        if !clear || self.issue(sink, id, op, options.inject) != Step::Advanced {
-            if options.inject {
+        if !clear || self.issue(sink, id, op) != Step::Advanced {
+            if options.unqueued {
+                self.release_copy(op);
                 self.operations.transmits.vacate(op);
                 outcome = Err(PostError::Full);
             } else {
@@ -317,7 +372,7 @@ impl<R: Reporter> Engine<R> {
     #[inline]
     fn follow_up(&mut self, sink: &mut impl Sink, id: LinkId) {
         let link = &self.links[id];
-        if !link.is_clear() || !link.control.is_empty() {
+        if !link.is_clear() || link.has_control() {
             self.activate(id);
             self.take_turn(sink, id, &mut false);
         }

@@ -5,7 +5,7 @@ use ripstop_memory::{Scatter, Span, SpanMut};
 use crate::completion::{Cause, Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::inbox::{Content, Holder, MessageId};
-use crate::limits::RECEIVES_MAX;
+use crate::limits::Limit;
 use crate::matching::{Envelope, Filter, Selector};
 use crate::operations::{Operations, Receive, ReceiveId, Role, Ticket};
 use crate::post::{Options, PostError};
@@ -59,7 +59,7 @@ impl<R: Reporter> Engine<R> {
         if self.inbox.needs_a_look()
             || !receives.has_spare()
             || !self.posted.has_spare()
-            || receives.len() >= RECEIVES_MAX
+            || receives.len() >= self.limits.receives
         {
             return false;
         }
@@ -86,13 +86,22 @@ impl<R: Reporter> Engine<R> {
         buffer: Scatter,
         role: Role,
     ) -> Result<(ReceiveId, u64), PostError> {
-        if self.operations.receives.len() >= RECEIVES_MAX {
-            return Err(PostError::Full);
+        if self.is_full_of_receives() {
+            return Err(self.reach(Limit::Receives));
+        }
+        if !self.reserve_receive() {
+            return Err(self.reach(Limit::Memory));
         }
         Ok(self.add_receive(ticket, selector.into(), buffer, role))
     }
 
-    /// Returns its id and its order.
+    /// Parts do not count, or a peer could fill the table with messages that it announces and never sends.
+    #[inline(always)]
+    pub(crate) fn is_full_of_receives(&self) -> bool {
+        self.operations.receives.len() - self.operations.parts >= self.limits.receives
+    }
+
+    /// Returns its id and its order. Room must have been reserved for it.
     #[inline(always)]
     pub(crate) fn add_receive(
         &mut self,
@@ -132,12 +141,13 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn unpost(&mut self, id: ReceiveId) {
         let Receive { role, taking, .. } = &mut self.operations.receives[id];
         let posted = match role {
-            Role::Single | Role::Fitted => taking.is_none(),
+            Role::Single | Role::Rematching | Role::Fitted => taking.is_none(),
             Role::Multi { open, .. } => std::mem::replace(open, false),
             Role::Claim | Role::Part { .. } => false,
         };
         if posted {
-            self.posted.remove(id, |id| &self.operations.receives[id].filter);
+            let receives = &self.operations.receives;
+            self.posted.remove(id, receives.order(id), |id| &receives[id].filter);
         }
     }
 
@@ -180,8 +190,16 @@ impl<R: Reporter> Engine<R> {
                     self.inbox.spares.give(bytes);
                 }
             }
-            &mut Content::Announced { send } => self.pull(receive, id, send),
-            &mut Content::Lost(failure) => {
+            Content::Announced { send, landed } => {
+                *landed = false;
+                let send = *send;
+                self.pull(receive, id, send);
+            }
+            Content::Dropped => {
+                self.fail_receive(receive, Failure { cause: Cause::NoMemory, outcome_unknown: true });
+                self.dispose(id);
+            }
+            &mut Content::Withdrawn(failure) => {
                 self.fail_receive(receive, failure);
                 self.dispose(id);
             }
@@ -217,7 +235,7 @@ impl<R: Reporter> Engine<R> {
     /// Disposes of a message that has served its purpose, telling a sender that still holds it.
     pub(crate) fn consume(&mut self, id: MessageId) {
         let message = &self.inbox.messages[id];
-        if let Content::Announced { send } = message.content {
+        if let Content::Announced { send, .. } = message.content {
             self.queue_control(message.link, Frame::Done { send });
         }
         self.dispose(id);

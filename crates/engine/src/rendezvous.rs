@@ -1,6 +1,6 @@
 //! Messages that are announced first and pulled once a receive matches them.
 //!
-//! The sender keeps the message until `Done`, so a cancelled receive can leave it to the next one,
+//! The sender keeps the message until `Done`, so an aborted receive can leave it to the next one,
 //! which pulls it again from the start.
 
 use ripstop_memory::{Span, SpanMut};
@@ -10,6 +10,7 @@ use crate::credit::Currency;
 use crate::engine::{Engine, Sink, Step, Violation};
 use crate::handle::Handle;
 use crate::inbox::{Content, MessageId};
+use crate::limits::Limit;
 use crate::link::{LinkId, PullInflow};
 use crate::matching::Envelope;
 use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
@@ -26,14 +27,20 @@ impl<R: Reporter> Engine<R> {
         len: usize,
     ) -> Step {
         let link = &mut self.links[id];
-        if !link.afford(Currency::Announcements, 1) {
+        if !link.purses[Currency::Announcements].afford(1) {
             return Step::Idle;
+        }
+        if !link.reserve_announcement() {
+            self.reach(Limit::Memory);
+            self.release_copy(op);
+            self.fail_transmit(op, Failure::certain(Cause::NoMemory));
+            return Step::Advanced;
         }
         if !sink.send(id, &Frame::Announce { label, len, send: op.to_word() }.encode(), Span::EMPTY) {
             return Step::Blocked;
         }
         link.purses[Currency::Announcements].credit -= 1;
-        link.announced += 1;
+        link.announced.insert(op);
         let transmit = &mut self.operations.transmits[op];
         transmit.stage = Stage::Announced { listed: false, receive: 0, wanted: 0 };
         Step::Advanced
@@ -104,7 +111,8 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn on_done(&mut self, id: LinkId, send: u64) {
         let op = Handle::from_word(send);
         if self.announced_send(id, op).is_some() {
-            self.links[id].announced -= 1;
+            self.links[id].announced.remove(&op);
+            self.release_copy(op);
             self.complete_transmit(op, Span::EMPTY);
             self.activate(id);
         }
@@ -120,14 +128,17 @@ impl<R: Reporter> Engine<R> {
         len: usize,
         send: u64,
     ) -> Result<(), Violation> {
-        if self.inbox.announced.contains_key(&(id, send)) {
+        let link = &mut self.links[id];
+        if link.announcements.contains_key(&send) {
             return Err(Violation("one announcement twice"));
         }
-        let link = &mut self.links[id];
+        if !link.reserve_announcement() {
+            return Err(self.lack_memory());
+        }
         link.accounts[Currency::Announcements].charge(1)?;
         let envelope = Envelope { source: link.peer, label, len };
-        let message = self.admit(id, envelope, Content::Announced { send });
-        self.inbox.announced.insert((id, send), message);
+        let message = self.admit(id, envelope, Content::Announced { send, landed: false })?;
+        self.links[id].announcements.insert(send, message);
         self.offer(message);
         Ok(())
     }
@@ -190,8 +201,12 @@ impl<R: Reporter> Engine<R> {
                 None => self.swallow(len - landed, fill),
             };
         self.links[id].pull_inflow.landed = landed;
-        if landed == len && place.is_some() {
+        if place.is_some() && landed == len {
             self.finish_pull(receive, message);
+        } else if place.is_some()
+            && let Content::Announced { landed: any, .. } = &mut self.inbox.messages[message].content
+        {
+            *any |= landed > 0;
         }
         Ok(())
     }
@@ -203,7 +218,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     pub(crate) fn on_withdraw(&mut self, id: LinkId, send: u64) {
-        if let Some(&message) = self.inbox.announced.get(&(id, send)) {
+        if let Some(&message) = self.links[id].announcements.get(&send) {
             self.forget_message(message, Failure::certain(Cause::NoMessage));
         }
     }

@@ -7,7 +7,7 @@ use crate::completion::Reporter;
 use crate::credit::Currency;
 use crate::engine::{Engine, Outlet, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
-use crate::link::{Link, LinkId, Outflow, Standing};
+use crate::link::{BARRIER, Link, LinkId, Outflow, Standing};
 use crate::operations::{Body, Request, Stage, TransmitId};
 use crate::post::Level;
 use crate::wire::{Frame, Label, Lane};
@@ -83,7 +83,9 @@ impl<R: Reporter> Engine<R> {
         }
         let Some(&op) = link.requests.front() else { return Step::Idle };
         let step = if self.operations.transmits.get(op).is_some() {
-            self.issue(sink, id, op, false)
+            self.issue(sink, id, op)
+        } else if op == BARRIER {
+            if link.awaiting.is_empty() { Step::Advanced } else { Step::Idle }
         } else {
             link.cancelled_requests -= 1;
             Step::Advanced
@@ -96,24 +98,25 @@ impl<R: Reporter> Engine<R> {
 
     /// Writes an operation's frame. `Idle` means that it waits for credit or for answers.
     #[inline]
-    pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId, inject: bool) -> Step {
+    pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId) -> Step {
         let link = &mut self.links[id];
         let transmit = &mut self.operations.transmits[op];
-        if transmit.fence && (!link.awaiting.is_empty() || link.announced > 0) {
+        if transmit.fence && (!link.awaiting.is_empty() || !link.announced.is_empty()) {
             return Step::Idle;
         }
         let len = transmit.body.len();
         let awaited = Awaited::new(op, transmit.result.len());
         let frame = match transmit.request {
             Request::Message { label, level } => {
-                let eager = level != Level::Matched
-                    && (len <= FRAME_PAYLOAD_MAX || len <= sink.eager_max(id))
-                    && link.afford(Currency::Bytes, len + MESSAGE_OVERHEAD);
-                if eager {
+                let purse = &mut link.purses[Currency::Bytes];
+                let buffered = len <= self.limits.buffered;
+                let unasked = level != Level::Matched && (buffered || len <= sink.eager_max(id));
+                if unasked && purse.afford(len + MESSAGE_OVERHEAD) {
                     let confirm = !self.datagrams
                         && (level == Level::Delivered || link.standing != Standing::Established);
                     Frame::Message { label, len, confirm }
-                } else if inject && level != Level::Matched {
+                } else if unasked && buffered && !purse.refused {
+                    // Announcing it would make it wait for its receive, although the peer may have room.
                     return Step::Idle;
                 } else {
                     return self.announce(sink, id, op, label, len);
@@ -142,11 +145,14 @@ impl<R: Reporter> Engine<R> {
         }
         if len > FRAME_PAYLOAD_MAX {
             link.outflow = Some(Outflow { op, sent: 0, awaited: answered });
-        } else if inject || !answered {
+        } else if !answered || transmit.is_owed() {
             sink.owe(id);
+            self.release_copy(op);
             if !answered {
                 self.complete_transmit(op, Span::EMPTY);
             }
+        } else {
+            self.release_copy(op);
         }
         Step::Advanced
     }

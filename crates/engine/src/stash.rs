@@ -2,6 +2,8 @@
 
 use smallvec::SmallVec;
 
+use crate::completion::Reporter;
+
 pub(crate) type Bytes = SmallVec<[u8; 32]>;
 
 /// Shorter buffers are cheap to allocate.
@@ -21,19 +23,17 @@ impl Spares {
         Spares { kept: Vec::new(), room: receive_budget / BUDGET_SHARE }
     }
 
-    /// A buffer of this length, holding anything.
+    /// A buffer of this length, holding anything, unless there is no memory.
     #[inline]
-    pub(crate) fn take(&mut self, len: usize) -> Bytes {
+    pub(crate) fn take(&mut self, len: usize, reporter: &impl Reporter) -> Option<Bytes> {
         let spare = if len < KEPT_MIN { None } else { self.kept.pop() };
         self.room += spare.as_ref().map_or(0, Bytes::capacity);
-        match spare {
-            // A message's credit must nearly cover its buffer.
-            Some(mut bytes) if (len..len + len / 8).contains(&bytes.capacity()) => {
-                bytes.resize(len, 0);
-                bytes
-            }
-            _ => Bytes::from_elem(0, len),
-        }
+        // A message's credit must nearly cover its buffer.
+        let mut bytes = spare.filter(|it| (len..len + len / 8).contains(&it.capacity())).unwrap_or_default();
+        (len <= bytes.capacity() || reporter.has_memory()).then_some(())?;
+        bytes.try_reserve_exact(len.saturating_sub(bytes.len())).ok()?;
+        bytes.resize(len, 0);
+        Some(bytes)
     }
 
     #[inline]

@@ -5,20 +5,18 @@
 
 use std::ops::{Index, IndexMut};
 
-use crate::chains::{Chains, hash};
+use crate::chains::hash;
 use crate::handle::{Handle, ODD};
 use crate::operations::Ticket;
-
-/// Up to this many slots, searching them all is quicker than keeping an index.
-const SEARCH_MAX: usize = 64;
+use crate::search::LazyIndex;
 
 pub(crate) struct Table<K, T> {
     slots: Vec<Slot<K, T>>,
     /// The key that the first free slot will have, if there is one.
     free: K,
     len: usize,
-    /// Made by the first cancel in a large table, so that other programs do not pay for it.
-    by_context: Option<Box<Chains<K>>>,
+    reserved: usize,
+    by_context: LazyIndex<K>,
 }
 
 struct Slot<K, T> {
@@ -43,7 +41,7 @@ impl<K: Handle, T> Slot<K, T> {
 
 impl<K: Handle, T> Default for Table<K, T> {
     fn default() -> Self {
-        Table { slots: Vec::new(), free: K::default(), len: 0, by_context: None }
+        Table { slots: Vec::new(), free: K::default(), len: 0, reserved: 0, by_context: LazyIndex::default() }
     }
 }
 
@@ -56,7 +54,29 @@ impl<K: Handle, T: Default> Table<K, T> {
     /// Whether `occupy` would neither allocate nor index.
     #[inline(always)]
     pub(crate) fn has_spare(&self) -> bool {
-        self.free.slot() < self.slots.len() && self.by_context.is_none()
+        self.free.slot() < self.slots.len() && !self.by_context.is_kept()
+    }
+
+    /// Makes sure that one more `occupy` needs no memory. If the table must grow, `others` is asked to make
+    /// room for as many operations as it will then have slots.
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self, others: impl FnOnce(usize) -> bool) -> bool {
+        self.len < self.reserved || self.grow(others)
+    }
+
+    #[cold]
+    fn grow(&mut self, others: impl FnOnce(usize) -> bool) -> bool {
+        let slots = (2 * self.reserved).max(4);
+        let grown = self.slots.try_reserve_exact(slots - self.slots.len()).is_ok() && others(slots);
+        if grown {
+            self.reserved = slots;
+        }
+        grown
+    }
+
+    /// How many operations it has room for.
+    pub(crate) fn reserved(&self) -> usize {
+        self.reserved
     }
 
     /// Takes a slot. Its work is whatever the last occupant left.
@@ -79,18 +99,14 @@ impl<K: Handle, T: Default> Table<K, T> {
             let (key, next_free, work) = Default::default();
             self.slots.push(Slot { key, next_free, ticket: Ticket::SPENT, order: 0, work });
         }
-        if let Some(index) = &mut self.by_context {
-            index.insert(self.free, hash(context, 0), order);
-        }
+        self.by_context.insert(self.free, || hash(context, 0), order);
     }
 
     /// Frees a slot, if the key is live. Its work can be read until the next `occupy`.
     #[inline(always)]
     pub(crate) fn vacate(&mut self, key: K) -> Option<(Ticket, &T)> {
         let slot = self.slots.get_mut(key.slot()).filter(|slot| slot.key == key)?;
-        if let Some(index) = &mut self.by_context {
-            forget_context(index, key);
-        }
+        self.by_context.remove(key);
         self.len -= 1;
         Some(slot.release(&mut self.free))
     }
@@ -99,7 +115,7 @@ impl<K: Handle, T: Default> Table<K, T> {
     #[inline(always)]
     pub(crate) fn try_vacate(&mut self, key: K, wanted: impl FnOnce(&T) -> bool) -> Option<(Ticket, &T)> {
         let slot = self.slots.get_mut(key.slot())?;
-        if slot.key != key || self.by_context.is_some() || !wanted(&slot.work) {
+        if slot.key != key || self.by_context.is_kept() || !wanted(&slot.work) {
             return None;
         }
         self.len -= 1;
@@ -129,34 +145,32 @@ impl<K: Handle, T: Default> Table<K, T> {
         self.slot(key).expect("a live operation").order
     }
 
-    fn live(&self) -> impl Iterator<Item = &Slot<K, T>> {
-        self.slots.iter().filter(|slot| slot.key != K::default())
-    }
-
     /// The operations that `wanted` picks, in posting order.
     pub(crate) fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<K> {
-        let mut keys: Vec<K> = self.live().filter(|slot| wanted(&slot.work)).map(|slot| slot.key).collect();
+        let mut keys: Vec<K> =
+            live(&self.slots, self.len).filter(|slot| wanted(&slot.work)).map(|slot| slot.key).collect();
         keys.sort_unstable_by_key(|&key| self.order(key));
         keys
     }
 
-    /// The oldest operation that a cancel of this context could mean, and its order.
-    pub(crate) fn with_context(&mut self, context: u64) -> Option<(K, u64)> {
-        if self.slots.len() <= SEARCH_MAX {
-            let matching = self.live().filter(|slot| slot.ticket.answers_to(context));
-            return matching.map(|slot| (slot.key, slot.order)).min_by_key(|&(_, order)| order);
+    /// The oldest operation that a cancel of this context could mean, and its order. `newest` is the
+    /// highest order so far.
+    pub(crate) fn with_context(&mut self, context: u64, newest: u64) -> Option<(K, u64)> {
+        let (slots, len) = (&self.slots, self.len);
+        let entries = live(slots, len).map(|slot| (slot.key, hash(slot.ticket.context(), 0), slot.order));
+        let is_meant = |slot: &Slot<K, T>| slot.ticket.answers_to(context);
+        match (len > 0).then(|| self.by_context.for_search(slots.len(), newest, entries))? {
+            Some(index) => index.find(hash(context, 0), |key| is_meant(&slots[key.slot()])),
+            None => (live(slots, len).filter(|slot| is_meant(slot)))
+                .map(|slot| (slot.key, slot.order))
+                .min_by_key(|&(_, order)| order),
         }
-        if self.by_context.is_none() {
-            let entries = self.live().map(|slot| (slot.key, hash(slot.ticket.context(), 0), slot.order));
-            self.by_context = Some(Box::new(Chains::of(entries)));
-        }
-        self.by_context.as_ref()?.find(hash(context, 0), |key| self.ticket(key).answers_to(context))
     }
 }
 
-#[cold]
-fn forget_context<K: Handle>(index: &mut Chains<K>, key: K) {
-    index.remove(key);
+/// The `len` slots that are in use.
+fn live<K: Handle, T>(slots: &[Slot<K, T>], len: usize) -> impl Iterator<Item = &Slot<K, T>> {
+    slots.iter().filter(|slot| slot.key != K::default()).take(len)
 }
 
 /// For a key of our own, which is never stale.
@@ -194,7 +208,7 @@ mod tests {
             for (order, (action, context)) in (1..).zip(steps) {
                 let oldest = live.iter().position(|&(_, _, own)| own == context);
                 match (action, oldest) {
-                    (0, _) => prop_assert_eq!(table.with_context(context), oldest.map(|at| live[at]).map(|(key, order, _)| (key, order))),
+                    (0, _) => prop_assert_eq!(table.with_context(context, order), oldest.map(|at| live[at]).map(|(key, order, _)| (key, order))),
                     (1, Some(at)) => {
                         let (key, order, _) = live.remove(at);
                         let (ticket, &work) = table.vacate(key).unwrap();
@@ -212,5 +226,25 @@ mod tests {
             prop_assert_eq!(table.select(|_| true), live.iter().map(|entry| entry.0).collect::<Vec<_>>());
             prop_assert!(ended.into_iter().all(|key| table.get(key).is_none() && table.vacate(key).is_none()));
         }
+    }
+
+    #[test]
+    fn the_quick_path_is_closed_only_while_cancels_keep_coming() {
+        let (mut table, mut order) = (Table::<DefaultKey, ()>::default(), 0);
+        let mut post = |table: &mut Table<_, _>| {
+            order += 1;
+            (table.occupy(Ticket::new(Kind::Send, Options::default()), order).0, order)
+        };
+        let posted: Vec<_> = (0..1000).map(|_| post(&mut table)).collect();
+        let _ = table.vacate(posted[0].0);
+        table.with_context(1, 1000);
+        assert!(table.has_spare());
+        table.with_context(1, 1000);
+        assert!(!table.has_spare());
+        for _ in 0..=1000 {
+            let (key, _) = post(&mut table);
+            let _ = table.vacate(key);
+        }
+        assert!(table.has_spare());
     }
 }

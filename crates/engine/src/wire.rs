@@ -109,6 +109,7 @@ pub(crate) enum Frame {
     Withdraw {
         send: u64,
     },
+    /// An amount of 0 answers `Starved` when the budget has nothing to give. A real grant follows.
     Grant {
         currency: Currency,
         amount: usize,
@@ -117,6 +118,8 @@ pub(crate) enum Frame {
         currency: Currency,
         amount: usize,
     },
+    /// The sender's program will receive nothing more.
+    Closing,
 }
 
 pub(crate) mod kind {
@@ -137,6 +140,7 @@ pub(crate) mod kind {
     pub const WITHDRAW: u8 = 15;
     pub const GRANT: u8 = 16;
     pub const STARVED: u8 = 17;
+    pub const CLOSING: u8 = 18;
 }
 
 const HAS_TAG: u64 = 1 << 8;
@@ -172,6 +176,7 @@ impl Frame {
                 aimed(word(kind::ATOMIC, len) | what | flag(FETCH, fetch), remote, data)
             }
             Frame::Sync => [word(kind::SYNC, 0), 0, 0, 0],
+            Frame::Closing => [word(kind::CLOSING, 0), 0, 0, 0],
             Frame::Cut => [word(kind::CUT, 0), 0, 0, 0],
             Frame::Ack { count } => [word(kind::ACK, count), 0, 0, 0],
             Frame::Reply => [word(kind::REPLY, 0), 0, 0, 0],
@@ -230,6 +235,7 @@ impl Frame {
             kind::WITHDRAW => Frame::Withdraw { send: a },
             kind::GRANT => Frame::Grant { currency: pick(&Currency::ALL, a)?, amount: len },
             kind::STARVED => Frame::Starved { currency: pick(&Currency::ALL, a)?, amount: len },
+            kind::CLOSING => Frame::Closing,
             _ => return Err(Violation("a frame of an unknown kind")),
         })
     }

@@ -271,8 +271,9 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
         // SAFETY: the contract.
         let (av, indices) = unsafe { (Object::<Av>::of(av), array(indices, count)?) };
         let outcomes = indices.iter().map(|&index| {
+            let address = av.address(index)?;
             if lock(&av.table).remove(index)? {
-                lock(&av.endpoints).iter().for_each(|core| core.visit(|state| state.forget(index)));
+                lock(&av.endpoints).iter().for_each(|core| core.visit(|state| state.forget(index, address)));
                 // Only now, or a send to the index's next holder could go to this one.
                 lock(&av.table).free.push(Reverse(index as u32));
             }

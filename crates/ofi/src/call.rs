@@ -48,6 +48,7 @@ impl From<PostError> for Error {
     fn from(error: PostError) -> Self {
         match error {
             PostError::Full => Error(FI_EAGAIN),
+            PostError::NoMemory => Error(FI_ENOMEM),
             PostError::TooLong => complain(FI_EMSGSIZE, error),
             PostError::Invalid(problem) => invalid(problem),
         }

@@ -40,6 +40,10 @@ pub struct Entries {
     slots: Vec<Entry>,
     head: usize,
     tail: usize,
+    /// How many unfinished operations `slots` has the capacity for, beyond `limit` entries.
+    reserved: usize,
+    /// With this many entries, no more operations are accepted.
+    limit: usize,
     /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
     pub strangers: VecDeque<SocketAddr>,
     /// How many failures have been added, and how many read.
@@ -51,9 +55,11 @@ pub struct Entries {
 impl Default for Entries {
     fn default() -> Self {
         Entries {
-            slots: vec![Entry::default()],
+            slots: vec![Entry::default(); 2],
             head: 0,
             tail: 0,
+            reserved: 0,
+            limit: 1,
             strangers: VecDeque::new(),
             failures: (0, 0),
             regrets: FxHashMap::default(),
@@ -73,8 +79,31 @@ impl Entries {
     }
 
     #[inline(always)]
-    pub fn len_at_most(&self) -> usize {
-        self.tail
+    pub fn surely_has_room(&self) -> bool {
+        self.tail < self.limit
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.len() < self.limit
+    }
+
+    /// Makes sure that this many operations can end with no allocation, and returns whether there was the
+    /// memory. What is only reserved is never touched, so it takes address space alone.
+    pub fn reserve(&mut self, operations: usize) -> bool {
+        let grown = self.try_grow(self.slots.len(), operations);
+        if grown {
+            self.reserved = operations;
+        }
+        self.set_limit();
+        grown
+    }
+
+    fn try_grow(&mut self, slots: usize, operations: usize) -> bool {
+        self.slots.try_reserve_exact((slots + operations + 1).saturating_sub(self.slots.len())).is_ok()
+    }
+
+    fn set_limit(&mut self) {
+        self.limit = (self.slots.capacity() - self.reserved - 1).min(UNREAD_MAX);
     }
 
     /// Adds an entry. `fill` is given whatever an earlier one left.
@@ -93,7 +122,11 @@ impl Entries {
     fn make_room(&mut self) {
         self.slots.copy_within(self.head..self.tail, 0);
         (self.head, self.tail) = (0, self.len());
-        self.slots.resize(self.slots.len().max(2 * self.tail + 16), Entry::default());
+        let wanted = self.slots.len().max(2 * self.tail + 16);
+        let len =
+            if self.try_grow(wanted, self.reserved) { wanted } else { wanted.min(self.slots.capacity()) };
+        self.slots.resize(len.max(self.tail + 1), Entry::default());
+        self.set_limit();
     }
 
     #[inline(always)]
@@ -139,6 +172,7 @@ impl Entries {
 
     pub fn append(&mut self, other: &mut Entries) {
         self.strangers.append(&mut other.strangers);
-        std::mem::take(other).waiting().iter().for_each(|entry| self.push(|slot| *slot = *entry));
+        other.waiting().iter().for_each(|entry| self.push(|slot| *slot = *entry));
+        other.consume(other.len());
     }
 }

@@ -21,6 +21,7 @@ mod exports;
 mod fabric;
 mod guarded;
 mod handles;
+mod heap;
 mod info;
 mod logging;
 mod members;

@@ -14,6 +14,7 @@ use crate::av::Av;
 use crate::counter::Counter;
 use crate::cq::Cq;
 use crate::entries::{Entries, Entry};
+use crate::heap;
 use crate::object::Shared;
 use crate::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
 
@@ -81,7 +82,7 @@ impl Outlets {
 
     #[inline(always)]
     pub fn surely_has_room(&self) -> bool {
-        self.entries[0].len_at_most() | self.entries[1].len_at_most() < UNREAD_MAX
+        self.entries[0].surely_has_room() && self.entries[1].surely_has_room()
     }
 
     /// See [`Entries::regret`].
@@ -133,6 +134,8 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
         Cause::Refused => FI_ECONNREFUSED,
         Cause::Unreachable => FI_EHOSTUNREACH,
         Cause::Reset => FI_ECONNRESET,
+        Cause::Removed => FI_ECONNABORTED,
+        Cause::NoMemory | Cause::Denied(Denial::NoMemory) => FI_ENOMEM,
         Cause::Cancelled => FI_ECANCELED,
         Cause::Denied(Denial::UnknownKey | Denial::Interrupted) => FI_EKEYREJECTED,
         Cause::Denied(Denial::OutOfBounds | Denial::Forbidden) => FI_EACCES,
@@ -198,6 +201,21 @@ impl Reporter for Outlets {
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        self.surely_has_room() || self.entries.iter().all(|entries| entries.len() < UNREAD_MAX)
+        self.surely_has_room() || self.entries.iter().all(Entries::has_room)
+    }
+
+    fn has_memory(&self) -> bool {
+        heap::has_reserve()
+    }
+
+    fn reserve(&mut self, operations: usize) -> bool {
+        let routes = &self.routes;
+        let is_used = |index: usize| routes.iter().any(|route| usize::from(route.entries) == index);
+        heap::has_reserve()
+            && self
+                .entries
+                .iter_mut()
+                .enumerate()
+                .all(|(index, it)| !is_used(index) || it.reserve(operations))
     }
 }

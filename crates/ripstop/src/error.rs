@@ -114,6 +114,7 @@ impl Error {
         match failure.cause {
             Cause::Refused | Cause::Unreachable if !failure.outcome_unknown => Error::Unreachable(peer),
             Cause::Cancelled => Error::Cancelled(outcome),
+            Cause::NoMemory | Cause::Denied(NoMemory) if !failure.outcome_unknown => Error::Full,
             Cause::Denied(OutOfBounds) => Error::Denied(Denial::OutOfBounds, outcome),
             Cause::Denied(Forbidden) => Error::Denied(Denial::Forbidden, outcome),
             Cause::Denied(_) => Error::Denied(Denial::Revoked, outcome),
@@ -123,7 +124,7 @@ impl Error {
 
     pub(crate) fn from_refusal(refusal: PostError) -> Error {
         match refusal {
-            PostError::Full => Error::Full,
+            PostError::Full | PostError::NoMemory => Error::Full,
             PostError::TooLong => Error::Invalid("the transfer is longer than this kind of operation allows"),
             PostError::Invalid(problem) => Error::Invalid(problem),
         }

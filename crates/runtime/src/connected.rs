@@ -57,6 +57,7 @@ impl<R: Reporter> Endpoint<R> {
     /// Cancels every operation and ends the connection. What was reported as sent still arrives.
     pub fn shut_down(&mut self) {
         self.engine.cancel_all();
+        self.deliver_injects();
         self.engine.close();
         self.linger(|this| this.engine.backlog().len() as u64);
         self.network.shut_down(&mut self.engine);

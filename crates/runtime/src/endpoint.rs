@@ -184,12 +184,7 @@ impl<R: Reporter> Endpoint<R> {
                 return true;
             } else if debt < least {
                 (least, since) = (debt, Instant::now());
-            } else if since.elapsed() > self.network.peer_timeout() {
-                log::error!(
-                    "closing {} with data undelivered: a peer has taken nothing for {:?} (RIPSTOP_PEER_TIMEOUT)",
-                    self.address(),
-                    self.network.peer_timeout()
-                );
+            } else if self.gives_up(since) {
                 return false;
             }
             if !self.network.poll_all(&mut self.engine) {
@@ -218,8 +213,9 @@ impl<R: Reporter> Drop for Endpoint<R> {
             return;
         }
         self.network.observer = None;
-        self.engine.close();
         self.network.stop_accepting();
+        self.deliver_injects();
+        self.engine.close();
         let written = self.linger(|this| (this.engine.backlog().len() + this.network.withholding()) as u64);
         // Before waiting for the kernel: a peer that reads it hangs up, and so ends the wait at once.
         self.network.say_goodbye();

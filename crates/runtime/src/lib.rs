@@ -8,6 +8,7 @@
 
 mod connected;
 mod endpoint;
+mod injects;
 pub mod interfaces;
 mod native;
 mod network;
@@ -26,7 +27,8 @@ pub use network::{Event, Observer, Request, Role};
 pub use parking::Parking;
 pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::process::{
-    Birth, Global, InChild, at_fork, lock, lock_or_give_up, random, spawn, with_stack, write_stderr,
+    AtExit, Birth, Global, InChild, at_exit, at_fork, lock, lock_or_give_up, random, spawn, with_stack,
+    write_stderr,
 };
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
 pub use settings::Settings;

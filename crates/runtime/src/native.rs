@@ -11,6 +11,17 @@ impl<R: Reporter> Endpoint<R> {
         self.after_receive(posted)
     }
 
+    /// See [`Engine::room_for_transmits`](ripstop_engine::Engine::room_for_transmits).
+    pub fn room_for_transmits(&self, peer: PeerId) -> usize {
+        self.engine.room_for_transmits(peer)
+    }
+
+    /// See [`Engine::abort`](ripstop_engine::Engine::abort).
+    pub fn abort(&mut self, context: u64) -> bool {
+        let found = self.engine.abort(context);
+        self.after_receive(found)
+    }
+
     /// See [`Engine::discard_waiting`](ripstop_engine::Engine::discard_waiting).
     pub fn discard_waiting(&mut self, selector: Selector) {
         self.engine.discard_waiting(selector);

@@ -1,14 +1,14 @@
 //! An endpoint's posts, and what must follow each.
 
-#[cfg(doc)]
-use ripstop_engine::Engine;
+use std::net::SocketAddr;
+
 use ripstop_engine::{
-    AtomicRequest, Cause, Label, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
+    AtomicRequest, Cause, Engine, Label, Limit, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
 };
 use ripstop_memory::{Gather, Scatter, Span, SpanMut};
 
 use crate::Endpoint;
-use crate::network::Express;
+use crate::network::{Express, Network};
 
 impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::send`].
@@ -20,9 +20,11 @@ impl<R: Reporter> Endpoint<R> {
         body: &Gather,
         options: Options,
     ) -> Result<(), PostError> {
-        self.network.anticipate();
-        let posted = self.engine.send(&mut self.network, peer, label, body, options);
-        self.after_transmit(posted, options)
+        self.post(
+            options,
+            #[inline(always)]
+            |engine, sink| engine.send(sink, peer, label, body, options),
+        )
     }
 
     /// See [`Engine::try_send`]. The `try_` posts do only the commonest case, which keeps them short.
@@ -66,9 +68,11 @@ impl<R: Reporter> Endpoint<R> {
         data: Option<u64>,
         options: Options,
     ) -> Result<(), PostError> {
-        self.network.anticipate();
-        let posted = self.engine.write(&mut self.network, peer, remote, body, data, options);
-        self.after_transmit(posted, options)
+        self.post(
+            options,
+            #[inline(always)]
+            |engine, sink| engine.write(sink, peer, remote, body, data, options),
+        )
     }
 
     /// See [`Engine::read`].
@@ -80,9 +84,11 @@ impl<R: Reporter> Endpoint<R> {
         result: &Scatter,
         options: Options,
     ) -> Result<(), PostError> {
-        self.network.anticipate();
-        let posted = self.engine.read(&mut self.network, peer, remote, result, options);
-        self.after_transmit(posted, options)
+        self.post(
+            options,
+            #[inline(always)]
+            |engine, sink| engine.read(sink, peer, remote, result, options),
+        )
     }
 
     /// See [`Engine::atomic`].
@@ -94,9 +100,11 @@ impl<R: Reporter> Endpoint<R> {
         request: &AtomicRequest,
         options: Options,
     ) -> Result<(), PostError> {
-        self.network.anticipate();
-        let posted = self.engine.atomic(&mut self.network, peer, remote, request, options);
-        self.after_transmit(posted, options)
+        self.post(
+            options,
+            #[inline(always)]
+            |engine, sink| engine.atomic(sink, peer, remote, request, options),
+        )
     }
 
     /// See [`Engine::receive`].
@@ -123,10 +131,14 @@ impl<R: Reporter> Endpoint<R> {
         self.after_receive(posted)
     }
 
-    /// See [`Engine::peek`]. It makes progress first, so that it sees what has arrived.
+    /// See [`Engine::peek`]. It makes progress only after a miss, for a caller that does nothing but peek.
+    /// Doing so first would show messages sooner than libfabric does, which trips MPICH over a race of its own.
     pub fn peek(&mut self, selector: Selector, action: Peek, options: Options) -> Result<(), PostError> {
-        self.catch_up();
+        let missed = !self.engine.has_waiting(selector);
         let posted = self.engine.peek(selector, action, options);
+        if missed {
+            self.progress(None);
+        }
         self.after_receive(posted)
     }
 
@@ -149,6 +161,25 @@ impl<R: Reporter> Endpoint<R> {
         self.after_receive(found)
     }
 
+    /// See [`Engine::disown`].
+    pub fn disown(&mut self, address: SocketAddr) {
+        if let Some(peer) = self.engine.peers().find(address) {
+            self.engine.disown(peer);
+            self.draw();
+            self.after_receive(());
+        }
+    }
+
+    /// See [`Engine::order_after_reads`].
+    pub fn order_after_reads(&mut self) {
+        self.engine.order_after_reads();
+    }
+
+    /// See [`Engine::reach`].
+    pub fn reach(&mut self, limit: Limit) -> PostError {
+        self.engine.reach(limit)
+    }
+
     /// Before closing: cancels every receive, and any that is posted later.
     pub fn cancel_receives(&mut self) {
         self.engine.desert(Cause::Cancelled);
@@ -156,7 +187,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::has_waiting`]. It makes progress first.
     pub fn has_waiting(&mut self, selector: Selector) -> bool {
-        self.catch_up();
+        self.progress(None);
         self.engine.has_waiting(selector)
     }
 
@@ -165,19 +196,20 @@ impl<R: Reporter> Endpoint<R> {
         self.engine.has_claim(context)
     }
 
-    fn catch_up(&mut self) {
-        // One poll may stop at the first record that it finds.
-        if self.progress(None) {
-            self.progress(None);
-        }
-    }
-
+    /// Makes a post that may write to a link.
     #[inline(always)]
-    fn after_transmit(&mut self, posted: Result<(), PostError>, options: Options) -> Result<(), PostError> {
+    fn post(
+        &mut self,
+        options: Options,
+        post: impl FnOnce(&mut Engine<R>, &mut Network) -> Result<(), PostError>,
+    ) -> Result<(), PostError> {
+        self.network.anticipate();
+        let queued = self.engine.queued_injects();
+        let posted = post(&mut self.engine, &mut self.network);
         self.network.posted(options.more);
         self.wake_sleepers(None);
-        // A caller that only retries must still get there.
-        if posted == Err(PostError::Full) {
+        // A caller that only retries, or only injects, must still get there.
+        if posted == Err(PostError::Full) || self.engine.queued_injects() > queued {
             self.make_room();
         }
         posted

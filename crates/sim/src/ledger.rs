@@ -10,6 +10,8 @@ use crate::arena::{Arena, FRESH, pattern};
 /// How often each sort of operation ended each way, to show what the seeds reached.
 pub type Tally = BTreeMap<String, u64>;
 
+const CLEANLY_CANCELLED: Failure = Failure { cause: Cause::Cancelled, outcome_unknown: false };
+
 /// A host, and which of its incarnations.
 pub type Life = (usize, u32);
 
@@ -30,7 +32,7 @@ pub enum Work {
     Receive(Wish),
     /// A peek, and whether it drops the message.
     Peek(Wish, bool),
-    /// To a region of its own, whose memory is `target` and whose key is its context.
+    /// To a part of a region that no other operation uses.
     Write {
         to: usize,
         target: SpanMut<'static>,
@@ -54,6 +56,14 @@ pub struct Record {
     /// Its endpoint went away first.
     pub discarded: bool,
     pub cancelled: bool,
+    /// Of a receive: it may end in the middle of a message, which it then gives back.
+    pub gives_back: bool,
+    /// Of a receive: a peer's address has been removed while it was open.
+    pub disowned: bool,
+    /// Of a receive: it is in the pool, so it belongs to whichever host ends it.
+    pub pooled: bool,
+    /// Of a send: an inject, whose caller takes it for sent unless it fails.
+    pub owed: bool,
     /// Its region has been closed, or was never right for it.
     pub deniable: bool,
     /// Of a message: the operation that consumed it.
@@ -88,7 +98,7 @@ impl Record {
         let (Work::Receive(wish) | Work::Peek(wish, _)) = self.work else { return false };
         let Work::Send { to, tag } = message.work else { return false };
         let masked = |tag: Option<u64>| tag.map(|tag| tag & !wish.ignore);
-        to == self.life.0
+        (to == self.life.0 || self.pooled)
             && masked(tag) == masked(wish.tag)
             && wish.source.is_none_or(|host| host == message.life.0)
     }
@@ -101,6 +111,8 @@ pub struct Ledger {
     /// Hosts that have crashed or had their links broken, and those that have closed.
     pub harmed: BTreeSet<usize>,
     pub closed: BTreeSet<usize>,
+    /// Messages may overtake each other when links cross.
+    pub datagrams: bool,
     fetched: BTreeSet<(usize, u64)>,
 }
 
@@ -108,6 +120,7 @@ impl Ledger {
     pub fn add(&mut self, life: Life, work: Work, buffer: SpanMut<'static>) {
         self.clock += 1;
         let (ending, discarded, cancelled, deniable, taker) = Default::default();
+        let (gives_back, disowned, pooled, owed) = Default::default();
         self.records.push(Record {
             life,
             work,
@@ -116,13 +129,18 @@ impl Ledger {
             ending,
             discarded,
             cancelled,
+            gives_back,
+            disowned,
+            pooled,
+            owed,
             deniable,
             taker,
         });
     }
 
-    pub fn discard(&mut self, life: Life, arena: &mut Arena) {
-        for record in self.records.iter_mut().filter(|record| record.life == life && record.is_open()) {
+    pub fn discard(&mut self, life: Life, owed_too: bool, arena: &mut Arena) {
+        let open = self.records.iter_mut().filter(|record| record.life == life && record.is_open());
+        for record in open.filter(|record| owed_too || !record.owed) {
             record.discarded = true;
             arena.retire(record.buffer);
         }
@@ -140,13 +158,20 @@ impl Ledger {
         arena: &mut Arena,
     ) {
         let (index, failure) = (completion.context as usize, completion.failure);
+        if self.records[index].pooled {
+            self.records[index].life = life;
+        }
         let record = &self.records[index];
         assert!(record.life == life && record.is_open(), "operation {index} ended twice: {completion:?}");
         let excused = match failure.map(|failure| failure.cause) {
             None | Some(Cause::Truncated) => true,
             Some(Cause::Cancelled) => record.cancelled,
             Some(Cause::NoMessage) => matches!(record.work, Work::Peek(..) | Work::Receive(_)),
-            Some(Cause::Denied(denial)) => record.deniable && denial != Denial::NoRoom,
+            Some(Cause::Denied(denial)) => {
+                record.deniable && !matches!(denial, Denial::NoRoom | Denial::NoMemory)
+            }
+            Some(Cause::Removed) => record.disowned,
+            Some(Cause::NoMemory) => false,
             // One peer's failure stays that peer's.
             Some(Cause::Reset | Cause::Refused | Cause::Unreachable) => match record.peer() {
                 Some(peer) => self.is_troubled(peer) || self.is_troubled(life.0),
@@ -159,6 +184,9 @@ impl Ledger {
         match record.work {
             Work::Receive(_) | Work::Peek(..) if completion.data.is_some() => {
                 self.check_message(completion, source, &bytes)
+            }
+            Work::Receive(_) if failure == Some(CLEANLY_CANCELLED) && !record.gives_back => {
+                assert!(bytes.iter().all(|&byte| byte == FRESH), "a cancelled receive has been written to")
             }
             Work::Receive(_) => assert!(failure.is_some() || completion.kind == Kind::MultiReceive),
             Work::Read { .. } if failure.is_none() => {
@@ -221,12 +249,10 @@ impl Ledger {
                     );
                     // Its sender may have closed: that loses nothing.
                     let excused = self.is_troubled(to) || self.harmed.contains(&record.life.0);
-                    assert!(
-                        !record.succeeded() || record.taker.is_some() || excused,
-                        "message {index} was lost"
-                    );
+                    let sent = record.succeeded() || (record.owed && record.discarded);
+                    assert!(!sent || record.taker.is_some() || excused, "message {index} was lost");
                     self.check_order(index);
-                    "send"
+                    if record.owed { "inject" } else { "send" }
                 }
                 Work::Write { target, .. } => {
                     let touched = target.as_span().to_vec().iter().any(|&byte| byte != FRESH);
@@ -236,6 +262,7 @@ impl Ledger {
                     );
                     "write"
                 }
+                Work::Receive(_) if record.pooled => "shared receive",
                 Work::Receive(_) => "receive",
                 Work::Peek(..) => "peek",
                 Work::Read { .. } => "read",
@@ -243,6 +270,7 @@ impl Ledger {
             };
             let outcome = match record.ending {
                 None => "discarded".into(),
+                Some((_, None)) if record.cancelled => "succeeded after a late cancel".into(),
                 Some((_, failure)) => {
                     failure.map_or("succeeded".into(), |failure| format!("{:?}", failure.cause))
                 }
@@ -267,7 +295,7 @@ impl Ledger {
     fn check_order(&self, index: usize) {
         let earlier = &self.records[index];
         let (Some(taker), Work::Send { to, tag }) = (earlier.taker, earlier.work) else { return };
-        if self.is_troubled(to) || self.is_troubled(earlier.life.0) {
+        if self.datagrams || self.is_troubled(to) || self.is_troubled(earlier.life.0) {
             return;
         }
         let alike = |later: &&Record| {
@@ -280,7 +308,7 @@ impl Ledger {
             let held = |other: &Record| {
                 let gave_back =
                     other.ending.is_some_and(|(at, failure)| failure.is_some() && at > overtaker.posted);
-                gave_back && other.cancelled && other.would_take(earlier)
+                gave_back && other.gives_back && other.would_take(earlier)
             };
             // Or the overtaker may have been holding a message that was then taken back.
             let withdrawn =

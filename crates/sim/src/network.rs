@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use fastrand::Rng;
-use ripstop_engine::{Completion, Ending, Engine, Header, Lane, LinkId, Peers, Reporter, Sink};
-use ripstop_memory::Span;
+use ripstop_engine::{Completion, Ending, Engine, Header, Lane, Limits, LinkId, Peers, Reporter, Sink};
+use ripstop_memory::{Scatter, Span, SpanMut};
 
 use crate::arena::Arena;
 
@@ -20,15 +20,23 @@ fn host_at(address: SocketAddr) -> usize {
     usize::from(address.port()) - 1
 }
 
-/// Completions, each with the host that it came from.
 #[derive(Default)]
-pub struct Log(pub Vec<(Completion, Option<usize>)>);
+pub struct Log {
+    /// Each with the host that it came from.
+    pub completions: Vec<(Completion, Option<usize>)>,
+    /// The buffers of fitted receives, by context.
+    pub rooms: BTreeMap<u64, SpanMut<'static>>,
+}
 
 impl Reporter for Log {
     fn report(&mut self, completion: &Completion, peers: &Peers) {
         let source =
             completion.source.map(|peer| host_at(peers.address(peer).expect("a source that is known")));
-        self.0.push((*completion, source));
+        self.completions.push((*completion, source));
+    }
+
+    fn room_for(&mut self, context: u64, len: usize) -> Scatter {
+        self.rooms[&context].take(len).into()
     }
 }
 
@@ -62,10 +70,19 @@ pub struct Shape {
     pub eager_max: usize,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Stage {
+    #[default]
+    Open,
+    /// It has only injects left to deliver.
+    WindingDown,
+    Closing,
+}
+
 #[derive(Default)]
 pub struct Host {
     pub engine: Option<Engine<Log>>,
-    pub closing: bool,
+    pub stage: Stage,
     /// Each link's connection, and which of its ends is ours.
     ends: BTreeMap<LinkId, (usize, usize)>,
     dials_waiting: VecDeque<usize>,
@@ -148,9 +165,12 @@ impl Network {
         }
     }
 
-    pub fn start(&mut self, host: usize, budget: usize) {
-        self.hosts[host] =
-            Host { engine: Some(Engine::new(Log::default(), budget)), listening: true, ..Host::default() };
+    pub fn start(&mut self, host: usize, limits: Limits) {
+        self.hosts[host] = Host {
+            engine: Some(Engine::with_limits(Log::default(), limits)),
+            listening: true,
+            ..Host::default()
+        };
     }
 
     /// Calls into a running host's engine, and then has it transmit.
@@ -245,11 +265,6 @@ impl Network {
                 });
             }
         }
-    }
-
-    /// How many links a host has been party to.
-    pub fn links_ever(&self, host: usize) -> usize {
-        self.connections.iter().flat_map(|connection| connection.hosts).filter(|&end| end == host).count()
     }
 }
 

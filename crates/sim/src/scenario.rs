@@ -1,12 +1,12 @@
 //! One seed: a while of work and faults, and then a calm in which everything must finish and be freed.
 
 use fastrand::Rng;
-use ripstop_engine::limits::BYTES_INITIAL;
-use ripstop_engine::{Ending, Usage};
+use ripstop_engine::limits::{BUFFERED_MAX, FRAME_PAYLOAD_MAX, Quota};
+use ripstop_engine::{Ending, Limits, Pool, Usage};
 
 use crate::arena::Arena;
 use crate::ledger::{Ledger, Tally, Wish, Work};
-use crate::network::{Network, Shape};
+use crate::network::{Host, Network, Shape, Stage};
 use crate::workload::World;
 
 const STEPS: usize = 1200;
@@ -21,6 +21,7 @@ enum Action {
     Add,
     Cancel,
     Revoke,
+    Disown,
     Stall,
     Partition,
     Break,
@@ -29,7 +30,7 @@ enum Action {
 }
 
 /// Each action and its greatest weight. A seed leaves many out, so that the others go deep.
-const ACTIONS: [(Action, usize); 12] = {
+const ACTIONS: [(Action, usize); 13] = {
     use Action::*;
     [
         (Send, 300),
@@ -39,6 +40,7 @@ const ACTIONS: [(Action, usize); 12] = {
         (Add, 50),
         (Cancel, 100),
         (Revoke, 50),
+        (Disown, 5),
         (Stall, 10),
         (Partition, 4),
         (Break, 3),
@@ -55,22 +57,33 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
         chunk_max: pick(&[1000, 4096, 64 << 10]),
         eager_max: pick(&[0, 20_000, 1 << 20]),
     };
-    let (hosts, budget) = (pick(&[1, 2, 2, 3, 6]), pick(&[BYTES_INITIAL, 200_000, 64 << 20]));
+    let (hosts, budget) = (pick(&[1, 2, 2, 3, 6]), pick(&[16 << 10, 1 << 20, 64 << 20]));
+    let mut limits =
+        Limits { buffered: pick(&[FRAME_PAYLOAD_MAX, 20_000, BUFFERED_MAX]), ..Limits::new(budget) };
+    if pick(&[0, 0, 0, 1]) == 1 {
+        (limits.transmits, limits.announcements) = (Quota { total: 100, floor: 4 }, 0);
+        limits.inject_bytes = Quota { total: 20_000, floor: FRAME_PAYLOAD_MAX };
+    }
+    let (datagrams, pooled) = (random.u8(..10) == 0, random.u8(..8) == 0);
     let mut bag = vec![Action::Poll; random.usize(50..1500)];
     for (action, most) in ACTIONS {
-        let weight = if random.u8(..3) == 0 { 0 } else { random.usize(1..=most) };
-        bag.extend(std::iter::repeat_n(action, weight));
+        // The ledger could not tell which of the pool's receives a host had taken with it.
+        let left_out = random.u8(..3) == 0 || (pooled && matches!(action, Action::Crash | Action::Close));
+        bag.extend(std::iter::repeat_n(action, if left_out { 0 } else { random.usize(1..=most) }));
     }
 
     arena.reset();
     let mut world = World {
+        limits,
+        pool: pooled.then(Pool::default),
         network: Network::new(hosts, shape),
         programs: Vec::new(),
         ledger: Ledger::default(),
         arena,
         random,
     };
-    (0..hosts).for_each(|host| world.start(host, budget));
+    world.ledger.datagrams = datagrams;
+    (0..hosts).for_each(|host| world.start(host));
     let mut stalled_until = vec![0; hosts];
     for now in 0..STEPS {
         let (host, action) = (world.random.usize(..hosts), bag[world.random.usize(..bag.len())]);
@@ -78,17 +91,13 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
             continue;
         }
         match (world.network.hosts[host].engine.is_some(), action) {
-            (false, _) if world.random.u8(..20) == 0 => world.start(host, budget),
+            (false, _) if world.random.u8(..20) == 0 => world.start(host),
             (false, _) => {}
             (true, Action::Stall) => stalled_until[host] = now + world.random.usize(..400),
             (true, _) => world.act(host, if world.is_open(host) { action } else { Action::Poll }),
         }
         if let Some(engine) = &world.network.hosts[host].engine {
-            let lent = engine.usage().lent;
-            assert!(
-                lent <= budget || lent <= budget + BYTES_INITIAL * world.network.links_ever(host),
-                "over budget"
-            );
+            assert!(engine.usage().lent <= budget, "over budget");
         }
     }
     world.calm();
@@ -127,6 +136,7 @@ impl World<'_> {
                     .into_iter()
                     .for_each(|at| self.revoke(host, at));
             }
+            Action::Disown => self.disown(host, to),
             // A partition that heals in time harms nothing.
             Action::Partition if self.network.cut_off.pop().is_none() => self.network.cut_off.push(host),
             Action::Partition => {}
@@ -136,21 +146,21 @@ impl World<'_> {
             }
             Action::Crash => {
                 self.ledger.harmed.insert(host);
-                self.give_up_memory(host);
+                self.give_up_memory(host, true);
                 self.network.stop(host, Ending::Lost);
             }
             Action::Close => {
                 self.ledger.closed.insert(host);
                 self.network.stop_listening(host);
-                self.network.hosts[host].closing = true;
-                self.network.hosts[host].engine.iter_mut().for_each(|engine| engine.close());
-                self.give_up_memory(host);
+                self.network.hosts[host].stage = Stage::WindingDown;
+                self.network.with(host, self.arena, |engine, _| engine.wind_down());
+                self.give_up_memory(host, false);
             }
         }
     }
 
-    fn give_up_memory(&mut self, host: usize) {
-        self.ledger.discard(self.programs[host].life, self.arena);
+    fn give_up_memory(&mut self, host: usize, injects_too: bool) {
+        self.ledger.discard(self.programs[host].life, injects_too, self.arena);
         while !self.programs[host].regions.is_empty() {
             self.revoke(host, 0);
         }
@@ -159,12 +169,17 @@ impl World<'_> {
     fn poll(&mut self, host: usize) -> bool {
         let moved = self.network.poll(host, self.arena, &mut self.random);
         self.collect(host);
-        let state = &self.network.hosts[host];
-        let closed = state.closing && state.engine.as_ref().is_some_and(|engine| engine.backlog().is_empty());
-        if closed {
-            self.network.stop(host, Ending::Goodbye);
+        let Host { engine: Some(engine), stage, .. } = &mut self.network.hosts[host] else { return moved };
+        match stage {
+            Stage::WindingDown if engine.owed_injects() == 0 => {
+                *stage = Stage::Closing;
+                engine.close();
+                self.give_up_memory(host, true);
+            }
+            Stage::Closing if engine.backlog().is_empty() => self.network.stop(host, Ending::Goodbye),
+            _ => return moved,
         }
-        moved || closed
+        true
     }
 
     fn poll_until_quiet(&mut self) {
@@ -205,6 +220,8 @@ impl World<'_> {
                 self.cancel(host, index);
             }
         }
+        let is_stuck = |host: &Host| host.engine.is_some() && host.stage != Stage::Open;
+        assert!(!self.network.hosts.iter().any(is_stuck), "a host never finished closing");
     }
 
     fn receive_if_there_is(&mut self, host: usize, wish: Wish) -> bool {
@@ -213,7 +230,7 @@ impl World<'_> {
             engine
                 .peek(selector, ripstop_engine::Peek::Look, Default::default())
                 .expect("a look is never refused");
-            engine.reporter().0.pop().is_some_and(|(completion, _)| completion.failure.is_none())
+            engine.reporter().completions.pop().is_some_and(|(completion, _)| completion.failure.is_none())
         });
         if waiting {
             self.receive(host, wish);

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
-use ripstop_engine::{Ending, Engine, Kind, Label, Options, Region, Remote, Selector, Usage};
+use ripstop_engine::{Ending, Engine, Kind, Label, Limits, Options, Region, Remote, Selector, Usage};
 use ripstop_memory::{Gather, Scatter, SpanMut};
 
 use crate::arena::{Arena, PATTERN_MAX, pattern};
@@ -41,7 +41,7 @@ impl Server {
     /// Returns how many blocks it has stored.
     fn serve(&mut self, engine: &mut Engine<Log>, port: &mut Port<'_>, dead: &[bool]) -> usize {
         let mut stored = 0;
-        for (completion, source) in std::mem::take(&mut engine.reporter().0) {
+        for (completion, source) in std::mem::take(&mut engine.reporter().completions) {
             match completion.kind {
                 Kind::Receive => {
                     self.requests.push_back(source.expect("a request has a sender"));
@@ -86,7 +86,7 @@ pub fn play(seed: u64) -> String {
     let contents: Vec<_> = (0..CONTENTS as u64).map(|number| arena.holding(pattern(number, BLOCK))).collect();
     let mut servers = Vec::new();
     for host in 0..hosts {
-        network.start(host, RECEIVE_BUDGET_DEFAULT);
+        network.start(host, Limits::new(RECEIVE_BUDGET_DEFAULT));
         if host < SERVERS {
             let buffers = (0..BUFFERS_EACH).map(|_| (arena.fresh(BLOCK), None)).collect();
             servers.push(Server { buffers, requests: VecDeque::new(), replies_open: 0 });
@@ -119,12 +119,12 @@ pub fn play(seed: u64) -> String {
             }
             moved |= network.poll(host, &arena, &mut random);
             network.with(host, &arena, |engine, port| {
-                moved |= !engine.reporter().0.is_empty();
+                moved |= !engine.reporter().completions.is_empty();
                 most_lent = engine.usage().lent.max(most_lent);
                 if let Some(server) = servers.get_mut(host) {
                     return stored += server.serve(engine, port, &dead);
                 }
-                for (completion, _) in std::mem::take(&mut engine.reporter().0) {
+                for (completion, _) in std::mem::take(&mut engine.reporter().completions) {
                     assert!(
                         completion.failure.is_none(),
                         "a live client saw another's failure: {completion:?}"

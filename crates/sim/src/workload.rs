@@ -2,13 +2,13 @@
 
 use fastrand::Rng;
 use ripstop_engine::{
-    AtomicRequest, Label, Level, Options, Peek, PeerId, PostError, Region, Remote, Selector,
+    AtomicRequest, Label, Level, Limits, Options, Peek, PeerId, Pool, PostError, Region, Remote, Selector,
 };
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Scatter, SpanMut};
 
 use crate::arena::{Arena, pattern};
-use crate::ledger::{Ledger, Life, Wish, Work};
-use crate::network::{Network, address};
+use crate::ledger::{Ledger, Life, Record, Wish, Work};
+use crate::network::{Network, Stage, address};
 
 /// The key of the region that holds each host's counter.
 const COUNTER: u64 = u64::MAX;
@@ -18,13 +18,28 @@ pub struct Program {
     pub life: Life,
     pub peers: Vec<PeerId>,
     pub counter: SpanMut<'static>,
-    /// Its regions, by the context of the one operation that each is for.
-    pub regions: Vec<(usize, SpanMut<'static>)>,
+    pub regions: Vec<Exposed>,
     /// The peeks that have claimed a message.
     pub claims: Vec<usize>,
 }
 
+/// A region, whose parts are given out to one operation after another.
+pub struct Exposed {
+    key: u64,
+    memory: SpanMut<'static>,
+    used: usize,
+    /// Whether it permits reads, and writes.
+    permits: [bool; 2],
+    operations: Vec<usize>,
+}
+
+/// What peers call a region's first byte.
+const BASE: u64 = 1000;
+
 pub struct World<'a> {
+    pub limits: Limits,
+    /// If there is one, all hosts share their receives.
+    pub pool: Option<Pool>,
     pub network: Network,
     pub programs: Vec<Program>,
     pub ledger: Ledger,
@@ -33,10 +48,19 @@ pub struct World<'a> {
 }
 
 impl World<'_> {
-    pub fn start(&mut self, host: usize, budget: usize) {
-        self.network.start(host, budget);
+    pub fn start(&mut self, host: usize) {
+        self.network.start(host, self.limits);
         let (hosts, counter) = (self.network.hosts.len(), self.arena.fresh(8));
         let peers = self.network.with(host, self.arena, |engine, _| {
+            if self.ledger.datagrams {
+                engine.send_datagrams();
+            }
+            if host % 2 == 1 {
+                engine.order_after_reads();
+            }
+            if self.pool.is_some() {
+                engine.join_pool();
+            }
             engine.expose(COUNTER, Region::new(counter, 0, true, true));
             (0..hosts).map(|peer| engine.hold_peer(address(peer))).collect()
         });
@@ -49,13 +73,16 @@ impl World<'_> {
     }
 
     pub fn is_open(&self, host: usize) -> bool {
-        self.network.hosts[host].engine.is_some() && !self.network.hosts[host].closing
+        self.network.hosts[host].engine.is_some() && self.network.hosts[host].stage == Stage::Open
     }
 
     /// Hands a host's completions to the ledger.
     pub fn collect(&mut self, host: usize) {
+        if let Some(pool) = &mut self.pool {
+            self.network.with(host, self.arena, |engine, _| engine.draw(pool, true));
+        }
         let Some(engine) = &mut self.network.hosts[host].engine else { return };
-        for (completion, source) in std::mem::take(&mut engine.reporter().0) {
+        for (completion, source) in std::mem::take(&mut engine.reporter().completions) {
             if !completion.kind.is_remote() {
                 self.ledger.complete(self.programs[host].life, &completion, source, self.arena);
             }
@@ -103,9 +130,23 @@ impl World<'_> {
         work: Work,
         buffer: SpanMut<'static>,
     ) -> bool {
-        assert!(matches!(posted, Ok(()) | Err(PostError::Full)), "{posted:?}");
-        if posted.is_ok() {
-            self.ledger.add(self.programs[host].life, work, buffer);
+        self.settle_as(host, posted, (work, buffer), |_| {})
+    }
+
+    fn settle_as(
+        &mut self,
+        host: usize,
+        posted: Result<(), PostError>,
+        (work, buffer): (Work, SpanMut<'static>),
+        mark: impl FnOnce(&mut Record),
+    ) -> bool {
+        match posted {
+            Ok(()) => {
+                self.ledger.add(self.programs[host].life, work, buffer);
+                mark(self.ledger.records.last_mut().expect("it has just been added"));
+            }
+            // The usual limits are far above what a seed posts.
+            Err(error) => assert!(error == PostError::Full && self.limits.transmits.total < 1000, "{error}"),
         }
         self.collect(host);
         posted.is_ok()
@@ -113,18 +154,23 @@ impl World<'_> {
 
     pub fn send(&mut self, host: usize, to: usize) {
         let (len, tag, mut options) = (self.len(), self.tag(), self.options());
-        options.inject = len <= 4096 && self.random.u8(..4) == 0;
+        let len = if self.ledger.datagrams { len % 4097 } else { len };
+        options.inject = len <= 4096 && self.random.u8(..3) == 0;
+        options.silent = options.inject && options.level != Level::Matched && self.random.bool();
+        options.unqueued = options.silent && self.random.u8(..4) == 0;
         let buffer = self.arena.holding(pattern(options.context, len));
         let body: Gather = self.pieces(buffer).map(SpanMut::as_span).into_iter().collect();
         let (peer, label) = (self.programs[host].peers[to], Label { tag, data: Some(options.context) });
         let posted = self
             .network
             .with(host, self.arena, |engine, port| engine.send(port, peer, label, &body, options));
-        assert!(posted.is_ok() || options.inject, "only an inject is turned away below the table's limit");
         if options.inject {
             self.arena.retire(buffer);
         }
-        self.settle(host, posted, Work::Send { to, tag }, buffer);
+        if options.unqueued && posted == Err(PostError::Full) {
+            return;
+        }
+        self.settle_as(host, posted, (Work::Send { to, tag }, buffer), |it| it.owed = options.silent);
     }
 
     fn selector(&self, host: usize, wish: Wish) -> Selector {
@@ -138,13 +184,25 @@ impl World<'_> {
     pub fn receive(&mut self, host: usize, wish: Wish) {
         let (selector, options) = (self.selector(host, wish), self.options());
         let len = if self.random.u8(..4) == 0 { self.len() } else { LEN_MAX };
-        let (buffer, many) = (self.arena.fresh(len), wish.tag.is_none() && self.random.u8(..3) == 0);
+        let (buffer, form) = (self.arena.fresh(len), self.random.u8(..6));
         let (scatter, min_free): (Scatter, _) = (self.pieces(buffer).into_iter().collect(), self.len());
-        let posted = self.network.with(host, self.arena, |engine, _| match many {
-            true => engine.receive_many(selector.source, buffer, min_free, options),
-            false => engine.receive(selector, scatter, options),
+        if let Some(pool) = &mut self.pool {
+            let posted = pool.receive(wish.tag, wish.ignore, scatter, options);
+            let work = Work::Receive(Wish { source: None, ..wish });
+            self.settle_as(host, posted, (work, buffer), |it| it.pooled = true);
+            return (0..self.programs.len()).for_each(|host| self.collect(host));
+        }
+        let (many, fitted) = (form < 2 && wish.tag.is_none(), form == 2);
+        let posted = self.network.with(host, self.arena, |engine, _| match form {
+            _ if many => engine.receive_many(selector.source, buffer, min_free, options),
+            _ if fitted => {
+                engine.reporter().rooms.insert(options.context, buffer);
+                engine.receive_fitted(selector, options)
+            }
+            3 | 4 if engine.try_receive(selector, buffer, options) => Ok(()),
+            _ => engine.receive(selector, scatter, options),
         });
-        self.settle(host, posted, Work::Receive(wish), buffer);
+        self.settle_as(host, posted, (Work::Receive(wish), buffer), |it| it.gives_back = many || fitted);
     }
 
     pub fn peek(&mut self, host: usize) {
@@ -155,7 +213,7 @@ impl World<'_> {
         let claim = Options { context: options.context + u64::from(action == Peek::Claim), ..options };
         let found = self.network.with(host, self.arena, |engine, _| {
             engine.peek(selector, action, claim).expect("a fresh context");
-            let (completion, _) = engine.reporter().0.last_mut().expect("a peek ends at once");
+            let (completion, _) = engine.reporter().completions.last_mut().expect("a peek ends at once");
             completion.context = options.context;
             completion.failure.is_none()
         });
@@ -177,42 +235,52 @@ impl World<'_> {
         self.collect(host);
     }
 
-    /// A read or a write, on a region that is made for it.
+    /// Makes sure that the host's newest region has `len` bytes that no operation has been given.
+    fn make_room(&mut self, host: usize, len: usize) {
+        let newest = self.programs[host].regions.last();
+        if newest.is_some_and(|it| it.memory.len() - it.used >= len) {
+            return;
+        }
+        let (key, spare) = (self.random.u64(..COUNTER), self.random.usize(..2) * LEN_MAX);
+        let (memory, permits) = (self.arena.fresh(len + spare), [(); 2].map(|()| self.random.u8(..20) > 0));
+        let region = Region::new(memory, BASE, permits[0], permits[1]);
+        self.network.with(host, self.arena, |engine, _| engine.expose(key, region));
+        self.collect(host);
+        self.programs[host].regions.push(Exposed { key, memory, used: 0, permits, operations: Vec::new() });
+    }
+
+    /// A read or a write, on a part of a region that others may be using too.
     pub fn transfer(&mut self, host: usize, to: usize) {
         let (len, options, writes) = (self.len(), self.options(), self.random.bool());
-        let [full, empty] = [self.arena.holding(pattern(options.context, len)), self.arena.fresh(len)];
-        let (buffer, target) = if writes { (full, empty) } else { (empty, full) };
-        let (permitted, within) = (self.random.u8(..20) > 0, self.random.u8(..20) > 0);
-        let exposed = self.is_open(to);
-        if exposed {
-            let region = Region::new(target, 1000, permitted != writes, permitted == writes);
-            self.network.with(to, self.arena, |engine, _| engine.expose(options.context, region));
-            self.collect(to);
-            self.programs[to].regions.push((options.context as usize, target));
+        let (bytes, within) = (pattern(options.context, len), self.random.u8(..20) > 0);
+        let buffer = if writes { self.arena.holding(bytes) } else { self.arena.fresh(len) };
+        let (mut target, mut remote, mut deniable) = (SpanMut::EMPTY, Remote { key: 0, address: 0 }, true);
+        if self.is_open(to) {
+            self.make_room(to, len);
+            let region = self.programs[to].regions.last_mut().expect("room has just been made");
+            let offset = if within { region.used } else { region.memory.len() - len + 1 };
+            target = region.memory.skip(region.used).take(len);
+            if !writes {
+                target.copy_from(bytes.into());
+            }
+            remote = Remote { key: region.key, address: BASE + offset as u64 };
+            deniable = !(within && region.permits[usize::from(writes)]);
+            region.used += len;
         }
-        let (peer, remote) = (
-            self.programs[host].peers[to],
-            Remote { key: options.context, address: 1001 - u64::from(within) },
-        );
-        let pieces = self.pieces(buffer);
+        let (peer, pieces, quick) = (self.programs[host].peers[to], self.pieces(buffer), self.random.bool());
         let posted = self.network.with(host, self.arena, |engine, port| match writes {
-            true => engine.write(
-                port,
-                peer,
-                remote,
-                &pieces.map(SpanMut::as_span).into_iter().collect(),
-                None,
-                options,
-            ),
+            true if quick && engine.try_write(port, peer, remote, buffer.as_span(), None, options) => Ok(()),
+            true => {
+                let body = pieces.map(SpanMut::as_span).into_iter().collect();
+                engine.write(port, peer, remote, &body, None, options)
+            }
             false => engine.read(port, peer, remote, &pieces.into_iter().collect(), options),
         });
-        assert!(self.settle(
-            host,
-            posted,
-            if writes { Work::Write { to, target } } else { Work::Read { to } },
-            buffer
-        ));
-        self.ledger.records[options.context as usize].deniable = !(permitted && within && exposed);
+        let work = if writes { Work::Write { to, target } } else { Work::Read { to } };
+        if self.settle_as(host, posted, (work, buffer), |it| it.deniable = deniable) && self.is_open(to) {
+            let region = self.programs[to].regions.last_mut().expect("it is still exposed");
+            region.operations.push(options.context as usize);
+        }
     }
 
     pub fn add(&mut self, host: usize, to: usize) {
@@ -242,21 +310,49 @@ impl World<'_> {
     }
 
     pub fn cancel(&mut self, host: usize, index: usize) {
-        self.ledger.records[index].cancelled = true;
-        assert!(
-            self.network.with(host, self.arena, |engine, _| engine.cancel(index as u64)),
-            "nothing to cancel"
-        );
+        let record = &mut self.ledger.records[index];
+        if record.owed {
+            return;
+        }
+        let is_receive = matches!(record.work, Work::Receive(_));
+        // As the Rust API does.
+        record.gives_back |= is_receive && self.random.u8(..4) == 0;
+        record.cancelled = true;
+        let (context, aborts) = (index as u64, record.gives_back);
+        let holders = if record.pooled { 0..self.programs.len() } else { host..host + 1 };
+        let found = holders.into_iter().any(|host| {
+            let found = self.network.with(host, self.arena, |engine, _| {
+                self.pool.as_mut().is_some_and(|pool| engine.cancel_pooled(pool, context))
+                    || if aborts { engine.abort(context) } else { engine.cancel(context) }
+            });
+            self.collect(host);
+            found
+        });
+        assert!(found, "nothing to cancel");
+        let may_be_late = is_receive && !aborts;
+        assert!(may_be_late || !self.ledger.records[index].is_open(), "a cancel must not need the peer");
+    }
+
+    /// Removes a peer's address, as far as the engine can tell.
+    pub fn disown(&mut self, host: usize, peer: usize) {
+        let Program { life, ref peers, .. } = self.programs[host];
+        for record in self.ledger.records.iter_mut().filter(|it| it.life == life || it.pooled) {
+            if let (Work::Receive(wish), true) = (record.work, record.is_open())
+                && (wish.source == Some(peer) || record.cancelled)
+            {
+                (record.disowned, record.gives_back) = (true, true);
+            }
+        }
+        self.network.with(host, self.arena, |engine, _| engine.disown(peers[peer]));
         self.collect(host);
-        assert!(!self.ledger.records[index].is_open(), "a cancel must not need the peer");
     }
 
     pub fn revoke(&mut self, host: usize, position: usize) {
-        let (index, memory) = self.programs[host].regions.swap_remove(position);
+        let Exposed { key, memory, operations, .. } = self.programs[host].regions.remove(position);
         if let Some(engine) = &mut self.network.hosts[host].engine {
-            engine.revoke(index as u64);
+            engine.revoke(key);
         }
-        self.ledger.records[index].deniable = true;
+        operations.into_iter().for_each(|index| self.ledger.records[index].deniable = true);
         self.arena.retire(memory);
     }
 }

@@ -19,7 +19,16 @@ fn the_promises_hold_and_the_seeds_reach_every_ending() {
             );
         }
     }
-    assert!(tally.contains("receive Truncated") && tally.contains("write Denied(Interrupted)"), "{tally}");
+    let rarer = [
+        "receive Truncated",
+        "receive Removed",
+        "receive succeeded after a late cancel",
+        "shared receive succeeded",
+        "shared receive Cancelled",
+        "inject succeeded",
+        "write Denied(Interrupted)",
+    ];
+    assert!(rarer.iter().all(|ending| tally.contains(ending)), "{tally}");
 }
 
 #[test]

@@ -84,6 +84,7 @@ impl<'a> Text<'a> {
         let mut facts: Vec<String> = (view.traffic.iter())
             .map(|it| format!("{}: sent {}, received {}", it.path, bytes(it.sent), bytes(it.received)))
             .collect();
+        facts.extend(view.stalls.iter().map(|stall| format!("at a limit: {stall}")));
         if view.budget_lent > 0 {
             let [lent, budget] = [view.budget_lent, view.budget].map(|count| bytes(count as u64));
             facts.push(format!("receive budget: {lent} of {budget} lent to peers"));

@@ -84,7 +84,7 @@ SCENARIO(a_cancelled_receive_leaves_its_message_to_the_next) {
         MUST(fi_trecv(me->ep, in, size, NULL, peer.addr, 3, 0, &op));
         for (int polls = rand_r(&seed) % 4 << tries; polls-- && !op.endings;) pump(me);
         MUST(fi_cancel(&me->ep->fid, &op));
-        if (await(me, &op)) EXPECT(op.entry.err, FI_ECANCELED);
+        if (await(me, &op)) CHECK(op.entry.err == FI_ECANCELED && is_all(in, size, 0));
         else CHECK(op.entry.len == size && has_pattern(in, size, i)), i++, tries = 0;
         MUST(mprotect(in, size, PROT_NONE)), MUST(madvise(in, size, MADV_DONTNEED));
     }

@@ -1,27 +1,59 @@
 /* The limits that an endpoint states: reaching one is FI_EAGAIN, and it heals. */
 #include "harness.h"
 
-enum { OPERATIONS_MAX = 1 << 18, UNREAD_MAX = 1 << 20 };
+enum { OPERATIONS_MAX = 1 << 21, UNREAD_MAX = 1 << 20 };
 
-SCENARIO(a_full_table_holds_back_only_its_own_kind) {
+/* How many lines of the log have these words. */
+static int logged(FILE *log, const char *words) {
+    int count = 0;
+    rewind(log);
+    for (char line[1024]; fgets(line, sizeof line, log);) count += !!strstr(line, words);
+    return count;
+}
+
+SCENARIO(a_full_table_holds_back_only_its_own_kind_and_its_own_peer) {
     struct node *me = open_node((struct setup){0});
-    struct peer peer = start(me, idle, (struct setup){0});
-    struct op *sends = calloc(OPERATIONS_MAX, sizeof *sends), *receives = calloc(OPERATIONS_MAX, sizeof *sends);
-    struct op extra[2] = {0};
+    struct peer peer = start(me, idle, (struct setup){0}), other = start(me, echo, (struct setup){0});
     struct fi_msg_tagged message = {.addr = peer.addr};
-    stop_peer(&peer);
-    for (int i = 0; i < OPERATIONS_MAX; i++) MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, &sends[i]));
-    EXPECT(fi_tsendmsg(me->ep, &message, 0), -FI_EAGAIN);
-    for (int i = 0; i < OPERATIONS_MAX; i++) MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, i, 0, &receives[i]));
-    EXPECT(fi_trecvmsg(me->ep, &message, 0), -FI_EAGAIN);
+    struct op spare[2] = {0};
+    FILE *log = tmpfile();
+    int saved = dup(2);
+    stop_peer(&peer), dup2(fileno(log), 2);
+    for (int i = 1; i < OPERATIONS_MAX; i++) MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, NULL));
+    MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, &spare[0]));
+    for (int i = 0; i < 3; i++) EXPECT(fi_tsendmsg(me->ep, &message, 0), -FI_EAGAIN);
+    check_echo(me, &other, LARGE);
+    for (int i = 1; i < OPERATIONS_MAX; i++) MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, i, 0, NULL));
+    MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 0, 0, &spare[1]));
+    for (int i = 0; i < 3; i++) EXPECT(fi_trecvmsg(me->ep, &message, 0), -FI_EAGAIN);
+    dup2(saved, 2);
+    CHECK(logged(log, "whole share of the unfinished sends") == 1 && logged(log, "table of receives") == 1);
 
-    cancel(me, &sends[OPERATIONS_MAX / 2]), cancel(me, &receives[OPERATIONS_MAX / 2]);
-    MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, &extra[0]));
-    MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &extra[1]));
+    cancel(me, &spare[0]), cancel(me, &spare[1]);
+    MUST(fi_tsend(me->ep, NULL, 0, NULL, peer.addr, 1, NULL));
+    MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, NULL));
     kill_peer(&peer);
-    for (int i = 0; i < OPERATIONS_MAX; i++) CHECK(await(me, &sends[i]) && await(me, &receives[i]));
-    CHECK(await(me, &extra[0]) && await(me, &extra[1]));
-    free(sends), free(receives), close_node(me);
+    UNTIL(me, me->anonymous.endings == 2 * OPERATIONS_MAX);
+    tell(&other), finish(me, &other), close_node(me);
+}
+
+SCENARIO(stopped_peers_hold_their_shares_of_the_queued_injects) {
+    static char bytes[4096];
+    struct node *me = open_node((struct setup){0});
+    struct peer stopped[2], lively = start(me, echo, (struct setup){0});
+    for (int i = 0; i < 2; i++) stopped[i] = start(me, idle, (struct setup){0}), stop_peer(&stopped[i]);
+    for (int i = 0; i < 2; i++) {
+        long result, queued = 0;
+        while (!(result = fi_tinject(me->ep, bytes, sizeof bytes, stopped[i].addr, 1))) queued += sizeof bytes;
+        EXPECT(result, -FI_EAGAIN);
+        EXPECT(queued / MIB, 256 >> i);
+    }
+    MUST(fi_tinject(me->ep, bytes, sizeof bytes, lively.addr, ECHO_TAG));
+    EXPECT(receive_now(me, lively.addr, bytes, sizeof bytes, ECHO_TAG), sizeof bytes);
+    size_t heap = heap_in_use();
+    kill_peer(&stopped[0]), kill_peer(&stopped[1]);
+    UNTIL(me, heap_in_use() < heap - 350 * MIB);
+    tell(&lively), finish(me, &lively), close_node(me);
 }
 
 static void write_with_data(struct node *me, struct peer *parent) {

@@ -40,6 +40,33 @@ SCENARIO(a_fence_holds_a_write_behind_a_long_read) {
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
+static void lend_and_reuse_when_told(struct node *me, struct peer *parent) {
+    struct window window;
+    char *region = patterned(LENT, 1);
+    struct fid_mr *mr = expose(me, region, LENT, FI_REMOTE_READ, &window);
+    put(parent, &window, sizeof window);
+    receive_now(me, FI_ADDR_UNSPEC, NULL, 0, 1);
+    memset(region, 0, LENT);
+    hear(me, parent), MUST(fi_close(&mr->fid));
+}
+
+SCENARIO(a_send_follows_a_long_read_if_that_order_is_asked_for) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, lend_and_reuse_when_told, (struct setup){0});
+    struct fi_info *hints = hints_for((struct setup){0}), *info;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAR | FI_ORDER_SAS;
+    MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
+    struct fid_ep *ep = endpoint_for(me, info);
+    uint64_t key = borrow(me, &peer).key;
+    struct op halves[2] = {0};
+    char *in = pages(LENT);
+    for (int i = 0; i < 2; i++) MUST(fi_read(ep, in + i * LENT / 2, LENT / 2, NULL, peer.addr, i * LENT / 2, key, &halves[i]));
+    MUST(fi_tinject(ep, NULL, 0, peer.addr, 1));
+    CHECK(!await(me, &halves[0]) && !await(me, &halves[1]) && has_pattern(in, LENT, 1));
+    MUST(fi_close(&ep->fid)), fi_freeinfo(hints), fi_freeinfo(info);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 static void count_accesses(struct node *me, struct peer *parent) {
     struct window window;
     char *region = pages(MIB);

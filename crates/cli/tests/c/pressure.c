@@ -123,37 +123,30 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     close_node(server.me);
 }
 
-enum { FLOOD_SIZE = 1000 };
+enum { FLOOD = 10000, FLOOD_SIZE = 4000 };
 
-static void flood_until_held_back(struct node *me, struct peer *parent) {
-    uint64_t message[FLOOD_SIZE / 8] = {0}, sent = 0;
+static void flood(struct node *me, struct peer *parent) {
+    uint64_t message[FLOOD_SIZE / 8] = {0};
     greet(me, parent), hear(NULL, parent);
-    size_t heap = heap_in_use();
-    for (double last = now(); now() < last + 0.3 || !sent;) {
-        message[0] = sent;
-        long result = fi_tinject(me->ep, message, sizeof message, parent->addr, 1);
-        if (result != -FI_EAGAIN) MUST(result), sent++, last = now();
-    }
-    put(parent, &sent, sizeof sent);
+    for (; message[0] < FLOOD; message[0]++) MUST(fi_tinject(me->ep, message, sizeof message, parent->addr, 1));
     /* The one message that the receiver waits for gets past all the others. */
     send_now(me, parent->addr, message, sizeof message, 2);
     hear(me, parent);
-    CHECK(heap_in_use() < heap + 2 * MIB);
 }
 
 SCENARIO(a_flood_is_held_back_and_arrives_in_order) {
     setenv("RIPSTOP_RECEIVE_BUDGET", "4M", 1);
     struct node *me = open_node((struct setup){0});
-    struct peer peer = start(me, flood_until_held_back, (struct setup){0});
+    struct peer peer = start(me, flood, (struct setup){0});
     struct peer other = start(me, echo, (struct setup){0});
-    uint64_t message[FLOOD_SIZE / 8], sent;
+    uint64_t message[FLOOD_SIZE / 8];
     greet(me, &peer);
     size_t heap = heap_in_use();
-    tell(&peer), get(me, &peer, &sent, sizeof sent);
-    CHECK(sent * FLOOD_SIZE < 4 * MIB && heap_in_use() < heap + 4 * MIB);
-    receive_now(me, peer.addr, message, sizeof message, 2);
+    tell(&peer), receive_now(me, peer.addr, message, sizeof message, 2);
+    /* Half of the budget, and a note of each message that the sender still has. */
+    CHECK(heap_in_use() < heap + 3 * MIB + FLOOD * 500);
     check_echo(me, &other, 100);
-    for (uint64_t i = 0; i < sent; i++) CHECK(receive_now(me, peer.addr, message, sizeof message, 1) && message[0] == i);
+    for (uint64_t i = 0; i < FLOOD; i++) CHECK(receive_now(me, peer.addr, message, sizeof message, 1) && message[0] == i);
     tell(&peer), tell(&other), finish(me, &peer), finish(me, &other), close_node(me);
 }
 

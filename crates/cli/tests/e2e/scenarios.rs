@@ -159,6 +159,16 @@ scenarios! {
         a_forked_child_neither_harms_links_nor_hides_a_death
         cancel_needs_no_help_from_a_stopped_peer
         a_cancelled_receive_leaves_its_message_to_the_next
+        a_matched_receive_finishes_and_keeps_its_place
+        a_matched_receive_ends_when_its_sender_is_lost_or_removed
+        removing_an_address_spares_a_receive_from_anybody
+        a_reply_needs_no_second_call_of_its_sender
+        a_first_message_needs_no_receive
+        queued_injects_arrive_whatever_their_sender_does_next
+        two_peers_close_on_each_others_injects
+        a_slow_receiver_serves_its_senders_in_turn
+        departed_peers_messages_keep_nobody_out_and_are_kept
+        a_send_follows_a_long_read_if_that_order_is_asked_for
         a_region_closes_under_a_transfer
         an_endpoint_closes_with_transfers_open
         a_storm_of_dials_with_a_third_dying
@@ -170,7 +180,6 @@ scenarios! {
         an_ordinary_user_talks_all_to_all_with_few_descriptors
         running_out_of_descriptors_heals_by_itself
         a_peer_that_cannot_map_our_memory_gets_tcp_or_an_error
-        a_full_table_holds_back_only_its_own_kind
         unread_completions_hold_back_posts_peers_and_new_endpoints
         sread_sleeps_and_misses_nothing
         a_busy_link_hides_no_other_peer_and_not_its_own_end
@@ -222,6 +231,11 @@ scenarios! {
         a_squatter_that_never_accepts_costs_only_the_shared_memory
         unread_completions_hold_back_a_shared_receive_context
         unread_completions_close_a_multi_receive_buffer
+        a_full_table_holds_back_only_its_own_kind_and_its_own_peer
+        stopped_peers_hold_their_shares_of_the_queued_injects
+        two_floods_pass_a_barrier_before_any_is_received
+        a_receiver_with_little_memory_holds_its_peer_back
+        posts_fail_when_memory_runs_out_and_all_that_was_accepted_ends
         region_counters_forget_closed_endpoints
         a_signal_ends_the_wait_of_its_own_thread
         idle_endpoints_leave_their_queue_empty

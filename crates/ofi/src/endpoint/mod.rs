@@ -1,6 +1,7 @@
 //! Endpoints, and opening them.
 
 pub mod atomic;
+mod backlog;
 mod bindings;
 mod buffers;
 mod cm;
@@ -140,6 +141,9 @@ pub unsafe extern "C" fn open_with_flags(
         let mut state =
             State::new(bind_runtime(address, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
         (state.connectable, state.request) = (connectable, request);
+        if parts.tx.msg_order & FI_ORDER_SAR != 0 {
+            state.runtime.order_after_reads();
+        }
         if endpoint_type == FI_EP_DGRAM {
             state.runtime.send_datagrams();
         }

@@ -1,15 +1,17 @@
 //! What an endpoint keeps under its lock, and the steps that every post begins with.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use ripstop_abi::*;
-use ripstop_engine::{Level, Options, PeerId, Reporter};
+use ripstop_engine::{Level, Limit, Options, PeerId, Reporter};
 use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{InChild, Request, Waiter, at_fork};
 
-use super::Endpoint;
 use super::shared::SharedReceives;
+use super::{Endpoint, backlog};
 use crate::av::Av;
 use crate::call::{Error, Result, complain};
 use crate::eq::Eq;
@@ -48,6 +50,8 @@ pub struct State {
     pub directed: bool,
     /// The program has polled since the progress thread last looked.
     pub polled: bool,
+    /// The thread that sends queued injects has it on its list.
+    pub(super) has_backlog: bool,
     enabled: bool,
     pub min_multi_recv: usize,
     pub av: Option<Shared<Av>>,
@@ -109,6 +113,7 @@ impl Post {
             context: self.context,
             silent: !has(FI_COMPLETION),
             inject: has(FI_INJECT),
+            unqueued: false,
             level,
             fence: has(FI_FENCE),
             more: has(FI_MORE),
@@ -180,9 +185,16 @@ impl Core {
 
     /// To `ripstop top`.
     pub(super) fn show(self: Arc<Self>) -> Option<Shown> {
-        view::show(move |deadline| {
-            self.state.intrude(deadline, |state| Some(state.as_mut()?.runtime.view()))?
-        })
+        view::show(move |deadline| self.intrude(deadline, |state| Some(state?.runtime.view()))?)
+    }
+
+    /// As [`Guarded::intrude`]. There is no state once the endpoint has closed.
+    pub(super) fn intrude<T>(
+        &self,
+        deadline: Instant,
+        work: impl FnOnce(Option<&mut State>) -> T,
+    ) -> Option<T> {
+        self.state.intrude(deadline, |state| work(state.as_deref_mut()))
     }
 
     pub(super) fn take(&self) -> Option<Box<State>> {
@@ -200,6 +212,7 @@ impl State {
             sides: defaults.map(|defaults| SideState { defaults, implied: FI_COMPLETION, open: false }),
             directed: caps & FI_DIRECTED_RECV != 0,
             polled: false,
+            has_backlog: false,
             enabled: false,
             min_multi_recv: MIN_MULTI_RECV,
             av: None,
@@ -273,7 +286,8 @@ impl State {
     }
 
     /// The address has left the address vector.
-    pub fn forget(&mut self, index: fi_addr_t) {
+    pub fn forget(&mut self, index: fi_addr_t, address: SocketAddr) {
+        self.runtime.disown(address);
         if let Some(peer) = self.peers.get_mut(index as usize).and_then(Option::take) {
             self.runtime.release_peer(peer);
         }
@@ -344,9 +358,13 @@ pub unsafe fn post(
                 return Err(state.refuse(side, flags));
             }
             if !state.runtime.reporter().has_room() {
-                return Err(Error(FI_EAGAIN));
+                return Err(state.runtime.reach(Limit::Completions).into());
             }
-            work(state, post)
+            let posted = work(state, post);
+            if state.runtime.has_queued_injects() {
+                backlog::note(&endpoint.core, state);
+            }
+            posted
         },
     )
 }

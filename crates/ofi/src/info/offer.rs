@@ -28,9 +28,8 @@ pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_MATCH_COMPLETE;
 pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
-/// Requests to one peer are taken in posting order, whatever their kinds. But a long read is taken from its
-/// region as it leaves, so a later send could tell the peer's program to reuse that memory too soon.
-const KEPT_ORDERS: u64 = (0xff << 32 | 0x1ff) & !FI_ORDER_SAR;
+/// Requests to one peer are taken in posting order, whatever their kinds.
+const KEPT_ORDERS: u64 = 0xff << 32 | 0x1ff;
 
 /// Why nothing is offered, in words that name the hint.
 pub type Mismatch = String;
@@ -145,8 +144,10 @@ fn offer(
     subset("rx_attr->msg_order", hints.rx.msg_order, KEPT_ORDERS, &[ORDERS])?;
     subset("tx_attr->comp_order", hints.tx.comp_order, 0, &[ORDERS])?;
     subset("rx_attr->comp_order", hints.rx.comp_order, 0, &[ORDERS])?;
-    (offer.tx.caps, offer.tx.op_flags, offer.tx.msg_order) = (caps & TX_CAPS, hints.tx.op_flags, KEPT_ORDERS);
-    (offer.rx.caps, offer.rx.op_flags, offer.rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, KEPT_ORDERS);
+    // Holding a send behind a long read costs a round trip, so that is only for those who ask.
+    let orders = KEPT_ORDERS & !FI_ORDER_SAR | hints.tx.msg_order | hints.rx.msg_order;
+    (offer.tx.caps, offer.tx.op_flags, offer.tx.msg_order) = (caps & TX_CAPS, hints.tx.op_flags, orders);
+    (offer.rx.caps, offer.rx.op_flags, offer.rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, orders);
 
     limits! { offer, hints:
         tx.inject_size = FRAME_PAYLOAD_MAX,

@@ -75,6 +75,18 @@ impl<N: Default> Ledger<N> {
     }
 }
 
+impl<N> Ledger<N> {
+    /// Ends the loans of pieces that could not be posted, after others of the entry were.
+    pub(super) fn fail_pieces(&mut self, id: Id, count: usize) {
+        let entry = &mut self.entries[id];
+        entry.failure.get_or_insert(Failure { cause: Cause::NoMemory, outcome_unknown: true });
+        entry.loans -= count;
+        if entry.loans == 0 {
+            self.ended.push_back(id);
+        }
+    }
+}
+
 impl<N> Entry<N> {
     #[cold]
     pub(super) fn error(&self, failure: Failure) -> Error {

@@ -172,10 +172,11 @@ impl<N: Default> Lender<N> {
         self.entry(id).matched
     }
 
-    /// Ends what remains of an entry's operation, at once.
+    /// Ends what remains of an entry's operation, at once. A receive gives back a message that it has begun to
+    /// take: that is only in its vector's spare capacity, where the caller never sees it.
     pub fn cancel(&mut self, id: Id) {
         if let Some(runtime) = &mut self.runtime {
-            while runtime.cancel(id as u64) {}
+            while runtime.abort(id as u64) {}
         }
     }
 

@@ -1,6 +1,6 @@
 //! Starting operations on lent buffers. A post that returns an error has lent nothing.
 
-use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX, TRANSMITS_MAX};
+use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX};
 use ripstop_engine::{AtomicRequest, Cause, Label, Options, PeerId, PostError, Remote, Selector};
 use ripstop_memory::{Atomic, Gather, Scatter, Span, SpanMut};
 
@@ -9,7 +9,7 @@ use crate::error::CLOSED;
 use crate::{Address, Error, Layout, RegionHandle, Result, Tags};
 
 /// The most contiguous pieces in one access, which leaves room in the engine's table for others.
-const PIECES_MAX: usize = TRANSMITS_MAX / 4;
+const PIECES_MAX: usize = 1 << 16;
 
 /// What an access to a region does with its buffer.
 #[derive(Clone, Copy)]
@@ -77,6 +77,7 @@ impl<N: Default> Lender<N> {
         if runtime.try_send(peer, label(tag), body, options) {
             return Ok(());
         }
+        let options = Options { unqueued: true, ..options };
         runtime.send(peer, label(tag), &body.into(), options).map_err(Error::from_refusal)
     }
 
@@ -154,7 +155,7 @@ impl<N: Default> Lender<N> {
             ));
         }
         let (runtime, peer) = self.route(region.address)?;
-        if pieces > 1 && runtime.usage().operations + pieces > TRANSMITS_MAX {
+        if pieces > 1 && runtime.room_for_transmits(peer) < pieces {
             return Err(Error::Full);
         }
         let ledger = runtime.reporter();
@@ -191,9 +192,14 @@ impl<N: Default> Lender<N> {
                     )
                 }
             };
-            if posted.is_err() {
-                assert_eq!(index, 0, "there was room for every piece");
-                return self.accepted(id, posted);
+            match posted {
+                Ok(()) => {}
+                Err(_) if index == 0 => return self.accepted(id, posted),
+                // There was room for every piece, but memory has run out.
+                Err(_) => {
+                    runtime.reporter().fail_pieces(id, pieces - index);
+                    break;
+                }
             }
         }
         if let Transfer::Read = transfer {

@@ -4,6 +4,7 @@
 //! becomes ready once, and its future then reclaims it. Who makes the progress is up to [`lead`].
 
 mod calls;
+mod deadlines;
 mod lead;
 mod locked;
 mod mailbox;
@@ -21,6 +22,7 @@ use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{Waiter, random, spawn};
 use smallvec::SmallVec;
 
+use self::deadlines::Deadlines;
 use self::lead::Lead;
 pub(crate) use self::lead::never_poll_on_this_thread;
 use self::locked::Locked;
@@ -44,9 +46,8 @@ pub(crate) struct Reactor {
 pub(crate) struct State {
     pub lender: Lender<Slot>,
     lead: Lead,
-    /// No slot's deadline is before this.
-    alarm: Option<Instant>,
-    /// The thread is asleep until `alarm`, and must be told of an earlier one.
+    deadlines: Deadlines,
+    /// The thread is asleep until the first deadline, and must be told of an earlier one.
     asleep: bool,
     /// An operation has been started since the thread last looked.
     posted: bool,
@@ -147,7 +148,7 @@ impl State {
         State {
             lender,
             lead: Lead::default(),
-            alarm: None,
+            deadlines: Deadlines::default(),
             asleep: false,
             posted: false,
             closed: false,

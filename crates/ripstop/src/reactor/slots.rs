@@ -1,14 +1,9 @@
-//! The life of a slot, from its opening to its end by completion, cancellation or deadline.
-
-use std::time::{Duration, Instant};
+//! The life of a slot, from its opening to its end by completion or cancellation.
 
 use super::{Owner, Slot, State, receives};
 use crate::buffer::Memory;
 use crate::lender::{Ended, Id};
 use crate::{Error, Result};
-
-/// Finding the overdue slots is a scan of them all, so it is done no more often than this.
-const TIMER_STEP: Duration = Duration::from_millis(1);
 
 impl State {
     #[inline]
@@ -116,43 +111,6 @@ impl State {
     fn discard(&mut self, memory: Memory) {
         if let Memory::Bytes(_) = memory {
             self.garbage.push(memory);
-        }
-    }
-
-    #[inline]
-    pub fn set_deadline(&mut self, id: Id, deadline: Instant) {
-        if self.is_ready(id) {
-            return;
-        }
-        self.slot(id).deadline = Some(deadline);
-        if self.alarm.is_none_or(|alarm| deadline < alarm) {
-            self.alarm = Some(deadline);
-            self.rouse_thread |= self.asleep;
-        }
-    }
-
-    #[inline]
-    pub(super) fn expire(&mut self, now: Instant) {
-        if self.alarm.is_some_and(|alarm| alarm <= now) {
-            self.end_overdue(now);
-        }
-    }
-
-    #[cold]
-    fn end_overdue(&mut self, now: Instant) {
-        self.alarm = None;
-        for id in 0..self.lender.id_limit() {
-            match self.slot(id).deadline {
-                Some(deadline) if deadline <= now => {
-                    self.slot(id).timed_out = true;
-                    self.cancel(id);
-                }
-                Some(deadline) => {
-                    let due = deadline.max(now + TIMER_STEP);
-                    self.alarm = Some(self.alarm.map_or(due, |alarm| alarm.min(due)));
-                }
-                None => {}
-            }
         }
     }
 }

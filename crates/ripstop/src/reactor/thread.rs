@@ -44,7 +44,7 @@ impl Reactor {
             } else if !self.attended.load(SeqCst) && state.lender.arm(&self.waiter) {
                 state.lead.depose();
                 state.asleep = true;
-                let limit = state.alarm.map(|alarm| alarm.saturating_duration_since(now));
+                let limit = state.deadlines.alarm.map(|alarm| alarm.saturating_duration_since(now));
                 drop(state);
                 self.waiter.sleep(limit);
             } else {

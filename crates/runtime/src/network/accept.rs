@@ -131,10 +131,6 @@ impl Network {
 
     pub(super) fn answer_door<R: Reporter>(&mut self, engine: &mut Engine<R>, door: Door) {
         for _ in 0..EVENTS_MAX {
-            if !engine.can_accept() {
-                self.note_shortage(&"unreceived messages from departed peers fill RIPSTOP_RECEIVE_BUDGET");
-                return self.pause_doors();
-            }
             let undecided = Arc::strong_count(&self.reception.requests) - 1;
             if undecided >= self.reception.backlog {
                 return self.pause_doors();

@@ -182,6 +182,9 @@ impl Network {
             path.answered();
         }
         self.flush();
+        if engine.is_holding_back() {
+            self.watch_for_stall();
+        }
         wrote
     }
 

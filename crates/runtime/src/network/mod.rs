@@ -18,6 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ripstop_engine::limits::BUFFERED_MAX;
 use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_transport::carried::Rider;
@@ -39,13 +40,11 @@ use crate::Settings;
 use crate::summary::Summary;
 use crate::view::history::History;
 
-/// An unexpected eager message costs an extra copy, and an announced one a round trip. These are about
-/// where the two are equal on each path.
-const SHM_EAGER_MAX: usize = 64 << 10;
+/// An unexpected eager message costs an extra copy, and an announced one a round trip. This is about where
+/// the two are equal on TCP. On other paths that is below what every path buffers.
 const TCP_EAGER_MAX: usize = 1 << 20;
-const CARRIED_EAGER_MAX: usize = 32 << 10;
 // A message that may be stashed must be copied.
-const _: () = assert!(CARRIED_EAGER_MAX < ripstop_transport::verbs::LENT_MIN);
+const _: () = assert!(BUFFERED_MAX < ripstop_transport::verbs::LENT_MIN);
 
 pub(crate) struct Network {
     me: Identity,
@@ -275,6 +274,11 @@ impl Network {
         }
     }
 
+    /// Has the next poll look at the sockets too.
+    pub(crate) fn hurry(&mut self) {
+        self.schedule.hurry();
+    }
+
     pub(crate) fn poll_all<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         self.schedule.hurry();
         self.poll(engine)
@@ -310,6 +314,13 @@ impl Network {
     /// The owed bytes that peers' kernels have still to take.
     pub(crate) fn debt(&mut self) -> u64 {
         self.links.iter().map(|link| if let Path::Tcp(path) = &link.path { path.debt() } else { 0 }).sum()
+    }
+
+    /// Has what carriers still owe go by TCP, which needs no more polling.
+    pub(crate) fn relay_owed(&mut self) {
+        for id in self.links.iter().map(|link| link.id).collect::<Vec<_>>() {
+            self.with_rider(id, Rider::relay_owed);
+        }
     }
 
     pub(crate) fn say_goodbye(&mut self) {
@@ -455,9 +466,7 @@ impl Sink for Network {
 
     fn eager_max(&self, id: LinkId) -> usize {
         match self.links.0[id.index()].as_deref() {
-            Some(Link { dial: None, path: Path::Shm(_), .. }) => SHM_EAGER_MAX,
-            Some(Link { dial: None, rider: Some(_), .. }) => CARRIED_EAGER_MAX,
-            Some(Link { dial: None, path: Path::Tcp(_), .. }) => TCP_EAGER_MAX,
+            Some(Link { dial: None, rider: None, path: Path::Tcp(_), .. }) => TCP_EAGER_MAX,
             _ => 0,
         }
     }

@@ -1,6 +1,6 @@
 //! Looking at sockets and the timer, which costs a system call and so is rationed.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, LinkId, Reporter};
 use ripstop_transport::poller::coarse_tick;
@@ -23,6 +23,9 @@ const POLLS_PER_IDLE_LOOK: u32 = 256;
 const TURN: u32 = 8;
 /// While one link is read directly, other sockets get one poll in this many.
 const POLLS_PER_OTHERS: u32 = 8;
+
+/// Peers that are held back for this long are stalled, which is logged.
+const STALL: Duration = Duration::from_secs(1);
 
 /// What a descriptor in the poller is.
 #[derive(Clone, Copy)]
@@ -68,6 +71,8 @@ pub(super) struct Schedule {
     tick: u64,
     /// The clock had not ticked when it was last read.
     brisk: bool,
+    /// When to look whether peers are still held back.
+    stall_due: Option<Instant>,
     /// Kept to spare an allocation.
     pub events: Vec<u64>,
 }
@@ -165,6 +170,13 @@ impl Network {
         }
     }
 
+    /// The engine is holding a peer back.
+    #[cold]
+    pub(super) fn watch_for_stall(&mut self) {
+        let due = *self.schedule.stall_due.get_or_insert_with(|| Instant::now() + STALL);
+        self.wake_at(due);
+    }
+
     /// Everything that waits for a time. Each part sets the timer again if it still does.
     fn tend<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         self.alarm = None;
@@ -176,5 +188,9 @@ impl Network {
         self.tend_dials(engine, now);
         self.tend_reception(engine, now);
         self.check_health(engine, now);
+        if self.schedule.stall_due.take_if(|due| *due <= now).is_some() {
+            engine.log_holding_back();
+        }
+        self.schedule.stall_due.into_iter().for_each(|due| self.wake_at(due));
     }
 }

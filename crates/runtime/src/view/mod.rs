@@ -37,6 +37,8 @@ pub struct View {
     pub budget_lent: usize,
     /// `RIPSTOP_RECEIVE_BUDGET`.
     pub budget: usize,
+    /// The limits that hold it or its peers back, each with its remedy.
+    pub stalls: Vec<String>,
     /// Operations that failed because of a peer or the network.
     pub failed_operations: u64,
     /// Why the last did.
@@ -122,6 +124,7 @@ impl<R: Reporter> Endpoint<R> {
             links: self.network.view_links(engine),
             budget_lent: usage.lent,
             budget: self.network.receive_budget(),
+            stalls: engine.stalls().iter().map(ToString::to_string).collect(),
             failed_operations: failures.count,
             last_failure: failures.last.map(|cause| cause.to_string()),
             failed_links: history.failed_links,

@@ -25,6 +25,9 @@ pub trait AtExit: Send + Sync {
     fn at_exit(&self);
 
     /// The same, once the program's own exit handlers have run and can use the object no more.
+    fn empty_queues(&self) {}
+
+    /// The same, after that: nothing more is written to any link, or read from one.
     fn after_exit_handlers(&self) {}
 }
 
@@ -50,6 +53,7 @@ pub(super) extern "C" fn run_hooks() {
 #[unsafe(link_section = ".fini_array")]
 static LAST: extern "C" fn() = {
     extern "C" fn run_last_hooks() {
+        each_hook(|hook| hook.empty_queues());
         each_hook(|hook| hook.after_exit_handlers());
     }
     run_last_hooks
