@@ -20,6 +20,9 @@ fn main() {
         "-Wl,-soname,libfabric.so.1".into(),
         // Our thread and our fork and exit handlers outlive a `dlclose`.
         "-Wl,-z,nodelete".into(),
+        // We are loaded first, so the system's libgcc_s would shut out a newer one that the program brings.
+        // The unwinder is all that Rust needs of it, and this copy's symbols are hidden.
+        "-Wl,--push-state,--whole-archive,-l:libgcc_eh.a,--pop-state".into(),
     ];
     for argument in arguments {
         println!("cargo:rustc-cdylib-link-arg={argument}");

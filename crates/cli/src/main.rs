@@ -68,6 +68,9 @@ enum Command {
     /// What waits beside a program for its end
     #[command(hide = true)]
     Witness(witness::Options),
+    /// The providers that a library lists
+    #[command(hide = true)]
+    Providers { library: PathBuf },
     /// One of the benchmark's two processes
     #[command(hide = true)]
     BenchWorker(bench::worker::Options),
@@ -89,6 +92,7 @@ fn main() -> ExitCode {
         Command::Man => manual::print_page(&Arguments::command()).map_err(Into::into),
         Command::Trial(trial) => trial.run(),
         Command::Witness(options) => witness::watch(&options).map_err(Into::into),
+        Command::Providers { library } => run::providers::print(&library),
         Command::Bench(options) => bench::run(&options),
         Command::Key { file } => key::create(&file),
         Command::BenchWorker(options) => bench::worker::run(&options),

@@ -7,6 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::process::Command;
@@ -36,20 +37,27 @@ impl Witness {
     }
 
     /// Leaves a process to wait for the end of this one. It is no child, which `wait` in the program would find.
-    pub fn post(&self, program: &OsStr) -> io::Result<()> {
+    /// It gives `reason`, if there is one, should the library never be used.
+    pub fn post(&self, program: &OsStr, reason: Option<&str>) -> io::Result<()> {
         // An orphan would be this process's child after all, and would die with it.
         if getpid().is_init() {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        let mut watcher = watcher(program)?;
+        let mut watcher = watcher(program, reason)?;
         watcher.env_remove("LD_PRELOAD").stdin(OwnedFd::from(self.socket.try_clone()?));
-        watcher.stdout(pidfd_open(getpid(), PidfdFlags::empty())?).status().map(drop)
+        // Waiting fails if whoever started us ignores SIGCHLD, but only once the child has gone.
+        let _ = watcher.stdout(pidfd_open(getpid(), PidfdFlags::empty())?).spawn()?.wait();
+        Ok(())
     }
+}
 
-    /// The program never started, so there is nothing to warn of.
-    pub fn dismiss(&self) {
-        let _ = self.socket.local_addr().and_then(|own| self.socket.send_to_addr(&[Use::Opened as u8], &own));
-    }
+/// Sends the witness of this name away: the program never started, or the user has been told already.
+pub fn dismiss(name: &OsStr) {
+    let send = |socket: UnixDatagram| {
+        socket.set_nonblocking(true)?;
+        socket.send_to_addr(&[Use::Opened as u8], &SocketAddr::from_abstract_name(name.as_bytes())?)
+    };
+    let _ = UnixDatagram::unbound().and_then(send);
 }
 
 fn drain(socket: impl AsFd) -> Option<Use> {
@@ -61,9 +69,10 @@ fn drain(socket: impl AsFd) -> Option<Use> {
     std::iter::from_fn(next).max()
 }
 
-fn watcher(program: &OsStr) -> io::Result<Command> {
+fn watcher(program: &OsStr, reason: Option<&str>) -> io::Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("witness").arg(OsString::from_iter([OsStr::new("--program="), program]));
+    command.args(reason.map(|reason| format!("--reason={reason}")));
     Ok(command)
 }
 
@@ -72,13 +81,15 @@ pub struct Options {
     #[arg(long)]
     program: OsString,
     #[arg(long)]
+    reason: Option<String>,
+    #[arg(long)]
     orphaned: bool,
 }
 
 /// Its standard input is the socket, and its standard output the program's pidfd.
 pub fn watch(options: &Options) -> io::Result<()> {
     if !options.orphaned {
-        return watcher(&options.program)?.arg("--orphaned").spawn().map(drop);
+        return watcher(&options.program, options.reason.as_deref())?.arg("--orphaned").spawn().map(drop);
     }
     let (socket, program, mut furthest) = (io::stdin(), io::stdout(), None);
     loop {
@@ -100,6 +111,7 @@ pub fn watch(options: &Options) -> io::Result<()> {
         }
         None => "it never called libfabric; `ripstop doctor` tries each MPI on the PATH",
     };
+    let what = options.reason.as_deref().unwrap_or(what);
     // One write, so that the lines of several ranks do not mix.
     let line = format!("ripstop: warning: {name} ended without using ripstop on this host: {what}\n");
     io::stderr().write_all(line.as_bytes())

@@ -2,6 +2,8 @@
 //!
 //! rustc cannot version a symbol, so each is a stub in assembly that jumps to the Rust function.
 
+mod unwind;
+
 use crate::variadic::variadic_stub;
 use crate::{fabric, info, logging, params, plugin, sink, strerror, tostr};
 
@@ -74,3 +76,16 @@ export! { variadic_stub:
 extern "C" fn fi_version() -> u32 {
     info::API_VERSION
 }
+
+// Hidden, so that only our own unwinder calls it.
+std::arch::global_asm!(
+    ".pushsection .text",
+    ".p2align 4",
+    ".globl _dl_find_object",
+    ".hidden _dl_find_object",
+    ".type _dl_find_object, %function",
+    "_dl_find_object:",
+    jump!(),
+    ".popsection",
+    target = sym unwind::find_object,
+);

@@ -38,6 +38,9 @@ pub fn settings(report: &mut Report) -> Option<Settings> {
                 "settings",
                 if set.is_empty() { "all are at their defaults".into() } else { set.join(" ") },
             );
+            for doubtful in &settings.warnings {
+                report.warning("settings", doubtful, format!("correct {}, or unset it", doubtful.name));
+            }
             Some(settings)
         }
         Err(error) => {

@@ -41,7 +41,7 @@ impl Trial {
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         match self {
             Trial::Traffic { address } => traffic::exchange(*address),
-            Trial::Mpi { library } => Ok(ripstop_driver::mpi::init_and_finalize(library)?),
+            Trial::Mpi { library } => Ok(ripstop_driver::mpi::exchange(library, mpi::MESSAGE_LEN)?),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Whether each MPI on the PATH really uses ripstop, found out by running a job of two ranks on it.
+//! Whether each MPI on the PATH really uses ripstop, found out by sending a message between two ranks.
 
 use std::collections::HashSet;
 use std::env;
@@ -11,52 +11,49 @@ use ripstop_runtime::witness::{self, Use};
 use rustix::fs::{Access, access};
 
 use super::{Report, Verdict, child};
+use crate::run::installation::{Family, Installation};
 use crate::witness::Witness;
-
-struct Family {
-    name: &'static str,
-    /// What its launcher's `--version` has, one or another.
-    marks: &'static [&'static str],
-    libraries: &'static [&'static str],
-    /// They keep the job on this host, even within a batch system's allocation.
-    arguments: &'static [&'static str],
-    /// Of its variables.
-    prefix: &'static str,
-    /// How to come by a build that can use libfabric.
-    remedy: &'static str,
-}
 
 /// Debian tells its MPIs apart by suffix.
 const LAUNCHERS: [&str; 4] = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich"];
 
-const HYDRA: &[&str] = &["-launcher", "fork", "-hosts", "localhost", "-n", "2"];
+/// What the ranks send each other.
+pub const MESSAGE_LEN: usize = 256 << 10;
 
-const FAMILIES: &[Family] = &[
-    Family {
-        name: "Open MPI",
-        marks: &["Open MPI", "OpenRTE"],
-        libraries: &["libmpi.so.40"],
-        arguments: &["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"],
-        prefix: "OMPI_",
-        remedy: "use a build configured --with-ofi, for which `ompi_info` lists \"mtl: ofi\"",
-    },
-    Family {
-        name: "Intel MPI",
-        marks: &["Intel"],
-        libraries: &["libmpi.so.12"],
-        arguments: HYDRA,
-        prefix: "I_MPI_",
-        remedy: "load its vars.sh or its module, and unset I_MPI_OFI_LIBRARY",
-    },
-    Family {
-        name: "MPICH",
-        marks: &["HYDRA"],
-        libraries: &["libmpich.so.12", "libmpi.so.12"],
-        arguments: HYDRA,
-        prefix: "MPI",
-        remedy: "use a build configured --with-device=ch4:ofi and --with-libfabric=DIR, not its embedded copy",
-    },
-];
+/// How to try one kind of MPI.
+struct Recipe {
+    name: &'static str,
+    /// They keep the job on this host, even within a batch system's allocation.
+    arguments: &'static [&'static str],
+    /// Unless the user has set it, this makes ranks of one host talk as those of two would.
+    as_two_hosts: Option<(&'static str, &'static str)>,
+    /// How to come by a build that can use libfabric.
+    remedy: &'static str,
+}
+
+fn recipe(family: Family) -> Recipe {
+    const HYDRA: &[&str] = &["-launcher", "fork", "-hosts", "localhost", "-n", "2"];
+    match family {
+        Family::OpenMpi => Recipe {
+            name: "Open MPI",
+            arguments: &["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"],
+            as_two_hosts: None,
+            remedy: "use a build configured --with-ofi, for which `ompi_info` lists \"mtl: ofi\"",
+        },
+        Family::Intel => Recipe {
+            name: "Intel MPI",
+            arguments: HYDRA,
+            as_two_hosts: Some(("I_MPI_FABRICS", "ofi")),
+            remedy: "load its vars.sh or its module, and unset I_MPI_OFI_LIBRARY",
+        },
+        Family::Mpich => Recipe {
+            name: "MPICH",
+            arguments: HYDRA,
+            as_two_hosts: Some(("MPIR_CVAR_NUM_CLIQUES", "2")),
+            remedy: "use a build configured --with-device=ch4:ofi and --with-libfabric=DIR, not its embedded copy",
+        },
+    }
+}
 
 /// Every launcher, in the PATH's order, and each once however many names it has.
 fn launchers() -> Vec<PathBuf> {
@@ -66,30 +63,17 @@ fn launchers() -> Vec<PathBuf> {
     executable.filter(|path| path.canonicalize().is_ok_and(|real| seen.insert(real))).collect()
 }
 
-/// The library that was installed with a launcher.
-fn library(launcher: &Path, family: &Family) -> Option<PathBuf> {
-    let real = launcher.canonicalize().ok()?;
-    let prefix = real.parent()?.parent()?;
-    let debian = format!("lib/{}-linux-gnu", env::consts::ARCH);
-    let directories = ["lib", "lib64", "lib/release", &debian].map(|directory| prefix.join(directory));
-    let mut candidates =
-        family.libraries.iter().flat_map(|name| directories.iter().map(move |it| it.join(name)));
-    candidates.find_map(|path| path.canonicalize().ok())
-}
-
 pub fn check(report: &mut Report, patience: Duration) -> Result<()> {
     let (launchers, mut tried) = (launchers(), HashSet::new());
     if launchers.is_empty() {
         report.ok("mpi", "there is no mpiexec on the PATH");
     }
     for launcher in &launchers {
-        let version = child::run(Command::new(launcher).arg("--version"), patience)?.output;
-        let family = FAMILIES.iter().find(|family| family.marks.iter().any(|mark| version.contains(mark)));
-        match family.and_then(|family| Some((family, library(launcher, family)?))) {
+        match Installation::of(launcher).and_then(|it| Some((it.family, it.library()?))) {
             Some((family, library)) if tried.insert(library.clone()) => {
                 // Only the first is what `mpiexec` means.
                 let verdict = if *launcher == launchers[0] { Verdict::Problem } else { Verdict::Warning };
-                try_job(report, verdict, (family, launcher, &library), patience)?;
+                try_job(report, verdict, (&recipe(family), launcher, &library), patience)?;
             }
             Some(_) => {}
             None => report.warning(
@@ -108,14 +92,21 @@ pub fn check(report: &mut Report, patience: Duration) -> Result<()> {
 fn try_job(
     report: &mut Report,
     verdict: Verdict,
-    (family, launcher, library): (&Family, &Path, &Path),
+    (recipe, launcher, library): (&Recipe, &Path, &Path),
     patience: Duration,
 ) -> Result<()> {
+    let name = format!("{} ({})", launcher.display(), recipe.name);
+    if let Some(reason) = crate::run::obstacle(launcher) {
+        let remedy =
+            "`ripstop run` leaves that choice as it is: unset it, in the environment or in mca-params.conf";
+        report.fault(verdict, "mpi", format!("{name} runs without ripstop: {reason}"), remedy);
+        return Ok(());
+    }
     let (witness, exe) = (Witness::new()?, env::current_exe()?);
     let mut job = Command::new(&exe);
     job.args(["run", "--"])
         .arg(launcher)
-        .args(family.arguments)
+        .args(recipe.arguments)
         .arg(&exe)
         .args(["trial", "mpi"])
         .arg(library);
@@ -125,13 +116,17 @@ fn try_job(
     for (name, _) in env::vars_os().filter(|(name, _)| is_batch(&name.to_string_lossy())) {
         job.env_remove(name);
     }
+    job.envs(recipe.as_two_hosts.filter(|(name, _)| env::var_os(name).is_none())).env("RIPSTOP_SUMMARY", "1");
     let outcome = child::run(job.env(witness::VARIABLE, &witness.name), patience)?;
-    let name = format!("{} ({})", launcher.display(), family.name);
     let (what, remedy) = match (witness.heard(), &outcome.failure) {
-        (Some(Use::Opened), None) => {
-            report.ok("mpi", format!("{name} ran two ranks on ripstop"));
+        (Some(Use::Opened), None) if sent(&outcome.output) >= MESSAGE_LEN => {
+            report.ok("mpi", format!("{name} ran two ranks on ripstop, and their messages came intact"));
             return Ok(());
         }
+        (Some(Use::Opened), None) => (
+            "opened an endpoint, and sent its messages another way".into(),
+            "unset those of the MPI's variables that choose its path between ranks",
+        ),
         (Some(Use::Opened), Some(failure)) => {
             (format!("opened an endpoint, and then {failure}"), "run a job with FI_LOG_LEVEL=warn to see why")
         }
@@ -139,19 +134,15 @@ fn try_job(
             "loaded ripstop, and opened no endpoint".into(),
             "run a job with FI_LOG_LEVEL=warn, which names any hint that was refused",
         ),
-        (None, Some(failure)) => (format!("{failure} before it called libfabric"), family.remedy),
-        (None, None) => ("ran without calling libfabric".into(), family.remedy),
-    };
-    let variables = crate::run::mpi_variables();
-    let overrides = variables.iter().filter(|it| it.overrides && it.name.starts_with(family.prefix));
-    let overrides: Vec<String> = overrides.map(|it| format!("{}={}", it.name, it.value)).collect();
-    let remedy = match overrides.is_empty() {
-        true => remedy.into(),
-        false => format!(
-            "unset {}, which `ripstop run` leaves as it is; failing that, {remedy}",
-            overrides.join(" ")
-        ),
+        (None, Some(failure)) => (format!("{failure} before it called libfabric"), recipe.remedy),
+        (None, None) => ("ran without calling libfabric".into(), recipe.remedy),
     };
     report.fault(verdict, "mpi", format!("{name} {what}{}", outcome.quote()), remedy);
     Ok(())
+}
+
+/// The payload that the ranks' summaries say went through ripstop.
+fn sent(output: &str) -> usize {
+    let words = output.lines().filter(|line| line.starts_with("ripstop: ")).flat_map(str::split_whitespace);
+    words.filter_map(|word| word.strip_prefix("sent=")?.parse::<usize>().ok()).sum()
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ripstop_driver::{Buffer, Library, Link, Wishes};
 
 use super::{Report, child};
@@ -16,7 +16,7 @@ const LARGEST: usize = 1 << 20;
 
 pub fn check(report: &mut Report, transport: &str, address: IpAddr, patience: Duration) -> Result<()> {
     let mut trial = Command::new(std::env::current_exe()?);
-    trial.args(["trial", "traffic", &address.to_string()]).env_remove("FI_PROVIDER");
+    trial.args(["trial", "traffic", &address.to_string()]);
     trial.envs([("RIPSTOP_TRANSPORTS", transport), ("RIPSTOP_SUMMARY", "1"), ("FI_LOG_LEVEL", "warn")]);
     let outcome = child::run(&mut trial, patience)?;
     let carried = outcome.output.contains(&format!("ripstop: {transport} "));
@@ -42,11 +42,15 @@ pub fn check(report: &mut Report, transport: &str, address: IpAddr, patience: Du
 /// Plays both sides, a thread each.
 pub fn exchange(address: IpAddr) -> Result<()> {
     let library = Library::open(&crate::library::path()?)?;
+    // The first that the user's FI_PROVIDER leaves, as a program would take.
+    let offers = library.offers(&[])?;
+    let offer = offers.iter().find(|offer| offer.endpoint_type == "FI_EP_RDM");
+    let provider = &offer.context("FI_PROVIDER leaves no provider with RDM endpoints")?.provider;
     let ((to_first, for_first), (to_second, for_second)) = (mpsc::channel(), mpsc::channel());
     let (done, outcomes) = mpsc::channel();
     for (side, out, cards) in [(0, to_second, for_first), (1, to_first, for_second)] {
-        let done = done.clone();
-        std::thread::spawn(move || done.send(play(library, address, side, &out, &cards)));
+        let (done, provider) = (done.clone(), provider.clone());
+        std::thread::spawn(move || done.send(play(library, (&provider, address), side, &out, &cards)));
     }
     drop(done);
     // The other side may wait for ever for one that has failed.
@@ -59,13 +63,12 @@ fn pattern(side: u64, size: usize, offset: usize) -> [u8; 8] {
 
 fn play(
     library: Library,
-    address: IpAddr,
+    (provider, address): (&str, IpAddr),
     side: u64,
     out: &Sender<Vec<u8>>,
     cards: &Receiver<Vec<u8>>,
 ) -> Result<()> {
-    let wishes =
-        Wishes { provider: "ripstop", node: Some(&address.to_string()), atomics: false, thread_safe: false };
+    let wishes = Wishes { provider, node: Some(&address.to_string()), atomics: false, thread_safe: false };
     let link = &mut Link::open(library, wishes, LARGEST)?;
     out.send(link.card()?)?;
     link.connect(&cards.recv()?)?;

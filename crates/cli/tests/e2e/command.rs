@@ -99,11 +99,11 @@ fn run_passes_on_the_status_and_keeps_the_users_variables() {
     nested
         .args(["run", RIPSTOP, "run", "--", "sh", "-c", script])
         .env("LD_PRELOAD", "libm.so.6")
-        .env("OMPI_MCA_pml", "ob1");
+        .env("OMPI_MCA_pml", "cm");
     let outcome = run(&mut nested);
     assert_eq!(
         (outcome.code, outcome.stdout),
-        (Some(3), format!("libm.so.6:{} ob1 ofi/\n", LIBRARY.display()))
+        (Some(3), format!("libm.so.6:{} cm ofi/\n", LIBRARY.display()))
     );
     assert!(run(nested.env("RIPSTOP_TRANSPORTS", "tcp")).stdout.ends_with(" ofi/1\n"));
 

@@ -61,6 +61,7 @@ fn faults_of_the_host_are_named() {
     let cases = [
         ("RIPSTOP_PEER_TIMEOUT", "soon", "problem settings", "correct RIPSTOP_PEER_TIMEOUT"),
         ("RIPSTOP_TRANSPORT", "tcp", "warning settings", "RIPSTOP_TRANSPORT is set"),
+        ("FI_LOG_LEVEL", "loud", "warning settings", "correct FI_LOG_LEVEL"),
         ("FI_PROVIDER", "psm2", "problem library", "unset FI_PROVIDER"),
         ("FI_TCP_IFACE", "eth99", "problem interface", "no such interface"),
         ("RIPSTOP_VERBS_DEVICE", "none0", "problem verbs", "names no active port"),
@@ -94,11 +95,10 @@ fn each_mpi_on_the_path_is_run() {
     }
     let elsewhere =
         [("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "self,vader"), ("PATH", &format!("{open}:/usr/bin"))];
-    expect(
-        &findings(doctor().envs(elsewhere)),
-        "problem mpi",
-        "unset OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader",
-    );
+    expect(&findings(doctor().envs(elsewhere)), "problem mpi", "runs without ripstop: OMPI_MCA_pml=ob1");
+    // It starts and opens an endpoint, so only a message shows that it goes another way.
+    let local = [("MPIR_CVAR_NUM_CLIQUES", "1"), ("PATH", &mpich)];
+    expect(&findings(doctor().envs(local)), "problem mpi", "sent its messages another way");
 }
 
 #[test]
@@ -180,7 +180,7 @@ fn info_names_the_hint_that_rules_us_out() {
 fn info_gives_a_script_the_offers_and_the_settings() {
     let mut info = ripstop();
     info.args(["info", "--json", "fabric_attr.prov_name=ripstop", "ep_attr.type=fi_ep_dgram"]);
-    let info: Value = serde_json::from_str(&run(info.env("OMPI_MCA_pml", "ob1")).success().stdout).unwrap();
+    let info: Value = serde_json::from_str(&run(info.env("OMPI_MCA_pml", "cm")).success().stdout).unwrap();
     assert!(info["offers"][0]["endpoint_type"] == "FI_EP_DGRAM" && info["offers"][1].is_null(), "{info:#}");
     let has = |list: &str, name, value, from| {
         info[list]
@@ -190,6 +190,6 @@ fn info_gives_a_script_the_offers_and_the_settings() {
     };
     assert!(has("settings", "FI_TCP_IFACE", "lo", "environment"));
     assert!(has("settings", "RIPSTOP_TRANSPORTS", "shm,tcp", "default, on this host"));
-    assert!(has("mpi_variables", "OMPI_MCA_pml", "ob1", "environment"));
+    assert!(has("mpi_variables", "OMPI_MCA_pml", "cm", "environment"));
     assert!(has("mpi_variables", "OMPI_MCA_mtl", "ofi", "ripstop run"));
 }

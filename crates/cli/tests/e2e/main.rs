@@ -4,6 +4,7 @@ mod abi;
 mod command;
 mod doctor;
 mod installed;
+mod launch;
 mod mpi;
 mod scenarios;
 mod settings;

@@ -15,8 +15,9 @@ pub(super) fn exchange(own: Address) -> Result<Vec<Address>> {
     static USED: AtomicBool = AtomicBool::new(false);
     let is_set = |name| env::var_os(name).is_some();
     let (protocol, exchange): (_, fn(&str) -> _) = match () {
+        // Of nested launchers the innermost is ours, and only its PMI socket would have reached us.
+        () if is_set("PMIX_NAMESPACE") && !pmi::has_socket() => ("PMIx", pmix::exchange),
         () if is_set("PMI_FD") => ("PMI", pmi::exchange),
-        () if is_set("PMIX_NAMESPACE") => ("PMIx", pmix::exchange),
         () => return alone(own),
     };
     if USED.swap(true, Relaxed) {

@@ -6,6 +6,9 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::str::FromStr;
 
+/// Linux's `O_CLOEXEC`.
+const CLOSE_ON_EXEC: u32 = 0o2_000_000;
+
 pub(super) fn exchange(own: &str) -> Result<Vec<String>, String> {
     let (rank, size): (usize, usize) = (variable("PMI_RANK")?, variable("PMI_SIZE")?);
     let mut launcher = Launcher(BufReader::new(inherited_socket(variable("PMI_FD")?)?));
@@ -24,10 +27,26 @@ fn variable<T: FromStr>(name: &str) -> Result<T, String> {
     value.ok_or_else(|| format!("{name} is not set to a number"))
 }
 
+/// Whether `PMI_FD` still names the launcher's socket. Its number may have gone to one that this process opened,
+/// but that would be marked to close on `exec`.
+pub(super) fn has_socket() -> bool {
+    let is_inherited = |number: RawFd| {
+        let about = std::fs::read_to_string(format!("/proc/self/fdinfo/{number}")).unwrap_or_default();
+        let flags =
+            about.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+        flags.is_some_and(|flags| flags & CLOSE_ON_EXEC == 0)
+    };
+    variable("PMI_FD").is_ok_and(|number| is_socket(number) && is_inherited(number))
+}
+
+fn is_socket(number: RawFd) -> bool {
+    std::fs::metadata(format!("/proc/self/fd/{number}"))
+        .is_ok_and(|metadata| metadata.file_type().is_socket())
+}
+
 /// A copy of the descriptor, which is not ours to close.
 fn inherited_socket(number: RawFd) -> Result<File, String> {
-    let metadata = std::fs::metadata(format!("/proc/self/fd/{number}"));
-    if !metadata.is_ok_and(|metadata| metadata.file_type().is_socket()) {
+    if !is_socket(number) {
         return Err(format!(
             "PMI_FD={number} is not an open socket; something between the launcher and us closed it"
         ));

@@ -1,5 +1,6 @@
 //! Which of the host's addresses an endpoint should use.
 
+mod mpi;
 pub mod scope;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
@@ -56,6 +57,7 @@ pub fn usable(settings: &Settings) -> Result<Vec<Interface>, InterfaceError> {
     all.sort_by_cached_key(|interface| {
         (rank(interface, &routed), interface.address.is_ipv6(), interface.scope)
     });
+    mpi::prefer(&mut all);
     if all.is_empty() { Err(InterfaceError::AllDown) } else { Ok(all) }
 }
 
