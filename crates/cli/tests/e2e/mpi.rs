@@ -82,6 +82,15 @@ impl Mpi {
         }
     }
 
+    fn check_provider(&self, provider: &str) {
+        if self.is_installed() {
+            let mut job = ripstop();
+            job.args(["run", "--"]).env("RIPSTOP_TRANSPORTS", "shm").env("FI_PROVIDER", provider);
+            let outcome = run(self.launch(&mut job, 2).arg(self.program("check")).arg("one-sided")).success();
+            assert!(outcome.summary("shm")[2] >= payload(&outcome), "{provider}: {outcome:?}");
+        }
+    }
+
     /// With no setting of ours, and with `ripstop run` inside the launcher.
     fn check_inside(&self) {
         if self.is_installed() {
@@ -216,6 +225,12 @@ macro_rules! tests_of {
             fn strided_accumulates_between_fences_on_six_ranks() {
                 $mpi.check("shm", 6, &["fences"]);
                 $mpi.check("tcp", 6, &["fences"]);
+            }
+
+            #[test]
+            fn windows_under_the_providers_that_job_scripts_name() {
+                $mpi.check_provider("tcp;ofi_rxm");
+                $mpi.check_provider("sockets");
             }
 
             #[test]
