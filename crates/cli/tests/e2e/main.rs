@@ -2,6 +2,7 @@
 
 mod abi;
 mod command;
+mod differential;
 mod doctor;
 mod installed;
 mod launch;

@@ -12,8 +12,10 @@ use super::message::{self, tables};
 use super::state::{Flags, Post};
 use super::{Core, options};
 use crate::call::{Error, Result, check_flags, complain, int, read, ssize, unsupported_table};
+use crate::counter::Counter;
+use crate::cq::Cq;
 use crate::domain::Domain;
-use crate::object::{Class, Object, Shared};
+use crate::object::{Class, Object, Shared, class_of};
 
 pub struct SharedReceives {
     pub domain: Shared<Domain>,
@@ -26,6 +28,19 @@ pub struct SharedReceives {
 impl Class for SharedReceives {
     type Header = fid_ep;
     const CLASS: usize = FI_CLASS_SRX_CTX;
+
+    /// The endpoint that takes a receive reports it, so this changes nothing. libfabric's `tcp` needs the
+    /// same queue bound here too, or it has nowhere to report a cancel.
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+        check_flags(flags, FI_RECV)?;
+        // SAFETY: the caller passes an open object, which is taken for the class that it says it is.
+        this.domain.check_own(unsafe {
+            match class_of(other)? {
+                FI_CLASS_CNTR => &Object::<Counter>::of(other).domain,
+                _ => &Object::<Cq>::checked(other)?.domain,
+            }
+        })
+    }
 
     unsafe fn control(_: &Object<Self>, command: c_int, _: Opaque) -> Result {
         if command == FI_ENABLE { Ok(()) } else { Err(Error(FI_ENOSYS)) }

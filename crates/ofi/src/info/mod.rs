@@ -206,7 +206,7 @@ unsafe fn entries(
         narrow(
             &mut candidates,
             ("ep_attr->protocol", &name(asked)),
-            |it| it.provider.protocol == asked,
+            |it| offers.iter().any(|offer| it.provider.speaks(offer.ep.r#type, asked)),
             |it| name(it.provider.protocol),
         )?;
     }
@@ -263,9 +263,10 @@ unsafe fn entries(
     let mut entries = Vec::new();
     for of_one_provider in pairs.chunk_by(|a, b| ptr::eq(a.0, b.0)) {
         for offer in
-            offers.iter().filter(|offer| of_one_provider[0].0.endpoint_types.contains(&offer.ep.r#type))
+            offers.iter().filter(|offer| of_one_provider[0].0.speaks(offer.ep.r#type, hints.ep.protocol))
         {
             let mut offer = *offer;
+            offer.ep.protocol = hints.ep.protocol;
             if hints.domain.data_progress == 0 && of_one_provider[0].0.progresses_unasked() {
                 offer.domain.data_progress = FI_PROGRESS_AUTO;
             }
@@ -286,7 +287,9 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     let string = |text: String| CString::new(text).expect("names have no zero bytes");
     let name = string(provider.name.into());
     (entry.fabric.prov_name, entry.fabric.prov_version) = (name.as_ptr().cast_mut(), PROVIDER_VERSION);
-    entry.ep.protocol = provider.protocol;
+    if entry.ep.protocol == FI_PROTO_UNSPEC {
+        entry.ep.protocol = provider.protocol_for(entry.ep.r#type);
+    }
     let Some(place) = place else {
         // SAFETY: the name lives until this returns.
         return unsafe { entry.allocate() };

@@ -41,6 +41,20 @@ impl Provider {
         PROVIDERS.iter().find(|provider| provider.name.eq_ignore_ascii_case(name))
     }
 
+    /// libfabric's `tcp` gives its connected endpoints a protocol of their own.
+    pub fn protocol_for(&self, endpoint_type: u32) -> u32 {
+        match (self.protocol, endpoint_type) {
+            (FI_PROTO_XNET, FI_EP_MSG) => FI_PROTO_SOCK_TCP,
+            (protocol, _) => protocol,
+        }
+    }
+
+    /// Whether it has such endpoints, and they meet a hint for the protocol.
+    pub fn speaks(&self, endpoint_type: u32, hint: u32) -> bool {
+        self.endpoint_types.contains(&endpoint_type)
+            && [FI_PROTO_UNSPEC, self.protocol, self.protocol_for(endpoint_type)].contains(&hint)
+    }
+
     /// It is listed only where there is a device, and its domains are named after those.
     pub fn needs_device(&self) -> bool {
         self.has_layer("verbs")
