@@ -1,0 +1,76 @@
+//! What MPI guarantees on order, cancels and progress: in staged cases, and in seeded programs.
+
+use crate::mpi::{MPICH_5, Mpi, OPEN_MPI_4, OPEN_MPI_5, payload};
+use crate::support::{RIPSTOP, command, have, ripstop, run, source};
+
+const PATHS: [&str; 2] = ["shm", "tcp"];
+
+/// MPICH takes the odd ranks for a second host, and keeps its own path within each.
+fn check(mpi: &Mpi, path: &str, ranks: u64, arguments: &[&str]) {
+    if !mpi.is_installed() {
+        return;
+    }
+    let mut job = ripstop();
+    job.args(["run", "--"]).env("MPIR_CVAR_NUM_CLIQUES", "2");
+    // Set inside the launcher, or `ripstop run` would turn off MPICH's own path.
+    mpi.launch(&mut job, ranks).args(["env", &format!("RIPSTOP_TRANSPORTS={path}")]);
+    let outcome = run(job.arg(mpi.program("guarantees")).args(arguments)).success();
+    let [_, _, sent, received] = outcome.summary(path);
+    assert!(sent.min(received) >= payload(&outcome), "{path}: {outcome:?}");
+}
+
+fn check_seeds(mpi: &Mpi, seeds: &str, layout: &str, ranks: &str) {
+    if mpi.is_installed() && have(&["python3"]) {
+        let mut script = command(source("../../../scripts/mpi-seeds"));
+        script.args([seeds, "--ripstop", RIPSTOP, "--mpi", mpi.name, "--layout", layout, "--ranks", ranks]);
+        run(script.args(["--failures", "1"])).success();
+    }
+}
+
+#[test]
+fn mpich_keeps_each_senders_order_under_any_source() {
+    for path in PATHS {
+        check(&MPICH_5, path, 3, &["any-source-order"]);
+    }
+}
+
+macro_rules! tests_of {
+    ($($module:ident: $mpi:ident),*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn a_receive_that_has_begun_is_not_cancelled() {
+                for path in PATHS {
+                    check(&$mpi, path, 2, &["late-cancel"]);
+                }
+            }
+
+            #[test]
+            fn a_barrier_passes_a_flood_of_sends() {
+                check(&$mpi, "shm", 2, &["flood", "40000", "1024"]);
+                check(&$mpi, "tcp", 2, &["flood", "200000", "8"]);
+            }
+
+            #[test]
+            fn isend_returns_while_the_receiver_is_outside_mpi() {
+                for path in PATHS {
+                    let signals = tempfile::tempdir().unwrap();
+                    check(&$mpi, path, 2, &["absent-receiver", signals.path().to_str().unwrap()]);
+                }
+            }
+
+            #[test]
+            fn seeded_programs_with_local_and_remote_peers() {
+                check_seeds(&$mpi, "0..24", "mixed", "3");
+            }
+
+            #[test]
+            fn seeded_programs_on_one_host() {
+                check_seeds(&$mpi, "24..48", "local", "4");
+            }
+        }
+    )*};
+}
+
+tests_of!(open_mpi_4: OPEN_MPI_4, open_mpi_5: OPEN_MPI_5, mpich_5: MPICH_5);
