@@ -14,10 +14,6 @@ struct Segments {
     len: usize,
 }
 
-// SAFETY: the memory is reached by raw copies alone, and which thread makes them does not matter to
-// its lender. The list is our own.
-unsafe impl Send for Segments {}
-
 impl Segments {
     const EMPTY: Segments = Segments { start: ptr::dangling_mut(), len: 0 };
 
@@ -185,6 +181,14 @@ buffer! {
 
 buffer! {
     /// Lent memory that an operation writes.
+    ///
+    /// Its clones write the same bytes, so it stays on its thread. An owner that holds them all, or whose lender
+    /// answers for races, may declare itself `Send`.
+    ///
+    /// ```compile_fail,E0277
+    /// let scatter = ripstop_memory::Scatter::EMPTY;
+    /// std::thread::spawn(move || drop(scatter));
+    /// ```
     Scatter of SpanMut, by std::convert::identity, std::convert::identity
 }
 

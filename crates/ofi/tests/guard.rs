@@ -67,11 +67,11 @@ fn threads_take_turns_while_the_bias_moves_between_them() {
     const THREADS: u64 = 20;
     const STEPS: u64 = 200_000;
     let state = Guarded::new(0u64, Locking::Biased);
-    let step = |count: &mut u64| *count = black_box(*count) + 1;
+    let step = |count: &mut u64| std::mem::replace(count, black_box(*count) + 1);
     let work = || {
         for done in 0..STEPS {
             if state.if_unlocked(|count| Some(step(count))).is_none() {
-                assert_eq!(state.with(|count| Ok(step(count))), Ok(()));
+                assert!(state.with(|count| Ok(step(count))).is_ok());
             }
             // Long enough for another thread to earn the bias.
             if done % 10_000 == 0 {

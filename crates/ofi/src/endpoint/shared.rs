@@ -25,6 +25,11 @@ pub struct SharedReceives {
     defaults: u64,
 }
 
+// SAFETY: the pool's spans are of memory that a C caller has lent to whichever of its threads makes progress.
+unsafe impl Send for SharedReceives {}
+// SAFETY: the pool, the one field that is not `Sync` by itself, is under a mutex.
+unsafe impl Sync for SharedReceives {}
+
 impl Class for SharedReceives {
     type Header = fid_ep;
     const CLASS: usize = FI_CLASS_SRX_CTX;

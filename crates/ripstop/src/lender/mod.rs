@@ -37,6 +37,10 @@ pub(crate) struct Lender<N> {
     news: News,
 }
 
+// SAFETY: every span in the runtime is of a buffer in its ledger, and no copy of one leaves the lender, so they
+// all move together.
+unsafe impl<N: Send> Send for Lender<N> {}
+
 /// An entry that has ended.
 pub(crate) struct Ended {
     pub memory: Memory,
@@ -47,6 +51,9 @@ pub(crate) struct Ended {
 
 /// A closed endpoint's links. Dropping them waits for what was reported as sent.
 pub(crate) struct Links<N>(#[expect(dead_code, reason = "it is only dropped")] Runtime<N>);
+
+// SAFETY: closing has ended every loan, so the runtime uses no span again.
+unsafe impl<N: Send> Send for Links<N> {}
 
 impl<N: Default> Lender<N> {
     pub fn bind(address: SocketAddr, settings: &Settings, message_limit: usize) -> Result<Self> {
@@ -79,6 +86,14 @@ impl<N: Default> Lender<N> {
     #[inline(always)]
     fn entry(&mut self, id: Id) -> &mut Entry<N> {
         &mut self.ledger().entries[id]
+    }
+
+    /// An entry that is about to be lent. With an earlier loan still open, its count would be lost.
+    #[inline(always)]
+    fn unlent(&mut self, id: Id) -> &mut Entry<N> {
+        let entry = self.entry(id);
+        assert_eq!(entry.loans, 0, "the buffer is still lent");
+        entry
     }
 
     #[inline(always)]
@@ -139,8 +154,7 @@ impl<N: Default> Lender<N> {
     /// Frees an entry, whose buffer the caller must take. Also returns how much of that was filled.
     #[inline(always)]
     fn vacate(&mut self, id: Id) -> (&mut Entry<N>, Option<usize>) {
-        let entry = self.entry(id);
-        assert_eq!(entry.loans, 0, "the buffer is still lent");
+        let entry = self.unlent(id);
         if let (Some(peer), Some(runtime)) = (entry.held.take(), &mut self.runtime) {
             runtime.release_peer(peer);
         }

@@ -56,6 +56,7 @@ impl<N: Default> Lender<N> {
 
     #[inline(always)]
     pub fn send(&mut self, id: Id, to: Address, tag: u64) -> Result<()> {
+        self.unlent(id);
         let (runtime, peer) = self.route(to)?;
         let entry = &mut runtime.reporter().entries[id];
         (entry.loans, entry.peer) = (1, to);
@@ -90,7 +91,7 @@ impl<N: Default> Lender<N> {
         tags: Tags,
         limit: Option<usize>,
     ) -> Result<()> {
-        self.entry(id).memory.vec().clear();
+        self.unlent(id).memory.vec().clear();
         let held = source.map(|source| self.route(source).map(|(_, peer)| peer)).transpose()?;
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
         held.into_iter().for_each(|peer| runtime.hold_again(peer));
@@ -104,7 +105,7 @@ impl<N: Default> Lender<N> {
                 runtime.receive_fitted(selector, options(id))
             }
             None => {
-                // SAFETY: the entry is new, and the loan is counted until the engine reports it.
+                // SAFETY: the entry has no other loan, and the loan is counted until the engine reports it.
                 let room = unsafe { entry.room(usize::MAX) };
                 entry.limit = room.len();
                 match runtime.try_receive(selector, room, options(id)) {
@@ -216,13 +217,13 @@ impl<N: Default> Lender<N> {
         layout: Layout,
         transfer: Transfer,
     ) -> Result<SpanMut<'static>> {
-        let entry = self.entry(id);
+        let entry = self.unlent(id);
         if let Transfer::Read = transfer {
             entry.memory.vec().clear();
         }
         layout.check(region.len)?;
         let len = layout.len();
-        // SAFETY: the entry is new, its memory stays until the loans end, and only a `BufferMut` is written.
+        // SAFETY: the entry has no other loan, its memory stays until the loans end, and only a `BufferMut` is written.
         unsafe {
             match transfer {
                 Transfer::Read => match entry.memory.vec().try_reserve_exact(len) {

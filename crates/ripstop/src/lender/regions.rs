@@ -10,7 +10,7 @@ impl<N: Default> Lender<N> {
     /// Lets peers reach an entry's memory, which must be a `BufferMut` if they may write.
     pub fn expose(&mut self, id: Id, access: Access) -> RegionHandle {
         let key = u64::from_ne_bytes(ripstop_runtime::random()) >> 1;
-        let entry = self.entry(id);
+        let entry = self.unlent(id);
         let len = entry.memory.bytes().len();
         let writable = access != Access::Read;
         let start =
