@@ -32,9 +32,11 @@ fn main() {
     assert!(status.success(), "building the library failed");
 
     let library =
-        fs::read(directory.join(target).join(profile).join("libfabric.so")).expect("cargo made the library");
+        fs::read(directory.join(&target).join(profile).join("libfabric.so")).expect("cargo made the library");
     let mut hasher = DefaultHasher::new();
     library.hash(&mut hasher);
     println!("cargo:rustc-env=LIBRARY_HASH={:016x}", hasher.finish());
+    // For the tests that need an optimised library, and so must build one.
+    println!("cargo:rustc-env=LIBRARY_TARGET={target}");
     fs::write(out.join("libfabric.so"), library).expect("OUT_DIR is writable");
 }

@@ -185,7 +185,10 @@ impl<R: Reporter> Engine<R> {
                     *answer = Answer::Deny(Denial::Interrupted);
                     return Step::Advanced;
                 };
-                let taken = sink.push(id, Lane::Answer, bytes.as_span());
+                let Ok(taken) = sink.push(id, Lane::Answer, bytes.as_span()) else {
+                    *answer = Answer::Deny(Denial::BadMemory);
+                    return Step::Advanced;
+                };
                 cursor.advance(taken);
                 if cursor.left == 0 {
                     answers.queue.pop_front();
@@ -227,7 +230,7 @@ impl<R: Reporter> Engine<R> {
 
     pub(crate) fn on_deny(&mut self, id: LinkId, denial: Denial) -> Result<(), Violation> {
         let op = self.take_awaited(id, None)?;
-        let outcome_unknown = denial == Denial::Interrupted;
+        let outcome_unknown = matches!(denial, Denial::Interrupted | Denial::BadMemory);
         self.fail_transmit(op, Failure { cause: Cause::Denied(denial), outcome_unknown });
         Ok(())
     }

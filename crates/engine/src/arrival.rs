@@ -297,13 +297,13 @@ impl<R: Reporter> Engine<R> {
     }
 
     fn on_dropped_chunk(&mut self, id: LinkId, fill: impl FnOnce(SpanMut<'_>) -> usize) {
-        let Some(Inflow::Dropped { left, confirm }) = self.links[id].inflow else {
+        let Some(Inflow::Dropped { left, answer }) = self.links[id].inflow else {
             unreachable!("the link's inflow is being dropped")
         };
         let left = left - self.swallow(left, fill);
-        self.links[id].inflow = (left > 0).then_some(Inflow::Dropped { left, confirm });
-        if left == 0 && confirm {
-            self.conclude(id, Err(Denial::NoMemory));
+        self.links[id].inflow = (left > 0).then_some(Inflow::Dropped { left, answer });
+        if let (0, Some(outcome)) = (left, answer) {
+            self.conclude(id, outcome);
         }
     }
 
@@ -354,7 +354,7 @@ impl<R: Reporter> Engine<R> {
                 self.forget_message(message, Failure::certain(Cause::NoMessage));
                 confirm
             }
-            Inflow::Dropped { confirm, .. } => confirm,
+            Inflow::Dropped { answer, .. } => answer.is_some(),
             Inflow::Write(_) => true,
         };
         if answered {

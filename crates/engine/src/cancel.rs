@@ -5,7 +5,7 @@ use crate::engine::Engine;
 use crate::handle::Handle;
 use crate::inbox::{Content, Holder, MessageId};
 use crate::link::BARRIER;
-use crate::operations::{ReceiveId, Role, Stage, TransmitId};
+use crate::operations::{Receive, ReceiveId, Role, Stage, TransmitId};
 use crate::peers::PeerId;
 use crate::wire::Frame;
 
@@ -45,8 +45,8 @@ impl<R: Reporter> Engine<R> {
 
     /// Ends every unfinished operation but the owed injects, and any receive that is posted later.
     pub fn cancel_all(&mut self) {
-        for op in self.operations.transmits.select(|transmit| !transmit.is_owed()) {
-            self.abort_transmit(op, Cause::Cancelled);
+        while let Some(unowed) = self.operations.transmits.select(|transmit| !transmit.is_owed()) {
+            unowed.into_iter().for_each(|op| self.abort_transmit(op, Cause::Cancelled));
         }
         self.desert(Cause::Cancelled);
     }
@@ -54,8 +54,9 @@ impl<R: Reporter> Engine<R> {
     /// No more messages will come. Receives fail from now on, unless they match one that is waiting.
     pub fn desert(&mut self, cause: Cause) {
         self.inbox.deserted = Some(cause);
-        let whole = self.operations.receives.select(|receive| !matches!(receive.role, Role::Part { .. }));
-        self.abort_receives(whole, cause);
+        while let Some(whole) = self.operations.receives.select(|it| !matches!(it.role, Role::Part { .. })) {
+            self.abort_receives(whole, cause);
+        }
     }
 
     /// The caller has removed this peer's address. Ends the receives that are in the middle of its
@@ -68,10 +69,10 @@ impl<R: Reporter> Engine<R> {
             let is_named = receive.filter.names(peer) && !matches!(receive.role, Role::Part { .. });
             (is_named || message.cancelled_late).then_some(id)
         });
-        self.abort_receives(receives.collect(), Cause::Removed);
+        self.abort_receives(receives.collect::<Vec<_>>(), Cause::Removed);
     }
 
-    pub(crate) fn abort_receives(&mut self, receives: Vec<ReceiveId>, cause: Cause) {
+    pub(crate) fn abort_receives(&mut self, receives: impl IntoIterator<Item = ReceiveId>, cause: Cause) {
         // All let go first, or one could take the message that another gives back.
         let mut messages = Vec::new();
         for id in receives {
@@ -87,7 +88,7 @@ impl<R: Reporter> Engine<R> {
 
     /// Fails a receive in any state. The messages that it was taking go to other receives.
     fn abort_receive(&mut self, id: ReceiveId, cause: Cause) {
-        self.abort_receives(vec![id], cause);
+        self.abort_receives([id], cause);
     }
 
     pub(crate) fn abort_transmit(&mut self, op: TransmitId, cause: Cause) {
@@ -136,11 +137,13 @@ impl<R: Reporter> Engine<R> {
             failure = message.blame(Failure { cause, outcome_unknown: true });
         }
         if let Role::Multi { parts: 1.., .. } = receive.role {
-            let receives = &self.operations.receives;
-            for part in receives.select(|part| matches!(part.role, Role::Part { parent } if parent == id)) {
-                messages.extend(self.let_go(part));
-                self.operations.receives.vacate(part);
-                self.operations.parts -= 1;
+            let is_part = |part: &Receive| matches!(part.role, Role::Part { parent } if parent == id);
+            while let Some(parts) = self.operations.receives.select(is_part) {
+                for part in parts {
+                    messages.extend(self.let_go(part));
+                    self.operations.receives.vacate(part);
+                    self.operations.parts -= 1;
+                }
             }
         }
         messages.extend(self.let_go(id));

@@ -27,9 +27,11 @@ impl<R: Reporter> Engine<R> {
     /// Discards every operation but the owed injects, and gives up the memory that was lent to them. The
     /// driver then carries on until none is owed, and calls [`Engine::close`].
     pub fn wind_down(&mut self) {
-        for op in self.operations.transmits.select(|transmit| !transmit.is_owed()) {
-            self.take_back(op);
-            self.operations.transmits.vacate(op);
+        while let Some(unowed) = self.operations.transmits.select(|transmit| !transmit.is_owed()) {
+            for op in unowed {
+                self.take_back(op);
+                self.operations.transmits.vacate(op);
+            }
         }
         (self.operations.receives, self.operations.parts) = (Table::default(), 0);
         self.posted = Posted::new();

@@ -182,6 +182,8 @@ pub enum Cause {
     Removed,
     #[error("there was no memory to hold the message")]
     NoMemory,
+    #[error("part of its buffer is not mapped, or lies beyond the end of a mapped file")]
+    BadBuffer,
     #[error(transparent)]
     Denied(Denial),
 }
@@ -202,6 +204,8 @@ pub enum Denial {
     Interrupted,
     #[error("the peer had no memory to hold the message")]
     NoMemory,
+    #[error("part of the peer's region is not mapped, or lies beyond the end of a mapped file")]
+    BadMemory,
 }
 
 impl Denial {
@@ -212,5 +216,6 @@ impl Denial {
         Denial::NoRoom,
         Denial::Interrupted,
         Denial::NoMemory,
+        Denial::BadMemory,
     ];
 }

@@ -45,7 +45,7 @@ pub trait Sink {
     fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool;
 
     /// Takes the start of `bytes` as the next chunk in a lane, and returns how much: 0 if it has no room.
-    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> usize;
+    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> Result<usize, Unreadable>;
 
     /// A lane's stream has ended early or starts again, so the next push there is no part of the last.
     fn cut(&mut self, _link: LinkId, _lane: Lane) {}
@@ -60,6 +60,10 @@ pub trait Sink {
     /// Says goodbye on a link that the engine has forgotten.
     fn hang_up(&mut self, link: LinkId);
 }
+
+/// A chunk's memory could not be read. The peer may get bytes in its place, but never as many as were pushed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unreadable;
 
 /// A peer broke the protocol. The driver ends its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

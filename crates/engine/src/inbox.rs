@@ -3,7 +3,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::SlotMap;
 
-use crate::completion::{Cause, Failure, Reporter};
+use crate::batch::batch;
+use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::credit::Currency;
 use crate::engine::{Engine, Violation};
 use crate::limits::{Limit, MESSAGE_OVERHEAD};
@@ -190,6 +191,11 @@ impl<R: Reporter> Engine<R> {
     #[cold]
     pub(crate) fn lose_arriving(&mut self, id: MessageId) {
         self.reach(Limit::Memory);
+        self.drop_rest(id, Err(Denial::NoMemory));
+    }
+
+    /// Drops what is still to come of a message that is arriving. A sender that asked is told `outcome`.
+    pub(crate) fn drop_rest(&mut self, id: MessageId, outcome: Result<(), Denial>) {
         let message = &mut self.inbox.messages[id];
         let inflow = &mut self.links[message.link].inflow;
         let (Content::Arriving { arrived, .. }, &mut Some(Inflow::Message { confirm, .. })) =
@@ -197,7 +203,10 @@ impl<R: Reporter> Engine<R> {
         else {
             unreachable!("a message that is arriving is its link's inflow")
         };
-        *inflow = Some(Inflow::Dropped { left: message.envelope.len - arrived, confirm });
+        *inflow = Some(Inflow::Dropped {
+            left: message.envelope.len - arrived,
+            answer: confirm.then_some(outcome),
+        });
     }
 
     /// Keeps what departed peers have left within its limit, by dropping all that waits from those with the
@@ -219,7 +228,7 @@ impl<R: Reporter> Engine<R> {
             }
             victims.contains(&link)
         });
-        for id in doomed.collect::<Vec<_>>() {
+        for id in batch(doomed, |&id| self.inbox.messages[id].order) {
             self.dispose(id);
         }
     }

@@ -18,6 +18,7 @@
 
 mod answers;
 mod arrival;
+mod batch;
 mod cancel;
 mod chains;
 mod closing;
@@ -25,6 +26,7 @@ mod completion;
 mod credit;
 mod engine;
 mod expected;
+mod faults;
 mod fifo;
 mod fitted;
 mod handle;
@@ -54,7 +56,7 @@ mod view;
 mod wire;
 
 pub use completion::{Cause, Completion, Denial, Failure, Kind, Reporter};
-pub use engine::{Engine, Outlet, Sink, Usage, Violation};
+pub use engine::{Engine, Outlet, Sink, Unreadable, Usage, Violation};
 pub use lifecycle::Ending;
 pub use limits::{Limit, Limits};
 pub use link::LinkId;
@@ -63,6 +65,6 @@ pub use peek::Peek;
 pub use peers::{PeerId, Peers};
 pub use pool::Pool;
 pub use post::{AtomicRequest, Level, Options, PostError};
-pub use regions::{Region, Remote};
+pub use regions::{Region, RegionError, RegionTable, Remote, Users};
 pub use view::{Failures, Item, Sequence};
 pub use wire::{Header, Label, Lane};

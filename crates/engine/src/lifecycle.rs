@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 
+use crate::batch::batch;
 use crate::completion::{Cause, Failure, Reporter};
 use crate::credit::{Currency, Each};
 use crate::engine::{Engine, Sink};
-use crate::link::{Link, LinkId, Standing};
+use crate::link::{Inflow, Link, LinkId, Standing};
 use crate::operations::{Stage, Transmit};
 use crate::peers::PeerId;
 
@@ -114,7 +115,6 @@ impl<R: Reporter> Engine<R> {
         let link = &mut self.links[id];
         let peer = link.peer;
 
-        let mut messages: Vec<_> = link.unfinished_messages().collect();
         let (awaiting, outflow) = (std::mem::take(&mut link.awaiting), link.outflow);
         let issued = awaiting.iter().map(|awaited| awaited.op).chain(outflow.map(|outflow| outflow.op));
         let (announced, queued) = (std::mem::take(&mut link.announced), std::mem::take(&mut link.requests));
@@ -124,8 +124,13 @@ impl<R: Reporter> Engine<R> {
                 self.fail_transmit(op, failure(stage != Stage::Queued));
             }
         }
-        messages.sort_unstable_by_key(|&message| self.inbox.messages[message].order);
-        for message in messages {
+        while !self.links[id].announcements.is_empty() {
+            let announced = self.links[id].announcements.values().copied();
+            for message in batch(announced, |&message| self.inbox.messages[message].order) {
+                self.forget_message(message, failure(true));
+            }
+        }
+        if let Some(Inflow::Message { message, .. }) = self.links[id].inflow {
             self.forget_message(message, failure(true));
         }
 
@@ -142,10 +147,19 @@ impl<R: Reporter> Engine<R> {
             entry.route = entry.links.last().copied();
         }
         if entry.links.is_empty() && ending != Ending::Goodbye {
-            let (receives, newest) = (&self.operations.receives, self.operations.posts);
-            let named = self.posted.directed_at(peer, newest, |id| &receives[id].filter);
-            self.abort_receives(named, cause);
+            self.fail_directed(peer, cause);
         }
         self.peers.release(peer);
+    }
+
+    fn fail_directed(&mut self, peer: PeerId, cause: Cause) {
+        loop {
+            let (receives, newest) = (&self.operations.receives, self.operations.posts);
+            let named = self.posted.directed_at(peer, newest, |id| &receives[id].filter);
+            if named.is_empty() {
+                return;
+            }
+            self.abort_receives(named.into_iter().map(|(receive, _)| receive), cause);
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::answers::{Answers, Awaited};
+use crate::completion::Denial;
 use crate::credit::{Account, Each, Purse};
 use crate::fifo::Fifo;
 use crate::inbox::MessageId;
@@ -103,10 +104,11 @@ pub(crate) enum Inflow {
         message: MessageId,
         confirm: bool,
     },
-    /// The rest of a message that there was no memory for.
+    /// The rest of a message that has nowhere to go.
     Dropped {
         left: usize,
-        confirm: bool,
+        /// What its sender is told, if it asked.
+        answer: Option<Result<(), Denial>>,
     },
     Write(Landing),
 }

@@ -3,6 +3,7 @@
 //! Selectors of one *class* ignore the same tag bits and all name a source, or none does. Within a
 //! class a match is an exact lookup, and programs use few classes, so both sides are hashed by class.
 
+use crate::batch::batch;
 use crate::chains::{Chains, hash};
 use crate::fifo::Fifo;
 use crate::handle::{Handle, ODD};
@@ -231,25 +232,23 @@ impl<K: Handle> Posted<K> {
         }
     }
 
-    /// The receives that name a peer, oldest first. `newest` is the highest order so far.
+    /// A [`batch`] of the receives that name a peer, oldest first. `newest` is the highest order so far.
     pub(crate) fn directed_at<'a>(
         &mut self,
         peer: PeerId,
         newest: u64,
         filter: impl Fn(K) -> &'a Filter + Copy,
-    ) -> Vec<K> {
+    ) -> Vec<(K, u64)> {
         self.hash_recent(u64::MAX, filter);
         if !self.classes.iter().any(|(class, _)| class.origin_mask == u64::MAX) {
             return Vec::new();
         }
         let all = self.hashed.iter().map(|(receive, order)| (receive, filter(receive).source_hash(), order));
         let is_named = |&(receive, _): &(K, u64)| filter(receive).names(peer);
-        let mut named: Vec<_> = match self.by_source.for_search(self.hashed.slots(), newest, all) {
-            Some(index) => index.chain(hash(peer.to_word(), 0)).filter(is_named).collect(),
-            None => self.hashed.iter().filter(is_named).collect(),
-        };
-        named.sort_unstable_by_key(|&(_, order)| order);
-        named.into_iter().map(|(receive, _)| receive).collect()
+        match self.by_source.for_search(self.hashed.slots(), newest, all) {
+            Some(index) => batch(index.chain(hash(peer.to_word(), 0)).filter(is_named), |it| it.1),
+            None => batch(self.hashed.iter().filter(is_named), |it| it.1),
+        }
     }
 
     #[inline(always)]

@@ -96,7 +96,9 @@ impl<R: Reporter> Engine<R> {
                     return Step::from_sent(begun);
                 }
                 Some(sent) if sent < *wanted => {
-                    let taken = sink.push(id, Lane::Pull, body.at(sent).take(*wanted - sent));
+                    let Ok(taken) = sink.push(id, Lane::Pull, body.at(sent).take(*wanted - sent)) else {
+                        return self.fail_unreadable(op);
+                    };
                     link.pull_sent = Some(sent + taken);
                     return Step::from_sent(taken > 0);
                 }

@@ -165,7 +165,9 @@ impl<R: Reporter> Engine<R> {
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);
         };
-        let taken = sink.push(id, Lane::Request, transmit.body.at(outflow.sent));
+        let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent)) else {
+            return self.fail_unreadable(outflow.op);
+        };
         outflow.sent += taken;
         link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
         if link.outflow.is_none() && !outflow.awaited {

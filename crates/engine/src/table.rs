@@ -5,6 +5,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use crate::batch::batch;
 use crate::chains::hash;
 use crate::handle::{Handle, ODD};
 use crate::operations::Ticket;
@@ -145,12 +146,10 @@ impl<K: Handle, T: Default> Table<K, T> {
         self.slot(key).expect("a live operation").order
     }
 
-    /// The operations that `wanted` picks, in posting order.
-    pub(crate) fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<K> {
-        let mut keys: Vec<K> =
-            live(&self.slots, self.len).filter(|slot| wanted(&slot.work)).map(|slot| slot.key).collect();
-        keys.sort_unstable_by_key(|&key| self.order(key));
-        keys
+    /// A [`batch`] of the operations that `wanted` picks, in posting order, unless there are none.
+    pub(crate) fn select(&self, wanted: impl Fn(&T) -> bool) -> Option<Vec<K>> {
+        let keys = live(&self.slots, self.len).filter(|slot| wanted(&slot.work)).map(|slot| slot.key);
+        Some(batch(keys, |&key| self.order(key))).filter(|keys| !keys.is_empty())
     }
 
     /// The oldest operation that a cancel of this context could mean, and its order. `newest` is the
@@ -223,7 +222,7 @@ mod tests {
                 }
                 prop_assert_eq!(table.len(), live.len());
             }
-            prop_assert_eq!(table.select(|_| true), live.iter().map(|entry| entry.0).collect::<Vec<_>>());
+            prop_assert_eq!(table.select(|_| true).unwrap_or_default(), live.iter().map(|entry| entry.0).collect::<Vec<_>>());
             prop_assert!(ended.into_iter().all(|key| table.get(key).is_none() && table.vacate(key).is_none()));
         }
     }

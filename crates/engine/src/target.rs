@@ -12,7 +12,7 @@ use crate::regions::{Access, Cursor, Remote};
 #[derive(Clone, Copy)]
 pub(crate) struct Landing {
     /// Once denied, the rest of the body is dropped.
-    place: Result<Cursor, Denial>,
+    pub place: Result<Cursor, Denial>,
     len: usize,
     left: usize,
     data: Option<u64>,
@@ -114,7 +114,7 @@ impl<R: Reporter> Engine<R> {
 
     #[inline(always)]
     fn permit(
-        &self,
+        &mut self,
         remote: Remote,
         len: usize,
         access: Access,

@@ -75,8 +75,8 @@ impl<R: Reporter> Engine<R> {
 
     /// The oldest unfinished operations, up to `most` receives and as many others, in posting order.
     pub fn waiting(&self, most: usize) -> Vec<Item> {
-        let transmits = self.operations.transmits.select(|_| true).into_iter().take(most);
-        let receives = self.operations.receives.select(|_| true).into_iter().take(most);
+        let transmits = self.operations.transmits.select(|_| true).unwrap_or_default().into_iter().take(most);
+        let receives = self.operations.receives.select(|_| true).unwrap_or_default().into_iter().take(most);
         let mut items: Vec<Item> = transmits
             .map(|id| self.transmit_item(id))
             .chain(receives.map(|id| self.receive_item(id)))

@@ -25,7 +25,7 @@ impl Sink for Frames {
         true
     }
 
-    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>) -> usize {
+    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>) -> Result<usize, Unreadable> {
         unreachable!()
     }
 

@@ -118,8 +118,8 @@ impl Sink for Overheard {
         sent
     }
 
-    fn push(&mut self, _: LinkId, _: Lane, bytes: Span<'_>) -> usize {
-        if self.has_room() { bytes.len().min(3000) } else { 0 }
+    fn push(&mut self, _: LinkId, _: Lane, bytes: Span<'_>) -> Result<usize, ripstop_engine::Unreadable> {
+        Ok(if self.has_room() { bytes.len().min(3000) } else { 0 })
     }
 
     fn owe(&mut self, _: LinkId) {}

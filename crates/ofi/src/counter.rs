@@ -1,7 +1,6 @@
 //! Counters. Reading one makes progress on its endpoints.
 
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use ripstop_abi::*;
@@ -9,7 +8,6 @@ use ripstop_runtime::pace;
 
 use crate::call::{self, Error, Result, check_flags, complain, int, read};
 use crate::domain::Domain;
-use crate::endpoint::Core;
 use crate::members::Members;
 use crate::object::{Class, Object, Shared};
 
@@ -52,14 +50,6 @@ impl Counter {
         let quiet = self.members.arm(|_| true)?;
         let sum = self.values[SUCCESSES].load(SeqCst).wrapping_add(self.values[ERRORS].load(SeqCst));
         Ok(self.tried_at.swap(sum, SeqCst) == sum && quiet)
-    }
-}
-
-impl Object<Counter> {
-    /// Counts the writes that one endpoint serves on a region.
-    pub fn watch_region(&self, core: &Arc<Core>, key: u64) -> Result {
-        core.visit(|state| drop(state.runtime.reporter().region_counters.insert(key, self.share())));
-        self.members.add(core)
     }
 }
 

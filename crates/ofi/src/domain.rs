@@ -2,26 +2,24 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use ripstop_abi::*;
-use ripstop_engine::Region;
 use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::{JobKey, Settings, lock};
-use rustc_hash::FxHashMap;
 
 use crate::address::Format;
 use crate::call::{
     Error, Result, array, check_flags, complain, int, invalid, non_null, text, unsupported, write,
 };
-use crate::endpoint::{self, Core};
+use crate::exposure::Exposure;
 use crate::fabric::Fabric;
 use crate::guarded::Locking;
 use crate::info::alloc::{Layout, Parts};
 use crate::info::usable_interfaces;
 use crate::object::{Class, Object, Shared};
 use crate::progress::ProgressThread;
-use crate::{av, counter, cq, eq, mr};
+use crate::{av, counter, cq, endpoint, eq, mr};
 
 pub struct Domain {
     /// Declared first, so that it stops before anything else goes.
@@ -37,15 +35,6 @@ pub struct Domain {
     pub exposure: Mutex<Exposure>,
     /// For connected endpoints that have none of their own.
     pub eq: Mutex<Option<Shared<eq::Eq>>>,
-}
-
-/// Each endpoint has its own copy of the regions, so that serving a peer takes no lock of the domain's.
-#[derive(Default)]
-pub struct Exposure {
-    pub regions: FxHashMap<u64, Region>,
-    /// By the key of the region whose writes each counts.
-    pub counters: FxHashMap<u64, Shared<counter::Counter>>,
-    pub endpoints: Vec<Arc<Core>>,
 }
 
 impl Class for Domain {

@@ -42,7 +42,7 @@ pub struct Entries {
     tail: usize,
     /// How many unfinished operations `slots` has the capacity for, beyond `limit` entries.
     reserved: usize,
-    /// With this many entries, no more operations are accepted.
+    /// With this many entries, no more operations are accepted. It is beyond `tail` until memory runs out.
     limit: usize,
     /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
     pub strangers: VecDeque<SocketAddr>,
@@ -54,16 +54,18 @@ pub struct Entries {
 
 impl Default for Entries {
     fn default() -> Self {
-        Entries {
+        let mut entries = Entries {
             slots: vec![Entry::default(); 2],
             head: 0,
             tail: 0,
             reserved: 0,
-            limit: 1,
+            limit: 0,
             strangers: VecDeque::new(),
             failures: (0, 0),
             regrets: FxHashMap::default(),
-        }
+        };
+        entries.reserve(0);
+        entries
     }
 }
 

@@ -18,6 +18,7 @@ mod endpoint;
 mod entries;
 mod eq;
 mod exports;
+mod exposure;
 mod fabric;
 mod guarded;
 mod handles;

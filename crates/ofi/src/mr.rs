@@ -1,6 +1,5 @@
 //! Memory regions. Local buffers need no registration.
 
-use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 use std::mem::offset_of;
 
@@ -30,7 +29,7 @@ impl Class for Mr {
 
     /// The child's own endpoints must not expose it. If the domain's lock is stuck, it can have none there.
     fn close_inherited(this: Shared<Self>) {
-        if lock_or_give_up(&this.domain.exposure).is_none() {
+        if lock_or_give_up(&this.domain.exposure).is_none_or(|exposure| exposure.is_stuck()) {
             std::mem::forget(this);
         }
     }
@@ -68,28 +67,14 @@ impl Mr {
         if !self.exposed {
             return Ok(());
         }
-        let mut exposure = lock(&self.domain.exposure);
-        let Entry::Vacant(vacant) = exposure.counters.entry(self.key) else {
-            return Err(invalid("the region has a counter already"));
-        };
-        vacant.insert(counter.share());
-        exposure.endpoints.iter().try_for_each(|core| counter.watch_region(core, self.key))
+        lock(&self.domain.exposure).count_writes(self.key, counter)
     }
 }
 
-/// Taking each endpoint's lock waits out any copy that another thread has under way.
 impl Drop for Mr {
     fn drop(&mut self) {
         if self.exposed {
-            let mut exposure = lock(&self.domain.exposure);
-            exposure.regions.remove(&self.key);
-            exposure.counters.remove(&self.key);
-            for core in &exposure.endpoints {
-                core.visit(|state| {
-                    state.runtime.revoke(self.key);
-                    state.runtime.reporter().region_counters.remove(&self.key);
-                });
-            }
+            lock(&self.domain.exposure).remove_region(self.key);
         }
     }
 }
@@ -112,6 +97,9 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     {
         return Err(invalid("a region must be real memory"));
     }
+    if attr.iface != FI_HMEM_SYSTEM {
+        return Err(complain(FI_ENOSYS, "device memory cannot be registered, since FI_HMEM is not offered"));
+    }
     if attr.auth_key_size > 0 {
         return Err(complain(FI_ENOSYS, "a region cannot have a key apart from its endpoint's"));
     }
@@ -122,16 +110,7 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     // SAFETY: the contract: the memory is lent until the region is closed, which revokes it.
     let memory = unsafe { SpanMut::from_raw(start, len) };
     if exposed {
-        let region = Region::new(memory, base, readable, writable);
-        let mut exposure = lock(&domain.exposure);
-        let Entry::Vacant(vacant) = exposure.regions.entry(key) else {
-            return Err(complain(FI_ENOKEY, format_args!("another region has the key {key:#x}")));
-        };
-        vacant.insert(region.clone());
-        exposure
-            .endpoints
-            .iter()
-            .for_each(|core| core.visit(|state| state.runtime.expose(key, region.clone())));
+        lock(&domain.exposure).add_region(key, Region::new(memory, base, readable, writable))?;
     }
     // Some callers take a null descriptor for a failure. We never read one.
     let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
@@ -145,10 +124,13 @@ unsafe extern "C" fn regattr(
     flags: u64,
     out: *mut *mut fid_mr,
 ) -> c_int {
-    // SAFETY: the contract. Fields after the key are for device memory, which is not offered.
+    // SAFETY: the call came through a domain's table, and the caller's structure has the fields of its API version.
     int(|| unsafe {
-        let has_key = Object::<Domain>::of(domain).fabric.api_version >= version(1, 5);
-        let len = if has_key { offset_of!(fi_mr_attr, iface) } else { offset_of!(fi_mr_attr, auth_key_size) };
+        let len = match Object::<Domain>::of(domain).fabric.api_version {
+            api_version if api_version >= version(1, 9) => offset_of!(fi_mr_attr, device),
+            api_version if api_version >= version(1, 5) => offset_of!(fi_mr_attr, iface),
+            _ => offset_of!(fi_mr_attr, auth_key_size),
+        };
         register(domain, &read_prefix(non_null(attr)?, len), flags, out)
     })
 }

@@ -10,6 +10,7 @@ use ripstop_abi::*;
 use ripstop_runtime::Birth;
 
 use crate::call::{Error, Result, int, invalid, non_null, unsupported};
+use crate::heap;
 
 /// The body of a fabric object.
 pub trait Class: Sized + Send + Sync + 'static {
@@ -80,11 +81,10 @@ impl<T: Class> Object<T> {
         body: T,
     ) -> Result {
         let out = non_null(out)?;
-        // `Arc::new` aborts if it fails. The allocator keeps a block that a thread has just freed for that
-        // thread's next request, so one of the same size is tried first.
-        let mut trial = Vec::<([usize; 2], Self)>::new();
-        trial.try_reserve_exact(1)?;
-        drop(std::hint::black_box(trial));
+        // `Arc::new` aborts if it fails, which it cannot while the reserve is there.
+        if !heap::has_reserve() {
+            return Err(Error(FI_ENOMEM));
+        }
         let header = UnsafeCell::new(header(fid { fclass: T::CLASS, context, ops: T::OPS }));
         // SAFETY: it is not null, so it is valid.
         unsafe {

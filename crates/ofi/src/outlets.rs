@@ -5,15 +5,16 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ripstop_abi::*;
 use ripstop_engine::{Cause, Completion, Denial, Failure, Kind, Peers, Reporter};
-use rustc_hash::FxHashMap;
 
 use crate::av::Av;
 use crate::counter::Counter;
 use crate::cq::Cq;
 use crate::entries::{Entries, Entry};
+use crate::exposure::RegionCounters;
 use crate::heap;
 use crate::object::Shared;
 use crate::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
@@ -51,8 +52,8 @@ pub struct Outlets {
     pub sources: Option<Shared<Av>>,
     /// Under `FI_SOURCE_ERR`: a sender that has no name is an error.
     pub reports_strangers: bool,
-    /// By the key of the region whose writes each counts.
-    pub region_counters: FxHashMap<u64, Shared<Counter>>,
+    /// The domain's, once one of its regions has had a counter.
+    pub region_counters: Option<Arc<RegionCounters>>,
 }
 
 impl Outlets {
@@ -136,6 +137,7 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
         Cause::Reset => FI_ECONNRESET,
         Cause::Removed => FI_ECONNABORTED,
         Cause::NoMemory | Cause::Denied(Denial::NoMemory) => FI_ENOMEM,
+        Cause::BadBuffer | Cause::Denied(Denial::BadMemory) => FI_EFAULT,
         Cause::Cancelled => FI_ECANCELED,
         Cause::Denied(Denial::UnknownKey | Denial::Interrupted) => FI_EKEYREJECTED,
         Cause::Denied(Denial::OutOfBounds | Denial::Forbidden) => FI_EACCES,
@@ -193,9 +195,8 @@ impl Reporter for Outlets {
 
     #[inline(always)]
     fn region_written(&mut self, key: u64) {
-        if !self.region_counters.is_empty() {
-            std::hint::cold_path();
-            self.region_counters.get(&key).inspect(|counter| counter.count(true));
+        if let Some(counters) = &self.region_counters {
+            counters.count_write(key);
         }
     }
 

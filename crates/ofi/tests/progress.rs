@@ -81,7 +81,7 @@ mod endpoint {
 }
 
 fn open(is_faulty: bool) -> (Arc<Core>, Receiver<()>) {
-    let ((received, news), address) = (channel(), "127.0.0.1:0".parse().unwrap());
+    let ((received, news), address) = (channel(), std::net::SocketAddr::from(([127, 0, 0, 1], 0)));
     let teller = Teller { received, is_faulty };
     let runtime = Endpoint::bind(address, Role::Unconnected, &Settings::default(), teller).unwrap();
     (Arc::new(Core(Guarded::new(State { runtime, polled: false }, Locking::Always))), news)

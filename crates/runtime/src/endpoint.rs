@@ -6,14 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, PeerId, Region, Reporter, Usage};
+use ripstop_engine::{Engine, PeerId, Region, RegionTable, Reporter, Usage};
 
 use crate::interfaces::scope;
 use crate::network::Network;
 use crate::shared::Share;
 use crate::wait::Sleeper;
 use crate::witness::{self, Use};
-use crate::{Birth, Observer, Role, Settings, Waiter};
+use crate::{Binding, Birth, Observer, Role, Settings, Waiter};
 
 /// How often a closing endpoint looks at what it still owes.
 const LINGER_STEP: Duration = Duration::from_micros(200);
@@ -45,15 +45,16 @@ pub struct Endpoint<R: Reporter> {
 }
 
 impl<R: Reporter> Endpoint<R> {
-    /// Takes `address`, which names one interface unless the endpoint is passive. With port 0 it picks a port.
+    /// Takes an address, which names one interface unless the endpoint is passive.
     pub fn bind(
-        address: SocketAddr,
+        binding: impl Into<Binding>,
         role: Role,
         settings: &Settings,
         reporter: R,
     ) -> Result<Self, BindError> {
+        let binding @ Binding { address, .. } = binding.into();
         let network =
-            Network::bind(address, role, settings).map_err(|source| BindError { address, source })?;
+            Network::bind(binding, role, settings).map_err(|source| BindError { address, source })?;
         witness::report(Use::Opened);
         let engine = Engine::new(reporter, settings.receive_budget);
         Ok(Endpoint {
@@ -111,6 +112,11 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::release_peer`].
     pub fn release_peer(&mut self, peer: PeerId) {
         self.engine.release_peer(peer);
+    }
+
+    /// See [`Engine::share_regions`].
+    pub fn share_regions(&mut self, table: Arc<RegionTable>, name: u64) {
+        self.engine.share_regions(table, name);
     }
 
     /// See [`Engine::expose`].

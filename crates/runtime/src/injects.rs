@@ -10,10 +10,15 @@ use crate::Endpoint;
 const ROUNDS_MAX: usize = 64;
 
 impl<R: Reporter> Endpoint<R> {
-    /// Whether any inject has yet to leave.
+    /// A quick form of [`Endpoint::has_queued_injects`], which may still be true after the last has left.
     #[inline(always)]
-    pub fn has_queued_injects(&self) -> bool {
-        self.engine.queued_injects() > 0
+    pub fn may_have_queued_injects(&self) -> bool {
+        self.engine.queued_injects() > 0 || self.network.may_withhold()
+    }
+
+    /// Whether any inject has yet to leave, or waits for its link's handshake.
+    pub fn has_queued_injects(&mut self) -> bool {
+        self.engine.queued_injects() > 0 || (self.network.may_withhold() && self.network.withholding() > 0)
     }
 
     /// Makes progress on every path for as long as anything moves, and returns whether anything did.

@@ -23,7 +23,7 @@ mod wait;
 pub mod witness;
 
 pub use endpoint::{BindError, Endpoint};
-pub use network::{Event, Observer, Request, Role};
+pub use network::{Binding, Event, Observer, Request, Role};
 pub use parking::Parking;
 pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::process::{

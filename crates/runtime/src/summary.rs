@@ -6,10 +6,31 @@ use std::sync::{Arc, Mutex};
 
 use ripstop_transport::Count;
 use ripstop_transport::carried::Work;
-use ripstop_transport::process::{AtExit, at_exit, lock, print_short_line};
+use ripstop_transport::process::{AtExit, Birth, Global, at_exit, lock, print_short_line};
 use rustc_hash::FxHashSet;
 
 use crate::Settings;
+
+/// Is there once an endpoint has wanted a summary.
+static PROCESS: Global<Option<Arc<Process>>> = Global::new(None);
+static PRINTED: AtomicBool = AtomicBool::new(false);
+
+/// Speaks for all of a process's endpoints, since an MPI may leave one of several unused.
+struct Process {
+    birth: Birth,
+}
+
+impl AtExit for Process {
+    fn at_exit(&self) {}
+
+    fn after_exit_handlers(&self) {
+        if !PRINTED.load(Relaxed) {
+            print_short_line(format_args!(
+                "ripstop: nothing went through this process's endpoints; an MPI may have a path of its own within a host"
+            ));
+        }
+    }
+}
 
 /// One endpoint's counts. The exit handler may read them while the endpoint is in use.
 #[derive(Default)]
@@ -39,6 +60,14 @@ impl Summary {
         let summary = Arc::new(Summary { due: wanted.into(), bridged, ..Summary::default() });
         if wanted {
             at_exit(Arc::downgrade(&summary) as _);
+            let mut process = PROCESS.lock();
+            process.take_if(|it| it.birth.is_inherited());
+            process.get_or_insert_with(|| {
+                let process = Arc::new(Process { birth: Birth::here() });
+                PRINTED.store(false, Relaxed);
+                at_exit(Arc::downgrade(&process) as _);
+                process
+            });
         }
         summary
     }
@@ -68,6 +97,7 @@ impl Summary {
             let (peers, sent, received) =
                 (tally.peer_count.load(Relaxed), tally.sent.get(), tally.received.get());
             if peers > 0 || sent > 0 {
+                PRINTED.store(true, Relaxed);
                 print_short_line(format_args!(
                     "ripstop: {path} peers={peers} sent={sent} received={received}{more}"
                 ));

@@ -1,6 +1,6 @@
 //! The memory that is lent to engines. No byte is used twice in a run, so a late touch has nowhere to hide.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use ripstop_memory::{Span, SpanMut};
@@ -27,16 +27,24 @@ pub struct Arena {
     used: usize,
     /// By address.
     retired: BTreeMap<usize, SpanMut<'static>>,
+    /// The addresses of bytes that no chunk can be read from or written to.
+    holes: BTreeSet<usize>,
 }
 
 impl Arena {
     pub fn new() -> Self {
-        Arena { whole: vec![FRESH; ARENA_LEN].leak().into(), used: 0, retired: BTreeMap::new() }
+        Arena {
+            whole: vec![FRESH; ARENA_LEN].leak().into(),
+            used: 0,
+            retired: BTreeMap::new(),
+            holes: BTreeSet::new(),
+        }
     }
 
     pub fn reset(&mut self) {
         self.used = 0;
         self.retired.clear();
+        self.holes.clear();
     }
 
     pub fn holding(&mut self, bytes: &[u8]) -> SpanMut<'static> {
@@ -55,6 +63,15 @@ impl Arena {
         if span.copy_from(vec![POISON; span.len()].as_slice().into()) > 0 {
             self.retired.insert(span.as_ptr().addr(), span);
         }
+    }
+
+    /// Spoils the first byte of a span.
+    pub fn make_hole(&mut self, span: SpanMut<'static>) {
+        self.holes.extend((!span.is_empty()).then_some(span.as_ptr().addr()));
+    }
+
+    pub fn has_hole(&self, span: Span<'_>) -> bool {
+        self.holes.range(span.as_ptr().addr()..span.as_ptr().addr() + span.len()).next().is_some()
     }
 
     pub fn check_live(&self, span: Span<'_>) {

@@ -39,6 +39,7 @@ pub enum Work {
     },
     Read {
         to: usize,
+        target: SpanMut<'static>,
     },
     /// Adds one to the host's counter.
     Add {
@@ -89,7 +90,9 @@ impl Record {
 
     fn peer(&self) -> Option<usize> {
         match self.work {
-            Work::Send { to, .. } | Work::Write { to, .. } | Work::Read { to } | Work::Add { to } => Some(to),
+            Work::Send { to, .. } | Work::Write { to, .. } | Work::Read { to, .. } | Work::Add { to } => {
+                Some(to)
+            }
             Work::Receive(wish) | Work::Peek(wish, _) => wish.source,
         }
     }
@@ -167,6 +170,11 @@ impl Ledger {
             None | Some(Cause::Truncated) => true,
             Some(Cause::Cancelled) => record.cancelled,
             Some(Cause::NoMessage) => matches!(record.work, Work::Peek(..) | Work::Receive(_)),
+            Some(Cause::BadBuffer) => arena.has_hole(record.buffer.as_span()),
+            Some(Cause::Denied(Denial::BadMemory)) => match record.work {
+                Work::Write { target, .. } | Work::Read { target, .. } => arena.has_hole(target.as_span()),
+                _ => false,
+            },
             Some(Cause::Denied(denial)) => {
                 record.deniable && !matches!(denial, Denial::NoRoom | Denial::NoMemory)
             }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use fastrand::Rng;
-use ripstop_engine::{Completion, Ending, Engine, Header, Lane, Limits, LinkId, Peers, Reporter, Sink};
+use ripstop_engine::{
+    Completion, Ending, Engine, Header, Lane, Limits, LinkId, Peers, Reporter, Sink, Unreadable,
+};
 use ripstop_memory::{Scatter, Span, SpanMut};
 
 use crate::arena::Arena;
@@ -138,10 +140,18 @@ impl Sink for Port<'_> {
         self.write(link, payload, |bytes| Record::Frame(*header, bytes))
     }
 
-    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> usize {
+    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> Result<usize, Unreadable> {
         let bytes = bytes.take(self.network.shape.chunk_max);
         assert!(!bytes.is_empty(), "an empty chunk");
-        if self.write(link, bytes, |bytes| Record::Chunk(lane, bytes, 0)) { bytes.len() } else { 0 }
+        if self.arena.has_hole(bytes) {
+            // As on TCP, where a record that has begun is finished with zeros, but for its last byte.
+            let zeros = vec![0; bytes.len() - 1];
+            if bytes.len() % 2 == 0 {
+                self.write(link, zeros.as_slice().into(), |bytes| Record::Chunk(lane, bytes, 0));
+            }
+            return Err(Unreadable);
+        }
+        Ok(if self.write(link, bytes, |bytes| Record::Chunk(lane, bytes, 0)) { bytes.len() } else { 0 })
     }
 
     fn owe(&mut self, _: LinkId) {}
@@ -297,13 +307,18 @@ fn deliver(
         }
         Some(Record::Chunk(lane, bytes, done)) => {
             let end = if random.u8(..4) == 0 { random.usize(*done..=bytes.len()) } else { bytes.len() };
+            let mut unwritable = false;
             let handled = engine.handle_chunk(link, *lane, |place| {
                 assert!(!place.is_empty(), "no place for a chunk");
                 arena.check_live(place.as_span());
-                let copied = place.copy_from(bytes[*done..end].into());
+                unwritable = arena.has_hole(place.take(end - *done).as_span());
+                let copied = if unwritable { 0 } else { place.copy_from(bytes[*done..end].into()) };
                 *done += copied;
                 copied
             });
+            if unwritable {
+                engine.handle_unwritable(link, *lane);
+            }
             (handled, (*done == bytes.len()).then_some(bytes.len()))
         }
     };

@@ -20,6 +20,7 @@ enum Action {
     Transfer,
     Add,
     Cancel,
+    Hole,
     Revoke,
     Disown,
     Stall,
@@ -30,7 +31,7 @@ enum Action {
 }
 
 /// Each action and its greatest weight. A seed leaves many out, so that the others go deep.
-const ACTIONS: [(Action, usize); 13] = {
+const ACTIONS: [(Action, usize); 14] = {
     use Action::*;
     [
         (Send, 300),
@@ -39,6 +40,7 @@ const ACTIONS: [(Action, usize); 13] = {
         (Transfer, 100),
         (Add, 50),
         (Cancel, 100),
+        (Hole, 30),
         (Revoke, 50),
         (Disown, 5),
         (Stall, 10),
@@ -129,6 +131,7 @@ impl World<'_> {
                 let unfinished = self.unfinished(host);
                 self.random.choice(unfinished).into_iter().for_each(|index| self.cancel(host, index));
             }
+            Action::Hole => self.unfinished(host).pop().into_iter().for_each(|index| self.make_hole(index)),
             Action::Revoke => {
                 let regions = self.programs[host].regions.len();
                 self.random

@@ -276,7 +276,7 @@ impl World<'_> {
             }
             false => engine.read(port, peer, remote, &pieces.into_iter().collect(), options),
         });
-        let work = if writes { Work::Write { to, target } } else { Work::Read { to } };
+        let work = if writes { Work::Write { to, target } } else { Work::Read { to, target } };
         if self.settle_as(host, posted, (work, buffer), |it| it.deniable = deniable) && self.is_open(to) {
             let region = self.programs[to].regions.last_mut().expect("it is still exposed");
             region.operations.push(options.context as usize);
@@ -331,6 +331,16 @@ impl World<'_> {
         assert!(found, "nothing to cancel");
         let may_be_late = is_receive && !aborts;
         assert!(may_be_late || !self.ledger.records[index].is_open(), "a cancel must not need the peer");
+    }
+
+    /// Spoils a byte of the memory at either end of an operation.
+    pub fn make_hole(&mut self, index: usize) {
+        let record = &self.ledger.records[index];
+        let memory = match record.work {
+            Work::Write { target, .. } | Work::Read { target, .. } if self.random.bool() => target,
+            _ => record.buffer,
+        };
+        self.arena.make_hole(memory.skip(self.random.usize(..=memory.len())));
     }
 
     /// Removes a peer's address, as far as the engine can tell.

@@ -27,6 +27,12 @@ fn the_promises_hold_and_the_seeds_reach_every_ending() {
         "shared receive Cancelled",
         "inject succeeded",
         "write Denied(Interrupted)",
+        "send BadBuffer",
+        "receive BadBuffer",
+        "read BadBuffer",
+        "write BadBuffer",
+        "read Denied(BadMemory)",
+        "write Denied(BadMemory)",
     ];
     assert!(rarer.iter().all(|ending| tally.contains(ending)), "{tally}");
 }

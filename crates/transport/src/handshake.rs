@@ -31,7 +31,7 @@ pub const NOTE_MAX: usize = 256;
 const ENCLOSURE_MAX: usize = 512;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
-pub const VERSIONS: RangeInclusive<u16> = 1..=1;
+pub const VERSIONS: RangeInclusive<u16> = 2..=2;
 
 const MAGIC: [u8; 8] = *b"ripstop\0";
 

@@ -49,6 +49,12 @@ pub trait Receiver {
     /// Calls `fill` with the place for a lane's next bytes, which must not be empty. `fill` returns
     /// how many it put there.
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed>;
+
+    /// The place that the last [`Receiver::chunk`] gave could not be written. Unless this ends the link, the
+    /// next must give another.
+    fn unwritable(&mut self, _lane: u8) -> Result<(), Closed> {
+        Err(Closed::Lost)
+    }
 }
 
 /// Why a link delivers nothing more. All that arrived before has been delivered.

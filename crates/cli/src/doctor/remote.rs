@@ -78,7 +78,7 @@ fn greet(
     const NO_ROUTE: &str = "check the address, and the routes between the two hosts";
     let own =
         interfaces::source_for(peer.ip()).ok_or((format!("this host has no route to {peer}"), NO_ROUTE))?;
-    let mut endpoint = Endpoint::bind((own, 0).into(), Role::Unconnected, settings, NoOperations)
+    let mut endpoint = Endpoint::bind(SocketAddr::new(own, 0), Role::Unconnected, settings, NoOperations)
         .map_err(|error| (error.to_string(), "run `ripstop doctor` with no address, to check this host"))?;
     let (sender, events) = mpsc::channel();
     endpoint.observe(Box::new(move |event| match event {

@@ -53,6 +53,22 @@ SCENARIO(queued_injects_arrive_whatever_their_sender_does_next) {
     }
 }
 
+static void inject_one_and_exit(struct node *me, struct peer *parent) { inject_numbers(me, parent->addr, 1, 8), exit(0); }
+
+static void inject_one_and_wait(struct node *me, struct peer *parent) { inject_numbers(me, parent->addr, 1, 8), hear(NULL, parent); }
+
+/* With a key, nothing can leave until the sender has answered a challenge. */
+SCENARIO(an_inject_arrives_though_its_sender_never_calls_to_finish_the_handshake) {
+    struct setup setup = {.key = "secret"};
+    for (int waits = 0; waits < 2; waits++) {
+        struct node *me = open_node(setup);
+        struct peer peer = start(me, waits ? inject_one_and_wait : inject_one_and_exit, setup);
+        pause_ms(50), receive_numbers(me, FI_ADDR_UNSPEC, 1);
+        if (waits) tell(&peer);
+        finish(me, &peer), close_node(me);
+    }
+}
+
 /* Each has injects that the other never receives, and neither waits for that. */
 SCENARIO(two_peers_close_on_each_others_injects) {
     setenv("RIPSTOP_RECEIVE_BUDGET", "1M", 1);

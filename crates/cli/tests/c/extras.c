@@ -64,10 +64,9 @@ SCENARIO(endpoints_share_their_receives) {
     stop_peer(&peer);
     for (int i = 0; i < 3; i++) MUST(fi_trecv(me->srx, in, LARGE, NULL, FI_ADDR_UNSPEC, 30 + i, 0, &open[i]));
     MUST(fi_cancel(&me->srx->fid, &open[0])), MUST(fi_cancel(&me->srx->fid, &open[1])), MUST(fi_close(&eps[2]->fid));
-    for (int i = 0; i < 3; i++) EXPECT(await(me, &open[i]), FI_ECANCELED);
+    CHECK(await(me, &open[0]) == FI_ECANCELED && await(me, &open[2]) == FI_ECANCELED && !open[1].endings);
     resume_peer(&peer);
-    op.endings = 0, MUST(fi_trecv(me->srx, in, LARGE, NULL, FI_ADDR_UNSPEC, 31, 0, &op));
-    CHECK(!await(me, &op) && has_pattern(in, LARGE, 31));
+    CHECK(!await(me, &open[1]) && has_pattern(in, LARGE, 31));
     order(&peer, -1, 0, 0), finish(me, &peer);
     MUST(fi_close(&eps[0]->fid)), MUST(fi_close(&eps[1]->fid)), close_node(me);
 }

@@ -13,10 +13,11 @@
 const char *paths;
 double patience = 60;
 
-static struct { const char *name; void (*run)(void); } scenarios[128];
+static struct { const char *name; void (*run)(void); } scenarios[256];
 static size_t scenario_count;
 
 void add_scenario(const char *name, void (*run)(void)) {
+    CHECK(scenario_count < COUNT(scenarios));
     scenarios[scenario_count].name = name;
     scenarios[scenario_count++].run = run;
 }

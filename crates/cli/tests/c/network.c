@@ -52,6 +52,28 @@ SCENARIO(a_passive_endpoint_with_no_host_listens_on_every_interface) {
     close_node(me);
 }
 
+SCENARIO(an_endpoint_on_a_wildcard_address_answers_on_every_interface) {
+    leave_the_host();
+    shell("set -e; ip link add wire0 type veth peer name wire1; for n in 0 1; do"
+          " ip addr add 198.18.$n.1/24 dev wire$n; ip link set wire$n up; done");
+    struct node *server = open_node((struct setup){.host = "0.0.0.0", .port = 7000, .progress = FI_PROGRESS_AUTO});
+    struct sockaddr_in name = *(struct sockaddr_in *)server->name;
+    CHECK(name.sin_addr.s_addr != INADDR_ANY && port_of(&name) == 7000);
+    const uint32_t hosts[] = {0xc6120001, 0xc6120101, INADDR_LOOPBACK};
+    for (size_t i = 0; i < COUNT(hosts); i++) {
+        struct node *client = open_node((struct setup){.host = "198.18.1.1", .progress = FI_PROGRESS_AUTO});
+        name.sin_addr.s_addr = htonl(hosts[i]);
+        fi_addr_t to = insert(client, &name), back = insert(server, client->name);
+        char text[4];
+        send_now(client, to, "ask", 4, 1), receive_now(server, back, text, 4, 1);
+        /* The reply comes from the address that the client knows. */
+        send_now(server, back, "yes", 4, 2), receive_now(client, to, text, 4, 2);
+        CHECK(!strcmp(text, "yes"));
+        close_node(client);
+    }
+    close_node(server);
+}
+
 static void lend_from_afar(struct node *none, struct peer *parent) {
     (void)none;
     leave_the_host();

@@ -104,7 +104,7 @@ SCENARIO(the_providers_of_old_job_scripts_carry_traffic) {
     }
 }
 
-SCENARIO(a_send_after_a_read_is_not_said_to_be_ordered) {
+SCENARIO(a_send_after_a_read_is_not_said_to_be_ordered_unasked) {
     struct fi_info *hints = hints_for((struct setup){0}), *info;
     /* All that MPICH, Open MPI and Intel MPI ask for, and all that libfabric's tcp offers. */
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = 0xffull << 32 | (0x1ff & ~FI_ORDER_SAR);

@@ -108,7 +108,8 @@ fn a_launcher_that_hangs_is_given_up() {
     fs::create_dir(&bin).and_then(|()| fs::create_dir(&lib)).unwrap();
     symlink("/dev/null", lib.join("libmpi.so.12")).unwrap();
     // A shell writes it, since a file that a sibling's fork holds open for writing cannot be executed.
-    let script = "#!/bin/sh\n[ $1 = --version ] && echo HYDRA || exec /bin/sleep 400\n";
+    let script = "#!/bin/sh\nexec /bin/sleep 400\n";
+    fs::write(bin.join("hydra_pmi_proxy"), "").unwrap();
     run(command("sh").args(["-c", "printf %s \"$0\" >mpiexec", script]).current_dir(&bin)).success();
     fs::set_permissions(bin.join("mpiexec"), fs::Permissions::from_mode(0o755)).unwrap();
     let found = findings(doctor().args(["--timeout", "3"]).env("PATH", &bin));

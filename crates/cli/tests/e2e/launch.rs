@@ -130,11 +130,14 @@ fn open_mpi_is_left_to_another_choice_in_any_spelling() {
             ("$RIPSTOP run $MPIEXEC -x FI_PROVIDER=efa -n 2 ./app", "FI_PROVIDER=efa"),
             ("$RIPSTOP run $MPIEXEC --gmca mtl_ofi_provider_include psm3 -n 2 ./app", "include=psm3"),
             ("$RIPSTOP run sh -c '$MPIEXEC --mca pml ob1 -n 2 ./app'", "pml=ob1"),
-            ("$RIPSTOP run sh -c '$MPIEXEC --tune tuned -n 2 ./app'", "pml=ob1"),
+            ("$RIPSTOP run $MPIEXEC --tune tuned -n 2 ./app", "pml=ob1"),
             ("$MPIEXEC --mca pml ob1 -n 2 $RIPSTOP run ./app", "pml=ob1"),
         ] {
             shell.steps_aside(line, reason);
         }
+        // Open MPI 5 ranks such a file below the environment, and leaves no trace of it for us to find.
+        let hidden = shell.run("$RIPSTOP run sh -c '$MPIEXEC --tune tuned -n 2 ./app'");
+        assert!(hidden.stdout.contains("2 ranks agree"), "{hidden:?}");
         shell.write(".openmpi/mca-params.conf", "# mtl = ofi\n/* Slow here:\npml = cm */\n  pml\t= ob1  \n");
         shell.steps_aside("$RIPSTOP run $MPIEXEC -n 2 ./app", "pml=ob1");
         shell.uses_ripstop("$RIPSTOP run $MPIEXEC --mca pml cm -n 2 ./app");
@@ -156,6 +159,15 @@ fn mpich_is_completed_or_left_to_its_choice() {
     shell.uses_ripstop(&format!("{apart} -env LD_PRELOAD libm.so.6 ./app"));
     shell.steps_aside("$RIPSTOP run $MPIEXEC -genv MPICH_CH4_NETMOD ucx -n 2 ./app", "NETMOD=ucx");
     shell.steps_aside("$RIPSTOP run $MPIEXEC -genv FI_PROVIDER=psm3 -n 2 ./app", "FI_PROVIDER=psm3");
+}
+
+#[test]
+fn the_summary_says_when_nothing_went_through() {
+    let Some(shell) = Shell::with("mpich5") else { return };
+    let said = |line| shell.run(line).stderr.matches("ripstop: nothing went through").count();
+    assert_eq!(said("$RIPSTOP run $MPIEXEC -n 2 ./app"), 2);
+    assert_eq!(said("RIPSTOP_TRANSPORTS=shm $RIPSTOP run $MPIEXEC -n 2 ./app"), 0);
+    assert_eq!(said("RIPSTOP_SUMMARY=0 $RIPSTOP run $MPIEXEC -n 2 ./app"), 0);
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod doctor;
 mod installed;
 mod launch;
 mod mpi;
+mod mpi_guarantees;
 mod scenarios;
 mod settings;
 mod support;

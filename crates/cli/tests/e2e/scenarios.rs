@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::support::{HEADERS, LIBRARY, artifact, command, have, run, source};
+use crate::support::{HEADERS, LIBRARY, OPTIMISED_LIBRARY, artifact, command, have, run, source};
 
 #[allow(dead_code)]
 #[path = "../../../ofi/src/info/table.rs"]
@@ -51,10 +51,16 @@ fn program() -> Command {
 }
 
 fn play(name: &str, paths: &str, needs: &[&str]) {
-    if have(&["cc", HEADERS]) && have(needs) {
+    play_on(|| &LIBRARY, name, paths, needs);
+}
+
+fn play_on(library: fn() -> &'static PathBuf, name: &str, paths: &str, needs: &[&str]) {
+    let vendors = crate::mpi::stock();
+    if have(&["cc", HEADERS]) && have(needs) && (paths != "bridge" || have(&[vendors.to_str().unwrap()])) {
         let mut program = program();
+        program.env("LD_LIBRARY_PATH", library().parent().unwrap());
         if paths == "bridge" {
-            program.env("RIPSTOP_BRIDGE", "tcp").env("RIPSTOP_BRIDGE_LIBRARY", needs[0]);
+            program.env("RIPSTOP_BRIDGE", "tcp").env("RIPSTOP_BRIDGE_LIBRARY", vendors);
             program.env("RIPSTOP_TEST_DIVISOR", "10");
         }
         let outcome = run(program.args([name, paths])).success();
@@ -80,7 +86,7 @@ fn an_empty_poll_takes_no_more_instructions_with_more_endpoints() {
 }
 
 macro_rules! scenarios {
-    (on_every_path { $($each:ident)* } once { $($once:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
+    (on_every_path { $($each:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
         $(mod $each {
             #[test]
             fn shm() {
@@ -99,13 +105,20 @@ macro_rules! scenarios {
 
             #[test]
             fn bridge() {
-                super::play(stringify!($each), "bridge", &[crate::mpi::stock().to_str().unwrap()]);
+                super::play(stringify!($each), "bridge", &[]);
             }
         })*
 
         $(#[test]
         fn $once() {
             play(stringify!($once), "mixed", &[]);
+        })*
+
+        $(#[test]
+        fn $fast() {
+            for paths in ["shm", "tcp", "bridge"] {
+                play_on(|| &OPTIMISED_LIBRARY, stringify!($fast), paths, &[]);
+            }
         })*
 
         $(#[test]
@@ -116,7 +129,7 @@ macro_rules! scenarios {
         #[test]
         fn none_is_left_out() {
             if have(&["cc", HEADERS]) {
-                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($once),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
+                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
                 // For scripts/rdma-tests.
                 let in_guest = [$(stringify!($each),)* $(stringify!($verbs),)*].join("\n");
                 artifact("scenarios-for-verbs", |out| fs::write(out, in_guest).unwrap());
@@ -165,6 +178,7 @@ scenarios! {
         a_reply_needs_no_second_call_of_its_sender
         a_first_message_needs_no_receive
         queued_injects_arrive_whatever_their_sender_does_next
+        an_inject_arrives_though_its_sender_never_calls_to_finish_the_handshake
         two_peers_close_on_each_others_injects
         a_slow_receiver_serves_its_senders_in_turn
         departed_peers_messages_keep_nobody_out_and_are_kept
@@ -213,6 +227,8 @@ scenarios! {
         an_endpoint_takes_the_name_that_it_is_given
         a_post_that_promises_more_arrives_though_none_follows
         a_region_counts_the_writes_that_change_it
+        a_closed_region_is_closed_on_every_endpoint
+        a_child_gets_errors_from_its_parents_endpoint_and_leaves_it_unharmed
     }
     once {
         getinfo_lists_ripstop_and_then_its_aliases
@@ -223,7 +239,7 @@ scenarios! {
         the_peer_timeout_is_ten_minutes_unless_set_in_any_unit
         a_range_of_ports_means_what_it_does_to_libfabric
         the_providers_of_old_job_scripts_carry_traffic
-        a_send_after_a_read_is_not_said_to_be_ordered
+        a_send_after_a_read_is_not_said_to_be_ordered_unasked
         old_callers_have_short_structures
         bad_arguments_are_errors
         the_log_goes_to_the_callers_own
@@ -239,10 +255,27 @@ scenarios! {
         region_counters_forget_closed_endpoints
         a_signal_ends_the_wait_of_its_own_thread
         idle_endpoints_leave_their_queue_empty
+        regions_take_no_more_memory_with_more_endpoints
+        device_memory_is_refused
+        registering_and_inserting_fail_when_memory_runs_out
+        an_unreadable_buffer_fails_only_its_own_operation
+        an_unwritable_buffer_fails_only_its_own_operation
+        a_write_that_the_kernel_refuses_ends_the_link_at_both_ends
+        a_child_opens_its_own_endpoint_on_its_parents_domain
+        fork_beside_threads_in_the_library_leaves_a_child_that_works
+        a_process_ends_with_its_own_last_thread
+        exit_from_a_signal_handler_does_not_hang
+        two_processes_that_exit_with_full_sockets_do_not_wait_for_each_other
+        without_memfd_create_local_peers_use_tcp
+        under_a_low_limit_on_file_sizes_local_peers_use_tcp
+    }
+    optimised {
+        no_call_needs_more_than_4_kib_of_stack
     }
     in_namespaces {
         tunnels_and_bridges_rank_last
         a_passive_endpoint_with_no_host_listens_on_every_interface
+        an_endpoint_on_a_wildcard_address_answers_on_every_interface
         a_silent_host_times_out_and_comes_back
     }
     with_a_device {

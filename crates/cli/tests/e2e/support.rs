@@ -21,6 +21,18 @@ const LIMIT: Duration = Duration::from_secs(400);
 pub static LIBRARY: LazyLock<PathBuf> =
     LazyLock::new(|| run(ripstop().arg("lib")).success().stdout.trim().into());
 
+/// A release build of the library, for what depends on the optimiser. It is made where `build.rs` would make it.
+pub static OPTIMISED_LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    let target = env!("LIBRARY_TARGET");
+    let directory = Path::new(RIPSTOP).ancestors().nth(2).unwrap().join("release/build/libfabric");
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet", "--release", "--package", "ripstop-ofi", "--target", target]);
+    assert!(cargo.arg("--target-dir").arg(&directory).status().unwrap().success());
+    let built = directory.join(target).join("release/libfabric.so");
+    fs::create_dir_all(Path::new(env!("CARGO_TARGET_TMPDIR")).join("optimised")).unwrap();
+    artifact("optimised/libfabric.so.1", |out| _ = fs::copy(built, out).unwrap())
+});
+
 /// A command with none of the user's settings, whose endpoints stay on loopback.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
@@ -45,7 +57,8 @@ pub fn source(path: &str) -> PathBuf {
 /// Has `build` make a file, and moves it into place, since other test processes may be making it too.
 pub fn artifact(name: &str, build: impl FnOnce(&Path)) -> PathBuf {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (made, kept) = (directory.path().join(name), Path::new(env!("CARGO_TARGET_TMPDIR")).join(name));
+    let (made, kept) =
+        (directory.path().join(name.replace('/', "-")), Path::new(env!("CARGO_TARGET_TMPDIR")).join(name));
     build(&made);
     fs::rename(made, &kept).unwrap();
     kept
@@ -130,6 +143,13 @@ impl Running {
             assert!(start.elapsed() < LIMIT, "it printed no line");
             std::thread::sleep(Duration::from_millis(5));
         }
+    }
+
+    /// The start of what it has written to standard error so far.
+    pub fn errors(&self) -> String {
+        let mut bytes = [0; 4096];
+        let len = self.output[1].read_at(&mut bytes, 0).unwrap();
+        String::from_utf8_lossy(&bytes[..len]).into()
     }
 
     pub fn wait(mut self) -> Outcome {

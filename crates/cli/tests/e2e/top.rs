@@ -120,6 +120,15 @@ fn rma_and_a_lack_of_credit_are_told_apart_in_a_bounded_list() {
 }
 
 #[test]
+fn a_stall_at_a_limit_is_shown_and_logged_once() {
+    let Some(hung) = Hung::start("stalls", &[("RIPSTOP_RECEIVE_BUDGET", "1M")]) else { return };
+    until(|| hung.running.errors().contains("RIPSTOP_RECEIVE_BUDGET"));
+    let shown = run(hung.top().arg("--once")).success().stdout;
+    assert!(shown.contains("at a limit: a peer's unreceived messages fill its share"), "{shown}");
+    assert_eq!(hung.running.errors().matches("raise the budget").count(), 1);
+}
+
+#[test]
 fn looking_does_not_disturb_a_busy_job() {
     let Some(hung) = Hung::start("works", &[]) else { return };
     let looks: Vec<Running> = (0..32).map(|_| start(hung.top().arg("--json"))).collect();

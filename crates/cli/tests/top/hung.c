@@ -5,6 +5,7 @@
  *   computes  never calls again;          locked  spins under FI_THREAD_SAFE;
  *   starves   has no descriptor left;     works   passes checked messages as fast as it can;
  *   floods    posts RMA and more sends than it has credit for, and never calls again;
+ *   stalls    sends more than the receive budget holds, and polls for ever;
  *   forks     does it all again in a child, which prints instead. */
 #include <arpa/inet.h>
 #include <rdma/fabric.h>
@@ -76,11 +77,13 @@ int main(int argc, char **argv) {
         MUST(fi_read(ep[0], small, 10, NULL, 1, 0, 0, NULL) || fi_write(ep[0], small, 20, NULL, 1, 0, 0, NULL));
         for (int i = 0; i < 2000; i++) MUST(fi_tsend(ep[0], large, sizeof large, NULL, 1, 3, NULL));
     }
+    for (int i = 0; i < 2000 && !strcmp(argv[1], "stalls"); i++) MUST(fi_tsend(ep[0], large, 4096, NULL, 1, 3, NULL));
     if (!strcmp(argv[1], "starves")) MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, 3}));
     printf("%d %d %d\n", getpid(), ntohs(names[0].sin_port), ntohs(names[1].sin_port)), fflush(stdout);
 
     if (!strcmp(argv[1], "blocks")) fi_cq_sread(cq, &(struct fi_cq_entry){0}, 1, NULL, -1);
     if (!strcmp(argv[1], "spins") || !strcmp(argv[1], "locked")) await(1);
+    if (!strcmp(argv[1], "stalls")) await(2001);
     for (long sent = 0, received; !strcmp(argv[1], "works"); sent++) {
         MUST(fi_trecv(ep[1], &received, sizeof received, NULL, 0, 1, 0, NULL));
         MUST(fi_tsend(ep[0], &sent, sizeof sent, NULL, 1, 1, NULL));

@@ -105,13 +105,7 @@ impl Endpoint {
         };
         bindings.av.iter().for_each(|av| lock(&av.endpoints).push(this.core.clone()));
         if this.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
-            let mut exposure = lock(&this.domain.exposure);
-            let regions = &exposure.regions;
-            this.core.visit(|state| {
-                regions.iter().for_each(|(&key, region)| state.runtime.expose(key, region.clone()))
-            });
-            exposure.counters.iter().try_for_each(|(&key, counter)| counter.watch_region(&this.core, key))?;
-            exposure.endpoints.push(this.core.clone());
+            lock(&this.domain.exposure).add_endpoint(&this.core)?;
         }
         this.core.visit(State::enable);
         bindings.shared_receives.iter().for_each(|shared| lock(&shared.endpoints).push(this.core.clone()));
@@ -150,7 +144,7 @@ impl Drop for Endpoint {
         let others = |list: &mut Vec<Arc<Core>>| list.retain(|core| !Arc::ptr_eq(core, &self.core));
         bindings.pollers(&self.domain).for_each(|members| members.remove(&self.core));
         bindings.av.iter().for_each(|av| others(&mut lock(&av.endpoints)));
-        others(&mut lock(&self.domain.exposure).endpoints);
+        lock(&self.domain.exposure).remove_endpoint(&self.core);
         bindings.eq.iter().zip(self.subject.get()).for_each(|(eq, &subject)| eq.forget(subject));
         if let Some(shared) = &bindings.shared_receives {
             others(&mut lock(&shared.endpoints));

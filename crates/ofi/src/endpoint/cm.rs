@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use ripstop_abi::*;
 use ripstop_engine::Ending;
-use ripstop_runtime::{Event, Observer};
+use ripstop_runtime::{Binding, Event, Observer};
 
 use super::{Core, Endpoint, State, refused_address};
 use crate::address::Format;
@@ -68,9 +68,8 @@ pub(super) fn observer(eq: Shared<Eq>, subject: Subject) -> Observer {
 }
 
 /// `interface` in place of a wildcard.
-pub(super) fn on_interface(address: SocketAddr, mut interface: SocketAddr) -> SocketAddr {
-    interface.set_port(address.port());
-    if address.ip().is_unspecified() { interface } else { address }
+pub(super) fn on_interface(address: SocketAddr, interface: SocketAddr) -> SocketAddr {
+    Binding::new(address, interface).address
 }
 
 /// # Safety
@@ -100,7 +99,7 @@ unsafe extern "C" fn setname(ep: *mut fid, name: Out, len: usize) -> c_int {
     // SAFETY: the contract.
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
-        rename(core, on_interface(read_name(domain.format, name, len)?, domain.address))
+        rename(core, read_name(domain.format, name, len)?)
     })
 }
 

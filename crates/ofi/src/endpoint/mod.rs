@@ -15,13 +15,12 @@ mod table;
 
 use std::ffi::c_int;
 use std::io::ErrorKind;
-use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use ripstop_abi::*;
 use ripstop_runtime::view::Shown;
-use ripstop_runtime::{BindError, Role, Settings};
+use ripstop_runtime::{BindError, Binding, Role, Settings};
 
 pub use self::state::{Core, State};
 use crate::address::names;
@@ -47,6 +46,12 @@ pub struct Endpoint {
 impl Class for Endpoint {
     type Header = fid_ep;
     const CLASS: usize = FI_CLASS_EP;
+
+    /// Its queues then pass over it, and can serve the child's own endpoints.
+    fn close_inherited(this: Shared<Self>) {
+        this.core.mark_closed();
+        std::mem::forget(this);
+    }
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         this.core.with(|state| {
@@ -84,16 +89,16 @@ fn refused_address(error: BindError) -> Error {
 }
 
 fn bind_runtime(
-    address: SocketAddr,
+    binding: Binding,
     role: Role,
     settings: &Settings,
 ) -> Result<ripstop_runtime::Endpoint<Outlets>> {
     static OPENED: AtomicUsize = AtomicUsize::new(0);
     let number = OPENED.fetch_add(1, Relaxed);
-    let bind = |address| ripstop_runtime::Endpoint::bind(address, role, settings, Outlets::default());
-    let bound = bind(address).or_else(|error| {
+    let bind = |binding| ripstop_runtime::Endpoint::bind(binding, role, settings, Outlets::default());
+    let bound = bind(binding).or_else(|error| {
         let taken = error.source.kind() == ErrorKind::AddrInUse;
-        names::numbered(address, number).filter(|_| taken).map_or(Err(error), bind)
+        names::numbered(binding.address, number).filter(|_| taken).map(Binding::from).map_or(Err(error), bind)
     });
     bound.map_err(refused_address)
 }
@@ -124,7 +129,7 @@ pub unsafe extern "C" fn open_with_flags(
             crate::info::offer::for_endpoint(&parts).map_err(|mismatch| invalid(&mismatch))?;
         let settings = keyed_settings(&domain.settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
         let address = source_address(&parts.info, domain.format)?.unwrap_or(domain.address);
-        let mut address = cm::on_interface(address, domain.address);
+        let Binding { mut address, everywhere } = Binding::new(address, domain.address);
         let (connectable, handle) = (endpoint_type == FI_EP_MSG, parts.info.handle);
         let mut request = None;
         if connectable && let Some(passive) = handles::passive(handle) {
@@ -138,8 +143,9 @@ pub unsafe extern "C" fn open_with_flags(
             address.set_port(0);
         }
         let role = if connectable { Role::Connected } else { Role::Unconnected };
+        let binding = Binding { address, everywhere: everywhere && !connectable };
         let mut state =
-            State::new(bind_runtime(address, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
+            State::new(bind_runtime(binding, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
         (state.connectable, state.request) = (connectable, request);
         if parts.tx.msg_order & FI_ORDER_SAR != 0 {
             state.runtime.order_after_reads();

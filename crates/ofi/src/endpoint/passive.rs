@@ -100,7 +100,7 @@ pub unsafe extern "C" fn open(
         let settings = keyed_settings(&settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
         let interface = interface_address(&parts, format, &settings)?;
         let address = source_address(&parts.info, format)?.unwrap_or(interface);
-        let state = State::new(bind_runtime(address, Role::Passive, &settings)?, 0, [0; 2]);
+        let state = State::new(bind_runtime(address.into(), Role::Passive, &settings)?, 0, [0; 2]);
         let core = Core::new(state, Locking::Always);
         let passive = Passive {
             core: core.clone(),

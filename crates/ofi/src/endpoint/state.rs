@@ -63,6 +63,10 @@ pub struct State {
     pub request: Option<Request>,
 }
 
+// SAFETY: the spans in the runtime are of memory that a C caller has lent until an ending, to whichever of its
+// threads makes progress. The rest is `Send` by itself.
+unsafe impl Send for State {}
+
 pub struct SideState {
     /// For the calls that take no flags.
     pub defaults: u64,
@@ -199,8 +203,12 @@ impl Core {
 
     pub(super) fn take(&self) -> Option<Box<State>> {
         let state = self.state.salvage();
-        self.closed.store(true, Relaxed);
+        self.mark_closed();
         state
+    }
+
+    pub(super) fn mark_closed(&self) {
+        self.closed.store(true, Relaxed);
     }
 }
 
@@ -361,7 +369,7 @@ pub unsafe fn post(
                 return Err(state.runtime.reach(Limit::Completions).into());
             }
             let posted = work(state, post);
-            if state.runtime.has_queued_injects() {
+            if state.runtime.may_have_queued_injects() {
                 backlog::note(&endpoint.core, state);
             }
             posted

@@ -56,13 +56,13 @@ fn under_open_mpi_4() {
 /// Slurm's PMI variables outlive its socket, whose number may go to one of the rank's own.
 #[test]
 fn under_open_mpi_within_another_launchers_step() {
-    if !have(&conda("openmpi5")) {
+    if !have(conda("openmpi5")) {
         return;
     }
     for number in ["3", "4", "5", "99"] {
         let mut job = command(conda("openmpi5"));
         job.envs([("PMI_FD", number), ("PMI_RANK", "0"), ("PMI_SIZE", "1")]);
-        assert!(succeed(job.args(OPEN_MPI).args(["-n", "2"]).arg(example("stencil"))).contains("2 x 1"));
+        assert!(succeed(job.args(OPEN_MPI).args(["-n", "2"]).arg(example("stencil"))).contains("1 x 2"));
     }
 }
 

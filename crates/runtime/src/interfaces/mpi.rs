@@ -17,8 +17,8 @@ const INCLUDE: [&str; 5] = [
 const EXCLUDE: &str = "OMPI_MCA_btl_tcp_if_exclude";
 
 /// Moves the addresses that the MPI may use to the front, in their order. The others stay on offer, for any
-/// other user of libfabric in the process.
-pub(super) fn prefer(interfaces: &mut [Interface]) {
+/// other user of libfabric in the process, except to MPICH, which would spread its ranks over them all.
+pub(super) fn prefer(interfaces: &mut Vec<Interface>) {
     // These variables linger in environments, where they must not mislead another MPI or hide a server.
     let is_set = |name| env::var_os(name).is_some();
     let (under_hydra, is_rank) = (is_set("MPI_LOCALRANKID"), is_set("PMI_RANK") || is_set("PMIX_RANK"));
@@ -27,6 +27,9 @@ pub(super) fn prefer(interfaces: &mut [Interface]) {
 
     let mut lists = INCLUDE.into_iter().filter_map(value);
     let included = lists.find(|list| interfaces.iter().any(|it| wanted(it, list))).unwrap_or_default();
+    if under_hydra && !included.is_empty() {
+        interfaces.retain(|it| wanted(it, &included));
+    }
     let excluded = value(EXCLUDE).unwrap_or_default();
     interfaces.sort_by_cached_key(|it| {
         (!wanted(it, &included), it.address.is_loopback(), is_listed(it, &excluded))

@@ -15,7 +15,7 @@ use ripstop_transport::{shm, tcp};
 use slotmap::SlotMap;
 
 use super::dial::RETRY;
-use super::ports::{self, Listeners};
+use super::ports::{self, Binding, Listeners};
 use super::sockets::Token;
 use super::{Event, Network, Path, Request, Role};
 
@@ -99,7 +99,12 @@ impl Network {
 
     pub(crate) fn rebind(&mut self, address: SocketAddr) -> io::Result<()> {
         if address != self.me.address {
-            let listeners = ports::bind(address, self.role, &self.settings)?;
+            let binding = if self.role == Role::Passive {
+                address.into()
+            } else {
+                Binding::new(address, self.me.address)
+            };
+            let listeners = ports::bind(binding, self.role, &self.settings)?;
             self.me.address = listeners.address;
             self.reception = Reception::new(listeners);
         }

@@ -59,6 +59,8 @@ pub(super) struct Dials {
     failed: Vec<(LinkId, Ending)>,
     /// The last wait for each address that has lately failed, and its end.
     backoffs: FxHashMap<SocketAddr, (Duration, Instant)>,
+    /// Some dial may be [withholding](Dial::is_withholding) frames.
+    pub may_withhold: bool,
 }
 
 impl Dials {

@@ -19,12 +19,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::limits::BUFFERED_MAX;
-use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink};
+use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink, Unreadable};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_transport::carried::Rider;
 use ripstop_transport::handshake::Identity;
 use ripstop_transport::poller::{Interest, Poller, Timer};
-use ripstop_transport::process::random;
+use ripstop_transport::process::{random, with_stack};
 use ripstop_transport::{Closed, Count, Receiver, shm, tcp};
 
 use self::accept::Reception;
@@ -34,6 +34,7 @@ pub use self::connection::{Event, Observer, Request, Role};
 use self::dial::{Dial, Dials};
 pub(crate) use self::local::Express;
 use self::local::{Found, Locals};
+pub use self::ports::Binding;
 use self::remote::Remotes;
 use self::sockets::{Schedule, Token};
 use crate::Settings;
@@ -206,16 +207,23 @@ impl<R: Reporter> Receiver for Delivery<'_, R> {
             Lane::try_from(lane).and_then(|lane| self.engine.handle_chunk(self.link, lane, counted));
         handled.map_err(|violation| Closed::Broken(violation.0))
     }
+
+    #[cold]
+    fn unwritable(&mut self, lane: u8) -> Result<(), Closed> {
+        let lane = Lane::try_from(lane).map_err(|violation| Closed::Broken(violation.0))?;
+        self.engine.handle_unwritable(self.link, lane);
+        Ok(())
+    }
 }
 
 impl Network {
-    pub(crate) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::Result<Self> {
+    pub(crate) fn bind(binding: Binding, role: Role, settings: &Settings) -> io::Result<Self> {
         let (poller, timer) = (Poller::new()?, Timer::new()?);
         poller.watch(&timer, Token::Timer.into(), Interest::Read)?;
         let mut settings = settings.clone();
         let home = local::open_home(&mut settings)?;
         let settings = &settings;
-        let listeners = ports::bind(address, role, settings)?;
+        let listeners = ports::bind(binding, role, settings)?;
         let mut network = Network {
             me: Identity { address: listeners.address, incarnation: u64::from_ne_bytes(random()) },
             role,
@@ -263,12 +271,12 @@ impl Network {
         };
         if self.carriage.hub.is_some() {
             std::hint::cold_path();
-            found |= self.poll_carrier(engine);
+            found |= with_stack(|| self.poll_carrier(engine));
         }
         if self.schedule.is_due(found, &self.remotes) {
             std::hint::cold_path();
 
-            self.poll_sockets(engine, found) | found
+            with_stack(|| self.poll_sockets(engine, found)) | found
         } else {
             found
         }
@@ -305,10 +313,17 @@ impl Network {
 
     /// How many dials hold owed frames that no path has yet.
     pub(crate) fn withholding(&mut self) -> usize {
-        self.links
-            .iter()
-            .filter(|link| link.dial.as_ref().is_some_and(|dial| dial.is_withholding(&link.path)))
-            .count()
+        let withholds =
+            |link: &&mut Link| link.dial.as_ref().is_some_and(|dial| dial.is_withholding(&link.path));
+        let count = self.links.iter().filter(withholds).count();
+        self.dials.may_withhold = count > 0;
+        count
+    }
+
+    /// A quick test, which stays true until [`Network::withholding`] finds none.
+    #[inline(always)]
+    pub(crate) fn may_withhold(&self) -> bool {
+        self.dials.may_withhold
     }
 
     /// The owed bytes that peers' kernels have still to take.
@@ -369,7 +384,7 @@ impl Network {
             Closed::Broken(_) => log::error!("{me} dropped its link to {peer}: {closed}"),
         }
         let ending = if closed == Closed::Goodbye { Ending::Goodbye } else { Ending::Lost };
-        self.conclude(engine, id, ending, Vec::new());
+        with_stack(|| self.conclude(engine, id, ending, Vec::new()));
     }
 
     fn remove(&mut self, id: LinkId) {
@@ -418,7 +433,7 @@ impl Network {
 
 impl Sink for Network {
     fn dial(&mut self, id: LinkId, address: SocketAddr) {
-        self.start_dial(id, address);
+        with_stack(|| self.start_dial(id, address));
     }
 
     #[inline(always)]
@@ -429,18 +444,18 @@ impl Sink for Network {
         }
     }
 
-    fn push(&mut self, id: LinkId, lane: Lane, bytes: Span<'_>) -> usize {
+    fn push(&mut self, id: LinkId, lane: Lane, bytes: Span<'_>) -> Result<usize, Unreadable> {
         let link = self.links.live(id);
         match (&mut link.path, &mut self.home) {
             // Only frames are kept for another attempt, so streams wait for the welcome.
-            _ if link.dial.is_some() => 0,
+            _ if link.dial.is_some() => Ok(0),
             (Path::Shm(path), Some(home)) => {
                 let taken = path.push(home, lane as u8, bytes);
                 if taken > 0 {
                     path.notify();
                     self.summary.shm.sent.add(taken);
                 }
-                taken
+                Ok(taken)
             }
             _ => self.push_remote(id, lane, bytes),
         }
@@ -461,6 +476,7 @@ impl Sink for Network {
         }
         if let Some(dial) = &mut link.dial {
             dial.owed = true;
+            self.dials.may_withhold |= dial.is_withholding(&link.path);
         }
     }
 
@@ -472,8 +488,10 @@ impl Sink for Network {
     }
 
     fn hang_up(&mut self, id: LinkId) {
-        self.say_goodbye_on(id);
-        self.remove(id);
+        with_stack(|| {
+            self.say_goodbye_on(id);
+            self.remove(id);
+        });
     }
 }
 

@@ -9,26 +9,51 @@ use ripstop_transport::{shm, tcp};
 
 use super::Role;
 use crate::Settings;
-use crate::interfaces::scope;
+use crate::interfaces::{scope, wildcard_like};
+
+/// Where an endpoint is to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    /// What it calls itself. With port 0 it picks a port.
+    pub address: SocketAddr,
+    /// Peers may also reach that port by any other of the host's addresses.
+    pub everywhere: bool,
+}
+
+impl Binding {
+    /// For an `address` that may be a wildcard. The endpoint then calls itself by `interface`.
+    pub fn new(address: SocketAddr, mut interface: SocketAddr) -> Self {
+        let everywhere = address.ip().is_unspecified();
+        interface.set_port(address.port());
+        Binding { address: if everywhere { interface } else { address }, everywhere }
+    }
+}
+
+impl From<SocketAddr> for Binding {
+    fn from(address: SocketAddr) -> Self {
+        Binding { address, everywhere: false }
+    }
+}
 
 pub(super) struct Listeners {
-    /// As it was bound, which for a passive endpoint may be to every interface.
+    /// What the endpoint calls itself, which for a passive one may be a wildcard.
     pub address: SocketAddr,
     pub tcp: Fd,
     pub tcp_listens: bool,
     pub shm: Option<Fd>,
 }
 
-pub(super) fn bind(address: SocketAddr, role: Role, settings: &Settings) -> io::Result<Listeners> {
-    let mut address = scope::of_own(address);
+pub(super) fn bind(binding: Binding, role: Role, settings: &Settings) -> io::Result<Listeners> {
+    let mut address = scope::of_own(binding.address);
     address.set_ip(address.ip().to_canonical());
     if address.ip().is_unspecified() && role != Role::Passive {
         return Err(io::Error::new(ErrorKind::InvalidInput, "peers cannot dial a wildcard address"));
     }
-    let bind_exactly = |address| -> io::Result<Listeners> {
-        let tcp = tcp::bind(address)?;
-        let mut listeners =
-            Listeners { address: tcp::local_address(&tcp)?, tcp, tcp_listens: false, shm: None };
+    let bind_exactly = |mut address: SocketAddr| -> io::Result<Listeners> {
+        let wildcard = (wildcard_like(address.ip()), address.port()).into();
+        let tcp = tcp::bind(if binding.everywhere { wildcard } else { address })?;
+        address.set_port(tcp::local_address(&tcp)?.port());
+        let mut listeners = Listeners { address, tcp, tcp_listens: false, shm: None };
         if role == Role::Unconnected {
             listeners.listen(settings)?;
         }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, Header, Lane, LinkId, Reporter};
+use ripstop_engine::{Engine, Header, Lane, LinkId, Reporter, Unreadable};
 use ripstop_memory::Span;
 use ripstop_transport::Closed;
 use ripstop_transport::poller::Interest;
@@ -67,7 +67,12 @@ impl Network {
         sent
     }
 
-    pub(super) fn push_remote(&mut self, id: LinkId, lane: Lane, bytes: Span<'_>) -> usize {
+    pub(super) fn push_remote(
+        &mut self,
+        id: LinkId,
+        lane: Lane,
+        bytes: Span<'_>,
+    ) -> Result<usize, Unreadable> {
         let link = self.links.live(id);
         self.remotes.wrote(link);
         match (&mut link.rider, &mut self.carriage.hub, &mut link.path) {
@@ -77,14 +82,14 @@ impl Network {
                 if taken == 0 {
                     self.note_lender(id);
                 }
-                taken
+                Ok(taken)
             }
             (.., Path::Tcp(path)) => {
-                let taken = path.push(lane as u8, bytes);
+                let taken = path.push(lane as u8, bytes).ok_or(Unreadable)?;
                 self.summary.tcp.sent.add(taken);
-                taken
+                Ok(taken)
             }
-            _ => 0,
+            _ => Ok(0),
         }
     }
 

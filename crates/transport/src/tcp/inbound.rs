@@ -100,14 +100,19 @@ impl Inbound {
         staging: &mut [u8],
         receiver: &mut impl Receiver,
     ) -> Result<(usize, usize), Closed> {
-        let (mut outcome, mut landed, mut asked) = (Ok(0), 0, 0);
+        let (mut outcome, mut landed, mut asked, mut unwritable) = (Ok(0), 0, 0, false);
         receiver.chunk(self.lane, |place| {
             let place = place.take(self.left);
             let beyond = if place.len() == self.left { LOOKAHEAD } else { 0 };
-            outcome = received(wire, sys::receive_into(wire.socket.as_fd(), place, &mut staging[..beyond]));
+            let result = sys::receive_into(wire.socket.as_fd(), place, &mut staging[..beyond]);
+            (unwritable, outcome) = (result == Err(Errno::FAULT), received(wire, result));
             (landed, asked) = (outcome.unwrap_or(0).min(place.len()), place.len() + beyond);
             landed
         })?;
+        if unwritable {
+            // The kernel has kept the bytes, so the caller should read again.
+            return receiver.unwritable(self.lane).map(|()| (0, 0));
+        }
         let got = outcome?;
         self.left -= landed;
         self.parse(&staging[..got - landed], receiver)?;

@@ -109,8 +109,9 @@ impl Link {
         taken
     }
 
-    /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow, as for frames.
-    pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> usize {
+    /// Takes the start of `bytes` as a chunk, and returns how much, or `None` if they cannot be read. A flush
+    /// must follow, as for frames.
+    pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> Option<usize> {
         let bytes = bytes.take(CHUNK_MAX);
         // The kernel's copies are twice as fast when the stream and the memory are aligned alike.
         let lead = (bytes.as_ptr().addr() % LINE) as u8;
@@ -122,14 +123,10 @@ impl Link {
             let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());
             let outcome =
                 if outbox.blocked { Through::NoRoom } else { outbox.write_through(socket, prefix, bytes) };
-            if outcome == Through::Unreadable {
-                outbox.flush(socket);
-                outbox.fail(socket, Errno::FAULT);
-            }
             self.end = outbox.end();
-            outcome == Through::Taken
+            (outcome != Through::Unreadable).then_some(outcome == Through::Taken)?
         };
-        if taken { bytes.len() } else { 0 }
+        Some(if taken { bytes.len() } else { 0 })
     }
 
     /// All that the link has taken must arrive, even if the caller closes, exits or never calls again.

@@ -78,7 +78,6 @@ pub const KNOWN: &[Known] = known! {
         "counter bound after fi_enable: code", "0" => "FI_EOPBADSTATE": "bindings are final once enabled";
         "FI_FIREWALL_ADDR: code", "1" => "FI_EBADFLAGS": "any peer may be dialled";
         "queue with FI_WAIT_POLLFD: code", "0" => "FI_ENOSYS": "FI_WAIT_FD serves instead";
-        "vector with rx_ctx_bits: code", "0" => "FI_ENOSYS": "they are for scalable endpoints";
         "wait set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";
         "poll set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";
     }
