@@ -54,6 +54,9 @@ mod endpoint {
         pub polled: bool,
     }
 
+    // SAFETY: these endpoints are lent no memory.
+    unsafe impl Send for State {}
+
     impl State {
         pub fn poll(&mut self, reader: Option<&Waiter>) -> bool {
             self.runtime.progress(reader)
