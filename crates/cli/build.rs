@@ -11,7 +11,8 @@ fn main() {
     let crates = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
     let (out, target, profile) =
         (PathBuf::from(variable("OUT_DIR")), variable("TARGET"), variable("PROFILE"));
-    for input in ["abi", "engine", "memory", "ofi", "runtime", "transport", "../Cargo.toml", "../Cargo.lock"]
+    for input in
+        ["abi", "engine", "memory", "ofi", "os", "runtime", "transport", "../Cargo.toml", "../Cargo.lock"]
     {
         println!("cargo:rerun-if-changed={}", crates.join(input).display());
     }

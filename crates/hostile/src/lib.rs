@@ -11,7 +11,7 @@ mod victim;
 
 use std::net::SocketAddr;
 
-use ripstop_transport::process::Fd;
+use ripstop_os::process::Fd;
 use ripstop_transport::{greeter, shm, tcp};
 
 pub use handshake::handshake;

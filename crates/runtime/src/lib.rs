@@ -25,11 +25,11 @@ pub mod witness;
 pub use endpoint::{BindError, Endpoint};
 pub use network::{Binding, Event, Observer, Request, Role};
 pub use parking::Parking;
-pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
-pub use ripstop_transport::process::{
+pub use ripstop_os::process::{
     AtExit, Birth, Global, InChild, at_exit, at_fork, lock, lock_or_give_up, random, spawn, with_stack,
     write_stderr,
 };
+pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
 pub use settings::Settings;
 pub use wait::{Unmet, Waiter};

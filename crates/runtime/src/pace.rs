@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 
-use ripstop_transport::preemptions;
+use ripstop_os::sys::preemptions;
 
 /// Idleness is counted in empty polls of shared memory, about 10 ns each. A system call is this many.
 pub(crate) const SYSTEM_CALL: u32 = 24;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use ripstop_engine::Reporter;
-use ripstop_transport::poller::{EVENTS_MAX, Interest, Poller, coarse_tick};
+use ripstop_os::poller::{EVENTS_MAX, Interest, Poller, coarse_tick};
 
 use crate::wait::Sleeper;
 use crate::{Endpoint, Waiter, lock, pace};

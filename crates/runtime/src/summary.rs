@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use ripstop_os::process::{AtExit, Birth, Global, at_exit, lock, print_short_line};
 use ripstop_transport::Count;
 use ripstop_transport::carried::Work;
-use ripstop_transport::process::{AtExit, Birth, Global, at_exit, lock, print_short_line};
 use rustc_hash::FxHashSet;
 
 use crate::Settings;

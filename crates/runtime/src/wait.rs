@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use ripstop_transport::poller::{Interest, Poller, Signal, Woken, sleep_while, wake_all};
-use ripstop_transport::process::lock;
+use ripstop_os::poller::{Interest, Poller, Signal, Woken, sleep_while, wake_all};
+use ripstop_os::process::lock;
 
 use crate::parking::Changes;
 

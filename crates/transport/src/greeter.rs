@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use ripstop_os::process::{DESCRIPTORS, Fd};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -11,7 +12,6 @@ use rustix::net::{
 };
 
 use crate::handshake::{self, Bytes};
-use crate::process::{DESCRIPTORS, Fd};
 
 const DESCRIPTORS_MAX: usize = 2;
 

@@ -16,11 +16,11 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use hmac::{Hmac, Mac};
+use ripstop_os::process::random;
 use sha2::Sha256;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::process::random;
 use crate::record::LINE;
 
 /// The size of a greeting with no enclosures. Any greeting is whole lines, so that records stay aligned.

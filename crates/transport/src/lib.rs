@@ -13,17 +13,8 @@ pub mod carried;
 mod count;
 pub mod greeter;
 pub mod handshake;
-#[allow(unsafe_code)]
-pub mod interfaces;
-#[allow(unsafe_code)]
-pub mod lookout;
-pub mod poller;
-#[allow(unsafe_code)]
-pub mod process;
 mod record;
 pub mod shm;
-#[allow(unsafe_code)]
-mod sys;
 pub mod tcp;
 pub mod verbs;
 
@@ -31,7 +22,6 @@ use ripstop_memory::{Span, SpanMut};
 
 pub use count::Count;
 pub use record::PAYLOAD_MAX;
-pub use sys::preemptions;
 
 /// A frame's header.
 pub type Header = [u64; 4];

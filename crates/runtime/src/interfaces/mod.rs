@@ -6,7 +6,7 @@ pub mod scope;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::Path;
 
-pub use ripstop_transport::interfaces::Interface;
+pub use ripstop_os::interfaces::Interface;
 
 use crate::Settings;
 
@@ -34,12 +34,12 @@ enum Rank {
 
 /// Every address that could be bound, whatever the settings and the state of its link.
 pub fn all() -> Vec<Interface> {
-    ripstop_transport::interfaces::list().unwrap_or_default()
+    ripstop_os::interfaces::list().unwrap_or_default()
 }
 
 /// The addresses that the settings allow, best first; within an interface, IPv4 comes first and link-local last.
 pub fn usable(settings: &Settings) -> Result<Vec<Interface>, InterfaceError> {
-    let mut all = ripstop_transport::interfaces::list()?;
+    let mut all = ripstop_os::interfaces::list()?;
     match &settings.network.interface {
         Some((_, name)) if all.iter().any(|interface| interface.name == *name) => {
             all.retain(|interface| interface.name == *name);

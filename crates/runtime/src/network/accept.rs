@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Reporter};
+use ripstop_os::poller::{EVENTS_MAX, Interest};
+use ripstop_os::process::{Fd, is_shortage};
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::handshake::{Acceptor, Enclosures, Identity, Next, Refusal};
-use ripstop_transport::poller::{EVENTS_MAX, Interest};
-use ripstop_transport::process::{Fd, is_shortage};
 use ripstop_transport::{shm, tcp};
 use slotmap::SlotMap;
 
@@ -156,7 +156,7 @@ impl Network {
     }
 
     fn add_visitor<R: Reporter>(&mut self, engine: &mut Engine<R>, socket: Fd, door: Door) {
-        if door == Door::Shm && !shm::is_same_user(&socket) {
+        if door == Door::Shm && !ripstop_os::sys::is_same_user(&socket) {
             return;
         }
         if self.reception.visitors.len() >= VISITORS_MAX {

@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_os::poller::Interest;
 use ripstop_transport::Closed;
 use ripstop_transport::carried::{self, Arrival, Hub, Rider};
-use ripstop_transport::poller::Interest;
 use rustc_hash::FxHashMap;
 
 use super::sockets::Token;

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Ending, Engine, Header, LinkId, Reporter};
 use ripstop_memory::Span;
+use ripstop_os::poller::Interest;
+use ripstop_os::process::{Fd, is_shortage};
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::handshake::{Dialer, Enclosures, Identity, Next, Refusal};
-use ripstop_transport::poller::Interest;
-use ripstop_transport::process::{Fd, is_shortage};
 use ripstop_transport::{shm, tcp};
 use rustc_hash::FxHashMap;
 

@@ -1,7 +1,7 @@
 //! The TCP link that has all the traffic, which is read without asking the poller first.
 
 use ripstop_engine::LinkId;
-use ripstop_transport::poller::Interest;
+use ripstop_os::poller::Interest;
 
 use super::sockets::Token;
 use super::{Link, Network};

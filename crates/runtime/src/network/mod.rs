@@ -21,10 +21,10 @@ use std::time::{Duration, Instant};
 use ripstop_engine::limits::BUFFERED_MAX;
 use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink, Unreadable};
 use ripstop_memory::{Span, SpanMut};
+use ripstop_os::poller::{Interest, Poller, Timer};
+use ripstop_os::process::{random, with_stack};
 use ripstop_transport::carried::Rider;
 use ripstop_transport::handshake::Identity;
-use ripstop_transport::poller::{Interest, Poller, Timer};
-use ripstop_transport::process::{random, with_stack};
 use ripstop_transport::{Closed, Count, Receiver, shm, tcp};
 
 use self::accept::Reception;

@@ -4,7 +4,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
-use ripstop_transport::process::{Fd, random};
+use ripstop_os::process::{Fd, random};
 use ripstop_transport::{shm, tcp};
 
 use super::Role;

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Header, Lane, LinkId, Reporter, Unreadable};
 use ripstop_memory::Span;
+use ripstop_os::poller::Interest;
+use ripstop_os::process::with_stack;
 use ripstop_transport::Closed;
-use ripstop_transport::poller::Interest;
-use ripstop_transport::process::with_stack;
 use ripstop_transport::tcp::{self, Health, Staging};
 
 use super::favourite::Favourite;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, LinkId, Reporter};
-use ripstop_transport::poller::coarse_tick;
+use ripstop_os::poller::coarse_tick;
 use slotmap::{Key, KeyData};
 
 use super::accept::{Door, VisitorId};

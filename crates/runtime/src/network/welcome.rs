@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 use std::time::Instant;
 
 use ripstop_engine::{Engine, Reporter};
+use ripstop_os::poller::{Interest, has_hung_up};
+use ripstop_os::process::is_shortage;
 use ripstop_transport::carried::Rider;
 use ripstop_transport::handshake::{Acceptor, Enclosures, Identity, Refusal};
-use ripstop_transport::poller::{Interest, has_hung_up};
-use ripstop_transport::process::is_shortage;
 use ripstop_transport::{Closed, greeter};
 
 use super::dial::RETRY;

@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 
 use ripstop_engine::{Item, Sequence};
-use ripstop_transport::poller::coarse_tick;
+use ripstop_os::poller::coarse_tick;
 
 use super::Aged;
 

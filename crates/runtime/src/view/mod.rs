@@ -8,7 +8,7 @@ use std::time::Instant;
 
 pub use ripstop_engine::Item;
 use ripstop_engine::Reporter;
-pub use ripstop_transport::lookout::{Lookout, Shown};
+pub use ripstop_os::inspection::{Lookout, Shown};
 use serde::{Deserialize, Serialize};
 
 use crate::{Endpoint, lock};

@@ -9,9 +9,9 @@ use std::{io, mem, ptr};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use ripstop_abi::*;
+use ripstop_os::process::{Birth, Global, with_signals_blocked};
 
 use crate::carried::PACKET_MAX;
-use crate::process::{Birth, Global, with_signals_blocked};
 
 /// How many endpoints get a descriptor to sleep on. A vendor's may all lead to one file of its domain, and
 /// the kernel allows few chains of pollers to that.

@@ -10,11 +10,11 @@ use std::{io, mem, ptr};
 
 use ripstop_abi::*;
 use ripstop_memory::SpanMut;
+use ripstop_os::process::{Global, is_shortage};
 use rustc_hash::FxHashMap;
 
 use super::library::{NULL, Object, Opened, Provider, call, check};
 use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
-use crate::process::{Global, is_shortage};
 use crate::verbs::Bulk;
 
 static KEYS: AtomicU64 = AtomicU64::new(0);

@@ -5,14 +5,14 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use ripstop_memory::{Span, SpanMut};
+use ripstop_os::poller::has_hung_up;
+use ripstop_os::process::{AtExit, at_exit, lock, lock_or_give_up, random};
 use zerocopy::IntoBytes;
 
 use super::packet::{self, HEADING_LEN, Heading, PROBE};
 use super::pulse::Pulse;
 use super::window::Window;
 use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
-use crate::poller::has_hung_up;
-use crate::process::{AtExit, at_exit, lock, lock_or_give_up, random};
 use crate::record::{Kind, LINE, Prefix};
 use crate::tcp::Relay;
 use crate::verbs::{Bulk, Verdict};

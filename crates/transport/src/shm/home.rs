@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use ripstop_memory::{Span, SpanMut};
+use ripstop_os::poller::has_hung_up;
+use ripstop_os::process::Fd;
 
 use super::bell::{self, Bell};
 use super::mapping::{self, Mapping};
 use crate::Closed;
-use crate::poller::has_hung_up;
-use crate::process::Fd;
 use crate::record::LINE;
 
 /// Small enough that the receiver's copy of one chunk overlaps the sender's copy of the next.

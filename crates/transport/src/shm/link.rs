@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ripstop_memory::Span;
+use ripstop_os::process::Fd;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
@@ -14,7 +15,6 @@ use super::home::{CHUNK_LEN, Home, Neighbour};
 use super::mapping::{self, Mapping};
 use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, PAIR_LEN, Pair, Producer, Record, SLOTS};
 use super::run::Run;
-use crate::process::Fd;
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
 

@@ -7,11 +7,10 @@ use std::ptr::{self, NonNull};
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 
 use ripstop_memory::{Span, SpanMut};
+use ripstop_os::process::Fd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
-
-use crate::process::Fd;
 
 /// Makes a zeroed memory file whose size can never change.
 pub(crate) fn create(name: &str, len: usize) -> io::Result<Fd> {

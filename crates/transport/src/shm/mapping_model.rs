@@ -5,8 +5,7 @@ use std::os::fd::AsFd;
 
 pub(crate) use loom::sync::atomic::{AtomicU64, fence};
 use ripstop_memory::{Span, SpanMut};
-
-use crate::process::Fd;
+use ripstop_os::process::Fd;
 
 pub(crate) fn create(_name: &str, _len: usize) -> io::Result<Fd> {
     Err(io::ErrorKind::Unsupported.into())

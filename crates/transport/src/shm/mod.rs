@@ -23,4 +23,4 @@ mod socket;
 pub use home::Home;
 pub use link::{EARLY_MAX, Link, early_cost};
 pub use ring::NextSlots;
-pub use socket::{connect, is_same_user, listen};
+pub use socket::{connect, listen};

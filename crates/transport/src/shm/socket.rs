@@ -2,11 +2,10 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 
+use ripstop_os::process::Fd;
+use ripstop_os::sys::is_same_user;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-
-use crate::process::Fd;
 
 fn open(address: SocketAddr) -> io::Result<(Fd, SocketAddrUnix)> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -31,9 +30,4 @@ pub fn connect(address: SocketAddr) -> io::Result<Option<Fd>> {
         Err(error @ rustix::io::Errno::AGAIN) => Err(error.into()),
         Err(_) => Ok(None),
     }
-}
-
-/// Whether the other end is a process of our own user. Nobody else is shown our memory.
-pub fn is_same_user(socket: impl AsFd) -> bool {
-    crate::sys::peer_user(socket.as_fd()).is_ok_and(|user| user == rustix::process::geteuid().as_raw())
 }

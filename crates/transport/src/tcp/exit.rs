@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use ripstop_memory::Span;
+use ripstop_os::process::{AtExit, print_short_line};
+use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::wire::{PADDING, Wire};
-use crate::process::{AtExit, print_short_line};
 use crate::record::{LINE, Prefix};
-use crate::sys;
 
 const PAUSE: Duration = Duration::from_micros(200);
 /// A peer that takes nothing for this long may be exiting too, and waiting for us to read.

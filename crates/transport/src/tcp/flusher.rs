@@ -6,11 +6,11 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ripstop_os::poller::Signal;
+use ripstop_os::process::{self, Birth, Global, lock};
 use rustix::event::{PollFd, PollFlags};
 
 use super::wire::Wire;
-use crate::poller::Signal;
-use crate::process::{self, Birth, Global, lock};
 
 /// How long deferred bytes wait.
 const TICK_MIN: Duration = Duration::from_micros(100);

@@ -4,11 +4,12 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Acquire;
 
 use ripstop_memory::Span;
+use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::wire::Wire;
 use crate::record::{HEADER_END, Kind, LINE, Prefix};
-use crate::{Closed, Receiver, deliver_chunk, sys};
+use crate::{Closed, Receiver, deliver_chunk};
 
 const STAGING_LEN: usize = 64 << 10;
 /// The first read may meet a long chunk, whose bytes are then copied twice. Up to here that is cheaper

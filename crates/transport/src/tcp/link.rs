@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ripstop_memory::Span;
+use ripstop_os::process::{self, Fd};
+use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::flusher::Flusher;
@@ -15,9 +17,8 @@ use super::inbound::{Inbound, Staging};
 use super::piggyback::Piggyback;
 use super::socket;
 use super::wire::{Outbox, Through, Wire};
-use crate::process::{self, Fd};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
-use crate::{Closed, Header, Receiver, sys};
+use crate::{Closed, Header, Receiver};
 
 /// This many posts since the last poll leave at once; a longer burst is coalesced.
 const PROMPT_POSTS: u32 = 2;

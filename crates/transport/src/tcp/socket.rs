@@ -5,10 +5,9 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use ripstop_os::process::Fd;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
-
-use crate::process::Fd;
 
 fn open(address: SocketAddr) -> io::Result<Fd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -70,6 +69,8 @@ pub(super) fn tune(socket: &Fd, peer: SocketAddr, timeout: Duration) {
         (timeout.as_secs().div_ceil(interval) as u32).saturating_sub(1).max(1),
     );
     let _ = sockopt::set_socket_keepalive(socket, true);
-    let _ =
-        crate::sys::set_longest_retry(socket.as_fd(), (timeout.as_millis() / 8).clamp(1000, 120_000) as i32);
+    let _ = ripstop_os::sys::set_longest_retry(
+        socket.as_fd(),
+        (timeout.as_millis() / 8).clamp(1000, 120_000) as i32,
+    );
 }

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use ripstop_memory::Span;
+use ripstop_os::process::{ExitGuard, ExitMutex, Fd};
+use ripstop_os::sys;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 
-use crate::process::{ExitGuard, ExitMutex, Fd};
+use crate::Header;
 use crate::record::{HEADER_END, LINE, Prefix};
-use crate::{Header, sys};
 
 pub(super) const PADDING: [u8; LINE] = [0; LINE];
 

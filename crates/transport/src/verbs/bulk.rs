@@ -21,12 +21,12 @@ use std::time::{Duration, Instant};
 
 use ripstop_abi::verbs::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ};
 use ripstop_memory::{Span, SpanMut};
+use ripstop_os::poller::has_hung_up;
 
 use super::device::Mr;
 use super::queues::{Cq, Purpose, Qp, Route};
 use super::uncommitted::Uncommitted;
 use crate::carried::{Note, Work};
-use crate::poller::has_hung_up;
 use crate::{Closed, Receiver};
 
 /// A shorter chunk is copied, which takes less time than three trips across the network and a registration

@@ -8,8 +8,7 @@ use std::{io, mem};
 
 use ripstop_abi::verbs::*;
 use ripstop_memory::Span;
-
-use crate::process::{Birth, Global};
+use ripstop_os::process::{Birth, Global};
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {

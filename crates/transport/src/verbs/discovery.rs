@@ -89,7 +89,7 @@ pub fn choose(address: IpAddr, named: Option<&Choice>) -> Option<Port> {
     let ports = ports();
     let behind_interface = |port: &Port| {
         let owners =
-            crate::interfaces::list().unwrap_or_default().into_iter().filter(|it| it.address == address);
+            ripstop_os::interfaces::list().unwrap_or_default().into_iter().filter(|it| it.address == address);
         owners.map(|interface| Path::new("/sys/class/net").join(interface.name)).any(|net| {
             net.join("device/infiniband").join(&port.device).exists()
                 && line(&net.join("dev_port")).parse() == Ok(port.number - 1)

@@ -154,7 +154,7 @@ pub(super) fn with_blocked<T>(signals: &libc::sigset_t, work: impl FnOnce() -> T
 }
 
 /// Any thread that `work` starts inherits the mask.
-pub(crate) fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: zeros are an empty set, which the call fills.
     let all = unsafe {
         let mut all = mem::zeroed();

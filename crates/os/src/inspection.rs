@@ -13,7 +13,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::process::{self, Birth, Fd, Global};
-use crate::shm::is_same_user;
+use crate::sys::is_same_user;
 
 /// How long one visit waits for endpoints that are in the middle of a call, whose threads may lack a core.
 const ENDPOINT_PATIENCE: Duration = Duration::from_secs(2);

@@ -11,13 +11,15 @@ use super::Global;
 /// More than the small allocations that make up a link, which cannot report a failure of their own.
 const HEADROOM: usize = 48 << 10;
 
-pub(crate) struct Descriptors(FxHashSet<RawFd>);
+/// The descriptors that a forked child must not keep.
+pub struct Descriptors(FxHashSet<RawFd>);
 
-pub(crate) static DESCRIPTORS: Global<Descriptors> =
-    Global::new(Descriptors(FxHashSet::with_hasher(FxBuildHasher)));
+/// Whoever makes a descriptor holds this lock until it is adopted, so that no fork comes between.
+pub static DESCRIPTORS: Global<Descriptors> = Global::new(Descriptors(FxHashSet::with_hasher(FxBuildHasher)));
 
 impl Descriptors {
-    pub(crate) fn adopt(&mut self, fd: OwnedFd) -> Fd {
+    /// Adds one.
+    pub fn adopt(&mut self, fd: OwnedFd) -> Fd {
         self.0.insert(fd.as_raw_fd());
         Fd(Some(fd))
     }
@@ -49,7 +51,7 @@ pub struct Fd(Option<OwnedFd>);
 impl Fd {
     /// Opens it with no fork in between. Every link and endpoint begins here, so this is also where they
     /// are refused, with `ENOMEM`, while the heap is full.
-    pub(crate) fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Fd> {
+    pub fn open(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Fd> {
         let mut descriptors = DESCRIPTORS.lock();
         if descriptors.0.try_reserve(1).is_err() || !has_headroom() {
             return Err(Errno::NOMEM.into());

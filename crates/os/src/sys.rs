@@ -1,13 +1,13 @@
 //! The system calls that take spans, or that have no safe wrapper that will do.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::{io, mem, ptr};
 
 use ripstop_memory::{Span, SpanMut};
 use rustix::io::Errno;
 
 /// The smallest page of any system.
-pub(crate) const PAGE_MIN: usize = 4096;
+pub const PAGE_MIN: usize = 4096;
 
 fn byte_count(result: isize) -> rustix::io::Result<usize> {
     result.try_into().map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
@@ -21,10 +21,7 @@ fn message_of(parts: &mut [libc::iovec]) -> libc::msghdr {
 }
 
 /// Sends the parts from where they lie. They may be uninitialised or changing, so no slice is made of them.
-pub(crate) fn send_parts<const N: usize>(
-    socket: BorrowedFd<'_>,
-    parts: [Span<'_>; N],
-) -> rustix::io::Result<usize> {
+pub fn send_parts<const N: usize>(socket: BorrowedFd<'_>, parts: [Span<'_>; N]) -> rustix::io::Result<usize> {
     let mut parts =
         parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
     // SAFETY: the kernel only reads the parts, and gives an error for memory that it cannot.
@@ -32,7 +29,7 @@ pub(crate) fn send_parts<const N: usize>(
 }
 
 /// Receives into `place`, and what follows into `rest`.
-pub(crate) fn receive_into(
+pub fn receive_into(
     socket: BorrowedFd<'_>,
     place: SpanMut<'_>,
     rest: &mut [u8],
@@ -44,13 +41,13 @@ pub(crate) fn receive_into(
 }
 
 /// Drops all that a TCP socket has received.
-pub(crate) fn discard_received(socket: BorrowedFd<'_>) {
+pub fn discard_received(socket: BorrowedFd<'_>) {
     // SAFETY: with this flag TCP writes nothing, and would give an error for the null buffer if it did.
     unsafe { libc::recv(socket.as_raw_fd(), ptr::null_mut(), i32::MAX as usize, libc::MSG_TRUNC) };
 }
 
 /// Whether copying `bytes` would raise no signal.
-pub(crate) fn is_readable(bytes: Span<'_>) -> bool {
+pub fn is_readable(bytes: Span<'_>) -> bool {
     let (start, end) = (bytes.as_ptr().addr(), bytes.as_ptr().addr() + bytes.len());
     // SAFETY: this advice changes no byte. It only maps pages as a read would, or fails.
     let populate =
@@ -94,19 +91,22 @@ unsafe fn option<T>(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_in
     }
 }
 
-/// rustix's form of this cannot hold the pid 0 that a peer in another pid namespace has.
-pub(crate) fn peer_user(socket: BorrowedFd<'_>) -> io::Result<libc::uid_t> {
+/// Whether the other end of a Unix socket is a process of our own user. rustix's form of this option cannot
+/// hold the pid 0 that a peer in another pid namespace has.
+pub fn is_same_user(socket: impl AsFd) -> bool {
     // SAFETY: the structure is all integers.
-    Ok(unsafe { option::<libc::ucred>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }?.uid)
+    let peer = unsafe { option::<libc::ucred>(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED) };
+    peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
-pub(crate) fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<libc::tcp_info> {
+/// What the kernel knows of a connection.
+pub fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<libc::tcp_info> {
     // SAFETY: the structure is all integers.
     unsafe { option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }
 }
 
 /// The bytes that we have written and the peer's kernel has not acknowledged.
-pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> io::Result<usize> {
+pub fn unacknowledged(socket: BorrowedFd<'_>) -> io::Result<usize> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request writes one `int`.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
@@ -114,7 +114,7 @@ pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> io::Result<usize> {
 }
 
 /// Caps the time between retransmissions and between window probes. Linux has it from 6.15.
-pub(crate) fn set_longest_retry(socket: BorrowedFd<'_>, milliseconds: libc::c_int) -> io::Result<()> {
+pub fn set_longest_retry(socket: BorrowedFd<'_>, milliseconds: libc::c_int) -> io::Result<()> {
     const TCP_RTO_MAX_MS: libc::c_int = 44;
     let value = (&raw const milliseconds).cast();
     // SAFETY: the option is one `int`.

@@ -11,15 +11,15 @@ mod threads;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use self::descriptors::DESCRIPTORS;
 pub use self::descriptors::Fd;
+pub use self::descriptors::{DESCRIPTORS, Descriptors};
 pub use self::exit::{AtExit, at_exit, lock_or_give_up};
-pub(crate) use self::exit::{ExitGuard, ExitMutex};
+pub use self::exit::{ExitGuard, ExitMutex};
 pub use self::fork::{Birth, Global, GlobalGuard, InChild, at_fork};
 pub use self::stack::with_stack;
 pub use self::stderr::{print_short_line, write_stderr};
 pub use self::threads::spawn;
-pub(crate) use self::threads::with_signals_blocked;
+pub use self::threads::with_signals_blocked;
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

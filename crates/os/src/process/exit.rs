@@ -93,12 +93,13 @@ pub fn lock_or_give_up<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 /// A mutex that knows its holder, so that the exit handler need not wait to learn that it interrupted it.
 /// It is for locks that are held across system calls, which is where most signals arrive.
 #[derive(Default)]
-pub(crate) struct ExitMutex<T> {
+pub struct ExitMutex<T> {
     mutex: Mutex<T>,
     holder: AtomicUsize,
 }
 
-pub(crate) struct ExitGuard<'a, T> {
+/// The lock on an [`ExitMutex`].
+pub struct ExitGuard<'a, T> {
     guard: MutexGuard<'a, T>,
     holder: &'a AtomicUsize,
 }
@@ -110,12 +111,14 @@ pub(super) fn this_thread() -> usize {
 }
 
 impl<T> ExitMutex<T> {
+    /// Waits for the lock.
     #[inline]
-    pub(crate) fn lock(&self) -> ExitGuard<'_, T> {
+    pub fn lock(&self) -> ExitGuard<'_, T> {
         self.claim(lock(&self.mutex))
     }
 
-    pub(crate) fn lock_at_exit(&self) -> Option<ExitGuard<'_, T>> {
+    /// Gives `None` if the lock is held by the code that a signal interrupted, or seems never to be let go.
+    pub fn lock_at_exit(&self) -> Option<ExitGuard<'_, T>> {
         let interrupted = self.holder.load(Relaxed) == this_thread();
         if interrupted { None } else { lock_or_give_up(&self.mutex).map(|guard| self.claim(guard)) }
     }
