@@ -1,12 +1,12 @@
 //! Ending an operation early, without the peer's help and without disturbing any other.
 
+use crate::collections::handle::Handle;
 use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
-use crate::handle::Handle;
-use crate::inbox::{Content, Holder, MessageId};
-use crate::link::BARRIER;
 use crate::operations::{Receive, ReceiveId, Role, Stage, TransmitId};
-use crate::peers::PeerId;
+use crate::peer::link::BARRIER;
+use crate::peer::peers::PeerId;
+use crate::recv::inbox::{Content, Holder, MessageId};
 use crate::wire::Frame;
 
 impl<R: Reporter> Engine<R> {

@@ -2,7 +2,7 @@
 
 use ripstop_memory::Scatter;
 
-use crate::peers::{PeerId, Peers};
+use crate::peer::peers::{PeerId, Peers};
 
 /// Takes the ending of every operation, and news of what peers did to our regions.
 pub trait Reporter {

@@ -7,14 +7,14 @@ use ripstop_memory::Span;
 use slotmap::SlotMap;
 
 use crate::completion::Reporter;
-use crate::credit::{Account, Bank, Currency, Each};
-use crate::inbox::Inbox;
 use crate::limits::{Limit, Limits, STEPS_PER_TURN};
-use crate::link::{Link, LinkId};
-use crate::matching::Posted;
 use crate::operations::{Operations, ReceiveId};
-use crate::peers::{PeerId, Peers};
-use crate::regions::Regions;
+use crate::peer::credit::{Account, Bank, Currency, Each};
+use crate::peer::link::{Link, LinkId};
+use crate::peer::peers::{PeerId, Peers};
+use crate::recv::inbox::Inbox;
+use crate::recv::matching::Posted;
+use crate::rma::regions::Regions;
 use crate::wire::{Frame, Header, Lane};
 
 /// Takes frames that leave with their posts. Every [`Sink`] is one.

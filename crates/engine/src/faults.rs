@@ -3,10 +3,10 @@
 
 use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::engine::{Engine, Step};
-use crate::inbox::{Holder, MessageId};
-use crate::link::{Inflow, LinkId};
 use crate::operations::TransmitId;
-use crate::receive::describe;
+use crate::peer::link::{Inflow, LinkId};
+use crate::recv::inbox::{Holder, MessageId};
+use crate::recv::receive::describe;
 use crate::wire::Lane;
 
 impl<R: Reporter> Engine<R> {

@@ -6,17 +6,17 @@
 use ripstop_memory::{Atomic, Gather, Scatter, Span};
 use smallvec::SmallVec;
 
+use crate::collections::handle::handles;
+use crate::collections::table::Table;
 use crate::completion::{Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
-use crate::handle::handles;
-use crate::inbox::MessageId;
-use crate::injects::Copies;
-use crate::link::LinkId;
-use crate::matching::Filter;
-use crate::peers::Peers;
-use crate::post::{Level, Options};
-use crate::regions::Remote;
-use crate::table::Table;
+use crate::peer::link::LinkId;
+use crate::peer::peers::Peers;
+use crate::recv::inbox::MessageId;
+use crate::recv::matching::Filter;
+use crate::rma::regions::Remote;
+use crate::send::injects::Copies;
+use crate::send::post::{Level, Options};
 use crate::view::Failures;
 use crate::wire::Label;
 

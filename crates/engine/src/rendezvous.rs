@@ -5,15 +5,15 @@
 
 use ripstop_memory::{Span, SpanMut};
 
+use crate::collections::handle::Handle;
 use crate::completion::{Cause, Failure, Reporter};
-use crate::credit::Currency;
 use crate::engine::{Engine, Sink, Step, Violation};
-use crate::handle::Handle;
-use crate::inbox::{Content, MessageId};
 use crate::limits::Limit;
-use crate::link::{LinkId, PullInflow};
-use crate::matching::Envelope;
 use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
+use crate::peer::credit::Currency;
+use crate::peer::link::{LinkId, PullInflow};
+use crate::recv::inbox::{Content, MessageId};
+use crate::recv::matching::Envelope;
 use crate::wire::{Frame, Label, Lane};
 
 /// The sender's side.

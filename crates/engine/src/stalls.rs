@@ -1,11 +1,11 @@
 //! Which limits an engine has reached, for the log and for a person who looks in.
 
 use crate::completion::Reporter;
-use crate::credit::Currency;
 use crate::engine::Engine;
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit};
-use crate::link::Link;
-use crate::post::PostError;
+use crate::peer::credit::Currency;
+use crate::peer::link::Link;
+use crate::send::post::PostError;
 
 impl<R: Reporter> Engine<R> {
     /// Logs a limit the first time that it is reached, and returns the error for a post that it turns away.

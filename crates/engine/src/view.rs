@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::completion::{Cause, Kind, Reporter};
-use crate::credit::Currency;
 use crate::engine::Engine;
-use crate::inbox::{Content, Holder, Message};
-use crate::link::LinkId;
 use crate::operations::{ReceiveId, Request, Role, Stage, TransmitId};
+use crate::peer::credit::Currency;
+use crate::peer::link::LinkId;
+use crate::recv::inbox::{Content, Holder, Message};
 
 /// How many operations have been posted and how many messages have been kept. Each has its number in
 /// one of these sequences, so a driver that notes them now and then can tell its age.

@@ -6,9 +6,9 @@
 use ripstop_memory::{Atomic, Datatype, Operator};
 
 use crate::completion::Denial;
-use crate::credit::Currency;
 use crate::engine::Violation;
-use crate::regions::Remote;
+use crate::peer::credit::Currency;
+use crate::rma::regions::Remote;
 
 /// An encoded frame, less its payload.
 pub type Header = [u64; 4];
@@ -252,7 +252,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::chains::tests::seeded(4096))]
+        #![proptest_config(crate::collections::chains::tests::seeded(4096))]
 
         #[test]
         fn whatever_decodes_survives_a_round_trip(kind in 0..20u64, first: u64, a in 0..8u64, b: u64, c: u64) {

@@ -4,8 +4,14 @@
 
 mod unwind;
 
-use crate::variadic::variadic_stub;
-use crate::{fabric, info, logging, params, plugin, sink, strerror, tostr};
+use crate::diagnostics::logging;
+use crate::diagnostics::params;
+use crate::diagnostics::sink;
+use crate::diagnostics::strerror;
+use crate::diagnostics::tostr;
+use crate::diagnostics::variadic::variadic_stub;
+use crate::objects::fabric;
+use crate::{info, plugin};
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! jump {

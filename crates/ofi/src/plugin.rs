@@ -6,9 +6,9 @@ use std::ffi::{c_char, c_int};
 use ripstop_abi::*;
 
 use crate::call::{Error, int};
-use crate::fabric;
 use crate::info::alloc::Layout;
 use crate::info::{self, API_VERSION, Host, PROVIDER_VERSION};
+use crate::objects::fabric;
 
 /// libfabric's own providers pass these when they look for another to stack themselves on.
 const LAYERING_FLAGS: u64 = 0b1111 << 58;

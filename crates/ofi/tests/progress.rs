@@ -7,17 +7,18 @@
 mod call;
 #[path = "../src/guarded.rs"]
 mod guarded;
-#[path = "../src/members.rs"]
-mod members;
-#[path = "../src/progress.rs"]
-mod progress;
-#[path = "../src/rota.rs"]
-mod rota;
+#[path = "../src/completion"]
+mod completion {
+    pub mod members;
+    pub mod progress;
+    pub mod rotation;
+}
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
+use completion::progress;
 use endpoint::{Core, State, Teller};
 use guarded::{Guarded, Locking};
 use ripstop_engine::{Label, Options, Selector};

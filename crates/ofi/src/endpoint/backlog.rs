@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use ripstop_runtime::{AtExit, Birth, Global, at_exit, spawn, with_stack};
 
-use super::{Core, State};
+use crate::endpoint::{Core, State};
 
 /// The pause after a round in which something left. It doubles with each in which nothing did.
 const PAUSE_MIN: Duration = Duration::from_micros(50);
@@ -58,7 +58,7 @@ enum Visit {
 
 /// Called under the endpoint's lock, after a post that left injects queued.
 #[cold]
-pub(super) fn note(core: &Arc<Core>, state: &mut State) {
+pub(crate) fn note(core: &Arc<Core>, state: &mut State) {
     state.polled = true;
     if !state.has_backlog {
         with_stack(|| enlist(core, state));

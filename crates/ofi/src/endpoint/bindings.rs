@@ -5,17 +5,18 @@ use std::sync::Arc;
 use ripstop_abi::*;
 use ripstop_runtime::lock;
 
-use super::shared::SharedReceives;
-use super::{Core, Endpoint, State, cm};
-use crate::av::Av;
 use crate::call::{Result, check_flags, complain, invalid};
-use crate::counter::Counter;
-use crate::cq::Cq;
-use crate::domain::Domain;
-use crate::eq::{Eq, Subject};
-use crate::members::Members;
-use crate::object::{Object, Shared};
-use crate::outlets::{COUNTED, Side};
+use crate::calls::cm;
+use crate::completion::members::Members;
+use crate::completion::router::{COUNTED, Side};
+use crate::endpoint::shared::SharedReceives;
+use crate::endpoint::{Core, Endpoint, State};
+use crate::objects::av::Av;
+use crate::objects::counter::Counter;
+use crate::objects::cq::Cq;
+use crate::objects::domain::Domain;
+use crate::objects::eq::{Eq, Subject};
+use crate::objects::{Object, Shared};
 
 /// What an endpoint is bound to, held apart from its lock: a queue's list is locked before its members.
 struct Bindings {
@@ -50,7 +51,7 @@ impl Bindings {
 }
 
 impl Endpoint {
-    pub(super) fn bind_av(&self, state: &mut State, av: &Object<Av>) -> Result {
+    pub(crate) fn bind_av(&self, state: &mut State, av: &Object<Av>) -> Result {
         self.domain.check_own(&av.domain)?;
         if state.av.is_some() {
             return Err(invalid("the endpoint has an address vector already"));
@@ -61,7 +62,7 @@ impl Endpoint {
         Ok(())
     }
 
-    pub(super) fn bind_shared_receives(&self, state: &mut State, shared: &Object<SharedReceives>) -> Result {
+    pub(crate) fn bind_shared_receives(&self, state: &mut State, shared: &Object<SharedReceives>) -> Result {
         self.domain.check_own(&shared.domain)?;
         if state.shared_receives.is_some() {
             return Err(invalid("the endpoint has a shared receive context already"));
@@ -70,7 +71,7 @@ impl Endpoint {
         Ok(())
     }
 
-    pub(super) fn bind_cq(&self, state: &mut State, cq: &Object<Cq>, flags: u64) -> Result {
+    pub(crate) fn bind_cq(&self, state: &mut State, cq: &Object<Cq>, flags: u64) -> Result {
         self.domain.check_own(&cq.domain)?;
         check_flags(flags, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)?;
         let sides = [(FI_TRANSMIT, Side::Transmit), (FI_RECV, Side::Receive)].into_iter();
@@ -87,7 +88,7 @@ impl Endpoint {
         Ok(())
     }
 
-    pub(super) fn bind_counter(&self, state: &mut State, counter: &Object<Counter>, flags: u64) -> Result {
+    pub(crate) fn bind_counter(&self, state: &mut State, counter: &Object<Counter>, flags: u64) -> Result {
         self.domain.check_own(&counter.domain)?;
         check_flags(flags, COUNTED.iter().sum())?;
         let counters = &mut state.runtime.reporter().counters;
@@ -99,7 +100,7 @@ impl Endpoint {
         Ok(())
     }
 
-    pub(super) fn enable(this: &Object<Self>) -> Result {
+    pub(crate) fn enable(this: &Object<Self>) -> Result {
         let Some(bindings) = this.core.with(|state| Endpoint::check_bindings(this, state))? else {
             return Ok(());
         };

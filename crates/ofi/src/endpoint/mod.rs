@@ -1,17 +1,10 @@
 //! Endpoints, and opening them.
 
-pub mod atomic;
-mod backlog;
-mod bindings;
-mod buffers;
-mod cm;
-mod message;
-mod options;
+pub mod backlog;
+pub mod bindings;
 pub mod passive;
-mod rma;
 pub mod shared;
-mod state;
-mod table;
+pub mod state;
 
 use std::ffi::c_int;
 use std::io::ErrorKind;
@@ -22,21 +15,22 @@ use ripstop_abi::*;
 use ripstop_runtime::view::Shown;
 use ripstop_runtime::{BindError, Binding, Role, Settings};
 
-pub use self::state::{Core, State};
 use crate::address::names;
 use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
-use crate::domain::{Domain, keyed_settings, source_address};
-use crate::eq::{Eq, Subject};
+use crate::calls::{atomic, cm, message, options, rma};
+use crate::completion::router::Outlets;
+pub use crate::endpoint::state::{Core, State};
 use crate::guarded::Locking;
-use crate::handles;
 use crate::info::alloc::{Layout, Parts};
-use crate::object::{Class, Object, Shared, class_of};
-use crate::outlets::Outlets;
+use crate::objects::domain::{Domain, keyed_settings, source_address};
+use crate::objects::eq::{Eq, Subject};
+use crate::objects::handles;
+use crate::objects::{Class, Object, Shared, class_of};
 
 pub struct Endpoint {
-    core: Arc<Core>,
-    domain: Shared<Domain>,
-    endpoint_type: u32,
+    pub core: Arc<Core>,
+    pub domain: Shared<Domain>,
+    pub endpoint_type: u32,
     caps: u64,
     /// What a connected endpoint's events call it, once it is enabled.
     subject: OnceLock<Subject>,
@@ -83,7 +77,7 @@ impl Class for Endpoint {
     }
 }
 
-fn refused_address(error: BindError) -> Error {
+pub(crate) fn refused_address(error: BindError) -> Error {
     log::error!("{error}");
     error.source.into()
 }

@@ -8,15 +8,17 @@ use std::sync::{Arc, OnceLock};
 use ripstop_abi::*;
 use ripstop_runtime::{Event, NOTE_MAX, Role};
 
-use super::{Core, State, bind_runtime, cm, options};
 use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, read, unsupported};
-use crate::domain::{interface_address, keyed_settings, source_address};
-use crate::eq::{self, Eq, Subject};
-use crate::fabric::Fabric;
+use crate::calls::cm;
+use crate::calls::options;
+use crate::endpoint::{Core, State, bind_runtime};
 use crate::guarded::Locking;
-use crate::handles::{self, Offered};
 use crate::info::alloc::{Layout, OwnedInfo, Parts};
-use crate::object::{Class, Object, Shared};
+use crate::objects::domain::{interface_address, keyed_settings, source_address};
+use crate::objects::eq::{self, Eq, Subject};
+use crate::objects::fabric::Fabric;
+use crate::objects::handles::{self, Offered};
+use crate::objects::{Class, Object, Shared};
 
 /// Undecided requests, until `FI_BACKLOG` says otherwise. More dials wait in the kernel.
 const BACKLOG_DEFAULT: usize = 1024;

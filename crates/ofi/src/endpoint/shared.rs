@@ -7,15 +7,16 @@ use ripstop_abi::*;
 use ripstop_engine::{Pool, Reporter, Selector};
 use ripstop_runtime::lock;
 
-use super::buffers::Buffer;
-use super::message::{self, tables};
-use super::state::{Flags, Post};
-use super::{Core, options};
 use crate::call::{Error, Result, check_flags, complain, int, read, ssize, unsupported_table};
-use crate::counter::Counter;
-use crate::cq::Cq;
-use crate::domain::Domain;
-use crate::object::{Class, Object, Shared, class_of};
+use crate::calls::buffers::Buffer;
+use crate::calls::message::{self, tables};
+use crate::calls::options;
+use crate::endpoint::Core;
+use crate::endpoint::state::{Flags, Post};
+use crate::objects::counter::Counter;
+use crate::objects::cq::Cq;
+use crate::objects::domain::Domain;
+use crate::objects::{Class, Object, Shared, class_of};
 
 pub struct SharedReceives {
     pub domain: Shared<Domain>,

@@ -10,14 +10,14 @@ use ripstop_engine::{Level, Limit, Options, PeerId, Reporter};
 use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{InChild, Request, Waiter, at_fork};
 
-use super::shared::SharedReceives;
-use super::{Endpoint, backlog};
-use crate::av::Av;
 use crate::call::{Error, Result, complain};
-use crate::eq::Eq;
+use crate::completion::router::{Outlets, Side};
+use crate::endpoint::shared::SharedReceives;
+use crate::endpoint::{Endpoint, backlog};
 use crate::guarded::{Guarded, Locking};
-use crate::object::{Object, Shared};
-use crate::outlets::{Outlets, Side};
+use crate::objects::av::Av;
+use crate::objects::eq::Eq;
+use crate::objects::{Object, Shared};
 
 /// The default for `FI_OPT_MIN_MULTI_RECV`.
 const MIN_MULTI_RECV: usize = 16 << 10;
@@ -51,7 +51,7 @@ pub struct State {
     /// The program has polled since the progress thread last looked.
     pub polled: bool,
     /// The thread that sends queued injects has it on its list.
-    pub(super) has_backlog: bool,
+    pub(crate) has_backlog: bool,
     enabled: bool,
     pub min_multi_recv: usize,
     pub av: Option<Shared<Av>>,
@@ -131,7 +131,7 @@ impl Post {
 }
 
 impl Core {
-    pub(super) fn new(state: State, locking: Locking) -> Arc<Self> {
+    pub(crate) fn new(state: State, locking: Locking) -> Arc<Self> {
         let core =
             Arc::new(Core { state: Guarded::new(Some(Box::new(state)), locking), closed: false.into() });
         at_fork(Arc::downgrade(&core) as _);
@@ -188,12 +188,12 @@ impl Core {
     }
 
     /// To `ripstop top`.
-    pub(super) fn show(self: Arc<Self>) -> Option<Shown> {
+    pub(crate) fn show(self: Arc<Self>) -> Option<Shown> {
         view::show(move |deadline| self.intrude(deadline, |state| Some(state?.runtime.view()))?)
     }
 
     /// As [`Guarded::intrude`]. There is no state once the endpoint has closed.
-    pub(super) fn intrude<T>(
+    pub(crate) fn intrude<T>(
         &self,
         deadline: Instant,
         work: impl FnOnce(Option<&mut State>) -> T,
@@ -201,19 +201,19 @@ impl Core {
         self.state.intrude(deadline, |state| work(state.as_deref_mut()))
     }
 
-    pub(super) fn take(&self) -> Option<Box<State>> {
+    pub(crate) fn take(&self) -> Option<Box<State>> {
         let state = self.state.salvage();
         self.mark_closed();
         state
     }
 
-    pub(super) fn mark_closed(&self) {
+    pub(crate) fn mark_closed(&self) {
         self.closed.store(true, Relaxed);
     }
 }
 
 impl State {
-    pub(super) fn new(runtime: ripstop_runtime::Endpoint<Outlets>, caps: u64, defaults: [u64; 2]) -> Self {
+    pub(crate) fn new(runtime: ripstop_runtime::Endpoint<Outlets>, caps: u64, defaults: [u64; 2]) -> Self {
         State {
             runtime,
             peers: Vec::new(),
@@ -231,11 +231,11 @@ impl State {
         }
     }
 
-    pub(super) fn is_enabled(&self) -> bool {
+    pub(crate) fn is_enabled(&self) -> bool {
         self.enabled
     }
 
-    pub(super) fn enable(&mut self) {
+    pub(crate) fn enable(&mut self) {
         self.enabled = true;
         self.runtime.reporter().enable();
         for side in [Side::Transmit, Side::Receive] {
@@ -247,7 +247,7 @@ impl State {
         }
     }
 
-    pub(super) fn implied_for_receives(&self) -> u64 {
+    pub(crate) fn implied_for_receives(&self) -> u64 {
         self.sides[Side::Receive as usize].implied
     }
 

@@ -20,7 +20,8 @@ use self::places::{Arguments, Ends, Place};
 use self::providers::{PROVIDERS, Provider};
 use crate::address::{Format, names};
 use crate::call::{Error, Result, complain, int, non_null, text, write};
-use crate::{logging, tostr};
+use crate::diagnostics::logging;
+use crate::diagnostics::tostr;
 
 pub const API_VERSION: u32 = version(2, 6);
 

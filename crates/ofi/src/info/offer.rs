@@ -6,7 +6,7 @@ use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
 use super::table::*;
-use crate::tostr::{bits, name};
+use crate::diagnostics::tostr::{bits, name};
 
 /// Local segments in one operation.
 pub const IOV_LIMIT: usize = 16;

@@ -141,7 +141,7 @@ impl Ends {
             };
             let asked = list(self.sources.iter().chain(&self.destinations).map(SocketAddr::ip).collect());
             let (format, ours) = (
-                crate::tostr::name(addr_format, ADDRESS_FORMATS),
+                crate::diagnostics::tostr::name(addr_format, ADDRESS_FORMATS),
                 list(usable.iter().map(|interface| interface.address).collect()),
             );
             return Err(format!(

@@ -1,0 +1,165 @@
+//! How links begin and end, and what that means for the operations on them.
+
+use std::net::SocketAddr;
+
+use crate::collections::batch::batch;
+use crate::completion::{Cause, Failure, Reporter};
+use crate::engine::{Engine, Sink};
+use crate::operations::{Stage, Transmit};
+use crate::peer::credit::{Currency, Each};
+use crate::peer::link::{Inflow, Link, LinkId, Standing};
+use crate::peer::peers::PeerId;
+
+/// Why a link is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The peer closed it on purpose.
+    Goodbye,
+    /// The peer vanished or broke the protocol.
+    Lost,
+    /// The dial was turned down, so no frame was taken.
+    Refused,
+    /// The dial got no answer, so no frame was taken.
+    Unreachable,
+}
+
+impl Ending {
+    /// What the link's operations fail with.
+    pub fn cause(self) -> Cause {
+        match self {
+            Ending::Goodbye | Ending::Lost => Cause::Reset,
+            Ending::Refused => Cause::Refused,
+            Ending::Unreachable => Cause::Unreachable,
+        }
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Dials a peer now, unless it has a link.
+    pub fn connect(&mut self, sink: &mut impl Sink, peer: PeerId) {
+        self.route(sink, peer);
+    }
+
+    /// The link for requests to a peer, dialled if there is none.
+    #[inline]
+    pub(crate) fn route(&mut self, sink: &mut impl Sink, peer: PeerId) -> LinkId {
+        self.peers[peer].route.unwrap_or_else(|| {
+            self.peers.hold(peer);
+            let id = self.add_link(peer, Standing::Unheard);
+            self.peers[peer].route = Some(id);
+            sink.dial(id, self.peers[peer].address);
+            id
+        })
+    }
+
+    /// Takes a link that a peer dialled. If we have dialled too, exactly one side must say that the
+    /// other's link is `preferred`; that side moves over and retires its own.
+    pub fn accept(&mut self, address: SocketAddr, preferred: bool) -> LinkId {
+        let peer = self.peers.hold_address(address);
+        let id = self.add_link(peer, Standing::Established);
+        let route = *self.peers[peer].route.get_or_insert(id);
+        if route != id && preferred {
+            self.links[route].standing = Standing::Retiring { successor: id, synced: false };
+            self.activate(route);
+            self.prime_successor(route);
+        }
+        id
+    }
+
+    /// Asks for credit on the link that will replace a busy one, so that moving does not stall its sender.
+    pub(crate) fn prime_successor(&mut self, id: LinkId) {
+        let Standing::Retiring { successor, .. } = self.links[id].standing else { return };
+        for currency in Currency::ALL {
+            let busy = self.links[id].purses[currency].topped_up;
+            let Some(purse) = self.links.get_mut(successor).map(|link| &mut link.purses[currency]) else {
+                return;
+            };
+            if busy && !purse.topped_up {
+                purse.ask(1);
+                self.activate(successor);
+            }
+        }
+    }
+
+    fn add_link(&mut self, peer: PeerId, standing: Standing) -> LinkId {
+        let id =
+            self.links.insert(Link::new(peer, standing, Each::new(|currency| self.banks[currency].open())));
+        self.peers[peer].links.push(id);
+        id
+    }
+
+    pub(crate) fn retire_if_drained(&mut self, sink: &mut impl Sink, id: LinkId) {
+        let link = &mut self.links[id];
+        let Standing::Retiring { successor, synced: true } = link.standing else { return };
+        if !link.is_clear() || !link.awaiting.is_empty() || !link.announced.is_empty() {
+            return;
+        }
+        let peer = link.peer;
+        if self.links.contains_key(successor) {
+            self.handle_ending(id, Ending::Goodbye);
+            self.peers[peer].route = Some(successor);
+            sink.hang_up(id);
+        } else {
+            self.links[id].standing = Standing::Established;
+        }
+    }
+
+    /// Ends a link, once all that arrived on it has been handled.
+    ///
+    /// Its transmit operations fail, and so do receives that had begun to take one of its messages.
+    /// Messages that had wholly arrived stay. If the peer has no other link and did not say goodbye,
+    /// the receives directed at it fail too.
+    pub fn handle_ending(&mut self, id: LinkId, ending: Ending) {
+        let cause = ending.cause();
+        let failure = |left: bool| Failure { cause, outcome_unknown: left && cause == Cause::Reset };
+        let link = &mut self.links[id];
+        let peer = link.peer;
+
+        let (awaiting, outflow) = (std::mem::take(&mut link.awaiting), link.outflow);
+        let issued = awaiting.iter().map(|awaited| awaited.op).chain(outflow.map(|outflow| outflow.op));
+        let (announced, queued) = (std::mem::take(&mut link.announced), std::mem::take(&mut link.requests));
+        for op in issued.chain(announced).chain(queued) {
+            if let Some(&Transmit { stage, .. }) = self.operations.transmits.get(op) {
+                self.release_copy(op);
+                self.fail_transmit(op, failure(stage != Stage::Queued));
+            }
+        }
+        while !self.links[id].announcements.is_empty() {
+            let announced = self.links[id].announcements.values().copied();
+            for message in batch(announced, |&message| self.inbox.messages[message].order) {
+                self.forget_message(message, failure(true));
+            }
+        }
+        if let Some(Inflow::Message { message, .. }) = self.links[id].inflow {
+            self.forget_message(message, failure(true));
+        }
+
+        self.inbox.spares.clear();
+        let link = self.links.remove(id).expect("a live link");
+        for currency in Currency::ALL {
+            self.banks[currency].close(&link.accounts[currency]);
+        }
+        self.feed_hungry();
+        self.drop_excess_orphans();
+        let entry = &mut self.peers[peer];
+        entry.links.retain(|other| *other != id);
+        if entry.route == Some(id) {
+            entry.route = entry.links.last().copied();
+        }
+        if entry.links.is_empty() && ending != Ending::Goodbye {
+            self.fail_directed(peer, cause);
+        }
+        self.peers.release(peer);
+    }
+
+    fn fail_directed(&mut self, peer: PeerId, cause: Cause) {
+        loop {
+            let (receives, newest) = (&self.operations.receives, self.operations.posts);
+            let named = self.posted.directed_at(peer, newest, |id| &receives[id].filter);
+            if named.is_empty() {
+                return;
+            }
+            self.abort_receives(named.into_iter().map(|(receive, _)| receive), cause);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The protocol's state for one link to a peer.
+
+use std::collections::VecDeque;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::collections::fifo::Fifo;
+use crate::completion::Denial;
+use crate::limits::ANSWER_WINDOW;
+use crate::operations::{ReceiveId, TransmitId};
+use crate::peer::credit::{Account, Each, Purse};
+use crate::peer::peers::PeerId;
+use crate::recv::inbox::MessageId;
+use crate::rma::answers::{Answers, Awaited};
+use crate::rma::target::Landing;
+use crate::send::injects::Copies;
+use crate::wire::Frame;
+
+slotmap::new_key_type! {
+    /// A link, from its dial or acceptance to its end. A later link to the same peer has another id.
+    pub struct LinkId;
+}
+
+impl LinkId {
+    /// A small number that no other live link of the engine has, for indexing a table.
+    #[inline]
+    pub fn index(self) -> usize {
+        crate::collections::handle::Handle::slot(self)
+    }
+}
+
+/// Among a link's requests: the later ones wait until the earlier ones have been answered. No operation has
+/// this handle, since its version is even.
+pub(crate) const BARRIER: TransmitId = TransmitId::new(0);
+
+pub(crate) struct Link {
+    pub peer: PeerId,
+    pub standing: Standing,
+    /// It is in the engine's list of links with something to write.
+    pub active: bool,
+    pub purses: Each<Purse>,
+    pub accounts: Each<Account>,
+    pub control: VecDeque<Frame>,
+    /// The peer's program will receive nothing more.
+    pub peer_is_closing: bool,
+
+    // What we ask of the peer.
+    /// Operations that have not left, in posting order. Some may have been cancelled, and
+    /// some are a [`BARRIER`].
+    pub requests: VecDeque<TransmitId>,
+    pub cancelled_requests: usize,
+    pub copies: Copies,
+    /// The request whose body is leaving.
+    pub outflow: Option<Outflow>,
+    /// Requests that have left and will be answered, in order.
+    pub awaiting: Fifo<Awaited>,
+    /// How many have been answered, which is the ordinal of the first in `awaiting`.
+    pub answered: u64,
+    /// How much of the long read at the front of `awaiting` has landed.
+    pub answer_landed: usize,
+    pub answer_window: usize,
+    /// Our sends that are announced here.
+    pub announced: FxHashSet<TransmitId>,
+    /// Announced sends that have been pulled, and how much of the first has left, once it has begun.
+    pub pulled: VecDeque<TransmitId>,
+    pub pull_sent: Option<usize>,
+
+    // What the peer asks of us.
+    /// The request whose body is arriving.
+    pub inflow: Option<Inflow>,
+    pub answers: Answers,
+    /// The peer's announced messages, by its handles for them.
+    pub announcements: FxHashMap<u64, MessageId>,
+    /// The stream that one of our pulls asked for.
+    pub pull_inflow: PullInflow,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// We dialled, and have had no frame. The peer may yet refuse us, so no send is reported as sent
+    /// until it is acknowledged.
+    Unheard,
+    Established,
+    /// The peer dialled at the same time and its link is the one to keep. Ours acknowledges every
+    /// send, so that it can be dropped without loss or reordering as soon as nothing is open on it.
+    Retiring {
+        successor: LinkId,
+        synced: bool,
+    },
+    /// The endpoint is closing: what arrives is dropped.
+    Closing,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Outflow {
+    pub op: TransmitId,
+    pub sent: usize,
+    /// The operation ends with the peer's answer rather than with the last chunk.
+    pub awaited: bool,
+}
+
+pub(crate) enum Inflow {
+    Message {
+        message: MessageId,
+        confirm: bool,
+    },
+    /// The rest of a message that has nowhere to go.
+    Dropped {
+        left: usize,
+        /// What its sender is told, if it asked.
+        answer: Option<Result<(), Denial>>,
+    },
+    Write(Landing),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PullInflow {
+    /// The message's receive when the stream began. Bytes for one that has since let go are dropped.
+    pub receive: ReceiveId,
+    pub message: MessageId,
+    pub landed: usize,
+    pub len: usize,
+}
+
+impl Link {
+    pub(crate) fn new(peer: PeerId, standing: Standing, accounts: Each<Account>) -> Self {
+        Link {
+            peer,
+            standing,
+            active: false,
+            purses: Each::new(Purse::new),
+            accounts,
+            control: VecDeque::new(),
+            requests: VecDeque::new(),
+            cancelled_requests: 0,
+            outflow: None,
+            awaiting: Fifo::default(),
+            answered: 0,
+            answer_landed: 0,
+            answer_window: ANSWER_WINDOW,
+            announced: FxHashSet::default(),
+            announcements: FxHashMap::default(),
+            copies: Copies::default(),
+            peer_is_closing: false,
+            pulled: VecDeque::new(),
+            pull_sent: None,
+            inflow: None,
+            answers: Answers::default(),
+            pull_inflow: PullInflow::default(),
+        }
+    }
+
+    /// Whether a new request may leave without passing an older one.
+    #[inline]
+    pub(crate) fn is_clear(&self) -> bool {
+        self.requests.is_empty() && self.outflow.is_none()
+    }
+
+    /// Whether there is a control frame to write.
+    #[inline]
+    pub(crate) fn has_control(&self) -> bool {
+        !self.control.is_empty() || self.purses.iter().any(|purse| purse.unsent_ask.is_some())
+    }
+
+    /// About how many of our operations are unfinished: one that was cancelled may still count.
+    pub(crate) fn transmit_count(&self) -> usize {
+        let streaming = self.outflow.is_some_and(|outflow| !outflow.awaited);
+        let queued = self.requests.len() - self.cancelled_requests;
+        queued + self.awaiting.len() + self.announced.len() + usize::from(streaming)
+    }
+
+    /// The peer's messages that have begun to arrive, or been announced.
+    pub(crate) fn unfinished_messages(&self) -> impl Iterator<Item = MessageId> {
+        let arriving = match self.inflow {
+            Some(Inflow::Message { message, .. }) => Some(message),
+            _ => None,
+        };
+        self.announcements.values().copied().chain(arriving)
+    }
+
+    /// Makes room for all that one more announcement, ours or the peer's, may add to the link's queues.
+    pub(crate) fn reserve_announcement(&mut self) -> bool {
+        let (ours, theirs) = (self.announced.len() + 1, self.announcements.len() + 1);
+        self.announced.try_reserve(1).is_ok()
+            && self.announcements.try_reserve(1).is_ok()
+            && self.pulled.try_reserve(ours.saturating_sub(self.pulled.len())).is_ok()
+            && self.control.try_reserve(ours + theirs).is_ok()
+    }
+}

@@ -1,0 +1,273 @@
+//! The answer lane, both ways. Requests are answered in order, so a run of successes is one count.
+
+use std::collections::VecDeque;
+
+use ripstop_memory::{Span, SpanMut};
+
+use crate::completion::{Cause, Denial, Failure, Kind, Reporter};
+use crate::engine::{Engine, Sink, Step, Violation};
+use crate::limits::{ANSWER_OVERHEAD, ANSWER_WINDOW, FRAME_PAYLOAD_MAX};
+use crate::operations::TransmitId;
+use crate::peer::link::{Link, LinkId, Standing};
+use crate::rma::regions::Cursor;
+use crate::wire::{Frame, Lane};
+
+/// A request that the peer will answer. It outlives a cancelled operation, to keep the count.
+#[derive(Clone, Copy)]
+pub(crate) struct Awaited {
+    pub op: TransmitId,
+    /// The bytes that the answer will bring.
+    pub len: usize,
+}
+
+impl Awaited {
+    #[inline]
+    pub(crate) fn new(op: TransmitId, len: usize) -> Self {
+        Awaited { op, len }
+    }
+
+    pub(crate) fn nothing() -> Self {
+        Awaited::new(TransmitId::default(), 0)
+    }
+
+    #[inline]
+    pub(crate) fn is_streamed(self) -> bool {
+        self.len > FRAME_PAYLOAD_MAX
+    }
+
+    /// What the peer must hold for it at worst.
+    #[inline]
+    pub(crate) fn cost(self) -> usize {
+        ANSWER_OVERHEAD + if self.is_streamed() { 0 } else { self.len }
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    pub(crate) fn await_answer(&mut self, awaited: Awaited) {
+        self.answer_window -= awaited.cost();
+        self.awaiting.push_back(awaited);
+    }
+
+    /// The request that an answer is for. A success in one frame must be of the `len` asked for.
+    #[inline(always)]
+    fn take_answered(&mut self, len: Option<usize>) -> Result<TransmitId, Violation> {
+        let awaited = *self.awaiting.front().ok_or(Violation("an answer to nothing"))?;
+        if len.is_some_and(|len| len != awaited.len) {
+            return Err(Violation("an answer of the wrong length"));
+        }
+        self.awaiting.pop_front();
+        self.answered += 1;
+        self.answer_landed = 0;
+        self.answer_window += awaited.cost();
+        Ok(awaited.op)
+    }
+}
+
+/// The answers that we owe a peer.
+#[derive(Default)]
+pub(crate) struct Answers {
+    queue: VecDeque<Answer>,
+    /// The successes that follow all that is in the queue.
+    acks: usize,
+    /// The payloads of the replies in the queue, from `replies_sent` on.
+    replies: Vec<u8>,
+    replies_sent: usize,
+    /// How many requests have been given an answer, sent or not.
+    count: u64,
+}
+
+enum Answer {
+    Acks(usize),
+    Reply(usize),
+    Deny(Denial),
+    Stream { ordinal: u64, cursor: Cursor },
+}
+
+impl Answers {
+    /// Fails if the peer has overrun its window, which is what bounds this queue.
+    #[inline]
+    pub(crate) fn check_room(&self) -> Result<(), Violation> {
+        let held = self.queue.len() * ANSWER_OVERHEAD + self.replies.len() - self.replies_sent;
+        if held < ANSWER_WINDOW { Ok(()) } else { Err(Violation("more requests than its window allows")) }
+    }
+
+    #[inline]
+    fn push(&mut self, answer: Answer) {
+        self.queue_acks();
+        self.count += 1;
+        self.queue.push_back(answer);
+    }
+
+    #[inline]
+    fn queue_acks(&mut self) {
+        if self.acks > 0 {
+            self.queue.push_back(Answer::Acks(std::mem::take(&mut self.acks)));
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn conclude(&mut self, outcome: Result<(), Denial>) {
+        if let Err(denial) = outcome {
+            std::hint::cold_path();
+            return self.push(Answer::Deny(denial));
+        }
+        (self.acks, self.count) = (self.acks + 1, self.count + 1);
+        // A peer that never reads must fill the queue, and so be found out.
+        if self.acks == ANSWER_WINDOW {
+            std::hint::cold_path();
+            self.queue_acks();
+        }
+    }
+
+    /// Queues a reply and returns its payload, to be filled now: later writes must not show in it.
+    #[inline]
+    pub(crate) fn reply(&mut self, len: usize) -> SpanMut<'_> {
+        if len == 0 {
+            self.conclude(Ok(()));
+            return SpanMut::EMPTY;
+        }
+        if self.replies_sent == self.replies.len() || self.replies_sent > ANSWER_WINDOW {
+            self.replies.drain(..std::mem::take(&mut self.replies_sent));
+        }
+        self.push(Answer::Reply(len));
+        let start = self.replies.len();
+        self.replies.resize(start + len, 0);
+        SpanMut::from(&mut self.replies[start..])
+    }
+
+    pub(crate) fn stream(&mut self, cursor: Cursor) {
+        self.push(Answer::Stream { ordinal: self.count, cursor });
+    }
+
+    /// Cuts short the streams whose ordinals `unwanted` picks.
+    pub(crate) fn interrupt(&mut self, unwanted: impl Fn(u64) -> bool) {
+        for answer in &mut self.queue {
+            if matches!(answer, Answer::Stream { ordinal, .. } if unwanted(*ordinal)) {
+                *answer = Answer::Deny(Denial::Interrupted);
+            }
+        }
+    }
+
+    /// Drops the failures at the end of the queue: losing the link tells the peer as much.
+    pub(crate) fn keep_successes(&mut self) {
+        while self.acks == 0 && self.queue.pop_back_if(|answer| matches!(answer, Answer::Deny(_))).is_some() {
+        }
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Writes one frame or chunk of the lane.
+    #[inline]
+    pub(crate) fn write_answer(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
+        let link = &mut self.links[id];
+        let answers = &mut link.answers;
+        let Some(answer) = answers.queue.front_mut() else {
+            if answers.acks == 0 {
+                return Step::Idle;
+            }
+            let sent = sink.send(id, &Frame::Ack { count: answers.acks }.encode(), Span::EMPTY);
+            if sent {
+                answers.acks = 0;
+                sink.owe(id);
+            }
+            return Step::from_sent(sent);
+        };
+        let (frame, len) = match answer {
+            Answer::Acks(count) => (Frame::Ack { count: *count }, 0),
+            Answer::Reply(len) => (Frame::Reply, *len),
+            Answer::Deny(denial) => {
+                sink.cut(id, Lane::Answer);
+                (Frame::Deny { denial: *denial }, 0)
+            }
+            Answer::Stream { cursor, .. } => {
+                let Some(bytes) = self.regions.resolve(cursor) else {
+                    *answer = Answer::Deny(Denial::Interrupted);
+                    return Step::Advanced;
+                };
+                let Ok(taken) = sink.push(id, Lane::Answer, bytes.as_span()) else {
+                    *answer = Answer::Deny(Denial::BadMemory);
+                    return Step::Advanced;
+                };
+                cursor.advance(taken);
+                if cursor.left == 0 {
+                    answers.queue.pop_front();
+                    sink.owe(id);
+                    self.report_access(id, Kind::RemoteRead, 0, None);
+                }
+                return Step::from_sent(taken > 0);
+            }
+        };
+        if !sink.send(id, &frame.encode(), Span::from(&answers.replies[answers.replies_sent..][..len])) {
+            return Step::Blocked;
+        }
+        if !matches!(frame, Frame::Deny { .. }) {
+            sink.owe(id);
+        }
+        answers.replies_sent += len;
+        answers.queue.pop_front();
+        Step::Advanced
+    }
+
+    #[inline]
+    pub(crate) fn on_ack(&mut self, id: LinkId, count: usize) -> Result<(), Violation> {
+        let link = &mut self.links[id];
+        for _ in 0..count {
+            if let Some((ticket, _)) = self.operations.transmits.vacate(link.take_answered(Some(0))?) {
+                ticket.redeem(&mut self.reporter, &self.peers, |_| {});
+            }
+        }
+        self.resume_requests(id);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn on_reply(&mut self, id: LinkId, payload: Span<'_>) -> Result<(), Violation> {
+        let op = self.take_awaited(id, Some(payload.len()))?;
+        self.complete_transmit(op, payload);
+        Ok(())
+    }
+
+    pub(crate) fn on_deny(&mut self, id: LinkId, denial: Denial) -> Result<(), Violation> {
+        let op = self.take_awaited(id, None)?;
+        let outcome_unknown = matches!(denial, Denial::Interrupted | Denial::BadMemory);
+        self.fail_transmit(op, Failure { cause: Cause::Denied(denial), outcome_unknown });
+        Ok(())
+    }
+
+    pub(crate) fn on_answer_chunk(
+        &mut self,
+        id: LinkId,
+        fill: impl FnOnce(SpanMut<'_>) -> usize,
+    ) -> Result<(), Violation> {
+        let link = &self.links[id];
+        let awaited = link.awaiting.front().copied().filter(|awaited| awaited.is_streamed());
+        let Awaited { op, len } = awaited.ok_or(Violation("bytes that no read asked for"))?;
+        let before = link.answer_landed;
+        let landed = before
+            + match self.operations.transmits.get_mut(op) {
+                Some(transmit) => fill(transmit.result.at(before)),
+                None => self.swallow(len - before, fill),
+            };
+        self.links[id].answer_landed = landed;
+        if landed == len {
+            self.take_awaited(id, None)?;
+            self.complete_transmit(op, Span::EMPTY);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn take_awaited(&mut self, id: LinkId, len: Option<usize>) -> Result<TransmitId, Violation> {
+        self.links[id].take_answered(len).inspect(|_| self.resume_requests(id))
+    }
+
+    /// An answer may be what a request, or the link's retirement, was waiting for.
+    #[inline(always)]
+    fn resume_requests(&mut self, id: LinkId) {
+        let link = &self.links[id];
+        if !link.is_clear() || link.standing != Standing::Established {
+            self.activate(id);
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Serving peers' reads, writes and atomics, and the answers to ours.
+
+pub(crate) mod answers;
+pub(crate) mod regions;
+pub(crate) mod target;

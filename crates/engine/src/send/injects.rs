@@ -1,0 +1,61 @@
+//! The copies that are kept of injects, and of atomics' inputs, until they can leave.
+
+use ripstop_memory::Gather;
+use smallvec::SmallVec;
+
+use crate::completion::Reporter;
+use crate::engine::Engine;
+use crate::limits::Limit;
+use crate::operations::{Body, TransmitId};
+use crate::peer::link::{Link, LinkId};
+use crate::send::post::PostError;
+
+/// The copies of one link, or of all.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Copies {
+    pub bytes: usize,
+    /// How many of them their callers take for sent.
+    pub owed: usize,
+}
+
+impl<R: Reporter> Engine<R> {
+    /// How many more bytes of copies a link may hold.
+    pub(crate) fn inject_room(&self, link: &Link) -> usize {
+        self.limits.inject_bytes.room(link.copies.bytes, self.operations.copies.bytes)
+    }
+
+    /// Copies buffers, one after the other, and counts the copy against a link.
+    pub(crate) fn keep_copy(
+        &mut self,
+        id: LinkId,
+        parts: [&Gather; 2],
+        owed: bool,
+    ) -> Result<Body, PostError> {
+        let len = parts[0].len() + parts[1].len();
+        if len > self.inject_room(&self.links[id]) {
+            return Err(self.reach(Limit::Injects));
+        }
+        let mut bytes = SmallVec::new();
+        bytes.try_reserve_exact(len).map_err(|_| self.reach(Limit::Memory))?;
+        bytes.resize(len, 0);
+        let (head, tail) = bytes.split_at_mut(parts[0].len());
+        parts[0].copy_to(head);
+        parts[1].copy_to(tail);
+        for copies in [&mut self.links[id].copies, &mut self.operations.copies] {
+            *copies = Copies { bytes: copies.bytes + len, owed: copies.owed + usize::from(owed) };
+        }
+        Ok(Body::Copied { bytes, owed })
+    }
+
+    /// Frees an operation's copy, if it has one. A free slot keeps its value, so ending would not.
+    #[inline]
+    pub(crate) fn release_copy(&mut self, op: TransmitId) {
+        let transmit = &mut self.operations.transmits[op];
+        let Body::Copied { ref bytes, owed } = transmit.body else { return };
+        let (len, id) = (bytes.len(), transmit.link);
+        transmit.body = Body::Released(len);
+        for copies in [&mut self.links[id].copies, &mut self.operations.copies] {
+            *copies = Copies { bytes: copies.bytes - len, owed: copies.owed - usize::from(owed) };
+        }
+    }
+}

@@ -1,0 +1,380 @@
+//! Accepting sends, RMA and atomics from the caller.
+
+use ripstop_memory::{Atomic, Gather, Scatter, Span};
+use slotmap::SlotMap;
+
+use crate::completion::{Kind, Reporter};
+use crate::engine::{Engine, Outlet, Sink, Step};
+use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD, TRANSFER_MAX};
+use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
+use crate::peer::credit::Currency;
+use crate::peer::link::{BARRIER, Link, LinkId, Standing};
+use crate::peer::peers::{PeerId, Peers};
+use crate::rma::answers::Awaited;
+use crate::rma::regions::Remote;
+use crate::send::requests::write_eager;
+use crate::wire::Label;
+
+/// What any post may say about its operation.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Comes back in the completion, and names the operation to [`Engine::cancel`].
+    pub context: u64,
+    /// Comes back as [`Completion::silent`](crate::Completion::silent).
+    pub silent: bool,
+    /// The bytes to send are the caller's again when the post returns. If they cannot leave at once, they
+    /// are copied.
+    pub inject: bool,
+    /// Of an injected message: if it cannot leave at once, the post fails with [`PostError::Full`].
+    pub unqueued: bool,
+    /// How far a send must get before it ends. RMA and atomics always wait for delivery.
+    pub level: Level,
+    /// It does not leave, and so nor does any later one, until all earlier ones to that peer have ended.
+    pub fence: bool,
+    /// Another post follows at once, so the driver may keep this one for the same system call.
+    pub more: bool,
+}
+
+/// How far a send has got when it succeeds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Level {
+    /// The link has it, and the peer has room for it.
+    #[default]
+    Sent,
+    /// The peer's engine has it.
+    Delivered,
+    /// A receive has it.
+    Matched,
+}
+
+/// An atomic and its buffers, which must agree in length.
+#[derive(Clone, Debug)]
+pub struct AtomicRequest {
+    /// What to do.
+    pub atomic: Atomic,
+    /// Empty for [`Operator::Read`](ripstop_memory::Operator::Read).
+    pub operands: Gather,
+    /// Empty unless the operator compares.
+    pub comparands: Gather,
+    /// Where the old values go, if they are wanted.
+    pub result: Option<Scatter>,
+    /// A word for a completion at the target.
+    pub data: Option<u64>,
+}
+
+/// Why a post was not accepted. Nothing has happened, and there will be no completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum PostError {
+    #[error("a queue or a budget is full; make progress and try again")]
+    Full,
+    #[error("there is no memory for another operation")]
+    NoMemory,
+    #[error("the transfer is longer than this kind of operation allows")]
+    TooLong,
+    #[error("{0}")]
+    Invalid(&'static str),
+}
+
+/// The link to a peer, if a new request may go straight out on it.
+#[inline(always)]
+fn clear_link<'a>(
+    peers: &Peers,
+    links: &'a mut SlotMap<LinkId, Link>,
+    peer: PeerId,
+    options: Options,
+) -> Option<(LinkId, &'a mut Link)> {
+    let id = peers[peer].route?;
+    let link = &mut links[id];
+    (link.standing == Standing::Established && link.is_clear() && !options.fence).then_some((id, link))
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Sends a message.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        label: Label,
+        body: &Gather,
+        options: Options,
+    ) -> Result<(), PostError> {
+        if body.contiguous().is_some_and(|payload| self.try_send(sink, peer, label, payload, options)) {
+            return Ok(());
+        }
+        self.post_message(sink, peer, label, body, options)
+    }
+
+    /// Sends a message if it can leave whole and waits for nothing, and so needs no entry in the table.
+    /// If not, nothing happens.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        outlet: &mut impl Outlet,
+        peer: PeerId,
+        label: Label,
+        payload: Span<'_>,
+        options: Options,
+    ) -> bool {
+        if options.level == Level::Sent
+            && payload.len() <= FRAME_PAYLOAD_MAX
+            && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
+            && write_eager(outlet, id, link, label, payload.len(), payload, (false, true))
+        {
+            self.finish(Ticket::new(Kind::send(label.tag), options), |_| {});
+            return true;
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn post_message(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        label: Label,
+        body: &Gather,
+        options: Options,
+    ) -> Result<(), PostError> {
+        if self.datagrams && body.len() > FRAME_PAYLOAD_MAX {
+            return Err(PostError::TooLong);
+        }
+        let request = Request::Message { label, level: options.level };
+        self.post(
+            sink,
+            peer,
+            Kind::send(label.tag),
+            request,
+            ([body, &Gather::EMPTY], &Scatter::EMPTY),
+            options,
+        )
+    }
+
+    /// Writes to a peer's region. With `data`, the peer gets a completion too.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        remote: Remote,
+        body: &Gather,
+        data: Option<u64>,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.ask(sink, peer, Kind::Write, Request::Write { remote, data }, (body, &Scatter::EMPTY), options)
+    }
+
+    /// [`Engine::write`], if it can leave whole and takes no allocation. If not, nothing happens.
+    #[inline(always)]
+    pub fn try_write(
+        &mut self,
+        outlet: &mut impl Outlet,
+        peer: PeerId,
+        remote: Remote,
+        payload: Span<'_>,
+        data: Option<u64>,
+        options: Options,
+    ) -> bool {
+        let request = Request::Write { remote, data };
+        self.operations.transmits.has_spare()
+            && self.try_ask(outlet, peer, Kind::Write, request, (payload, &Scatter::EMPTY), options)
+    }
+
+    /// Reads from a peer's region.
+    #[inline(always)]
+    pub fn read(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        remote: Remote,
+        result: &Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let options = Options { inject: false, ..options };
+        if self.orders_after_reads && result.len() > FRAME_PAYLOAD_MAX {
+            return self.read_before_barrier(sink, peer, remote, result, options);
+        }
+        self.ask(sink, peer, Kind::Read, Request::Read { remote }, (&Gather::EMPTY, result), options)
+    }
+
+    #[cold]
+    fn read_before_barrier(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        remote: Remote,
+        result: &Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let id = self.route(sink, peer);
+        let requests = &mut self.links[id].requests;
+        if requests.try_reserve(2).is_err() {
+            return Err(self.reach(Limit::Memory));
+        }
+        // A run of reads shares one.
+        requests.pop_back_if(|last| *last == BARRIER);
+        let request = Request::Read { remote };
+        let posted = self.post(sink, peer, Kind::Read, request, ([&Gather::EMPTY; 2], result), options);
+        self.links[id].requests.push_back(BARRIER);
+        self.activate(id);
+        posted
+    }
+
+    /// Applies an atomic to a peer's region. Its inputs together, and its result, must each fit a frame.
+    #[inline(always)]
+    pub fn atomic(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        remote: Remote,
+        request: &AtomicRequest,
+        options: Options,
+    ) -> Result<(), PostError> {
+        let &AtomicRequest { atomic, ref operands, ref comparands, ref result, data } = request;
+        let len = result.as_ref().map_or(operands.len(), Scatter::len);
+        let inputs = atomic.operator().inputs();
+        if operands.len() != len * inputs.min(1) || comparands.len() != len * (inputs / 2) {
+            return Err(PostError::Invalid("an atomic's buffers differ in length"));
+        }
+        if !len.is_multiple_of(atomic.datatype().size()) {
+            return Err(PostError::Invalid("an atomic's length is not a whole number of elements"));
+        }
+        if len * inputs.max(1) > FRAME_PAYLOAD_MAX {
+            return Err(PostError::TooLong);
+        }
+        let fetch = result.is_some();
+        let kind = if fetch { Kind::FetchAtomic } else { Kind::Atomic };
+        let (request, nothing) = (Request::Atomic { remote, len, atomic, fetch, data }, Scatter::EMPTY);
+        let result = result.as_ref().unwrap_or(&nothing);
+        match inputs {
+            2 => self.post(sink, peer, kind, request, ([operands, comparands], result), options),
+            _ => self.ask(sink, peer, kind, request, (operands, result), options),
+        }
+    }
+
+    /// Posts a request that waits for an answer.
+    #[inline(always)]
+    fn ask(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        kind: Kind,
+        request: Request,
+        (body, result): (&Gather, &Scatter),
+        options: Options,
+    ) -> Result<(), PostError> {
+        if let Some(payload) = body.contiguous()
+            && self.reserve_transmit()
+            && self.try_ask(sink, peer, kind, request, (payload, result), options)
+        {
+            return Ok(());
+        }
+        self.post(sink, peer, kind, request, ([body, &Gather::EMPTY], result), options)
+    }
+
+    /// A request that leaves at once, whole, need not keep its body. The answer window keeps these within
+    /// every link's share of the table.
+    #[inline(always)]
+    fn try_ask(
+        &mut self,
+        outlet: &mut impl Outlet,
+        peer: PeerId,
+        kind: Kind,
+        request: Request,
+        (payload, result): (Span<'_>, &Scatter),
+        options: Options,
+    ) -> bool {
+        let mut awaited = Awaited::new(TransmitId::default(), result.len());
+        if payload.len() <= FRAME_PAYLOAD_MAX
+            && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
+            && awaited.len <= TRANSFER_MAX
+            && link.answer_window >= awaited.cost()
+            && outlet.take(id, &request.frame(payload.len(), awaited.len).encode(), payload, options.inject)
+        {
+            let order = self.operations.next_order();
+            let transmit;
+            (awaited.op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
+            (transmit.link, transmit.stage) = (id, Stage::Issued);
+            transmit.result = result.clone();
+            link.await_answer(awaited);
+            return true;
+        }
+        false
+    }
+
+    /// How many more sends, RMA and atomics would be accepted for a peer now.
+    pub fn room_for_transmits(&self, peer: PeerId) -> usize {
+        let held = self.peers[peer].route.map_or(0, |id| self.links[id].transmit_count());
+        self.limits.transmits.room(held, self.operations.transmits.len())
+    }
+
+    pub(crate) fn transmit_room(&self, link: &Link) -> usize {
+        self.limits.transmits.room(link.transmit_count(), self.operations.transmits.len())
+    }
+
+    /// The body is two buffers, one after the other.
+    #[inline(never)]
+    fn post(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        kind: Kind,
+        request: Request,
+        (parts, result): ([&Gather; 2], &Scatter),
+        options: Options,
+    ) -> Result<(), PostError> {
+        let longest = if options.inject { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX };
+        if parts[0].len() + parts[1].len() > longest || result.len() > TRANSFER_MAX {
+            return Err(PostError::TooLong);
+        }
+        let id = self.route(sink, peer);
+        if self.transmit_room(&self.links[id]) == 0 {
+            return Err(self.reach(Limit::Transmits));
+        }
+        let (link, cost) = (&mut self.links[id], parts[0].len() + MESSAGE_OVERHEAD);
+        let clear = link.is_clear();
+        if options.unqueued && !(clear && link.purses[Currency::Bytes].afford(cost)) {
+            self.activate(id);
+            return Err(PostError::Full);
+        }
+        let has_memory = self.reporter.has_memory() && self.reserve_transmit();
+        if !has_memory || self.links[id].requests.try_reserve(1).is_err() {
+            return Err(self.reach(Limit::Memory));
+        }
+        let body = if options.inject || !parts[1].is_empty() {
+            self.keep_copy(id, parts, options.inject && options.silent && options.level != Level::Matched)?
+        } else {
+            Body::Lent(parts[0].clone())
+        };
+        let order = self.operations.next_order();
+        let (op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
+        let result = result.clone();
+        *transmit = Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
+        let mut outcome = Ok(());
+        if !clear || self.issue(sink, id, op) != Step::Advanced {
+            if options.unqueued {
+                self.release_copy(op);
+                self.operations.transmits.vacate(op);
+                outcome = Err(PostError::Full);
+            } else {
+                self.links[id].requests.push_back(op);
+            }
+        }
+        // Behind a backlog there is nothing to try: whatever clears it will find this request.
+        if clear {
+            self.follow_up(sink, id);
+        }
+        outcome
+    }
+
+    /// Writes what a new request has left to say: its body, or that it lacks credit.
+    #[inline]
+    fn follow_up(&mut self, sink: &mut impl Sink, id: LinkId) {
+        let link = &self.links[id];
+        if !link.is_clear() || link.has_control() {
+            self.activate(id);
+            self.take_turn(sink, id, &mut false);
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The request lane, outbound: operations leave in posting order, each as one frame and perhaps a stream.
+
+use ripstop_memory::Span;
+
+use crate::completion::Reporter;
+use crate::engine::{Engine, Outlet, Sink, Step};
+use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
+use crate::operations::{Body, Request, Stage, TransmitId};
+use crate::peer::credit::Currency;
+use crate::peer::link::{BARRIER, Link, LinkId, Outflow, Standing};
+use crate::rma::answers::Awaited;
+use crate::send::post::Level;
+use crate::wire::{Frame, Label, Lane};
+
+/// Writes an eager message's frame, if there is credit and room for it.
+#[inline(always)]
+pub(crate) fn write_eager(
+    outlet: &mut impl Outlet,
+    id: LinkId,
+    link: &mut Link,
+    label: Label,
+    len: usize,
+    payload: Span<'_>,
+    (confirm, owed): (bool, bool),
+) -> bool {
+    let credit = &mut link.purses[Currency::Bytes].credit;
+    let Some(rest) = credit.checked_sub(len + MESSAGE_OVERHEAD) else { return false };
+    let sent = outlet.take(id, &Frame::Message { label, len, confirm }.encode(), payload, owed);
+    if sent {
+        *credit = rest;
+    }
+    sent
+}
+
+impl Request {
+    /// The frame of a write, a read or an atomic. A message's depends on its link's credit.
+    #[inline(always)]
+    pub(crate) fn frame(self, body_len: usize, result_len: usize) -> Frame {
+        match self {
+            Request::Message { .. } => unreachable!("a message chooses its own frame"),
+            Request::Write { remote, data } => Frame::Write { remote, len: body_len, data },
+            Request::Read { remote } => Frame::Read { remote, len: result_len },
+            Request::Atomic { remote, len, atomic, fetch, data } => {
+                Frame::Atomic { remote, len, atomic, fetch, data }
+            }
+        }
+    }
+}
+
+/// The payload of a request's frame: the whole body if it fits, or else nothing.
+#[inline]
+fn payload<'a>(body: &'a Body, scratch: &'a mut Vec<u8>) -> Span<'a> {
+    match body {
+        _ if body.len() > FRAME_PAYLOAD_MAX => Span::EMPTY,
+        Body::Lent(pieces) if pieces.contiguous().is_none() => {
+            scratch.resize(pieces.len(), 0);
+            pieces.copy_to(scratch);
+            Span::from(scratch.as_slice())
+        }
+        _ => body.at(0),
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Writes one frame or chunk of the lane.
+    #[inline]
+    pub(crate) fn write_request(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
+        let link = &mut self.links[id];
+        if let Some(outflow) = link.outflow {
+            return self.write_body(sink, id, outflow);
+        }
+        if let Standing::Retiring { synced: synced @ false, .. } = &mut link.standing {
+            let awaited = Awaited::nothing();
+            if link.answer_window < awaited.cost() {
+                return Step::Idle;
+            }
+            if !sink.send(id, &Frame::Sync.encode(), Span::EMPTY) {
+                return Step::Blocked;
+            }
+            *synced = true;
+            link.await_answer(awaited);
+            return Step::Advanced;
+        }
+        let Some(&op) = link.requests.front() else { return Step::Idle };
+        let step = if self.operations.transmits.get(op).is_some() {
+            self.issue(sink, id, op)
+        } else if op == BARRIER {
+            if link.awaiting.is_empty() { Step::Advanced } else { Step::Idle }
+        } else {
+            link.cancelled_requests -= 1;
+            Step::Advanced
+        };
+        if step == Step::Advanced {
+            self.links[id].requests.pop_front();
+        }
+        step
+    }
+
+    /// Writes an operation's frame. `Idle` means that it waits for credit or for answers.
+    #[inline]
+    pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId) -> Step {
+        let link = &mut self.links[id];
+        let transmit = &mut self.operations.transmits[op];
+        if transmit.fence && (!link.awaiting.is_empty() || !link.announced.is_empty()) {
+            return Step::Idle;
+        }
+        let len = transmit.body.len();
+        let awaited = Awaited::new(op, transmit.result.len());
+        let frame = match transmit.request {
+            Request::Message { label, level } => {
+                let purse = &mut link.purses[Currency::Bytes];
+                let buffered = len <= self.limits.buffered;
+                let unasked = level != Level::Matched && (buffered || len <= sink.eager_max(id));
+                if unasked && purse.afford(len + MESSAGE_OVERHEAD) {
+                    let confirm = !self.datagrams
+                        && (level == Level::Delivered || link.standing != Standing::Established);
+                    Frame::Message { label, len, confirm }
+                } else if unasked && buffered && !purse.refused {
+                    // Announcing it would make it wait for its receive, although the peer may have room.
+                    return Step::Idle;
+                } else {
+                    return self.announce(sink, id, op, label, len);
+                }
+            }
+            request => request.frame(len, transmit.result.len()),
+        };
+        let answered = !matches!(frame, Frame::Message { confirm: false, .. });
+        if answered && link.answer_window < awaited.cost() {
+            return Step::Idle;
+        }
+
+        let payload = payload(&transmit.body, &mut self.scratch);
+        let sent = match frame {
+            Frame::Message { label, len, confirm } => {
+                write_eager(sink, id, link, label, len, payload, (confirm, false))
+            }
+            _ => sink.send(id, &frame.encode(), payload),
+        };
+        if !sent {
+            return Step::Blocked;
+        }
+        transmit.stage = Stage::Issued;
+        if answered {
+            link.await_answer(awaited);
+        }
+        if len > FRAME_PAYLOAD_MAX {
+            link.outflow = Some(Outflow { op, sent: 0, awaited: answered });
+        } else if !answered || transmit.is_owed() {
+            sink.owe(id);
+            self.release_copy(op);
+            if !answered {
+                self.complete_transmit(op, Span::EMPTY);
+            }
+        } else {
+            self.release_copy(op);
+        }
+        Step::Advanced
+    }
+
+    fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
+        let link = &mut self.links[id];
+        let Some(transmit) = self.operations.transmits.get_mut(outflow.op) else {
+            sink.cut(id, Lane::Request);
+            let sent = sink.send(id, &Frame::Cut.encode(), Span::EMPTY);
+            link.outflow.take_if(|_| sent);
+            return Step::from_sent(sent);
+        };
+        let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent)) else {
+            return self.fail_unreadable(outflow.op);
+        };
+        outflow.sent += taken;
+        link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
+        if link.outflow.is_none() && !outflow.awaited {
+            sink.owe(id);
+            self.complete_transmit(outflow.op, Span::EMPTY);
+        }
+        Step::from_sent(taken > 0)
+    }
+}

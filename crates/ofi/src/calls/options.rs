@@ -1,0 +1,104 @@
+//! An endpoint's options and default flags, and `fi_cancel`.
+
+use std::ffi::c_int;
+
+use ripstop_abi::*;
+use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSMITS_MAX};
+use ripstop_runtime::NOTE_MAX;
+
+use crate::call::{Error, Result, check_flags, copy_out, int, invalid, read, ssize, unsupported, write};
+use crate::completion::router::Side;
+use crate::endpoint::Endpoint;
+use crate::info::offer::{RX_FLAGS, TX_FLAGS, message_max};
+use crate::objects::Object;
+
+pub const OPS: fi_ops_ep = fi_ops_ep {
+    size: size_of::<fi_ops_ep>(),
+    cancel,
+    getopt,
+    setopt,
+    tx_ctx: unsupported,
+    rx_ctx: unsupported,
+    rx_size_left: unsupported,
+    tx_size_left: unsupported,
+};
+
+/// An operation that has already ended is no error: its entry is on its way.
+unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
+    // SAFETY: the contract.
+    let endpoint = unsafe { Object::<Endpoint>::of(ep) };
+    ssize(|| endpoint.core.with(|state| Ok(state.cancel(context as u64))).map(drop))
+}
+
+/// The options that are limits of ours. A caller may promise to stay below one, which changes nothing.
+pub(crate) fn limit(level: c_int, option: c_int, endpoint_type: u32) -> Result<usize> {
+    match option {
+        _ if level != FI_OPT_ENDPOINT => Err(Error(FI_ENOPROTOOPT)),
+        FI_OPT_CM_DATA_SIZE if endpoint_type == FI_EP_MSG => Ok(NOTE_MAX),
+        FI_OPT_TX_SIZE => Ok(TRANSMITS_MAX),
+        FI_OPT_RX_SIZE => Ok(RECEIVES_MAX),
+        FI_OPT_MAX_MSG_SIZE..=FI_OPT_MAX_RMA_SIZE => Ok(message_max(endpoint_type)),
+        FI_OPT_MAX_ATOMIC_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => Ok(FRAME_PAYLOAD_MAX),
+        _ => Err(Error(FI_ENOPROTOOPT)),
+    }
+}
+
+/// # Safety
+/// As [`copy_out`].
+pub(crate) unsafe fn write_size(value: usize, out: Out, len: *mut usize) -> Result {
+    // SAFETY: as the caller promises.
+    unsafe { copy_out(&value.to_ne_bytes(), out, len) }?.then_some(()).ok_or(Error(FI_ETOOSMALL))
+}
+
+unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, out: Out, len: *mut usize) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let endpoint = Object::<Endpoint>::of(ep);
+        let value = match (level, option) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => endpoint.core.with(|state| Ok(state.min_multi_recv)),
+            _ => limit(level, option, endpoint.endpoint_type),
+        };
+        write_size(value?, out, len)
+    })
+}
+
+unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In, len: usize) -> c_int {
+    // SAFETY: the contract, and the value is read only if it is long enough.
+    int(|| unsafe {
+        let size = || {
+            if len == size_of::<usize>() {
+                read(value.cast::<usize>())
+            } else {
+                Err(invalid("the option is a size_t"))
+            }
+        };
+        match (level, option) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
+                Object::<Endpoint>::of(ep).core.with(|state| size().map(|size| state.min_multi_recv = size))
+            }
+            // We never call CUDA, whether or not we may.
+            (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) => Ok(()),
+            _ if limit(level, option, Object::<Endpoint>::of(ep).endpoint_type)? >= size()? => Ok(()),
+            _ => Err(invalid("the option is above our limit")),
+        }
+    })
+}
+
+/// `FI_GETOPSFLAG` and `FI_SETOPSFLAG`.
+pub(crate) unsafe fn default_flags(endpoint: &Endpoint, command: c_int, flags: *mut u64) -> Result {
+    // SAFETY: the contract.
+    let given = unsafe { read(flags) }?;
+    let (side, allowed) = match given & (FI_TRANSMIT | FI_RECV) {
+        FI_TRANSMIT => (Side::Transmit, TX_FLAGS),
+        FI_RECV => (Side::Receive, RX_FLAGS),
+        _ => return Err(invalid("default flags are for FI_TRANSMIT or for FI_RECV")),
+    };
+    endpoint.core.with(|state| {
+        let defaults = &mut state.sides[side as usize].defaults;
+        match command {
+            // SAFETY: the contract.
+            FI_GETOPSFLAG => unsafe { write(flags, *defaults) },
+            _ => check_flags(given, allowed | FI_TRANSMIT | FI_RECV).map(|()| *defaults = given & allowed),
+        }
+    })
+}

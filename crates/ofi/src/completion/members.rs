@@ -1,0 +1,185 @@
+//! The endpoints behind a queue or a counter: reading it makes their progress, and waiting on it sleeps
+//! on them all.
+
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{
+    AtomicBool,
+    Ordering::{Acquire, Release},
+};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use ripstop_abi::*;
+use ripstop_runtime::{Unmet, Waiter};
+
+use crate::call::{Error, Result, complain, invalid, write};
+use crate::completion::rotation::{Polled, Rota, isolated};
+use crate::endpoint::{Core, State};
+use crate::guarded::{Guarded, Locking};
+
+pub struct Members {
+    /// Most queues have one endpoint, and reach it without a lock on the rota. Once it has closed, an
+    /// empty shell stays here.
+    first: OnceLock<Arc<Core>>,
+    /// The rota has that one and no other.
+    has_only_first: AtomicBool,
+    rota: Guarded<Rota>,
+    wait_obj: u32,
+    pub waiter: Option<Arc<Waiter>>,
+}
+
+impl Members {
+    pub fn new(wait_obj: u32, locking: Locking) -> Result<Self> {
+        let waiter = match wait_obj {
+            FI_WAIT_NONE | FI_WAIT_YIELD => None,
+            FI_WAIT_UNSPEC | FI_WAIT_FD => Some(Arc::new(Waiter::new()?)),
+            _ => return Err(complain(FI_ENOSYS, "the wait objects are FI_WAIT_NONE, UNSPEC, FD and YIELD")),
+        };
+        let (first, has_only_first) = Default::default();
+        Ok(Members { first, has_only_first, rota: Guarded::new(Rota::default(), locking), wait_obj, waiter })
+    }
+
+    /// Does nothing for an endpoint that is a member already.
+    pub fn add(&self, core: &Arc<Core>) -> Result {
+        if let Some(waiter) = &self.waiter {
+            let mut attached = Ok(());
+            core.if_open(|state| attached = waiter.attach(&state.runtime))?;
+            attached?;
+        }
+        self.first.get_or_init(|| core.clone());
+        self.change(|rota| rota.add(core))?;
+        // A thread that is asleep has not armed the newcomer.
+        self.wake();
+        Ok(())
+    }
+
+    pub fn remove(&self, core: &Arc<Core>) {
+        // If the rota cannot be had, it keeps an empty shell, which does no harm.
+        let _ = self.change(|rota| {
+            rota.remove(core);
+            Ok(())
+        });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Rota) -> Result) -> Result {
+        self.rota.with(|rota| {
+            change(rota)?;
+            self.has_only_first.store(self.first.get().is_some_and(|first| rota.has_only(first)), Release);
+            Ok(())
+        })
+    }
+
+    /// The first endpoint, if there are no others.
+    #[inline(always)]
+    pub fn only(&self) -> Option<&Core> {
+        if self.has_only_first.load(Acquire) { self.first.get().map(|core| &**core) } else { None }
+    }
+
+    /// As [`Rota::poll`].
+    #[inline(always)]
+    pub fn each(
+        &self,
+        mut work: impl FnMut(&mut State) -> Polled,
+        is_idle: impl Fn(&mut State) -> bool,
+    ) -> Result {
+        match self.only() {
+            Some(only) => isolated(
+                only,
+                #[inline(always)]
+                |state| _ = work(state),
+            ),
+            None => self.each_in_turn(work, is_idle),
+        }
+    }
+
+    #[inline(never)]
+    fn each_in_turn(
+        &self,
+        work: impl FnMut(&mut State) -> Polled,
+        is_idle: impl Fn(&mut State) -> bool,
+    ) -> Result {
+        self.rota.with(
+            #[inline(always)]
+            |rota| rota.poll(&self.waiter, work, is_idle),
+        )
+    }
+
+    /// Makes progress for an object that keeps nothing in its endpoints, and returns whether anything moved.
+    pub fn progress(&self) -> (bool, Result) {
+        let mut any_moved = false;
+        let poll = |state: &mut State| {
+            let moved = state.poll(self.waiter.as_deref());
+            any_moved |= moved;
+            if moved { Polled::Served } else { Polled::Idle }
+        };
+        let healthy = self.each(poll, |_| true);
+        (any_moved, healthy)
+    }
+
+    pub fn wake(&self) {
+        self.waiter.iter().for_each(|waiter| waiter.wake());
+    }
+
+    /// Arms every endpoint, and returns whether all are quiet and `is_idle` holds for each.
+    pub fn arm(&self, is_idle: impl Fn(&mut State) -> bool) -> Result<bool> {
+        let waiter =
+            self.waiter.as_ref().ok_or_else(|| invalid("the object was opened with nothing to wait on"))?;
+        let mut quiet = true;
+        let arm = |state: &mut State| quiet = quiet && state.runtime.arm(waiter) && is_idle(state);
+        match self.only() {
+            Some(only) => isolated(only, arm),
+            None => self.rota.with(|rota| rota.arm(arm)),
+        }?;
+        Ok(quiet)
+    }
+
+    /// `fi_trywait` does this before it arms.
+    pub fn prepare(&self) {
+        self.waiter.iter().for_each(|waiter| waiter.prepare());
+    }
+
+    pub fn can_block(&self) -> bool {
+        self.wait_obj != FI_WAIT_NONE
+    }
+
+    /// As [`Waiter::wait`], with `late` as the error when the time is up. With no waiter it polls, which
+    /// yields the core, and no signal ends that, as in libfabric.
+    pub fn wait<T>(
+        &self,
+        (timeout, late): (Option<Duration>, Error),
+        mut attempt: impl FnMut() -> Option<Result<T>>,
+        arm: impl FnMut() -> bool,
+    ) -> Result<T> {
+        if let Some(waiter) = &self.waiter {
+            return waiter.wait(timeout, attempt, arm).map_err(|unmet| match unmet {
+                Unmet::TimedOut => late,
+                Unmet::Interrupted => Error(libc::EINTR),
+            })?;
+        }
+        let start = Instant::now();
+        loop {
+            match attempt() {
+                None if timeout.is_none_or(|timeout| start.elapsed() < timeout) => {}
+                outcome => return outcome.ok_or(late)?,
+            }
+        }
+    }
+
+    /// `fi_control` for any object that can be waited on.
+    ///
+    /// # Safety
+    /// The contract.
+    pub unsafe fn control(&self, command: c_int, argument: Opaque) -> Result {
+        // SAFETY: the contract.
+        unsafe {
+            match (command, &self.waiter) {
+                (FI_GETWAIT, Some(waiter)) => write(argument.cast(), waiter.as_fd().as_raw_fd()),
+                (FI_GETWAIT, None) => Err(Error(FI_ENODATA)),
+                (FI_GETWAITOBJ, Some(_)) => write(argument.cast(), FI_WAIT_FD),
+                (FI_GETWAITOBJ, None) => write(argument.cast(), self.wait_obj),
+                _ => Err(Error(FI_ENOSYS)),
+            }
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Where an endpoint's completions go.
+//!
+//! Entries wait in the endpoint, under its own lock, until their queue is read. So endpoints that share
+//! a queue share no lock while they post, and a queue cannot overflow.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ripstop_abi::*;
+use ripstop_engine::{Cause, Completion, Denial, Failure, Kind, Peers, Reporter};
+
+use crate::completion::entries::{Entries, Entry};
+use crate::diagnostics::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
+use crate::heap;
+use crate::objects::Shared;
+use crate::objects::av::Av;
+use crate::objects::counter::Counter;
+use crate::objects::cq::Cq;
+use crate::objects::exposure::RegionCounters;
+
+/// With this many entries unread in a queue, posts get `FI_EAGAIN` and peers' writes with data are turned down.
+pub const UNREAD_MAX: usize = 1 << 20;
+
+/// The events that a counter can be bound to, in the order of [`Outlets::counters`].
+pub const COUNTED: [u64; 6] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE];
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Transmit,
+    Receive,
+}
+
+/// What becomes of one kind of completion. An index beyond its array means none.
+#[derive(Clone, Copy, Default)]
+struct Route {
+    flags: u64,
+    counter: u8,
+    entries: u8,
+}
+
+#[derive(Default)]
+pub struct Outlets {
+    /// By [`Side`].
+    pub cqs: [Option<Shared<Cq>>; 2],
+    /// The entries for each of `cqs`. If those are one queue, the first has them all, in order.
+    entries: [Entries; 2],
+    /// By [`Kind`].
+    routes: [Route; Kind::ALL.len()],
+    pub counters: [Option<Shared<Counter>>; 6],
+    /// Under `FI_SOURCE`: names the senders.
+    pub sources: Option<Shared<Av>>,
+    /// Under `FI_SOURCE_ERR`: a sender that has no name is an error.
+    pub reports_strangers: bool,
+    /// The domain's, once one of its regions has had a counter.
+    pub region_counters: Option<Arc<RegionCounters>>,
+}
+
+impl Outlets {
+    /// Works out the routes, once the bindings are final.
+    pub fn enable(&mut self) {
+        let shared = matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b));
+        self.routes = Kind::ALL.map(|kind| {
+            let (flags, event) = classify(kind);
+            let side = usize::from(flags & (FI_SEND | FI_READ | FI_WRITE) == 0);
+            let counter = COUNTED
+                .iter()
+                .zip(&self.counters)
+                .position(|(counted, bound)| *counted == event && bound.is_some());
+            let entries = self.cqs[side].as_ref().map(|_| if shared { 0 } else { side });
+            let [counter, entries] =
+                [counter, entries].map(|index| index.map_or(u8::MAX, |index| index as u8));
+            Route { flags, counter, entries }
+        });
+    }
+
+    /// The entries for one of this endpoint's queues.
+    #[inline(always)]
+    pub fn entries_for(&mut self, cq: &Cq) -> &mut Entries {
+        let transmits = self.cqs[0].as_deref().is_some_and(|own| std::ptr::eq::<Cq>(&**own, cq));
+        &mut self.entries[usize::from(!transmits)]
+    }
+
+    #[inline(always)]
+    pub fn surely_has_room(&self) -> bool {
+        self.entries[0].surely_has_room() && self.entries[1].surely_has_room()
+    }
+
+    /// See [`Entries::regret`].
+    pub fn regret(&mut self, context: u64) {
+        self.entries.iter_mut().for_each(|entries| entries.regret(context));
+    }
+
+    /// Whether anything would hear of an operation on this side.
+    pub fn hears(&self, side: Side) -> bool {
+        let counters = match side {
+            Side::Transmit => FI_SEND | FI_READ | FI_WRITE,
+            Side::Receive => FI_RECV,
+        };
+        let counted = COUNTED
+            .iter()
+            .zip(&self.counters)
+            .any(|(event, counter)| event & counters != 0 && counter.is_some());
+        counted || self.cqs[side as usize].is_some()
+    }
+}
+
+/// An entry's flags, and the event that it counts as.
+fn classify(kind: Kind) -> (u64, u64) {
+    let (class, event) = match kind {
+        Kind::Send => (FI_MSG, FI_SEND),
+        Kind::TaggedSend => (FI_TAGGED, FI_SEND),
+        Kind::Receive | Kind::Part => (FI_MSG, FI_RECV),
+        Kind::TaggedReceive => (FI_TAGGED, FI_RECV),
+        Kind::Peek => (FI_MSG | FI_RECV, 0),
+        Kind::TaggedPeek => (FI_TAGGED | FI_RECV, 0),
+        Kind::MultiReceive => (FI_MULTI_RECV, 0),
+        Kind::Read => (FI_RMA, FI_READ),
+        Kind::Write => (FI_RMA, FI_WRITE),
+        Kind::Atomic => (FI_ATOMIC, FI_WRITE),
+        Kind::FetchAtomic => (FI_ATOMIC, FI_READ),
+        Kind::RemoteRead => (FI_RMA, FI_REMOTE_READ),
+        Kind::RemoteWrite => (FI_RMA, FI_REMOTE_WRITE),
+        Kind::RemoteAtomic => (FI_ATOMIC, FI_REMOTE_WRITE),
+        Kind::RemoteFetchAtomic => (FI_ATOMIC, FI_REMOTE_READ),
+    };
+    (class | event, event)
+}
+
+#[cold]
+fn error_numbers(failure: Failure) -> (c_int, c_int) {
+    let error = match failure.cause {
+        Cause::Truncated => return (FI_ETRUNC, 0),
+        Cause::NoMessage => return (FI_ENOMSG, 0),
+        Cause::Refused => FI_ECONNREFUSED,
+        Cause::Unreachable => FI_EHOSTUNREACH,
+        Cause::Reset => FI_ECONNRESET,
+        Cause::Removed => FI_ECONNABORTED,
+        Cause::NoMemory | Cause::Denied(Denial::NoMemory) => FI_ENOMEM,
+        Cause::BadBuffer | Cause::Denied(Denial::BadMemory) => FI_EFAULT,
+        Cause::Cancelled => FI_ECANCELED,
+        Cause::Denied(Denial::UnknownKey | Denial::Interrupted) => FI_EKEYREJECTED,
+        Cause::Denied(Denial::OutOfBounds | Denial::Forbidden) => FI_EACCES,
+        Cause::Denied(Denial::NoRoom) => FI_EOVERRUN,
+    };
+    log::info!("an operation failed: {}", failure.cause);
+    (error, if failure.outcome_unknown { OUTCOME_UNKNOWN } else { NEVER_LEFT })
+}
+
+#[cold]
+fn name_source(entries: &mut Entries, av: &Av, source: Option<SocketAddr>, report_stranger: bool) {
+    let (entry, Some(source)) = (entries.newest(), source) else { return };
+    entry.source = av.index(source);
+    if report_stranger && entry.source == FI_ADDR_NOTAVAIL && entry.error == 0 {
+        (entry.error, entry.prov_errno, entry.overflow) = (FI_EADDRNOTAVAIL, 0, 0);
+        entries.strangers.push_back(source);
+    }
+}
+
+#[inline(always)]
+fn describe(entry: &mut Entry, completion: &Completion, flags: u64) {
+    entry.context = completion.context;
+    entry.flags = flags | if completion.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
+    (entry.len, entry.place) = (completion.len, completion.place);
+    (entry.data, entry.tag) = (completion.data.unwrap_or(0), completion.tag);
+    (entry.source, entry.error) = (FI_ADDR_NOTAVAIL, 0);
+    if let Some(failure) = completion.failure {
+        (entry.error, entry.prov_errno) = error_numbers(failure);
+        entry.overflow = completion.overflow;
+        entry.flags |= if flags == FI_MULTI_RECV { FI_MSG | FI_RECV } else { 0 };
+    }
+}
+
+impl Reporter for Outlets {
+    #[inline(always)]
+    fn report(&mut self, completion: &Completion, peers: &Peers) {
+        let Route { flags, counter, entries } = self.routes[completion.kind as usize];
+        let succeeded = completion.failure.is_none();
+        if let Some(entries) = self.entries.get_mut(usize::from(entries))
+            && !(completion.silent && succeeded)
+        {
+            entries.push(
+                #[inline(always)]
+                |entry| describe(entry, completion, flags),
+            );
+            if let (Some(av), Some(source)) = (&self.sources, completion.source) {
+                name_source(entries, av, peers.address(source), self.reports_strangers);
+            }
+        }
+        if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
+            std::hint::cold_path();
+            counter.count(succeeded);
+        }
+    }
+
+    #[inline(always)]
+    fn region_written(&mut self, key: u64) {
+        if let Some(counters) = &self.region_counters {
+            counters.count_write(key);
+        }
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.surely_has_room() || self.entries.iter().all(Entries::has_room)
+    }
+
+    fn has_memory(&self) -> bool {
+        heap::has_reserve()
+    }
+
+    fn reserve(&mut self, operations: usize) -> bool {
+        let routes = &self.routes;
+        let is_used = |index: usize| routes.iter().any(|route| usize::from(route.entries) == index);
+        heap::has_reserve()
+            && self
+                .entries
+                .iter_mut()
+                .enumerate()
+                .all(|(index, it)| !is_used(index) || it.reserve(operations))
+    }
+}

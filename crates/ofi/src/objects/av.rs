@@ -1,0 +1,309 @@
+//! Address vectors: dense indices, in insertion order, for either type. An entry is only its address;
+//! endpoints look it up on first use.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ffi::{c_char, c_int};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex};
+
+use ripstop_abi::*;
+use ripstop_runtime::interfaces::scope;
+use ripstop_runtime::lock;
+use rustc_hash::FxHashMap;
+
+use crate::address::{Format, names, parse_port, resolve};
+use crate::call::{
+    self, Error, Result, array, check_flags, complain, copy_out, copy_text, int, invalid, non_null,
+};
+use crate::call::{read, text, unsupported, write};
+use crate::endpoint::Core;
+use crate::objects::domain::Domain;
+use crate::objects::{Class, Object, Shared};
+
+pub struct Av {
+    pub domain: Shared<Domain>,
+    table: Mutex<Table>,
+    /// They remember what they have looked up, and must forget what is removed.
+    pub endpoints: Mutex<Vec<Arc<Core>>>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// Each address, and how many times it has been inserted.
+    entries: Vec<(SocketAddr, u32)>,
+    indices: FxHashMap<SocketAddr, u32>,
+    free: BinaryHeap<Reverse<u32>>,
+}
+
+impl Class for Av {
+    type Header = fid_av;
+    const CLASS: usize = FI_CLASS_AV;
+}
+
+impl Table {
+    fn insert(&mut self, address: SocketAddr) -> Result<fi_addr_t> {
+        self.indices.try_reserve(1)?;
+        self.entries.try_reserve(1)?;
+        // So that removing needs no memory.
+        self.free.try_reserve(self.entries.len() + 1 - self.free.len())?;
+        let index = *self.indices.entry(address).or_insert_with(|| {
+            let Some(Reverse(index)) = self.free.pop() else {
+                self.entries.push((address, 0));
+                return self.entries.len() as u32 - 1;
+            };
+            self.entries[index as usize].0 = address;
+            index
+        });
+        self.entries[index as usize].1 += 1;
+        Ok(index.into())
+    }
+
+    /// Returns whether that was the address's last insertion.
+    fn remove(&mut self, index: fi_addr_t) -> Result<bool> {
+        let (address, uses) =
+            self.entries.get_mut(index as usize).filter(|entry| entry.1 > 0).ok_or_else(|| unknown(index))?;
+        *uses -= 1;
+        if *uses == 0 {
+            self.indices.remove(address);
+        }
+        Ok(*uses == 0)
+    }
+}
+
+fn unknown(index: fi_addr_t) -> Error {
+    complain(FI_EINVAL, format_args!("the address {index:#x} is not in the address vector"))
+}
+
+impl Av {
+    pub fn address(&self, index: fi_addr_t) -> Result<SocketAddr> {
+        let entry = lock(&self.table).entries.get(index as usize).copied();
+        entry.filter(|entry| entry.1 > 0).map(|entry| entry.0).ok_or_else(|| unknown(index))
+    }
+
+    pub fn index(&self, address: SocketAddr) -> fi_addr_t {
+        lock(&self.table).indices.get(&address).map_or(FI_ADDR_NOTAVAIL, |&index| index.into())
+    }
+
+    /// Inserts those that a peer could have, and returns how many that was.
+    ///
+    /// # Safety
+    /// `out` is null or has an element for each address, and so has `context` under `FI_SYNC_ERR`.
+    unsafe fn insert_all(
+        &self,
+        addresses: impl Iterator<Item = Option<SocketAddr>>,
+        out: *mut fi_addr_t,
+        flags: u64,
+        context: Opaque,
+    ) -> Result<usize> {
+        check_flags(flags, FI_MORE | FI_SYNC_ERR)?;
+        let errors =
+            if flags & FI_SYNC_ERR != 0 { non_null(context.cast::<c_int>())? } else { std::ptr::null_mut() };
+        let mut inserted = 0;
+        for (position, address) in addresses.enumerate() {
+            let address = address.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
+            let address = address.map(|address| scope::of_peer(address, self.domain.address));
+            let address = address.ok_or_else(|| invalid("fi_av_insert: not the name of an endpoint"));
+            let (index, error) = match address.and_then(|address| lock(&self.table).insert(address)) {
+                Ok(index) => (index, 0),
+                Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
+            };
+            inserted += usize::from(error == 0);
+            // SAFETY: as the caller promises.
+            unsafe {
+                if !out.is_null() {
+                    out.add(position).write(index);
+                }
+                if !errors.is_null() {
+                    errors.add(position).write(error);
+                }
+            }
+        }
+        Ok(inserted)
+    }
+
+    fn resolve(&self, node: &str, port: u16) -> Option<SocketAddr> {
+        if self.domain.format == Format::Text && names::is_shm_uri(node) {
+            return names::address(node);
+        }
+        let addresses = resolve(node, None, false).inspect_err(|problem| log::warn!("{problem}")).ok()?;
+        let mut address =
+            addresses.into_iter().min_by_key(|address| address.is_ipv4() != self.domain.address.is_ipv4())?;
+        address.set_port(if port == 0 { address.port() } else { port });
+        Some(address)
+    }
+}
+
+static OPS: fi_ops_av = fi_ops_av {
+    size: size_of::<fi_ops_av>(),
+    insert,
+    insertsvc,
+    insertsym,
+    remove,
+    lookup,
+    straddr,
+    av_set: unsupported,
+    insert_auth_key: unsupported,
+    lookup_auth_key: unsupported,
+    set_user_id: unsupported,
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_av_attr,
+    out: *mut *mut fid_av,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let given = read(attr)?;
+        // Every endpoint has only the receive context 0, which leaves any bits for that at 0.
+        if !given.name.is_null() || given.flags & !FI_SYMMETRIC != 0 {
+            return Err(complain(FI_ENOSYS, "address vectors are private and synchronous"));
+        }
+        match given.r#type {
+            FI_AV_UNSPEC => (*attr).r#type = FI_AV_TABLE,
+            FI_AV_MAP | FI_AV_TABLE => {}
+            _ => return Err(invalid("an unknown type of address vector")),
+        }
+        let av = Av {
+            domain: Object::<Domain>::of(domain).share(),
+            table: Mutex::default(),
+            endpoints: Mutex::default(),
+        };
+        Object::open(out, context, |fid| fid_av { fid, ops: &OPS }, av)
+    })
+}
+
+unsafe extern "C" fn insert(
+    av: *mut fid_av,
+    start: In,
+    count: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract: `count` addresses lie one after another.
+    int(|| unsafe {
+        let av = Object::<Av>::of(av);
+        let format = av.domain.format;
+        let mut next: *const u8 = if count > 0 { non_null(start)?.cast() } else { start.cast() };
+        let addresses = (0..count).map(|position| {
+            // Strings come packed, or padded as `fi_getname` gave them.
+            let padding = if format == Format::Text && position > 0 { FI_NAME_MAX } else { 0 };
+            next = next.add((0..padding).take_while(|&offset| next.add(offset).read() == 0).count());
+            let bytes = format.bytes_at(next, av.domain.address);
+            next = next.add(bytes.len());
+            format.decode(bytes)
+        });
+        av.insert_all(addresses, out, flags, context)
+    })
+}
+
+unsafe extern "C" fn insertsvc(
+    av: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    out: *mut fi_addr_t,
+    flags: u64,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    unsafe { insertsym(av, node, 1, service, 1, out, flags, context) }
+}
+
+/// The name `step` after this one: the next IP address, or the next number at the end of a host name.
+fn successor(node: &str, step: usize) -> Option<String> {
+    match node.parse() {
+        _ if step == 0 => Some(node.into()),
+        Ok(IpAddr::V4(ip)) => {
+            Some(std::net::Ipv4Addr::from(ip.to_bits().checked_add(step.try_into().ok()?)?).to_string())
+        }
+        Ok(IpAddr::V6(ip)) => {
+            Some(std::net::Ipv6Addr::from(ip.to_bits().checked_add(step as u128)?).to_string())
+        }
+        Err(_) => {
+            let (stem, digits) = node.split_at(node.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+            Some(format!(
+                "{stem}{:0width$}",
+                digits.parse::<usize>().ok()?.checked_add(step)?,
+                width = digits.len()
+            ))
+        }
+    }
+}
+
+unsafe extern "C" fn insertsym(
+    av: *mut fid_av,
+    node: *const c_char,
+    nodes: usize,
+    service: *const c_char,
+    services: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let av = Object::<Av>::of(av);
+        let node = text(node).ok_or_else(|| invalid("inserting by name needs a node"))?;
+        let port = text(service)
+            .map_or(Ok(0), |service| parse_port(&service))
+            .map_err(|problem| invalid(&problem))?;
+        if successor(&node, nodes.saturating_sub(1)).is_none() || services > (1 << 16) - usize::from(port) {
+            return Err(invalid("the node or the service cannot be counted that far"));
+        }
+        let hosts = (0..nodes).map(|step| av.resolve(&successor(&node, step)?, port));
+        let with_ports = |host: Option<SocketAddr>| {
+            (0..services).map(move |step| {
+                let mut address = host?;
+                address.set_port(address.port().checked_add(step as u16)?);
+                Some(address)
+            })
+        };
+        av.insert_all(hosts.flat_map(with_ports), out, flags, context)
+    })
+}
+
+unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
+    int(|| {
+        check_flags(flags, 0)?;
+        // SAFETY: the contract.
+        let (av, indices) = unsafe { (Object::<Av>::of(av), array(indices, count)?) };
+        let outcomes = indices.iter().map(|&index| {
+            let address = av.address(index)?;
+            if lock(&av.table).remove(index)? {
+                lock(&av.endpoints).iter().for_each(|core| core.visit(|state| state.forget(index, address)));
+                // Only now, or a send to the index's next holder could go to this one.
+                lock(&av.table).free.push(Reverse(index as u32));
+            }
+            Ok(())
+        });
+        outcomes.fold(Ok(()), Result::and)
+    })
+}
+
+unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, out: Out, len: *mut usize) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let av = Object::<Av>::of(av);
+        copy_out(&av.domain.format.encode(av.address(index)?), out, len).map(drop)
+    })
+}
+
+unsafe extern "C" fn straddr(
+    av: *mut fid_av,
+    address: In,
+    buffer: *mut c_char,
+    len: *mut usize,
+) -> *const c_char {
+    // SAFETY: the contract.
+    let print = || unsafe {
+        let domain = &Object::<Av>::of(av).domain;
+        let address = domain.format.decode(domain.format.bytes_at(non_null(address)?.cast(), domain.address));
+        let text = domain.format.describe(address.ok_or_else(|| invalid("fi_av_straddr: not an address"))?);
+        copy_text(text.as_bytes(), buffer, read(len)?);
+        write(len, text.len() + 1)
+    };
+    if call::or(false, || print().is_ok()) { buffer } else { std::ptr::null() }
+}

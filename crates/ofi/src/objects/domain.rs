@@ -1,0 +1,182 @@
+//! The domain: one interface, a threading level, and the regions that its endpoints expose.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::sync::Mutex;
+
+use ripstop_abi::*;
+use ripstop_runtime::interfaces::scope;
+use ripstop_runtime::{JobKey, Settings, lock};
+
+use crate::address::Format;
+use crate::call::{
+    Error, Result, array, check_flags, complain, int, invalid, non_null, text, unsupported, write,
+};
+use crate::completion::progress::ProgressThread;
+use crate::endpoint;
+use crate::guarded::Locking;
+use crate::info::alloc::{Layout, Parts};
+use crate::info::usable_interfaces;
+use crate::objects::av;
+use crate::objects::counter;
+use crate::objects::cq;
+use crate::objects::eq;
+use crate::objects::exposure::Exposure;
+use crate::objects::fabric::Fabric;
+use crate::objects::mr;
+use crate::objects::{Class, Object, Shared};
+
+pub struct Domain {
+    /// Declared first, so that it stops before anything else goes.
+    pub progress: Option<ProgressThread>,
+    pub fabric: Shared<Fabric>,
+    pub settings: Settings,
+    /// For endpoints whose info names no address. Its port is 0.
+    pub address: SocketAddr,
+    pub format: Format,
+    pub locking: Locking,
+    pub virtual_addresses: bool,
+    pub chooses_keys: bool,
+    pub exposure: Mutex<Exposure>,
+    /// For connected endpoints that have none of their own.
+    pub eq: Mutex<Option<Shared<eq::Eq>>>,
+}
+
+impl Class for Domain {
+    type Header = fid_domain;
+    const CLASS: usize = FI_CLASS_DOMAIN;
+
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+        check_flags(flags, 0)?;
+        // SAFETY: the contract.
+        *lock(&this.eq) = Some(unsafe { Object::<eq::Eq>::checked(other) }?.share());
+        Ok(())
+    }
+
+    unsafe fn control(_: &Object<Self>, command: c_int, argument: Opaque) -> Result {
+        match command {
+            // SAFETY: the contract.
+            FI_MAP_RAW_MR => unsafe {
+                let raw = *non_null(argument.cast::<fi_mr_map_raw>())?;
+                let key = array(raw.raw_key, raw.key_size)?
+                    .try_into()
+                    .map_err(|_| invalid("a raw key has 8 bytes"))?;
+                write(raw.key, u64::from_ne_bytes(key))
+            },
+            FI_UNMAP_KEY => Ok(()),
+            _ => Err(Error(FI_ENOSYS)),
+        }
+    }
+}
+
+impl Object<Domain> {
+    pub fn check_own(&self, other: &Object<Domain>) -> Result {
+        let foreign = || complain(FI_EDOMAIN, "objects bind only to others of their own domain");
+        std::ptr::eq(self, other).then_some(()).ok_or_else(foreign)
+    }
+}
+
+static OPS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: av::open,
+    cq_open: cq::open,
+    endpoint: endpoint::open,
+    scalable_ep: unsupported,
+    cntr_open: counter::open,
+    poll_open: unsupported,
+    stx_ctx: unsupported,
+    srx_ctx: endpoint::shared::open,
+    query_atomic: crate::calls::atomic::query,
+    query_collective: unsupported,
+    endpoint2: endpoint::open_with_flags,
+};
+
+/// The settings with this job key, if one is given.
+///
+/// # Safety
+/// `start` is null or has `len` bytes.
+pub unsafe fn keyed_settings(settings: &Settings, start: *const u8, len: usize) -> Result<Settings> {
+    match len {
+        0 => Ok(settings.clone()),
+        FI_AV_AUTH_KEY => Err(complain(FI_ENOSYS, "keys in address vectors are not supported")),
+        // SAFETY: as the caller promises.
+        _ => Ok(Settings { key: Some(JobKey::new(unsafe { array(start, len) }?)), ..settings.clone() }),
+    }
+}
+
+/// # Safety
+/// The source address in `info` is null or as long as it says.
+pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<SocketAddr>> {
+    if info.src_addr.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: as the caller promises.
+    let bytes = unsafe { array(info.src_addr.cast::<u8>(), info.src_addrlen) }?;
+    format.decode(bytes).map(Some).ok_or_else(|| invalid("src_addr is not an address in the domain's format"))
+}
+
+/// The address of the interface that `info` means.
+pub unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<SocketAddr> {
+    // SAFETY: the contract.
+    let (source, name) = unsafe { (source_address(&parts.info, format)?, text(parts.domain.name)) };
+    if let Some(mut source) = source.filter(|source| !source.ip().is_unspecified()) {
+        source.set_port(0);
+        return Ok(scope::of_own(source));
+    }
+    let name = name.filter(|_| format == Format::Socket);
+    let suitable = usable_interfaces(settings)?.into_iter().find(|interface| {
+        let wrong_family = if interface.address.is_ipv4() { FI_SOCKADDR_IN6 } else { FI_SOCKADDR_IN };
+        parts.info.addr_format != wrong_family
+            && source.is_none_or(|source| source.is_ipv4() == interface.address.is_ipv4())
+            && name.as_ref().is_none_or(|name| *name == interface.name)
+    });
+    let unknown = || complain(FI_ENODEV, format_args!("no usable interface for the domain {name:?}"));
+    suitable.map(|interface| interface.at(0)).ok_or_else(unknown)
+}
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    unsafe { open_with_flags(fabric, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn open_with_flags(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    flags: u64,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        check_flags(flags, 0)?;
+        let fabric = Object::<Fabric>::of(fabric);
+        let parts = Parts::read(non_null(info)?, Layout::at_least(fabric.api_version));
+        let (attr, format) = (&parts.domain, fabric.provider.format);
+        let settings = keyed_settings(&fabric.settings, attr.auth_key, attr.auth_key_size)?;
+        let connects_alone = parts.ep.r#type == FI_EP_MSG && attr.control_progress == FI_PROGRESS_AUTO;
+        let automatic = attr.data_progress == FI_PROGRESS_AUTO || connects_alone || settings.auto_progress;
+        let address = interface_address(&parts, format, &settings)?;
+        let domain = Domain {
+            address,
+            progress: automatic.then(ProgressThread::start).transpose()?,
+            fabric: fabric.share(),
+            settings,
+            format,
+            locking: if attr.threading == FI_THREAD_DOMAIN && !automatic {
+                Locking::Biased
+            } else {
+                Locking::Always
+            },
+            virtual_addresses: attr.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0,
+            chooses_keys: attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0,
+            exposure: Mutex::default(),
+            eq: Mutex::default(),
+        };
+        Object::open(out, context, |fid| fid_domain { fid, ops: &OPS, mr: &mr::OPS }, domain)
+    })
+}

@@ -1,0 +1,171 @@
+//! Memory regions. Local buffers need no registration.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use ripstop_abi::*;
+use ripstop_engine::Region;
+use ripstop_memory::SpanMut;
+use ripstop_runtime::{lock, lock_or_give_up, random};
+
+use crate::call::{
+    Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read_prefix, write,
+};
+use crate::objects::counter::Counter;
+use crate::objects::domain::Domain;
+use crate::objects::{Class, Object, Shared, class_of};
+
+pub struct Mr {
+    domain: Shared<Domain>,
+    key: u64,
+    /// What peers call its first byte.
+    base: u64,
+    exposed: bool,
+}
+
+impl Class for Mr {
+    type Header = fid_mr;
+    const CLASS: usize = FI_CLASS_MR;
+
+    /// The child's own endpoints must not expose it. If the domain's lock is stuck, it can have none there.
+    fn close_inherited(this: Shared<Self>) {
+        if lock_or_give_up(&this.domain.exposure).is_none_or(|exposure| exposure.is_stuck()) {
+            std::mem::forget(this);
+        }
+    }
+
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+        // SAFETY: the contract.
+        match unsafe { class_of(other) }? {
+            // Every endpoint of the domain exposes it already.
+            FI_CLASS_EP => Ok(()),
+            // SAFETY: the contract.
+            _ => this.count_writes(unsafe { Object::checked(other) }?, flags),
+        }
+    }
+
+    unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
+        match command {
+            FI_ENABLE | FI_REFRESH => Ok(()),
+            // SAFETY: the contract.
+            FI_GET_RAW_MR => unsafe {
+                let raw = *non_null(argument.cast::<fi_mr_raw_attr>())?;
+                copy_out(&this.key.to_ne_bytes(), raw.raw_key.cast(), raw.key_size)?
+                    .then_some(())
+                    .ok_or(Error(FI_ETOOSMALL))?;
+                write(raw.base_addr, this.base)
+            },
+            _ => Err(Error(FI_ENOSYS)),
+        }
+    }
+}
+
+impl Mr {
+    fn count_writes(&self, counter: &Object<Counter>, flags: u64) -> Result {
+        check_flags(flags, FI_REMOTE_WRITE)?;
+        self.domain.check_own(&counter.domain)?;
+        if !self.exposed {
+            return Ok(());
+        }
+        lock(&self.domain.exposure).count_writes(self.key, counter)
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        if self.exposed {
+            lock(&self.domain.exposure).remove_region(self.key);
+        }
+    }
+}
+
+pub static OPS: fi_ops_mr = fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
+
+unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Result {
+    check_flags(flags, FI_RMA_EVENT)?;
+    non_null(out)?;
+    // SAFETY: the contract.
+    let (domain, segments) = unsafe { (Object::<Domain>::of(domain), array(attr.mr_iov, attr.iov_count)?) };
+    let (start, len) = match segments {
+        [] => (std::ptr::null_mut(), 0),
+        [only] => (only.iov_base.cast::<u8>(), only.iov_len),
+        _ => return Err(invalid("a region has one segment (mr_iov_limit)")),
+    };
+    // A peer could crash us through a region that claims all of memory.
+    if (start.is_null() && len > 0)
+        || start.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize)
+    {
+        return Err(invalid("a region must be real memory"));
+    }
+    if attr.iface != FI_HMEM_SYSTEM {
+        return Err(complain(FI_ENOSYS, "device memory cannot be registered, since FI_HMEM is not offered"));
+    }
+    if attr.auth_key_size > 0 {
+        return Err(complain(FI_ENOSYS, "a region cannot have a key apart from its endpoint's"));
+    }
+    let (readable, writable) = (attr.access & FI_REMOTE_READ != 0, attr.access & FI_REMOTE_WRITE != 0);
+    let base = if domain.virtual_addresses { start.addr() as u64 } else { attr.offset };
+    let key = if domain.chooses_keys { u64::from_ne_bytes(random()) >> 1 } else { attr.requested_key };
+    let exposed = readable || writable;
+    // SAFETY: the contract: the memory is lent until the region is closed, which revokes it.
+    let memory = unsafe { SpanMut::from_raw(start, len) };
+    if exposed {
+        lock(&domain.exposure).add_region(key, Region::new(memory, base, readable, writable))?;
+    }
+    // Some callers take a null descriptor for a failure. We never read one.
+    let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
+    // SAFETY: the contract.
+    unsafe { Object::open(out, attr.context, header, Mr { domain: domain.share(), key, base, exposed }) }
+}
+
+unsafe extern "C" fn regattr(
+    domain: *mut fid,
+    attr: *const fi_mr_attr,
+    flags: u64,
+    out: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: the call came through a domain's table, and the caller's structure has the fields of its API version.
+    int(|| unsafe {
+        let len = match Object::<Domain>::of(domain).fabric.api_version {
+            api_version if api_version >= version(1, 9) => offset_of!(fi_mr_attr, device),
+            api_version if api_version >= version(1, 5) => offset_of!(fi_mr_attr, iface),
+            _ => offset_of!(fi_mr_attr, auth_key_size),
+        };
+        register(domain, &read_prefix(non_null(attr)?, len), flags, out)
+    })
+}
+
+unsafe extern "C" fn regv(
+    domain: *mut fid,
+    mr_iov: *const iovec,
+    iov_count: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: Opaque,
+) -> c_int {
+    // SAFETY: the contract.
+    int(|| unsafe {
+        let attr =
+            fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..std::mem::zeroed() };
+        register(domain, &attr, flags, out)
+    })
+}
+
+unsafe extern "C" fn reg(
+    domain: *mut fid,
+    start: In,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: Opaque,
+) -> c_int {
+    let segment = iovec { iov_base: start.cast_mut(), iov_len: len };
+    // SAFETY: the contract.
+    unsafe { regv(domain, &segment, 1, access, offset, key, flags, out, context) }
+}
