@@ -11,7 +11,7 @@ mod manual;
 mod run;
 mod table;
 mod top;
-mod witness;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -67,7 +67,7 @@ enum Command {
     Trial(doctor::Trial),
     /// What waits beside a program for its end
     #[command(hide = true)]
-    Witness(witness::Options),
+    UsageListener(usage::Options),
     /// The providers that a library lists
     #[command(hide = true)]
     Providers { library: PathBuf },
@@ -91,7 +91,7 @@ fn main() -> ExitCode {
         }
         Command::Man => manual::print_page(&Arguments::command()).map_err(Into::into),
         Command::Trial(trial) => trial.run(),
-        Command::Witness(options) => witness::watch(&options).map_err(Into::into),
+        Command::UsageListener(options) => usage::watch(&options).map_err(Into::into),
         Command::Providers { library } => run::providers::print(&library),
         Command::Bench(options) => bench::run(&options),
         Command::Key { file } => key::create(&file),

@@ -66,7 +66,7 @@ pub(crate) unsafe fn text(pointer: *const c_char) -> String {
     if pointer.is_null() {
         return String::new();
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: it is not null, and our caller promises that it is a C string.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
 }
 

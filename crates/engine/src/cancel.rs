@@ -48,12 +48,12 @@ impl<R: Reporter> Engine<R> {
         while let Some(unowed) = self.operations.transmits.select(|transmit| !transmit.is_owed()) {
             unowed.into_iter().for_each(|op| self.abort_transmit(op, Cause::Cancelled));
         }
-        self.desert(Cause::Cancelled);
+        self.fail_receives(Cause::Cancelled);
     }
 
     /// No more messages will come. Receives fail from now on, unless they match one that is waiting.
-    pub fn desert(&mut self, cause: Cause) {
-        self.inbox.deserted = Some(cause);
+    pub fn fail_receives(&mut self, cause: Cause) {
+        self.inbox.no_more_messages = Some(cause);
         while let Some(whole) = self.operations.receives.select(|it| !matches!(it.role, Role::Part { .. })) {
             self.abort_receives(whole, cause);
         }

@@ -9,7 +9,7 @@ use slotmap::SlotMap;
 use crate::completion::Reporter;
 use crate::limits::{Limit, Limits, STEPS_PER_TURN};
 use crate::operations::{Operations, ReceiveId};
-use crate::peer::credit::{Account, Bank, Currency, Each};
+use crate::peer::credit::{CreditBudget, CreditKind, Each, ReceiveCredit};
 use crate::peer::link::{Link, LinkId};
 use crate::peer::peers::{PeerId, Peers};
 use crate::recv::inbox::Inbox;
@@ -18,12 +18,12 @@ use crate::rma::regions::Regions;
 use crate::wire::{Frame, Header, Lane};
 
 /// Takes frames that leave with their posts. Every [`Sink`] is one.
-pub trait Outlet {
+pub trait FrameWriter {
     /// [`Sink::send`], and then [`Sink::owe`] if the frame is `owed`. It may refuse for any reason.
     fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool;
 }
 
-impl<S: Sink> Outlet for S {
+impl<S: Sink> FrameWriter for S {
     #[inline(always)]
     fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
         let sent = self.send(link, header, payload);
@@ -98,7 +98,7 @@ pub struct Engine<R> {
     pub(crate) regions: Regions,
     pub(crate) peers: Peers,
     pub(crate) links: SlotMap<LinkId, Link>,
-    pub(crate) banks: Each<Bank>,
+    pub(crate) budgets: Each<CreditBudget>,
     /// Links that may have something to write.
     pub(crate) active: Vec<LinkId>,
     /// Links whose peers wait for credit that the budget did not have.
@@ -145,7 +145,7 @@ impl<R: Reporter> Engine<R> {
             regions: Regions::default(),
             peers: Peers::default(),
             links: SlotMap::default(),
-            banks: Each::new(|currency| Bank::new(currency, &limits)),
+            budgets: Each::new(|kind| CreditBudget::new(kind, &limits)),
             active: Vec::new(),
             hungry: BTreeSet::new(),
             scratch: Vec::new(),
@@ -201,8 +201,8 @@ impl<R: Reporter> Engine<R> {
             messages: self.inbox.messages.len(),
             peers: self.peers.len(),
             links: self.links.len(),
-            lent: self.banks[Currency::Bytes].lent(),
-            departed: self.banks[Currency::Bytes].orphaned(),
+            lent: self.budgets[CreditKind::Bytes].lent(),
+            departed: self.budgets[CreditKind::Bytes].orphaned(),
             copied: self.operations.copies.bytes,
         }
     }
@@ -268,16 +268,16 @@ impl<R: Reporter> Engine<R> {
             link.control.pop_front();
             *advanced = true;
         }
-        for currency in Currency::ALL {
-            let purse = &mut self.links[id].purses[currency];
-            if let Some(amount) = purse.unsent_ask {
-                if !sink.send(id, &Frame::Starved { currency, amount }.encode(), Span::EMPTY) {
+        for kind in CreditKind::ALL {
+            let credit = &mut self.links[id].send_credit[kind];
+            if let Some(amount) = credit.unsent_ask {
+                if !sink.send(id, &Frame::Starved { kind, amount }.encode(), Span::EMPTY) {
                     return Step::Blocked;
                 }
-                (purse.unsent_ask, *advanced) = (None, true);
+                (credit.unsent_ask, *advanced) = (None, true);
             }
-            if self.links[id].accounts[currency].has_news() {
-                if !self.write_grant(sink, id, currency) {
+            if self.links[id].receive_credit[kind].has_news() {
+                if !self.write_grant(sink, id, kind) {
                     return Step::Blocked;
                 }
                 *advanced = true;
@@ -286,24 +286,25 @@ impl<R: Reporter> Engine<R> {
         Step::Idle
     }
 
-    fn write_grant(&mut self, sink: &mut impl Sink, id: LinkId, currency: Currency) -> bool {
-        if self.banks[currency].review(&mut self.links[id].accounts[currency]) {
+    fn write_grant(&mut self, sink: &mut impl Sink, id: LinkId, kind: CreditKind) -> bool {
+        if self.budgets[kind].review(&mut self.links[id].receive_credit[kind]) {
             self.feed_hungry();
         }
-        if std::mem::take(&mut self.banks[currency].lacked_memory) {
+        if std::mem::take(&mut self.budgets[kind].lacked_memory) {
             self.reach(Limit::Memory);
         }
-        let account = &mut self.links[id].accounts[currency];
-        let (amount, hungry) = (account.grantable(), account.is_hungry());
-        let grant = Frame::Grant { currency, amount };
+        let credit = &mut self.links[id].receive_credit[kind];
+        let (amount, hungry) = (credit.grantable(), credit.is_hungry());
+        let grant = Frame::Grant { kind, amount };
         if (amount > 0 || hungry) && !sink.send(id, &grant.encode(), Span::EMPTY) {
             return false;
         }
         if hungry {
-            account.refused();
+            credit.refused();
         } else {
-            account.granted();
-            if !self.hungry.is_empty() && !self.links[id].accounts.iter().any(Account::is_hungry) {
+            credit.granted();
+            if !self.hungry.is_empty() && !self.links[id].receive_credit.iter().any(ReceiveCredit::is_hungry)
+            {
                 self.hungry.remove(&id);
             }
         }
@@ -324,18 +325,18 @@ impl<R: Reporter> Engine<R> {
     }
 
     #[inline(always)]
-    pub(crate) fn free_credit(&mut self, id: LinkId, currency: Currency, cost: usize) {
-        match self.links.get_mut(id).map(|link| link.accounts[currency].free(cost)) {
+    pub(crate) fn free_credit(&mut self, id: LinkId, kind: CreditKind, cost: usize) {
+        match self.links.get_mut(id).map(|link| link.receive_credit[kind].free(cost)) {
             Some(false) => {}
             Some(true) => self.activate(id),
-            None => self.banks[currency].free_orphan(cost),
+            None => self.budgets[kind].free_orphan(cost),
         }
     }
 
-    pub(crate) fn on_starved(&mut self, id: LinkId, currency: Currency, amount: usize) {
-        let account = &mut self.links[id].accounts[currency];
-        self.banks[currency].relieve(account, amount);
-        if account.is_hungry() {
+    pub(crate) fn on_starved(&mut self, id: LinkId, kind: CreditKind, amount: usize) {
+        let credit = &mut self.links[id].receive_credit[kind];
+        self.budgets[kind].relieve(credit, amount);
+        if credit.is_hungry() {
             self.hungry.insert(id);
         }
         self.activate(id);
@@ -346,10 +347,10 @@ impl<R: Reporter> Engine<R> {
         for id in std::mem::take(&mut self.hungry) {
             let Some(link) = self.links.get_mut(id) else { continue };
             let mut hungry = false;
-            for currency in Currency::ALL {
-                if link.accounts[currency].is_hungry() {
-                    self.banks[currency].reconsider(&mut link.accounts[currency]);
-                    hungry |= link.accounts[currency].is_hungry();
+            for kind in CreditKind::ALL {
+                if link.receive_credit[kind].is_hungry() {
+                    self.budgets[kind].reconsider(&mut link.receive_credit[kind]);
+                    hungry |= link.receive_credit[kind].is_hungry();
                 }
             }
             if hungry {

@@ -33,7 +33,7 @@ mod view;
 mod wire;
 
 pub use completion::{Cause, Completion, Denial, Failure, Kind, Reporter};
-pub use engine::{Engine, Outlet, Sink, Unreadable, Usage, Violation};
+pub use engine::{Engine, FrameWriter, Sink, Unreadable, Usage, Violation};
 pub use limits::{Limit, Limits};
 pub use peer::lifecycle::Ending;
 pub use peer::link::LinkId;

@@ -10,7 +10,7 @@ use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::{Engine, Sink, Step, Violation};
 use crate::limits::Limit;
 use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, PullInflow};
 use crate::recv::inbox::{Content, MessageId};
 use crate::recv::matching::Envelope;
@@ -27,7 +27,7 @@ impl<R: Reporter> Engine<R> {
         len: usize,
     ) -> Step {
         let link = &mut self.links[id];
-        if !link.purses[Currency::Announcements].afford(1) {
+        if !link.send_credit[CreditKind::Announcements].afford(1) {
             return Step::Idle;
         }
         if !link.reserve_announcement() {
@@ -39,7 +39,7 @@ impl<R: Reporter> Engine<R> {
         if !sink.send(id, &Frame::Announce { label, len, send: op.to_word() }.encode(), Span::EMPTY) {
             return Step::Blocked;
         }
-        link.purses[Currency::Announcements].credit -= 1;
+        link.send_credit[CreditKind::Announcements].available -= 1;
         link.announced.insert(op);
         let transmit = &mut self.operations.transmits[op];
         transmit.stage = Stage::Announced { listed: false, receive: 0, wanted: 0 };
@@ -137,7 +137,7 @@ impl<R: Reporter> Engine<R> {
         if !link.reserve_announcement() {
             return Err(self.lack_memory());
         }
-        link.accounts[Currency::Announcements].charge(1)?;
+        link.receive_credit[CreditKind::Announcements].charge(1)?;
         let envelope = Envelope { source: link.peer, label, len };
         let message = self.admit(id, envelope, Content::Announced { send, landed: false })?;
         self.links[id].announcements.insert(send, message);

@@ -3,7 +3,7 @@
 use crate::completion::Reporter;
 use crate::engine::Engine;
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit};
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::Link;
 use crate::send::post::PostError;
 
@@ -36,14 +36,14 @@ impl<R: Reporter> Engine<R> {
     /// The limits that hold something back now, and those that have lost something for good.
     pub fn stalls(&self) -> Vec<Limit> {
         let any = |stalled: &dyn Fn(&Link) -> bool| self.links.values().any(stalled);
-        let hungry = |currency| any(&|link| link.accounts[currency].is_hungry());
+        let hungry = |kind| any(&|link| link.receive_credit[kind].is_hungry());
         let ever = |limit| self.reached.contains(&limit);
         [
             (Limit::Transmits, any(&|link| self.transmit_room(link) == 0)),
             (Limit::Injects, any(&|link| self.inject_room(link) < FRAME_PAYLOAD_MAX)),
             (Limit::Receives, self.is_full_of_receives()),
-            (Limit::ReceiveBudget, hungry(Currency::Bytes)),
-            (Limit::Announcements, hungry(Currency::Announcements)),
+            (Limit::ReceiveBudget, hungry(CreditKind::Bytes)),
+            (Limit::Announcements, hungry(CreditKind::Announcements)),
             (Limit::Departed, ever(Limit::Departed)),
             (Limit::Memory, ever(Limit::Memory)),
             (Limit::Completions, !self.reporter.has_room()),

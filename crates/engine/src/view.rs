@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::completion::{Cause, Kind, Reporter};
 use crate::engine::Engine;
 use crate::operations::{ReceiveId, Request, Role, Stage, TransmitId};
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::LinkId;
 use crate::recv::inbox::{Content, Holder, Message};
 
@@ -70,7 +70,7 @@ impl<R: Reporter> Engine<R> {
 
     /// The bytes that may be sent on a link before its peer grants more.
     pub fn credit(&self, link: LinkId) -> usize {
-        self.links.get(link).map_or(0, |link| link.purses[Currency::Bytes].credit)
+        self.links.get(link).map_or(0, |link| link.send_credit[CreditKind::Bytes].available)
     }
 
     /// The oldest unfinished operations, up to `most` receives and as many others, in posting order.
@@ -105,7 +105,7 @@ impl<R: Reporter> Engine<R> {
             Request::Message { label, .. } if is_send => label,
             _ => Default::default(),
         };
-        let short_of_credit = Currency::ALL.into_iter().any(|currency| link.purses[currency].asked);
+        let short_of_credit = CreditKind::ALL.into_iter().any(|kind| link.send_credit[kind].asked);
         let awaits = match transmit.stage {
             Stage::Queued if short_of_credit => "credit from the peer",
             Stage::Queued => "its turn on the link",

@@ -7,7 +7,7 @@ use ripstop_memory::{Atomic, Datatype, Operator};
 
 use crate::completion::Denial;
 use crate::engine::Violation;
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::rma::regions::Remote;
 
 /// An encoded frame, less its payload.
@@ -111,11 +111,11 @@ pub(crate) enum Frame {
     },
     /// An amount of 0 answers `Starved` when the budget has nothing to give. A real grant follows.
     Grant {
-        currency: Currency,
+        kind: CreditKind,
         amount: usize,
     },
     Starved {
-        currency: Currency,
+        kind: CreditKind,
         amount: usize,
     },
     /// The sender's program will receive nothing more.
@@ -186,8 +186,8 @@ impl Frame {
             Frame::Begin { receive, len } => [word(kind::BEGIN, len), receive, 0, 0],
             Frame::Done { send } => [word(kind::DONE, 0), send, 0, 0],
             Frame::Withdraw { send } => [word(kind::WITHDRAW, 0), send, 0, 0],
-            Frame::Grant { currency, amount } => [word(kind::GRANT, amount), currency as u64, 0, 0],
-            Frame::Starved { currency, amount } => [word(kind::STARVED, amount), currency as u64, 0, 0],
+            Frame::Grant { kind, amount } => [word(kind::GRANT, amount), kind as u64, 0, 0],
+            Frame::Starved { kind, amount } => [word(kind::STARVED, amount), kind as u64, 0, 0],
         }
     }
 
@@ -233,8 +233,8 @@ impl Frame {
             kind::BEGIN => Frame::Begin { receive: a, len },
             kind::DONE => Frame::Done { send: a },
             kind::WITHDRAW => Frame::Withdraw { send: a },
-            kind::GRANT => Frame::Grant { currency: pick(&Currency::ALL, a)?, amount: len },
-            kind::STARVED => Frame::Starved { currency: pick(&Currency::ALL, a)?, amount: len },
+            kind::GRANT => Frame::Grant { kind: pick(&CreditKind::ALL, a)?, amount: len },
+            kind::STARVED => Frame::Starved { kind: pick(&CreditKind::ALL, a)?, amount: len },
             kind::CLOSING => Frame::Closing,
             _ => return Err(Violation("a frame of an unknown kind")),
         })

@@ -21,13 +21,13 @@ pub use stream::stream;
 /// The two ends of a new connection.
 fn socket_pair() -> (Fd, Fd) {
     thread_local! {
-        static DOOR: (SocketAddr, [Fd; 2]) = {
+        static LISTENER: (SocketAddr, [Fd; 2]) = {
             let port = tcp::bind(([127, 0, 0, 1], 0).into()).expect("a free port");
             let address = tcp::local_address(&port).expect("it is bound");
             (address, [shm::listen(address).expect("the name is ours"), port])
         };
     }
-    DOOR.with(|(address, [listener, _])| {
+    LISTENER.with(|(address, [listener, _])| {
         let dialled = shm::connect(*address).ok().flatten().expect("we listen");
         (dialled, greeter::accept(listener).ok().flatten().expect("we have dialled"))
     })

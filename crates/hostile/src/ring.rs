@@ -1,10 +1,10 @@
-//! A neighbour that scribbles on the rings and the doorbell while they are in use.
+//! A local peer that scribbles on the rings and the doorbell while they are in use.
 
 use arbitrary::{Arbitrary, Unstructured};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_transport::greeter::Greeter;
 use ripstop_transport::handshake::Refusal;
-use ripstop_transport::shm::{Home, Link};
+use ripstop_transport::shm::{LocalSegment, Path};
 use ripstop_transport::{Closed, Header, PAYLOAD_MAX, Receiver};
 
 use crate::stream::{FILLER, Forgery, STEPS_MAX};
@@ -71,12 +71,12 @@ impl Receiver for Drain {
 /// Whatever shared memory holds, both ends stay within it, and the engine keeps its promises.
 pub fn ring(input: &[u8]) {
     let (ours, theirs) = crate::socket_pair();
-    let [mut den, mut home] = [(); 2].map(|()| Home::new().expect("memory for a home"));
+    let [mut den, mut segment] = [(); 2].map(|()| LocalSegment::new().expect("memory for a segment"));
     let mut attacker =
-        Link::dial(ours, &den, &Refusal::Path.to_bytes(&Default::default())).expect("memory for a pair");
+        Path::dial(ours, &den, &Refusal::Path.to_bytes(&Default::default())).expect("memory for a pair");
     let mut greeter = Greeter::default();
     greeter.receive(&theirs).expect("the greeting has been sent");
-    let mut link = Link::accept(theirs, &greeter.descriptors).expect("the files are sound");
+    let mut link = Path::accept(theirs, &greeter.descriptors).expect("the files are sound");
     let pair = &greeter.descriptors[0];
     let pair_len = rustix::fs::fstat(pair).expect("it is open").st_size as u64;
 
@@ -99,7 +99,7 @@ pub fn ring(input: &[u8]) {
             Step::Scribble { offset, bytes } => {
                 _ = rustix::io::pwrite(pair, bytes, u64::from(offset) % pair_len)
             }
-            Step::ScribbleOnBell { offset, bytes } => _ = rustix::io::pwrite(&home, bytes, offset.into()),
+            Step::ScribbleOnBell { offset, bytes } => _ = rustix::io::pwrite(&segment, bytes, offset.into()),
             Step::Drain => _ = attacker.poll(&mut Drain, false),
             Step::Poll { just_one } => {
                 if link.check_socket().and_then(|()| link.poll(&mut victim, just_one)).is_err() {
@@ -108,19 +108,19 @@ pub fn ring(input: &[u8]) {
                 victim.transmit();
             }
             Step::Send { len, times } => (0..times).for_each(|_| {
-                link.send(&mut home, &[0; 4], FILLER[..usize::from(len) % PAYLOAD_MAX].into());
+                link.send(&mut segment, &[0; 4], FILLER[..usize::from(len) % PAYLOAD_MAX].into());
                 link.notify();
             }),
             Step::Push { len, times } => (0..times % 64).for_each(|_| {
-                link.push(&mut home, 0, FILLER[..usize::from(len) % LEN_MAX].into());
+                link.push(&mut segment, 0, FILLER[..usize::from(len) % LEN_MAX].into());
             }),
-            Step::Doze => _ = (link.look_away(1), link.want_room(), home.fall_asleep()),
+            Step::Doze => _ = (link.look_away(1), link.want_room(), segment.fall_asleep()),
             Step::Wake { loosely } => {
-                home.take_rings(|bit| assert!(bit < Home::BELL_BITS));
+                segment.take_rings(|bit| assert!(bit < LocalSegment::BELL_BITS));
                 link.watch(loosely);
             }
         }
     }
-    link.close(&mut home);
+    link.close(&mut segment);
     victim.finish();
 }

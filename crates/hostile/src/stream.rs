@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ripstop_transport::tcp::{Link, Staging};
+use ripstop_transport::tcp::{Path, Staging};
 use ripstop_transport::{Header, PAYLOAD_MAX};
 
 use crate::victim::{LEN_MAX, Post, Victim};
@@ -69,7 +69,7 @@ enum Step<'a> {
 pub fn stream(input: &[u8]) {
     let (ours, theirs) = crate::socket_pair();
     let [mut attacker, mut link] = [ours, theirs]
-        .map(|socket| Link::accept(socket, ([127, 0, 0, 1], 1).into(), Duration::from_secs(30)));
+        .map(|socket| Path::accept(socket, ([127, 0, 0, 1], 1).into(), Duration::from_secs(30)));
     let (mut victim, mut staging) = (Victim::new(), Staging::default());
     for step in Unstructured::new(input).arbitrary_iter().into_iter().flatten().flatten().take(STEPS_MAX) {
         match step {

@@ -15,7 +15,7 @@ const LONG: usize = 1024;
 /// `len` bytes must be readable at `from` and writable at `to`.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: as the caller promises, and each arm's length is one to two of its words.
+    // SAFETY: our caller promises both ranges, and each arm's length is one to two of its words.
     unsafe {
         match len {
             8..=16 => copy_ends::<8>(from, to, len),
@@ -52,10 +52,10 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
         && from.addr().abs_diff(to.addr()) >= len
         && is_x86_feature_detected!("avx2")
     {
-        // SAFETY: as the caller promises, and as was just checked.
+        // SAFETY: our caller promises both ranges, which were just found to be apart, and the processor has AVX2.
         return unsafe { x86::copy_vectors(from, to, len) };
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that `len` bytes can be read at `from` and written at `to`.
     unsafe { ptr::copy(from, to, len) }
 }
 
@@ -67,7 +67,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) -> usize {
     #[cfg(target_arch = "x86_64")]
     if to.addr().is_multiple_of(64) {
-        // SAFETY: as the caller promises, and as was just checked.
+        // SAFETY: our caller promises both ranges, and `to` was just found to start a line.
         return unsafe { x86::stream(from, to, len) };
     }
     let _ = (from, to, len);

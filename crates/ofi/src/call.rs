@@ -232,7 +232,7 @@ impl ErrorData {
     pub unsafe fn give(&self, bytes: &[u8], lent: Option<(Out, usize)>) -> (Out, usize) {
         if let Some((buffer, room)) = lent.filter(|&(buffer, room)| room > 0 && !buffer.is_null()) {
             let len = room.min(bytes.len());
-            // SAFETY: as the caller promises.
+            // SAFETY: our caller promises that the buffer has room for `len` bytes.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), buffer.cast(), len) };
             return (buffer, len);
         }

@@ -264,7 +264,7 @@ impl<T> Guarded<T> {
 
     /// Looks at the state between two uses, and leaves the bias where it was. It gives up at the deadline,
     /// and on a state that has failed.
-    pub fn intrude<U>(&self, deadline: Instant, look: impl FnOnce(&mut T) -> U) -> Option<U> {
+    pub fn borrow_until<U>(&self, deadline: Instant, look: impl FnOnce(&mut T) -> U) -> Option<U> {
         let _held = self.lock(Some(deadline))?;
         let bias = self.bias.load(Relaxed);
         let Health::Sound = self.revoke_bias(Some(deadline))? else { return None };

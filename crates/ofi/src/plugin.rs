@@ -46,7 +46,8 @@ unsafe extern "C" fn getinfo(
             return Err(Error(FI_ENODATA));
         }
         let hints = (hints, Layout::at_least(api_version));
-        // SAFETY: the contract, and the hints are at least as long as the program's API makes them.
+        // SAFETY: the strings are null or valid, and the hints are at least as long as the program's API makes
+        // them.
         unsafe { info::list(Host::Another, api_version, (node, service, flags), hints, out) }
     })
 }

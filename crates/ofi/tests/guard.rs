@@ -37,18 +37,18 @@ fn an_intruder_and_a_busy_owner_are_never_inside_together() {
             pair.iter_mut().for_each(|number| *black_box(number) += 1);
             seen[0] == seen[1]
         };
-        let (owned, intruded) = std::thread::scope(|scope| {
+        let (owned, borrowed) = std::thread::scope(|scope| {
             let owner = scope.spawn(|| {
                 let steps = std::iter::repeat_with(|| state.with(|pair| Ok(step(pair))));
                 steps.inspect(|whole| assert!(*whole == Ok(true))).take_while(|_| !done.load(Relaxed)).count()
                     + 1
             });
             let deadline = Instant::now() + Duration::from_secs(300);
-            let intruded = (0..200).filter(|_| state.intrude(deadline, step) == Some(true)).count();
+            let borrowed = (0..200).filter(|_| state.borrow_until(deadline, step) == Some(true)).count();
             done.store(true, Relaxed);
-            (owner.join().unwrap(), intruded)
+            (owner.join().unwrap(), borrowed)
         });
-        assert_eq!((intruded, state.salvage()), (200, [(owned + intruded) as u64; 2]));
+        assert_eq!((borrowed, state.salvage()), (200, [(owned + borrowed) as u64; 2]));
     }
 }
 
@@ -56,9 +56,10 @@ fn an_intruder_and_a_busy_owner_are_never_inside_together() {
 fn an_intruder_gives_up_on_a_call_that_does_not_return() {
     for locking in [Locking::Always, Locking::Biased] {
         let state = Guarded::new(7usize, locking);
-        let intrude = || state.intrude(Instant::now(), |value| *value);
-        let during = state.with(|_| Ok(std::thread::scope(|scope| scope.spawn(intrude).join().unwrap())));
-        assert!(during == Ok(None) && intrude() == Some(7));
+        let borrow_until = || state.borrow_until(Instant::now(), |value| *value);
+        let during =
+            state.with(|_| Ok(std::thread::scope(|scope| scope.spawn(borrow_until).join().unwrap())));
+        assert!(during == Ok(None) && borrow_until() == Some(7));
     }
 }
 
@@ -88,7 +89,7 @@ fn the_bias_follows_the_thread_that_does_the_work_and_survives_an_intruder() {
     let state = Guarded::new((), Locking::Biased);
     let has_bias = || state.if_unlocked(|()| Some(())).is_some();
     let deadline = Instant::now() + Duration::from_secs(300);
-    std::thread::scope(|scope| drop(scope.spawn(|| state.intrude(deadline, |()| ()).unwrap())));
+    std::thread::scope(|scope| drop(scope.spawn(|| state.borrow_until(deadline, |()| ()).unwrap())));
     assert!(has_bias());
     let earn = || {
         assert!(!has_bias());

@@ -1,6 +1,6 @@
 //! The socket at which a process describes its endpoints, and the thread that sleeps on it.
 //!
-//! A visitor sends nothing. It connects, is checked to be this user, and reads until the end.
+//! A client sends nothing. It connects, is checked to be this user, and reads until the end.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketT
 use crate::process::{self, Birth, Fd, Global};
 use crate::sys::is_same_user;
 
-/// How long one visit waits for endpoints that are in the middle of a call, whose threads may lack a core.
+/// How long one inspection waits for endpoints that are in the middle of a call, whose threads may lack a core.
 const ENDPOINT_PATIENCE: Duration = Duration::from_secs(2);
 /// How long either side waits for the other to read or write.
 const SOCKET_PATIENCE: Duration = Duration::from_secs(5);
@@ -25,7 +25,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// Describes one endpoint, and gives up at the deadline. It must use no descriptor: its thread has others.
 pub type Describe = Box<dyn Fn(Instant) -> Vec<u8> + Send>;
 
-/// The lock is held during a visit, so no child inherits one under way.
+/// The lock is held during an inspection, so no child inherits one under way.
 static SUBJECTS: Global<Subjects> = Global::new(Subjects::NONE);
 
 struct Subjects {
@@ -39,7 +39,7 @@ impl Subjects {
     const NONE: Subjects = Subjects { entries: BTreeMap::new(), next: 0, started: None };
 }
 
-/// An endpoint's place among those that visitors are shown. Dropping it waits for a visit under way.
+/// An endpoint's place among those that clients are shown. Dropping it waits for an inspection under way.
 pub struct Shown(u64);
 
 impl Shown {
@@ -89,16 +89,16 @@ fn serve(private: bool) -> io::Result<()> {
     loop {
         let _ = rustix::event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], None);
         match open(&|| rustix::net::accept_with(&listener, SocketFlags::CLOEXEC)) {
-            Ok(visitor) if is_same_user(&visitor) => drop(answer(visitor)),
+            Ok(client) if is_same_user(&client) => drop(answer(client)),
             Ok(_) => {}
             Err(_) => std::thread::sleep(PAUSE),
         }
     }
 }
 
-fn answer(visitor: impl AsFd) -> io::Result<()> {
-    // Visitors pile up while a process is stopped, and have left by the time that it goes on.
-    if crate::poller::has_hung_up(&visitor) {
+fn answer(client: impl AsFd) -> io::Result<()> {
+    // Clients pile up while a process is stopped, and have left by the time that it goes on.
+    if crate::poller::has_hung_up(&client) {
         return Ok(());
     }
     let deadline = Instant::now() + ENDPOINT_PATIENCE;
@@ -106,41 +106,42 @@ fn answer(visitor: impl AsFd) -> io::Result<()> {
     for (_, describe) in SUBJECTS.lock().entries.values().filter(|(birth, _)| !birth.is_inherited()) {
         text.extend(describe(deadline));
     }
-    set_socket_timeout(&visitor, Timeout::Send, Some(SOCKET_PATIENCE))?;
+    set_socket_timeout(&client, Timeout::Send, Some(SOCKET_PATIENCE))?;
     let mut rest = &text[..];
     while !rest.is_empty() {
-        rest = &rest[rustix::io::retry_on_intr(|| rustix::net::send(&visitor, rest, SendFlags::NOSIGNAL))?..];
+        rest = &rest[rustix::io::retry_on_intr(|| rustix::net::send(&client, rest, SendFlags::NOSIGNAL))?..];
     }
     Ok(())
 }
 
 /// A process that may be visited.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lookout {
+pub struct InspectionServer {
     /// As the process itself knows it.
     pub pid: u32,
     name: String,
 }
 
-impl Lookout {
+impl InspectionServer {
     /// Those of this user in this network namespace.
-    pub fn all() -> io::Result<Vec<Lookout>> {
+    pub fn all() -> io::Result<Vec<InspectionServer>> {
         let (table, prefix) = (std::fs::read("/proc/thread-self/net/unix")?, prefix());
         let parse = |line: &str| {
             let name = line.rsplit_once(" @")?.1;
-            Some(Lookout {
+            Some(InspectionServer {
                 pid: name.strip_prefix(&prefix)?.split_once('/')?.0.parse().ok()?,
                 name: name.into(),
             })
         };
-        let mut all: Vec<Lookout> = String::from_utf8_lossy(&table).lines().filter_map(parse).collect();
+        let mut all: Vec<InspectionServer> =
+            String::from_utf8_lossy(&table).lines().filter_map(parse).collect();
         all.sort();
         all.dedup();
         Ok(all)
     }
 
     /// All that its endpoints say. A process that does not answer in time gives `WouldBlock`.
-    pub fn visit(&self) -> io::Result<Vec<u8>> {
+    pub fn inspect(&self) -> io::Result<Vec<u8>> {
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         // The first also limits `connect`, which waits while the backlog is full.

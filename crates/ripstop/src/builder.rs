@@ -6,7 +6,7 @@ use std::time::Duration;
 use ripstop_runtime::settings::{KEY_LEN, PEER_TIMEOUT_SECONDS, RECEIVE_BUDGET, Transports};
 use ripstop_runtime::{JobKey, Settings, interfaces};
 
-use crate::lender::Lender;
+use crate::buffer_table::BufferTable;
 use crate::{Address, Endpoint, Error, Result, polling};
 
 /// A path between two endpoints. Verbs and the bridge are chosen by `RIPSTOP_TRANSPORTS` alone.
@@ -87,8 +87,8 @@ impl Builder {
         self.open(&self.settings()?).map(polling::Endpoint::new)
     }
 
-    fn open<N: Default>(&self, settings: &Settings) -> Result<Lender<N>> {
-        Lender::bind(self.place(settings)?, settings, self.message_limit.unwrap_or(1 << 30))
+    fn open<N: Default>(&self, settings: &Settings) -> Result<BufferTable<N>> {
+        BufferTable::bind(self.place(settings)?, settings, self.message_limit.unwrap_or(1 << 30))
     }
 
     fn settings(&self) -> Result<Settings> {

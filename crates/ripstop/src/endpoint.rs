@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ripstop_runtime::view::Shown;
 
 use crate::buffer::Memory;
-use crate::lender::{Ended, Lender};
+use crate::buffer_table::{BufferTable, Ended};
 use crate::message::check_tag;
 use crate::operation::{with_buffer, with_message};
 use crate::reactor::{Reactor, Slot};
@@ -58,8 +58,8 @@ impl Endpoint {
         Endpoint::builder().address(address).bind()
     }
 
-    pub(crate) fn start(lender: Lender<Slot>, shown: bool) -> Result<Endpoint> {
-        let reactor = Reactor::start(lender)?;
+    pub(crate) fn start(buffers: BufferTable<Slot>, shown: bool) -> Result<Endpoint> {
+        let reactor = Reactor::start(buffers)?;
         let _shown = shown.then(|| reactor.clone().show()).flatten();
         Ok(Endpoint(Arc::new(Open { reactor, _shown })))
     }
@@ -121,7 +121,7 @@ impl Endpoint {
             self.reactor(),
             body.lend(),
             |ended| ended.result,
-            |state, id| state.lender.send(id, to, tag),
+            |state, id| state.buffers.send(id, to, tag),
         )
     }
 
@@ -207,7 +207,7 @@ impl Peer {
     #[inline]
     pub fn send<B: Buffer>(&self, tag: u64, body: B) -> Operation<Result<B, Failed<B>>> {
         Operation::start(self.endpoint.reactor(), body.lend(), with_buffer, |state, id| {
-            check_tag(tag).and_then(|()| state.lender.send(id, self.address, tag))
+            check_tag(tag).and_then(|()| state.buffers.send(id, self.address, tag))
         })
     }
 

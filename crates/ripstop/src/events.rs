@@ -9,7 +9,7 @@ use futures_util::Stream;
 
 use crate::Address;
 use crate::buffer::Memory;
-use crate::lender::Id;
+use crate::buffer_table::Id;
 use crate::reactor::Reactor;
 
 const UNREAD_MAX: usize = 4096;

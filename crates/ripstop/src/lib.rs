@@ -34,6 +34,8 @@
 mod address;
 mod blocking;
 mod buffer;
+#[allow(unsafe_code)]
+mod buffer_table;
 mod builder;
 mod element;
 mod endpoint;
@@ -42,8 +44,6 @@ mod events;
 pub mod group;
 mod job;
 mod layout;
-#[allow(unsafe_code)]
-mod lender;
 mod message;
 mod operation;
 pub mod polling;

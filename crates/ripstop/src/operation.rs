@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use crate::buffer::Memory;
-use crate::lender::{Ended, Id};
+use crate::buffer_table::{Ended, Id};
 use crate::reactor::{Reactor, State};
 use crate::timer::after;
 use crate::{Buffer, Failed, Message, Result};

@@ -25,8 +25,8 @@ use ripstop_runtime::pace;
 use rustc_hash::FxHashMap;
 
 use crate::buffer::{Lend, Memory};
+use crate::buffer_table::{BufferTable, Ended, Id, Transfer};
 use crate::events::Backlog;
-use crate::lender::{Ended, Id, Lender, Transfer};
 use crate::message::check_tag;
 use crate::remote::Update;
 use crate::{Access, Address, Element, Error, Failed, Layout, Op, PeerEvent, RegionHandle, Result, Tags};
@@ -39,7 +39,7 @@ pub type Posted = Result<(), Failed<Vec<u8>>>;
 ///
 /// Dropping it frees the buffers of unfinished operations, and waits for what was reported as sent.
 pub struct Endpoint {
-    lender: Lender<u64>,
+    buffers: BufferTable<u64>,
     regions: FxHashMap<RegionHandle, Id>,
     events: Backlog,
 }
@@ -60,37 +60,37 @@ pub struct Completion {
 }
 
 impl Endpoint {
-    pub(crate) fn new(lender: Lender<u64>) -> Self {
-        Endpoint { lender, regions: FxHashMap::default(), events: Backlog::default() }
+    pub(crate) fn new(buffers: BufferTable<u64>) -> Self {
+        Endpoint { buffers, regions: FxHashMap::default(), events: Backlog::default() }
     }
 
     /// Where peers reach it.
     pub fn address(&self) -> Address {
-        self.lender.address()
+        self.buffers.address()
     }
 
     /// Makes progress, and returns an operation that has ended, if any has. A thread that polls in vain
     /// for long yields its core now and then.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        let id = self.lender.next_ended().or_else(|| self.advance())?;
-        let token = *self.lender.note(id);
-        if self.lender.has_failed(id) {
+        let id = self.buffers.next_ended().or_else(|| self.advance())?;
+        let token = *self.buffers.note(id);
+        if self.buffers.has_failed(id) {
             std::hint::cold_path();
-            let Ended { memory, result, peer, tag } = self.lender.reclaim(id);
+            let Ended { memory, result, peer, tag } = self.buffers.reclaim(id);
             return Some(Completion { token, result, buffer: Vec::reclaim(memory), peer, tag });
         }
-        let (buffer, peer, tag) = self.lender.reclaim_vec(id);
+        let (buffer, peer, tag) = self.buffers.reclaim_vec(id);
         Some(Completion { token, result: Ok(()), buffer, peer, tag })
     }
 
     #[inline]
     fn advance(&mut self) -> Option<Id> {
-        pace::polled(self.lender.progress(None));
-        while let Some(event) = self.lender.next_event() {
+        pace::polled(self.buffers.progress(None));
+        while let Some(event) = self.buffers.next_event() {
             self.events.push(event);
         }
-        self.lender.next_ended()
+        self.buffers.next_ended()
     }
 
     /// The oldest news of a peer that polling has found.
@@ -103,22 +103,22 @@ impl Endpoint {
         &mut self,
         token: u64,
         buffer: Vec<u8>,
-        post: impl FnOnce(&mut Lender<u64>, Id) -> Result<()>,
+        post: impl FnOnce(&mut BufferTable<u64>, Id) -> Result<()>,
     ) -> Posted {
-        let id = self.lender.open(Memory::Vec(buffer));
-        *self.lender.note(id) = token;
-        post(&mut self.lender, id).map_err(|error| self.give_back(id, error))
+        let id = self.buffers.open(Memory::Vec(buffer));
+        *self.buffers.note(id) = token;
+        post(&mut self.buffers, id).map_err(|error| self.give_back(id, error))
     }
 
     #[cold]
     fn give_back(&mut self, id: Id, error: Error) -> Failed<Vec<u8>> {
-        Failed { error, buffer: Vec::reclaim(self.lender.reclaim(id).memory) }
+        Failed { error, buffer: Vec::reclaim(self.buffers.reclaim(id).memory) }
     }
 
     /// Sends a message of any length.
     #[inline]
     pub fn send(&mut self, token: u64, to: Address, tag: u64, body: Vec<u8>) -> Posted {
-        self.post(token, body, |lender, id| check_tag(tag).and_then(|()| lender.send(id, to, tag)))
+        self.post(token, body, |buffers, id| check_tag(tag).and_then(|()| buffers.send(id, to, tag)))
     }
 
     /// Copies a message of up to 4 KiB to the link now, or returns [`Error::Full`]. It has no completion:
@@ -126,7 +126,7 @@ impl Endpoint {
     #[inline]
     pub fn try_send(&mut self, to: Address, tag: u64, body: &[u8]) -> Result<()> {
         check_tag(tag)?;
-        self.lender.inject(to, tag, body, false)
+        self.buffers.inject(to, tag, body, false)
     }
 
     /// Receives from one peer or from any. The buffer never grows: a message longer than its capacity ends
@@ -140,8 +140,8 @@ impl Endpoint {
         buffer: Vec<u8>,
     ) -> Posted {
         let tags = tags.into();
-        self.post(token, buffer, |lender, id| {
-            check_tag(tags.tag).and_then(|()| lender.receive(id, from, tags, None))
+        self.post(token, buffer, |buffers, id| {
+            check_tag(tags.tag).and_then(|()| buffers.receive(id, from, tags, None))
         })
     }
 
@@ -153,7 +153,7 @@ impl Endpoint {
         layout: impl Into<Layout>,
         buffer: Vec<u8>,
     ) -> Posted {
-        self.post(token, buffer, |lender, id| lender.transfer(id, from, layout.into(), Transfer::Read))
+        self.post(token, buffer, |buffers, id| buffers.transfer(id, from, layout.into(), Transfer::Read))
     }
 
     /// Writes part of a region.
@@ -164,7 +164,7 @@ impl Endpoint {
         layout: impl Into<Layout>,
         data: Vec<u8>,
     ) -> Posted {
-        self.post(token, data, |lender, id| lender.transfer(id, to, layout.into(), Transfer::Write))
+        self.post(token, data, |buffers, id| buffers.transfer(id, to, layout.into(), Transfer::Write))
     }
 
     /// See [`Remote::accumulate`](crate::Remote::accumulate).
@@ -205,22 +205,22 @@ impl Endpoint {
 
     fn update(&mut self, token: u64, to: &RegionHandle, update: Update) -> Result<()> {
         let Update { inputs, layout, transfer } = update;
-        Ok(self.post(token, inputs, |lender, id| lender.transfer(id, to, layout, transfer))?)
+        Ok(self.post(token, inputs, |buffers, id| buffers.transfer(id, to, layout, transfer))?)
     }
 
     /// Ends every unfinished operation with this token at once. Each still has its completion.
     pub fn cancel(&mut self, token: u64) {
-        for id in 0..self.lender.id_limit() {
-            if *self.lender.note(id) == token && self.lender.is_lent(id) {
-                self.lender.cancel(id);
+        for id in 0..self.buffers.id_limit() {
+            if *self.buffers.note(id) == token && self.buffers.is_lent(id) {
+                self.buffers.cancel(id);
             }
         }
     }
 
     /// Lets whoever has the handle reach `memory`, until it is revoked.
     pub fn expose(&mut self, memory: Vec<u8>, access: Access) -> RegionHandle {
-        let id = self.lender.open(Memory::Vec(memory));
-        let handle = self.lender.expose(id, access);
+        let id = self.buffers.open(Memory::Vec(memory));
+        let handle = self.buffers.expose(id, access);
         self.regions.insert(handle, id);
         handle
     }
@@ -228,18 +228,18 @@ impl Endpoint {
     /// Takes a region back from its peers, even in the middle of their transfers.
     pub fn revoke(&mut self, region: &RegionHandle) -> Result<Vec<u8>> {
         let id = self.regions.remove(region).ok_or(NOT_EXPOSED)?;
-        self.lender.revoke(id);
-        Ok(Vec::reclaim(self.lender.reclaim(id).memory))
+        self.buffers.revoke(id);
+        Ok(Vec::reclaim(self.buffers.reclaim(id).memory))
     }
 
     /// Fills `out` from one of this endpoint's regions.
     pub fn copy_out(&mut self, region: &RegionHandle, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.lender.copy_out(*self.regions.get(region).ok_or(NOT_EXPOSED)?, offset, out)
+        self.buffers.copy_out(*self.regions.get(region).ok_or(NOT_EXPOSED)?, offset, out)
     }
 
     /// Copies `bytes` into one of this endpoint's regions.
     pub fn copy_in(&mut self, region: &RegionHandle, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.lender.copy_in(*self.regions.get(region).ok_or(NOT_EXPOSED)?, offset, bytes)
+        self.buffers.copy_in(*self.regions.get(region).ok_or(NOT_EXPOSED)?, offset, bytes)
     }
 }
 

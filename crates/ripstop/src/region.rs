@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use serde::{Deserialize, Serialize};
 
 use crate::buffer::Memory;
-use crate::lender::Id;
+use crate::buffer_table::Id;
 use crate::{Address, Buffer, BufferMut, Endpoint, Result};
 
 /// What peers may do with a region. An update needs to write, and to read too if it fetches.
@@ -63,7 +63,7 @@ impl<B: Buffer> Region<B> {
     pub(crate) fn new(endpoint: &Endpoint, memory: B, access: Access) -> Self {
         let mut state = endpoint.reactor().lock();
         let id = state.open(memory.lend());
-        let handle = state.lender.expose(id, access);
+        let handle = state.buffers.expose(id, access);
         Region { endpoint: endpoint.clone(), id: Some(id), handle, buffer: PhantomData }
     }
 
@@ -83,12 +83,12 @@ impl<B: BufferMut> Region<B> {
     /// Fills `out` with the bytes from `offset` on. It sees each atomic update whole, but may see part of
     /// a long write.
     pub fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.endpoint.reactor().lock().lender.copy_out(self.id(), offset, out)
+        self.endpoint.reactor().lock().buffers.copy_out(self.id(), offset, out)
     }
 
     /// Copies `bytes` to `offset`.
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.endpoint.reactor().lock().lender.copy_in(self.id(), offset, bytes)
+        self.endpoint.reactor().lock().buffers.copy_in(self.id(), offset, bytes)
     }
 
     fn id(&self) -> Id {
@@ -100,7 +100,7 @@ impl<B> Region<B> {
     fn take(&mut self) -> Memory {
         self.id.take().map_or(Memory::None, |id| {
             let mut state = self.endpoint.reactor().lock();
-            state.lender.revoke(id);
+            state.buffers.revoke(id);
             state.settle();
             state.finish(id).memory
         })

@@ -4,8 +4,8 @@ use ripstop_memory::Operator;
 use zerocopy::IntoBytes;
 
 use crate::buffer::Memory;
+use crate::buffer_table::{Ended, Transfer};
 use crate::element::atomic;
-use crate::lender::{Ended, Transfer};
 use crate::operation::with_buffer;
 use crate::{
     Buffer, BufferMut, Element, Endpoint, Error, Failed, Layout, Op, Operation, RegionHandle, Result,
@@ -125,7 +125,7 @@ impl Remote {
         conclude: fn(Ended) -> T,
     ) -> Operation<T> {
         Operation::start(self.endpoint.reactor(), memory, conclude, |state, id| {
-            state.lender.transfer(id, &self.handle, layout, transfer)
+            state.buffers.transfer(id, &self.handle, layout, transfer)
         })
     }
 

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::buffer::Memory;
-use crate::lender::Id;
+use crate::buffer_table::Id;
 use crate::reactor::Reactor;
 
 /// A time that far ahead, or as far as makes no difference.

@@ -11,8 +11,8 @@ use ripstop_engine::{Engine, PeerId, Region, RegionTable, Reporter, Usage};
 use crate::interfaces::scope;
 use crate::network::Network;
 use crate::shared::Share;
+use crate::usage::{self, Use};
 use crate::wait::Sleeper;
-use crate::witness::{self, Use};
 use crate::{Binding, Birth, Observer, Role, Settings, Waiter};
 
 /// How often a closing endpoint looks at what it still owes.
@@ -55,7 +55,7 @@ impl<R: Reporter> Endpoint<R> {
         let binding @ Binding { address, .. } = binding.into();
         let network =
             Network::bind(binding, role, settings).map_err(|source| BindError { address, source })?;
-        witness::report(Use::Opened);
+        usage::report(Use::Opened);
         let engine = Engine::new(reporter, settings.receive_budget);
         Ok(Endpoint {
             engine,

@@ -18,9 +18,9 @@ mod posts;
 pub mod settings;
 mod shared;
 mod summary;
+pub mod usage;
 pub mod view;
 mod wait;
-pub mod witness;
 
 pub use endpoint::{BindError, Endpoint};
 pub use network::{Binding, Event, Observer, Request, Role};

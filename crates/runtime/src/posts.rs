@@ -182,7 +182,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Before closing: cancels every receive, and any that is posted later.
     pub fn cancel_receives(&mut self) {
-        self.engine.desert(Cause::Cancelled);
+        self.engine.fail_receives(Cause::Cancelled);
     }
 
     /// See [`Engine::has_waiting`]. It makes progress first.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use ripstop_os::process::{AtExit, Birth, Global, at_exit, lock, print_short_line};
 use ripstop_transport::Count;
-use ripstop_transport::carried::Work;
+use ripstop_transport::packet::Work;
 use rustc_hash::FxHashSet;
 
 use crate::Settings;

@@ -6,13 +6,13 @@
 //!   they belong, piece by piece, and the transport fills it by the shortest way that it has.
 //!
 //! No span is kept beyond the call that passed it, so memory can be taken back between any two calls.
-//! The one exception is a loan to an adapter: see [`carried::Rider::push`].
+//! The one exception is a loan to an adapter: see [`packet::PacketPath::push`].
 
 mod bridge;
-pub mod carried;
 mod count;
 pub mod greeter;
 pub mod handshake;
+pub mod packet;
 mod record;
 pub mod shm;
 pub mod tcp;

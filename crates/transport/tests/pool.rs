@@ -3,7 +3,7 @@
 use ripstop_memory::{Span, SpanMut};
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::handshake::Refusal;
-use ripstop_transport::shm::{self, Home, Link};
+use ripstop_transport::shm::{self, LocalSegment, Path};
 use ripstop_transport::{Closed, Header, Receiver, tcp};
 
 struct Payloads(Vec<Vec<u8>>);
@@ -23,22 +23,22 @@ impl Receiver for Payloads {
 fn a_closed_link_leaves_its_chunks_to_a_live_reader() {
     let port = tcp::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = tcp::local_address(&port).unwrap();
-    let (listener, mut home) = (shm::listen(address).unwrap(), Home::new().unwrap());
+    let (listener, mut segment) = (shm::listen(address).unwrap(), LocalSegment::new().unwrap());
     let readers = [1, 2].map(|byte| {
         let socket = shm::connect(address).unwrap().unwrap();
-        let mut writer = Link::dial(socket, &home, &Refusal::Path.to_bytes(&Default::default())).unwrap();
+        let mut writer = Path::dial(socket, &segment, &Refusal::Path.to_bytes(&Default::default())).unwrap();
         let (socket, mut greeter) = (greeter::accept(&listener).unwrap().unwrap(), Greeter::default());
         greeter.receive(&socket).unwrap();
-        assert!(writer.send(&mut home, &[0; 4], [byte; 4000].as_slice().into()));
-        writer.close(&mut home);
-        (byte, Link::accept(socket, &greeter.descriptors).unwrap())
+        assert!(writer.send(&mut segment, &[0; 4], [byte; 4000].as_slice().into()));
+        writer.close(&mut segment);
+        (byte, Path::accept(socket, &greeter.descriptors).unwrap())
     });
-    assert!(home.awaits_readers());
+    assert!(segment.awaits_readers());
     for (byte, mut reader) in readers {
         let mut payloads = Payloads(Vec::new());
         assert_eq!(reader.check_socket(), Err(Closed::Lost));
         reader.poll(&mut payloads, false).unwrap();
         assert!(payloads.0 == [[byte; 4000]]);
     }
-    assert!(!home.awaits_readers());
+    assert!(!segment.awaits_readers());
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, TcpListener};
 use ripstop_driver::Library;
 use ripstop_runtime::interfaces::{self, InterfaceError};
 use ripstop_runtime::settings::VARIABLES;
-use ripstop_runtime::{Settings, witness};
+use ripstop_runtime::{Settings, usage};
 use rustix::process::{Resource, getrlimit};
 
 use super::Report;
@@ -19,7 +19,7 @@ const ENDPOINTS_PER_RANK: usize = 2;
 
 pub fn settings(report: &mut Report) -> Option<Settings> {
     let known =
-        |name: &str| name == witness::VARIABLE || VARIABLES.iter().any(|variable| variable.name == name);
+        |name: &str| name == usage::VARIABLE || VARIABLES.iter().any(|variable| variable.name == name);
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();
         if name.starts_with("RIPSTOP_") && !known(&name) {

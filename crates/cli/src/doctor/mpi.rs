@@ -7,12 +7,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use ripstop_runtime::witness::{self, Use};
+use ripstop_runtime::usage::{self, Use};
 use rustix::fs::{Access, access};
 
 use super::{Report, Verdict, child};
 use crate::run::installation::{Family, Installation};
-use crate::witness::Witness;
+use crate::usage::UsageListener;
 
 /// Debian tells its MPIs apart by suffix.
 const LAUNCHERS: [&str; 4] = ["mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.mpich"];
@@ -102,7 +102,7 @@ fn try_job(
         report.fault(verdict, "mpi", format!("{name} runs without ripstop: {reason}"), remedy);
         return Ok(());
     }
-    let (witness, exe) = (Witness::new()?, env::current_exe()?);
+    let (usage, exe) = (UsageListener::new()?, env::current_exe()?);
     let mut job = Command::new(&exe);
     job.args(["run", "--"])
         .arg(launcher)
@@ -117,8 +117,8 @@ fn try_job(
         job.env_remove(name);
     }
     job.envs(recipe.as_two_hosts.filter(|(name, _)| env::var_os(name).is_none())).env("RIPSTOP_SUMMARY", "1");
-    let outcome = child::run(job.env(witness::VARIABLE, &witness.name), patience)?;
-    let (what, remedy) = match (witness.heard(), &outcome.failure) {
+    let outcome = child::run(job.env(usage::VARIABLE, &usage.name), patience)?;
+    let (what, remedy) = match (usage.heard(), &outcome.failure) {
         (Some(Use::Opened), None) if sent(&outcome.output) >= MESSAGE_LEN => {
             report.ok("mpi", format!("{name} ran two ranks on ripstop, and their messages came intact"));
             return Ok(());

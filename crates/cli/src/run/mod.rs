@@ -21,13 +21,13 @@ use std::process::{Command, ExitCode};
 
 use ripstop_runtime::Settings;
 use ripstop_runtime::settings::VARIABLES;
-use ripstop_runtime::witness::VARIABLE;
+use ripstop_runtime::usage::VARIABLE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::choice::MpiVariable;
 use self::choice::{Choice, Unused};
 use self::given::Given;
-use crate::witness::Witness;
+use crate::usage::UsageListener;
 
 /// Some hosts allow a billion, and some programs close every one that they might have.
 const DESCRIPTORS_MAX: u64 = 1 << 20;
@@ -103,16 +103,16 @@ pub fn run(command: &[OsString]) -> anyhow::Result<()> {
     forward_settings(&mut program);
     set_variables(&mut program, &given, &choice);
 
-    let witness = match choice.unused {
+    let usage = match choice.unused {
         Some(Unused::Chosen(reason)) => {
             tell(&mut program, &given, &reason);
             None
         }
-        Some(Unused::Likely(reason)) => post_witness(&mut program, &command[0], Some(&reason)),
-        None => post_witness(&mut program, &command[0], None),
+        Some(Unused::Likely(reason)) => listen_for_usage(&mut program, &command[0], Some(&reason)),
+        None => listen_for_usage(&mut program, &command[0], None),
     };
     let source = program.exec();
-    witness.iter().for_each(|witness| crate::witness::dismiss(witness.name.as_ref()));
+    usage.iter().for_each(|usage| crate::usage::dismiss(usage.name.as_ref()));
     Err(NotStarted { source, program: command[0].clone() }.into())
 }
 
@@ -227,14 +227,14 @@ fn tell(program: &mut Command, given: &Given, reason: &str) {
         let _ = io::stderr().write_all(line.as_bytes());
     }
     program.env(TOLD, "1");
-    env::var_os(VARIABLE).iter().for_each(|name| crate::witness::dismiss(name));
+    env::var_os(VARIABLE).iter().for_each(|name| crate::usage::dismiss(name));
 }
 
 /// Without one there is no warning, which is no reason not to run.
-fn post_witness(program: &mut Command, name: &OsStr, reason: Option<&str>) -> Option<Witness> {
+fn listen_for_usage(program: &mut Command, name: &OsStr, reason: Option<&str>) -> Option<UsageListener> {
     // A `ripstop run` further out may be listening for the whole job.
-    let witness = env::var_os(VARIABLE).is_none().then(Witness::new)?.ok()?;
-    witness.post(name, reason).ok()?;
-    program.env(VARIABLE, &witness.name);
-    Some(witness)
+    let usage = env::var_os(VARIABLE).is_none().then(UsageListener::new)?.ok()?;
+    usage.post(name, reason).ok()?;
+    program.env(VARIABLE, &usage.name);
+    Some(usage)
 }

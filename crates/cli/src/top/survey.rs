@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use ripstop_runtime::view::{self, Lookout, View};
+use ripstop_runtime::view::{self, InspectionServer, View};
 use serde::Serialize;
 
 /// Where launchers put a process's rank.
@@ -47,14 +47,17 @@ impl Surveyor {
     }
 
     pub fn survey(&mut self) -> Result<Vec<Process>> {
-        let mut lookouts = Lookout::all().context("cannot list this host's sockets in /proc")?;
-        lookouts.retain(|lookout| self.pids.is_empty() || self.pids.contains(&lookout.pid));
+        let mut servers = InspectionServer::all().context("cannot list this host's sockets in /proc")?;
+        servers.retain(|server| self.pids.is_empty() || self.pids.contains(&server.pid));
         let mut processes: Vec<Process> = std::thread::scope(|scope| {
-            let shares = lookouts.chunks(lookouts.len().div_ceil(THREADS).max(1));
+            let shares = servers.chunks(servers.len().div_ceil(THREADS).max(1));
             let threads: Vec<_> = shares
-                .map(|share| scope.spawn(|| share.iter().filter_map(visit).collect::<Vec<_>>()))
+                .map(|share| scope.spawn(|| share.iter().filter_map(inspect).collect::<Vec<_>>()))
                 .collect();
-            threads.into_iter().flat_map(|thread| thread.join().expect("a visit does not panic")).collect()
+            threads
+                .into_iter()
+                .flat_map(|thread| thread.join().expect("an inspection does not panic"))
+                .collect()
         });
         let last = std::mem::take(&mut self.last);
         for process in &mut processes {
@@ -75,8 +78,8 @@ impl Surveyor {
 }
 
 /// `None` if it has gone, or has closed all its endpoints.
-fn visit(lookout: &Lookout) -> Option<Process> {
-    let pid = lookout.pid;
+fn inspect(server: &InspectionServer) -> Option<Process> {
+    let pid = server.pid;
     let read = |file| {
         String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
     };
@@ -92,7 +95,7 @@ fn visit(lookout: &Lookout) -> Option<Process> {
         endpoints: Vec::new(),
     };
     let stopped = read("stat").rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 't']));
-    match if stopped { Err(ErrorKind::WouldBlock.into()) } else { view::visit(lookout) } {
+    match if stopped { Err(ErrorKind::WouldBlock.into()) } else { view::inspect(server) } {
         Ok(views) if views.is_empty() => return None,
         Ok(views) => {
             let missing = views.iter().filter(|view| view.is_none()).count();

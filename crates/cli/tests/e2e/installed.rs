@@ -122,7 +122,9 @@ fn the_man_page_and_the_completions_cover_the_public_commands() {
         echo ${COMPREPLY[@]}";
     let offered = run(command("bash").args(["-c", script, RIPSTOP])).success().stdout;
     assert!(
-        offered.contains("doctor top") && !offered.contains("witness") && !page.contains("witness"),
+        offered.contains("doctor top")
+            && !offered.contains("usage-listener")
+            && !page.contains("usage-listener"),
         "{offered}"
     );
 }

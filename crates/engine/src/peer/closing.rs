@@ -4,7 +4,7 @@ use crate::collections::table::Table;
 use crate::completion::{Cause, Reporter};
 use crate::engine::Engine;
 use crate::operations::Operations;
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::Standing;
 use crate::recv::inbox::{Holder, Inbox};
 use crate::recv::matching::Posted;
@@ -54,7 +54,7 @@ impl<R: Reporter> Engine<R> {
         self.operations = Operations::default();
         self.posted = Posted::new();
         self.inbox = Inbox::new(0);
-        self.inbox.deserted = Some(Cause::Cancelled);
+        self.inbox.no_more_messages = Some(Cause::Cancelled);
         self.hungry.clear();
         for link in self.links.values_mut() {
             link.standing = Standing::Closing;
@@ -67,9 +67,9 @@ impl<R: Reporter> Engine<R> {
             (link.copies, link.cancelled_requests) = Default::default();
             link.answers.interrupt(|_| true);
             link.answers.keep_successes();
-            for currency in Currency::ALL {
-                link.accounts[currency].granted();
-                link.purses[currency].unsent_ask = None;
+            for kind in CreditKind::ALL {
+                link.receive_credit[kind].granted();
+                link.send_credit[kind].unsent_ask = None;
             }
         }
     }

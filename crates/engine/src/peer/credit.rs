@@ -10,13 +10,13 @@ use crate::limits::{
 
 /// What credit is counted in. Announcements are apart so that full buffers cannot block them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Currency {
+pub(crate) enum CreditKind {
     Bytes,
     Announcements,
 }
 
-impl Currency {
-    pub(crate) const ALL: [Currency; 2] = [Currency::Bytes, Currency::Announcements];
+impl CreditKind {
+    pub(crate) const ALL: [CreditKind; 2] = [CreditKind::Bytes, CreditKind::Announcements];
 
     fn initial(self) -> usize {
         [BYTES_INITIAL, ANNOUNCEMENTS_INITIAL][self as usize]
@@ -32,12 +32,12 @@ impl Currency {
     }
 }
 
-/// One `T` for each currency.
+/// One `T` for each kind of credit.
 pub(crate) struct Each<T>([T; 2]);
 
 impl<T> Each<T> {
-    pub(crate) fn new(make: impl FnMut(Currency) -> T) -> Self {
-        Each(Currency::ALL.map(make))
+    pub(crate) fn new(make: impl FnMut(CreditKind) -> T) -> Self {
+        Each(CreditKind::ALL.map(make))
     }
 
     #[inline]
@@ -46,25 +46,25 @@ impl<T> Each<T> {
     }
 }
 
-impl<T> Index<Currency> for Each<T> {
+impl<T> Index<CreditKind> for Each<T> {
     type Output = T;
 
     #[inline]
-    fn index(&self, currency: Currency) -> &T {
-        &self.0[currency as usize]
+    fn index(&self, kind: CreditKind) -> &T {
+        &self.0[kind as usize]
     }
 }
 
-impl<T> IndexMut<Currency> for Each<T> {
+impl<T> IndexMut<CreditKind> for Each<T> {
     #[inline]
-    fn index_mut(&mut self, currency: Currency) -> &mut T {
-        &mut self.0[currency as usize]
+    fn index_mut(&mut self, kind: CreditKind) -> &mut T {
+        &mut self.0[kind as usize]
     }
 }
 
 /// The sender's side of a link's credit.
-pub(crate) struct Purse {
-    pub credit: usize,
+pub(crate) struct SendCredit {
+    pub available: usize,
     /// We have run short, and the peer has not granted anything since.
     pub asked: bool,
     /// What we lacked, until the peer has been told.
@@ -75,9 +75,15 @@ pub(crate) struct Purse {
     pub topped_up: bool,
 }
 
-impl Purse {
-    pub(crate) fn new(currency: Currency) -> Self {
-        Purse { credit: currency.initial(), asked: false, unsent_ask: None, refused: false, topped_up: false }
+impl SendCredit {
+    pub(crate) fn new(kind: CreditKind) -> Self {
+        SendCredit {
+            available: kind.initial(),
+            asked: false,
+            unsent_ask: None,
+            refused: false,
+            topped_up: false,
+        }
     }
 
     /// Has the peer told that we lack credit, unless it knows.
@@ -90,23 +96,23 @@ impl Purse {
     /// Whether we can pay. If not, we ask.
     #[inline]
     pub(crate) fn afford(&mut self, amount: usize) -> bool {
-        if self.credit < amount {
+        if self.available < amount {
             self.ask(amount);
         }
-        self.credit >= amount
+        self.available >= amount
     }
 
     pub(crate) fn on_grant(&mut self, amount: usize) {
         self.refused = amount == 0;
         if amount > 0 {
-            (self.credit, self.topped_up) = (self.credit.saturating_add(amount), true);
+            (self.available, self.topped_up) = (self.available.saturating_add(amount), true);
             (self.asked, self.unsent_ask) = (false, None);
         }
     }
 }
 
 /// The receiver's side. The window is `unspent + held + freed`.
-pub(crate) struct Account {
+pub(crate) struct ReceiveCredit {
     window: usize,
     /// With the sender, or on its way in either direction.
     unspent: usize,
@@ -118,7 +124,7 @@ pub(crate) struct Account {
     unanswered: bool,
 }
 
-impl Account {
+impl ReceiveCredit {
     /// A message has arrived.
     #[inline]
     pub(crate) fn charge(&mut self, cost: usize) -> Result<(), Violation> {
@@ -183,22 +189,22 @@ impl Account {
 ///
 /// Every link has the initial window outside the budget, and what departed peers have left is outside it
 /// too. So neither a crowd nor its leavings can keep a busy link's window from growing.
-pub(crate) struct Bank {
-    currency: Currency,
+pub(crate) struct CreditBudget {
+    kind: CreditKind,
     budget: usize,
     /// What all windows have beyond the initial one.
     lent: usize,
     /// Held by messages whose link is gone.
     orphaned: usize,
-    accounts: usize,
+    receive_credit: usize,
     /// A window did not grow for lack of memory, since this was last taken.
     pub lacked_memory: bool,
 }
 
-impl Bank {
-    pub(crate) fn new(currency: Currency, limits: &Limits) -> Self {
-        let budget = [limits.receive_budget, limits.announcements][currency as usize];
-        Bank { currency, budget, lent: 0, orphaned: 0, accounts: 0, lacked_memory: false }
+impl CreditBudget {
+    pub(crate) fn new(kind: CreditKind, limits: &Limits) -> Self {
+        let budget = [limits.receive_budget, limits.announcements][kind as usize];
+        CreditBudget { kind, budget, lent: 0, orphaned: 0, receive_credit: 0, lacked_memory: false }
     }
 
     pub(crate) fn lent(&self) -> usize {
@@ -209,16 +215,16 @@ impl Bank {
         self.orphaned
     }
 
-    pub(crate) fn open(&mut self) -> Account {
-        let window = self.currency.initial();
-        self.accounts += 1;
-        Account { window, unspent: window, freed: 0, shortage: 0, unanswered: false }
+    pub(crate) fn open(&mut self) -> ReceiveCredit {
+        let window = self.kind.initial();
+        self.receive_credit += 1;
+        ReceiveCredit { window, unspent: window, freed: 0, shortage: 0, unanswered: false }
     }
 
-    pub(crate) fn close(&mut self, account: &Account) {
-        self.lent -= account.window - self.currency.initial();
-        self.orphaned += account.window - account.unspent - account.freed;
-        self.accounts -= 1;
+    pub(crate) fn close(&mut self, credit: &ReceiveCredit) {
+        self.lent -= credit.window - self.kind.initial();
+        self.orphaned += credit.window - credit.unspent - credit.freed;
+        self.receive_credit -= 1;
     }
 
     pub(crate) fn free_orphan(&mut self, cost: usize) {
@@ -226,43 +232,43 @@ impl Bank {
     }
 
     /// The sender could not pay `amount`, and waits for an answer.
-    pub(crate) fn relieve(&mut self, account: &mut Account, amount: usize) {
-        (account.shortage, account.unanswered) = (amount.max(1), true);
-        self.reconsider(account);
+    pub(crate) fn relieve(&mut self, credit: &mut ReceiveCredit, amount: usize) {
+        (credit.shortage, credit.unanswered) = (amount.max(1), true);
+        self.reconsider(credit);
     }
 
     /// Doubles the window of a sender that is waiting, if the budget allows.
-    pub(crate) fn reconsider(&mut self, account: &mut Account) {
-        self.grow(account, 2 * account.window.max(account.shortage), self.budget / 2);
+    pub(crate) fn reconsider(&mut self, credit: &mut ReceiveCredit) {
+        self.grow(credit, 2 * credit.window.max(credit.shortage), self.budget / 2);
     }
 
     /// Before a grant: a window in use grows to a fair share, and one beyond its due shrinks.
     /// Returns whether the budget got anything back.
-    pub(crate) fn review(&mut self, account: &mut Account) -> bool {
-        let fair = (self.budget / 2 / self.accounts).clamp(self.currency.initial(), self.currency.steady());
-        self.grow(account, 4 * account.window, fair);
+    pub(crate) fn review(&mut self, credit: &mut ReceiveCredit) -> bool {
+        let fair = (self.budget / 2 / self.receive_credit).clamp(self.kind.initial(), self.kind.steady());
+        self.grow(credit, 4 * credit.window, fair);
         let tight = self.lent > self.budget / 4 * 3;
-        let due = if tight { fair } else { self.currency.steady() };
-        let excess = match account.shortage {
-            0 => account.window.saturating_sub(due).min(account.freed),
+        let due = if tight { fair } else { self.kind.steady() };
+        let excess = match credit.shortage {
+            0 => credit.window.saturating_sub(due).min(credit.freed),
             _ => 0,
         };
-        account.window -= excess;
-        account.freed -= excess;
+        credit.window -= excess;
+        credit.freed -= excess;
         self.lent -= excess;
         excess > 0
     }
 
-    fn grow(&mut self, account: &mut Account, wanted: usize, most: usize) {
+    fn grow(&mut self, credit: &mut ReceiveCredit, wanted: usize, most: usize) {
         let spare = self.budget.saturating_sub(self.lent) / 2;
-        let growth = wanted.min(most).saturating_sub(account.window).min(spare);
+        let growth = wanted.min(most).saturating_sub(credit.window).min(spare);
         // Credit is a promise to hold messages, so a process near its limit holds its peers back instead.
-        if growth > 0 && !can_allocate(self.currency.memory(growth)) {
+        if growth > 0 && !can_allocate(self.kind.memory(growth)) {
             self.lacked_memory = true;
             return;
         }
-        account.window += growth;
-        account.freed += growth;
+        credit.window += growth;
+        credit.freed += growth;
         self.lent += growth;
     }
 }

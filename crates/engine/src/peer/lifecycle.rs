@@ -6,7 +6,7 @@ use crate::collections::batch::batch;
 use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::{Engine, Sink};
 use crate::operations::{Stage, Transmit};
-use crate::peer::credit::{Currency, Each};
+use crate::peer::credit::{CreditKind, Each};
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::peer::peers::PeerId;
 
@@ -69,21 +69,20 @@ impl<R: Reporter> Engine<R> {
     /// Asks for credit on the link that will replace a busy one, so that moving does not stall its sender.
     pub(crate) fn prime_successor(&mut self, id: LinkId) {
         let Standing::Retiring { successor, .. } = self.links[id].standing else { return };
-        for currency in Currency::ALL {
-            let busy = self.links[id].purses[currency].topped_up;
-            let Some(purse) = self.links.get_mut(successor).map(|link| &mut link.purses[currency]) else {
+        for kind in CreditKind::ALL {
+            let busy = self.links[id].send_credit[kind].topped_up;
+            let Some(credit) = self.links.get_mut(successor).map(|link| &mut link.send_credit[kind]) else {
                 return;
             };
-            if busy && !purse.topped_up {
-                purse.ask(1);
+            if busy && !credit.topped_up {
+                credit.ask(1);
                 self.activate(successor);
             }
         }
     }
 
     fn add_link(&mut self, peer: PeerId, standing: Standing) -> LinkId {
-        let id =
-            self.links.insert(Link::new(peer, standing, Each::new(|currency| self.banks[currency].open())));
+        let id = self.links.insert(Link::new(peer, standing, Each::new(|kind| self.budgets[kind].open())));
         self.peers[peer].links.push(id);
         id
     }
@@ -136,8 +135,8 @@ impl<R: Reporter> Engine<R> {
 
         self.inbox.spares.clear();
         let link = self.links.remove(id).expect("a live link");
-        for currency in Currency::ALL {
-            self.banks[currency].close(&link.accounts[currency]);
+        for kind in CreditKind::ALL {
+            self.budgets[kind].close(&link.receive_credit[kind]);
         }
         self.feed_hungry();
         self.drop_excess_orphans();

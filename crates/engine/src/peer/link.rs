@@ -8,7 +8,7 @@ use crate::collections::fifo::Fifo;
 use crate::completion::Denial;
 use crate::limits::ANSWER_WINDOW;
 use crate::operations::{ReceiveId, TransmitId};
-use crate::peer::credit::{Account, Each, Purse};
+use crate::peer::credit::{Each, ReceiveCredit, SendCredit};
 use crate::peer::peers::PeerId;
 use crate::recv::inbox::MessageId;
 use crate::rma::answers::{Answers, Awaited};
@@ -38,8 +38,8 @@ pub(crate) struct Link {
     pub standing: Standing,
     /// It is in the engine's list of links with something to write.
     pub active: bool,
-    pub purses: Each<Purse>,
-    pub accounts: Each<Account>,
+    pub send_credit: Each<SendCredit>,
+    pub receive_credit: Each<ReceiveCredit>,
     pub control: VecDeque<Frame>,
     /// The peer's program will receive nothing more.
     pub peer_is_closing: bool,
@@ -123,13 +123,13 @@ pub(crate) struct PullInflow {
 }
 
 impl Link {
-    pub(crate) fn new(peer: PeerId, standing: Standing, accounts: Each<Account>) -> Self {
+    pub(crate) fn new(peer: PeerId, standing: Standing, receive_credit: Each<ReceiveCredit>) -> Self {
         Link {
             peer,
             standing,
             active: false,
-            purses: Each::new(Purse::new),
-            accounts,
+            send_credit: Each::new(SendCredit::new),
+            receive_credit,
             control: VecDeque::new(),
             requests: VecDeque::new(),
             cancelled_requests: 0,
@@ -159,7 +159,7 @@ impl Link {
     /// Whether there is a control frame to write.
     #[inline]
     pub(crate) fn has_control(&self) -> bool {
-        !self.control.is_empty() || self.purses.iter().any(|purse| purse.unsent_ask.is_some())
+        !self.control.is_empty() || self.send_credit.iter().any(|credit| credit.unsent_ask.is_some())
     }
 
     /// About how many of our operations are unfinished: one that was cancelled may still count.

@@ -6,7 +6,7 @@ use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD};
 use crate::operations::{ReceiveId, Role};
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::recv::inbox::{Content, Holder, Message, MessageId};
 use crate::recv::matching::Envelope;
@@ -118,14 +118,14 @@ impl<R: Reporter> Engine<R> {
             Frame::Begin { receive, len } => self.on_begin(id, receive, len)?,
             Frame::Done { send } => self.on_done(id, send),
             Frame::Withdraw { send } => self.on_withdraw(id, send),
-            Frame::Grant { currency, amount } => {
-                link.purses[currency].on_grant(amount);
+            Frame::Grant { kind, amount } => {
+                link.send_credit[kind].on_grant(amount);
                 if !link.is_clear() {
                     self.activate(id);
                 }
                 self.prime_successor(id);
             }
-            Frame::Starved { currency, amount } => self.on_starved(id, currency, amount),
+            Frame::Starved { kind, amount } => self.on_starved(id, kind, amount),
             Frame::Closing => link.peer_is_closing = true,
         }
         Ok(())
@@ -190,7 +190,7 @@ impl<R: Reporter> Engine<R> {
         confirm: bool,
     ) -> Result<(), Violation> {
         let link = &mut self.links[id];
-        link.accounts[Currency::Bytes].charge(len + MESSAGE_OVERHEAD)?;
+        link.receive_credit[CreditKind::Bytes].charge(len + MESSAGE_OVERHEAD)?;
         let envelope = Envelope { source: link.peer, label, len };
         let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 })?;
         self.links[id].inflow = Some(Inflow::Message { message, confirm });
@@ -206,8 +206,8 @@ impl<R: Reporter> Engine<R> {
         payload: Span<'_>,
     ) -> Result<Outcome, Violation> {
         let (link, receives) = (&mut self.links[id], &mut self.operations.receives);
-        let (account, cost) = (&mut link.accounts[Currency::Bytes], payload.len() + MESSAGE_OVERHEAD);
-        account.charge(cost)?;
+        let (credit, cost) = (&mut link.receive_credit[CreditKind::Bytes], payload.len() + MESSAGE_OVERHEAD);
+        credit.charge(cost)?;
         let envelope = Envelope { source: link.peer, label, len: payload.len() };
         let taken = self.posted.take(
             &envelope,
@@ -223,7 +223,7 @@ impl<R: Reporter> Engine<R> {
                     #[inline(always)]
                     |completion| receive.fill(completion, &envelope, payload),
                 );
-                if account.free(cost) {
+                if credit.free(cost) {
                     std::hint::cold_path();
 
                     self.activate(id);
@@ -254,7 +254,7 @@ impl<R: Reporter> Engine<R> {
             taken.and_then(|buffer| self.carve(buffer, envelope.len).or_else(|| self.match_posted(&envelope)))
         {
             self.deliver(receive, &envelope, payload);
-            self.free_credit(id, Currency::Bytes, envelope.len + MESSAGE_OVERHEAD);
+            self.free_credit(id, CreditKind::Bytes, envelope.len + MESSAGE_OVERHEAD);
             return Ok(Ok(()));
         }
         let (content, outcome) = match self.inbox.spares.take(payload.len(), &self.reporter) {

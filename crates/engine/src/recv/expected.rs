@@ -7,7 +7,7 @@ use crate::completion::Reporter;
 use crate::engine::Engine;
 use crate::limits::MESSAGE_OVERHEAD;
 use crate::operations::{Receive, ReceiveId, Role};
-use crate::peer::credit::{Account, Currency};
+use crate::peer::credit::{CreditKind, ReceiveCredit};
 use crate::peer::link::{LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::recv::matching::{Envelope, Posted};
@@ -17,7 +17,7 @@ use crate::wire::{Frame, Header};
 /// All that taking such messages from one link needs, looked up once for a run of them.
 struct Expecting<'a, R> {
     source: PeerId,
-    account: &'a mut Account,
+    credit: &'a mut ReceiveCredit,
     posted: &'a mut Posted<ReceiveId>,
     receives: &'a mut Table<ReceiveId, Receive>,
     reporter: &'a mut R,
@@ -30,7 +30,7 @@ impl<R: Reporter> Expecting<'_, R> {
     fn take<const HASHED: bool>(&mut self, header: &Header, payload: Span<'_>) -> bool {
         let Some(label) = Frame::decode_plain_message(header) else { return false };
         let (len, cost) = (payload.len(), payload.len() + MESSAGE_OVERHEAD);
-        if Frame::len(header) != len || !self.account.is_quiet_after(cost) {
+        if Frame::len(header) != len || !self.credit.is_quiet_after(cost) {
             return false;
         }
         let envelope = Envelope { source: self.source, label, len };
@@ -51,7 +51,7 @@ impl<R: Reporter> Expecting<'_, R> {
         ) else {
             return false;
         };
-        self.account.pass(cost);
+        self.credit.pass(cost);
         self.posted.take_likeliest(likeliest);
         place.copy_from(payload);
         ticket.redeem(
@@ -70,7 +70,7 @@ impl<R: Reporter> Engine<R> {
         let link = &mut self.links[id];
         (link.standing == Standing::Established && link.inflow.is_none()).then_some(Expecting {
             source: link.peer,
-            account: &mut link.accounts[Currency::Bytes],
+            credit: &mut link.receive_credit[CreditKind::Bytes],
             posted: &mut self.posted,
             receives: &mut self.operations.receives,
             reporter: &mut self.reporter,

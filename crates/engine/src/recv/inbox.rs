@@ -8,7 +8,7 @@ use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::{Limit, MESSAGE_OVERHEAD};
 use crate::operations::ReceiveId;
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::{Inflow, LinkId};
 use crate::recv::matching::{Envelope, Filter};
 use crate::recv::stash::{Bytes, Spares};
@@ -74,13 +74,13 @@ pub(crate) enum Content {
 
 impl Content {
     /// The credit that a message with this content holds.
-    fn cost(&self, len: usize) -> (Currency, usize) {
+    fn cost(&self, len: usize) -> (CreditKind, usize) {
         match self {
             Content::Whole(_) | Content::Arriving { .. } | Content::Dropped => {
-                (Currency::Bytes, len + MESSAGE_OVERHEAD)
+                (CreditKind::Bytes, len + MESSAGE_OVERHEAD)
             }
-            Content::Announced { .. } => (Currency::Announcements, 1),
-            Content::Withdrawn(_) => (Currency::Announcements, 0),
+            Content::Announced { .. } => (CreditKind::Announcements, 1),
+            Content::Withdrawn(_) => (CreditKind::Announcements, 0),
         }
     }
 }
@@ -102,7 +102,7 @@ pub(crate) struct Inbox {
     /// With a pool: the messages that have begun to wait since it was last drawn from.
     pub unoffered: Option<Vec<MessageId>>,
     /// Why no more messages will come.
-    pub deserted: Option<Cause>,
+    pub no_more_messages: Option<Cause>,
     pub spares: Spares,
     unexpected: Unexpected<MessageId>,
     pub arrivals: u64,
@@ -114,7 +114,7 @@ impl Inbox {
             messages: SlotMap::default(),
             claims: FxHashMap::default(),
             unoffered: None,
-            deserted: None,
+            no_more_messages: None,
             spares: Spares::new(receive_budget),
             unexpected: Unexpected::new(),
             arrivals: 0,
@@ -124,7 +124,7 @@ impl Inbox {
     /// Whether a new receive might end without waiting.
     #[inline(always)]
     pub(crate) fn needs_a_look(&self) -> bool {
-        !self.unexpected.is_empty() || self.deserted.is_some()
+        !self.unexpected.is_empty() || self.no_more_messages.is_some()
     }
 
     /// The waiting message that is next for a receive with this filter.
@@ -170,8 +170,8 @@ impl<R: Reporter> Engine<R> {
         content: Content,
     ) -> Result<MessageId, Violation> {
         if !self.inbox.reserve() {
-            let (currency, cost) = content.cost(envelope.len);
-            self.free_credit(link, currency, cost);
+            let (kind, cost) = content.cost(envelope.len);
+            self.free_credit(link, kind, cost);
             return Err(self.lack_memory());
         }
         self.peers.hold(envelope.source);
@@ -212,7 +212,7 @@ impl<R: Reporter> Engine<R> {
     /// Keeps what departed peers have left within its limit, by dropping all that waits from those with the
     /// oldest messages. Holding new peers back instead would let the dead shut out the living.
     pub(crate) fn drop_excess_orphans(&mut self) {
-        let (orphaned, limit) = (self.banks[Currency::Bytes].orphaned(), self.limits.departed_bytes);
+        let (orphaned, limit) = (self.budgets[CreditKind::Bytes].orphaned(), self.limits.departed_bytes);
         if orphaned <= limit {
             return;
         }
@@ -250,7 +250,7 @@ impl<R: Reporter> Engine<R> {
         if let Content::Announced { send, .. } = message.content {
             self.links[message.link].announcements.remove(&send);
         }
-        let (currency, cost) = message.content.cost(message.envelope.len);
-        self.free_credit(message.link, currency, cost);
+        let (kind, cost) = message.content.cost(message.envelope.len);
+        self.free_credit(message.link, kind, cost);
     }
 }

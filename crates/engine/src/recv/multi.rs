@@ -32,8 +32,8 @@ impl<R: Reporter> Engine<R> {
         {
             self.offer(message);
         }
-        if let Some(cause) = self.inbox.deserted {
-            self.desert(cause);
+        if let Some(cause) = self.inbox.no_more_messages {
+            self.fail_receives(cause);
         }
         Ok(())
     }

@@ -75,7 +75,11 @@ impl<R: Reporter> Engine<R> {
     #[cold]
     pub(crate) fn end_at_once(&mut self, id: ReceiveId) -> bool {
         self.take_waiting(id)
-            || self.inbox.deserted.inspect(|&cause| self.fail_receive(id, Failure::certain(cause))).is_some()
+            || self
+                .inbox
+                .no_more_messages
+                .inspect(|&cause| self.fail_receive(id, Failure::certain(cause)))
+                .is_some()
     }
 
     #[inline(always)]

@@ -4,10 +4,10 @@ use ripstop_memory::{Atomic, Gather, Scatter, Span};
 use slotmap::SlotMap;
 
 use crate::completion::{Kind, Reporter};
-use crate::engine::{Engine, Outlet, Sink, Step};
+use crate::engine::{Engine, FrameWriter, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD, TRANSFER_MAX};
 use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::rma::answers::Awaited;
@@ -111,7 +111,7 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     pub fn try_send(
         &mut self,
-        outlet: &mut impl Outlet,
+        writer: &mut impl FrameWriter,
         peer: PeerId,
         label: Label,
         payload: Span<'_>,
@@ -120,7 +120,7 @@ impl<R: Reporter> Engine<R> {
         if options.level == Level::Sent
             && payload.len() <= FRAME_PAYLOAD_MAX
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
-            && write_eager(outlet, id, link, label, payload.len(), payload, (false, true))
+            && write_eager(writer, id, link, label, payload.len(), payload, (false, true))
         {
             self.finish(Ticket::new(Kind::send(label.tag), options), |_| {});
             return true;
@@ -169,7 +169,7 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     pub fn try_write(
         &mut self,
-        outlet: &mut impl Outlet,
+        writer: &mut impl FrameWriter,
         peer: PeerId,
         remote: Remote,
         payload: Span<'_>,
@@ -178,7 +178,7 @@ impl<R: Reporter> Engine<R> {
     ) -> bool {
         let request = Request::Write { remote, data };
         self.operations.transmits.has_spare()
-            && self.try_ask(outlet, peer, Kind::Write, request, (payload, &Scatter::EMPTY), options)
+            && self.try_ask(writer, peer, Kind::Write, request, (payload, &Scatter::EMPTY), options)
     }
 
     /// Reads from a peer's region.
@@ -278,7 +278,7 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     fn try_ask(
         &mut self,
-        outlet: &mut impl Outlet,
+        writer: &mut impl FrameWriter,
         peer: PeerId,
         kind: Kind,
         request: Request,
@@ -290,7 +290,7 @@ impl<R: Reporter> Engine<R> {
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
             && awaited.len <= TRANSFER_MAX
             && link.answer_window >= awaited.cost()
-            && outlet.take(id, &request.frame(payload.len(), awaited.len).encode(), payload, options.inject)
+            && writer.take(id, &request.frame(payload.len(), awaited.len).encode(), payload, options.inject)
         {
             let order = self.operations.next_order();
             let transmit;
@@ -334,7 +334,7 @@ impl<R: Reporter> Engine<R> {
         }
         let (link, cost) = (&mut self.links[id], parts[0].len() + MESSAGE_OVERHEAD);
         let clear = link.is_clear();
-        if options.unqueued && !(clear && link.purses[Currency::Bytes].afford(cost)) {
+        if options.unqueued && !(clear && link.send_credit[CreditKind::Bytes].afford(cost)) {
             self.activate(id);
             return Err(PostError::Full);
         }

@@ -3,10 +3,10 @@
 use ripstop_memory::Span;
 
 use crate::completion::Reporter;
-use crate::engine::{Engine, Outlet, Sink, Step};
+use crate::engine::{Engine, FrameWriter, Sink, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::operations::{Body, Request, Stage, TransmitId};
-use crate::peer::credit::Currency;
+use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Outflow, Standing};
 use crate::rma::answers::Awaited;
 use crate::send::post::Level;
@@ -15,7 +15,7 @@ use crate::wire::{Frame, Label, Lane};
 /// Writes an eager message's frame, if there is credit and room for it.
 #[inline(always)]
 pub(crate) fn write_eager(
-    outlet: &mut impl Outlet,
+    writer: &mut impl FrameWriter,
     id: LinkId,
     link: &mut Link,
     label: Label,
@@ -23,9 +23,9 @@ pub(crate) fn write_eager(
     payload: Span<'_>,
     (confirm, owed): (bool, bool),
 ) -> bool {
-    let credit = &mut link.purses[Currency::Bytes].credit;
+    let credit = &mut link.send_credit[CreditKind::Bytes].available;
     let Some(rest) = credit.checked_sub(len + MESSAGE_OVERHEAD) else { return false };
-    let sent = outlet.take(id, &Frame::Message { label, len, confirm }.encode(), payload, owed);
+    let sent = writer.take(id, &Frame::Message { label, len, confirm }.encode(), payload, owed);
     if sent {
         *credit = rest;
     }
@@ -108,14 +108,14 @@ impl<R: Reporter> Engine<R> {
         let awaited = Awaited::new(op, transmit.result.len());
         let frame = match transmit.request {
             Request::Message { label, level } => {
-                let purse = &mut link.purses[Currency::Bytes];
+                let credit = &mut link.send_credit[CreditKind::Bytes];
                 let buffered = len <= self.limits.buffered;
                 let unasked = level != Level::Matched && (buffered || len <= sink.eager_max(id));
-                if unasked && purse.afford(len + MESSAGE_OVERHEAD) {
+                if unasked && credit.afford(len + MESSAGE_OVERHEAD) {
                     let confirm = !self.datagrams
                         && (level == Level::Delivered || link.standing != Standing::Established);
                     Frame::Message { label, len, confirm }
-                } else if unasked && buffered && !purse.refused {
+                } else if unasked && buffered && !credit.refused {
                     // Announcing it would make it wait for its receive, although the peer may have room.
                     return Step::Idle;
                 } else {

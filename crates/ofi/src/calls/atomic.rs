@@ -63,7 +63,7 @@ pub unsafe extern "C" fn query(
     flags: u64,
 ) -> c_int {
     int(|| match flags {
-        // SAFETY: the contract.
+        // SAFETY: `out` is null or a place for the attributes.
         0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC => unsafe { write(out, attributes(datatype, op, flags)?) },
         _ if flags & FI_TAGGED != 0 => Err(Error(FI_EOPNOTSUPP)),
         _ => Err(Error(FI_EBADFLAGS)),
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn query(
 }
 
 unsafe extern "C" fn valid<const FAMILY: u64>(_: Ep, datatype: u32, op: u32, count: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: `count` is null or a place for a size.
     int(|| unsafe { write(count, attributes(datatype, op, FAMILY)?.count) })
 }
 
@@ -89,7 +89,8 @@ unsafe fn apply(
         Fetch { result } => (FI_FETCH_ATOMIC, Buffer::NONE, Some(result)),
         Compare { comparands, result } => (FI_COMPARE_ATOMIC, comparands, Some(result)),
     };
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         post(
             ep,
@@ -117,7 +118,7 @@ unsafe fn apply(
 }
 
 unsafe fn apply_message(ep: Ep, message: *const fi_msg_atomic, family: Family, flags: u64) -> Result {
-    // SAFETY: the contract, and an `fi_rma_ioc` is laid out as an `fi_rma_iov` is.
+    // SAFETY: the message is null or valid, and an `fi_rma_ioc` is laid out as an `fi_rma_iov` is.
     unsafe {
         with_message(
             message,

@@ -25,18 +25,18 @@ impl Buffer {
     }
 
     /// # Safety
-    /// The contract: the memory is lent, for reading, until its operation ends.
+    /// The memory is lent, for reading, until its operation ends.
     #[inline(always)]
     pub unsafe fn gather(self, element: usize) -> Result<Gather> {
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that the segments stay readable until the operation ends.
         unsafe { self.lend(element, |start, len| Span::from_raw(start, len)) }
     }
 
     /// # Safety
-    /// The contract: the memory is lent, for writing, until its operation ends.
+    /// The memory is lent, for writing, until its operation ends.
     #[inline(always)]
     pub unsafe fn scatter(self, element: usize) -> Result<Scatter> {
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that the segments stay writable until the operation ends.
         unsafe { self.lend(element, |start, len| SpanMut::from_raw(start, len)) }
     }
 
@@ -48,7 +48,7 @@ impl Buffer {
     pub unsafe fn landing(self) -> Result<Scatter> {
         match self {
             Buffer::One(start, _) if start.is_null() => Ok(Scatter::EMPTY),
-            // SAFETY: as the caller promises.
+            // SAFETY: our caller lends the segments for writing until the operation ends.
             _ => unsafe { self.scatter(1) },
         }
     }
@@ -56,19 +56,19 @@ impl Buffer {
     /// The bytes, if they are one sound segment.
     ///
     /// # Safety
-    /// The contract: the memory is lent until its operation ends, and is only read if it is a source.
+    /// The memory is lent until its operation ends, and is only read if it is a source.
     #[inline(always)]
     pub unsafe fn single(self) -> Option<SpanMut<'static>> {
         let (start, len) = match self {
             Buffer::One(start, len) => (start, len),
-            // SAFETY: the contract.
+            // SAFETY: the list is not null, so it has its one segment.
             Buffer::Many(only, 1) if !only.is_null() => unsafe {
                 ((*only).iov_base.cast_const(), (*only).iov_len)
             },
             Buffer::Many(..) => return None,
         };
         let sound = !start.is_null() && len <= SEGMENT_MAX;
-        // SAFETY: as the caller promises.
+        // SAFETY: it was just found not to be null, and our caller lends it until the operation ends.
         sound.then(|| unsafe { SpanMut::from_raw(start.cast_mut().cast(), len) })
     }
 
@@ -80,7 +80,7 @@ impl Buffer {
     ) -> Result<T> {
         let (start, count) = match self {
             Buffer::One(start, count) => (start, count),
-            // SAFETY: the contract.
+            // SAFETY: our caller promises that a list has `count` segments.
             Buffer::Many(segments, count) => match unsafe { array(segments, count) }? {
                 [only] => (only.iov_base.cast_const(), only.iov_len),
                 all => {

@@ -75,7 +75,7 @@ pub(crate) fn on_interface(address: SocketAddr, interface: SocketAddr) -> Socket
 /// # Safety
 /// `name` is null or has `len` bytes.
 pub(crate) unsafe fn read_name(format: Format, name: In, len: usize) -> Result<SocketAddr> {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that `name` is null or has `len` bytes.
     format
         .decode(unsafe { array(name.cast(), len) }?)
         .ok_or_else(|| invalid("not an address in the domain's format"))
@@ -84,7 +84,7 @@ pub(crate) unsafe fn read_name(format: Format, name: In, len: usize) -> Result<S
 /// # Safety
 /// As [`copy_out`].
 pub(crate) unsafe fn write_name(format: Format, address: SocketAddr, out: Out, len: *mut usize) -> Result {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that `out` has room for as many bytes as `len` says.
     unsafe { copy_out(&format.encode(address), out, len) }?.then_some(()).ok_or(Error(FI_ETOOSMALL))
 }
 
@@ -96,7 +96,7 @@ pub(crate) fn rename(core: &Core, address: SocketAddr) -> Result {
 }
 
 unsafe extern "C" fn setname(ep: *mut fid, name: Out, len: usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, and `name` has `len` bytes.
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
         rename(core, read_name(domain.format, name, len)?)
@@ -104,7 +104,7 @@ unsafe extern "C" fn setname(ep: *mut fid, name: Out, len: usize) -> c_int {
 }
 
 unsafe extern "C" fn getname(ep: *mut fid, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
         let address = core.with(|state| Ok(state.runtime.address()))?;
@@ -113,7 +113,7 @@ unsafe extern "C" fn getname(ep: *mut fid, out: Out, len: *mut usize) -> c_int {
 }
 
 unsafe extern "C" fn getpeer(ep: Ep, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
         let address = core.with(|state| state.runtime.partner_address().ok_or(Error(FI_ENOTCONN)))?;
@@ -123,7 +123,7 @@ unsafe extern "C" fn getpeer(ep: Ep, out: Out, len: *mut usize) -> c_int {
 
 /// Enables a connected endpoint, if it is not yet, and then has `work` use it.
 unsafe fn with_connectable(ep: Ep, work: impl FnOnce(&Endpoint, &mut State) -> Result) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
     if endpoint.endpoint_type != FI_EP_MSG {
         return Err(complain(FI_ENOSYS, "only an endpoint of the type FI_EP_MSG has a connection"));
@@ -133,7 +133,8 @@ unsafe fn with_connectable(ep: Ep, work: impl FnOnce(&Endpoint, &mut State) -> R
 }
 
 unsafe extern "C" fn connect(ep: Ep, name: In, note: In, len: usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, with a name in its domain's format and a note
+    // of `len` bytes.
     int(|| unsafe {
         with_connectable(ep, |Endpoint { domain, .. }, state| {
             let bytes = domain.format.bytes_at(non_null(name)?.cast(), domain.address);
@@ -144,7 +145,7 @@ unsafe extern "C" fn connect(ep: Ep, name: In, note: In, len: usize) -> c_int {
 }
 
 unsafe extern "C" fn accept(ep: Ep, note: In, len: usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, with a note of `len` bytes.
     int(|| unsafe {
         with_connectable(ep, |_, state| {
             let note = array(note.cast(), len)?;
@@ -159,7 +160,7 @@ unsafe extern "C" fn accept(ep: Ep, note: In, len: usize) -> c_int {
 }
 
 unsafe extern "C" fn shutdown(ep: Ep, flags: u64) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint.
     int(|| unsafe {
         check_flags(flags, 0)?;
         with_connectable(ep, |_, state| {

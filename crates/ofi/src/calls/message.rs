@@ -21,7 +21,8 @@ unsafe fn send(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         let posted = try_post(
             ep,
@@ -48,7 +49,8 @@ unsafe fn send_any(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         post(
             ep,
@@ -74,7 +76,8 @@ unsafe fn receive(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         let posted = try_post(
             ep,
@@ -112,7 +115,8 @@ unsafe fn receive_any(
     // An endpoint's default of FI_MULTI_RECV is for its untagged receives.
     let by_default = matches!(flags, Defaults(_));
     let special = PEEKING | if tag.is_some() && by_default { 0 } else { FI_MULTI_RECV };
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         post(
             ep,
@@ -153,7 +157,7 @@ pub(crate) unsafe fn receive_specially(
     const CLAIM_AND_DISCARD: u64 = FI_CLAIM | FI_DISCARD;
     // A peek's entry is its whole result.
     let (options, reported) = (post.options(), Options { silent: false, ..post.options() });
-    // SAFETY: the contract.
+    // SAFETY: the caller of a receive lends its buffer until the operation ends.
     let lent = || unsafe { buffer.landing() };
     let posted = match special {
         FI_PEEK => state.runtime.peek(selector, Peek::Look, reported),

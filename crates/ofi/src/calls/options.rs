@@ -25,7 +25,7 @@ pub const OPS: fi_ops_ep = fi_ops_ep {
 
 /// An operation that has already ended is no error: its entry is on its way.
 unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
     ssize(|| endpoint.core.with(|state| Ok(state.cancel(context as u64))).map(drop))
 }
@@ -46,12 +46,12 @@ pub(crate) fn limit(level: c_int, option: c_int, endpoint_type: u32) -> Result<u
 /// # Safety
 /// As [`copy_out`].
 pub(crate) unsafe fn write_size(value: usize, out: Out, len: *mut usize) -> Result {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that `out` has room for as many bytes as `len` says.
     unsafe { copy_out(&value.to_ne_bytes(), out, len) }?.then_some(()).ok_or(Error(FI_ETOOSMALL))
 }
 
 unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let endpoint = Object::<Endpoint>::of(ep);
         let value = match (level, option) {
@@ -63,7 +63,8 @@ unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, out: Out,
 }
 
 unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In, len: usize) -> c_int {
-    // SAFETY: the contract, and the value is read only if it is long enough.
+    // SAFETY: the call came through the table of an open endpoint, and the value is read only if it is long
+    // enough.
     int(|| unsafe {
         let size = || {
             if len == size_of::<usize>() {
@@ -86,7 +87,7 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In
 
 /// `FI_GETOPSFLAG` and `FI_SETOPSFLAG`.
 pub(crate) unsafe fn default_flags(endpoint: &Endpoint, command: c_int, flags: *mut u64) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: these commands pass a word of flags.
     let given = unsafe { read(flags) }?;
     let (side, allowed) = match given & (FI_TRANSMIT | FI_RECV) {
         FI_TRANSMIT => (Side::Transmit, TX_FLAGS),
@@ -96,7 +97,7 @@ pub(crate) unsafe fn default_flags(endpoint: &Endpoint, command: c_int, flags: *
     endpoint.core.with(|state| {
         let defaults = &mut state.sides[side as usize].defaults;
         match command {
-            // SAFETY: the contract.
+            // SAFETY: these commands pass a word of flags, which may be written.
             FI_GETOPSFLAG => unsafe { write(flags, *defaults) },
             _ => check_flags(given, allowed | FI_TRANSMIT | FI_RECV).map(|()| *defaults = given & allowed),
         }

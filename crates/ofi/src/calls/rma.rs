@@ -22,10 +22,10 @@ impl Target {
     /// Checks that it has room for `len` elements.
     ///
     /// # Safety
-    /// The contract.
+    /// A list is null, or has as many segments as it says.
     #[inline(always)]
     pub unsafe fn remote(self, len: usize) -> Result<Remote> {
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that a list is null or has its segments.
         unsafe { self.check(len) }.map_err(invalid)
     }
 
@@ -33,7 +33,7 @@ impl Target {
     unsafe fn check(self, len: usize) -> std::result::Result<Remote, &'static str> {
         match self {
             Target::At(address, key) => Ok(Remote { key, address }),
-            // SAFETY: the contract.
+            // SAFETY: a list that is not null has its one segment.
             Target::List(only, 1) => match unsafe { only.as_ref() } {
                 Some(only) if only.len >= len => Ok(Remote { key: only.key, address: only.addr }),
                 _ => Err("the remote segment is NULL, or shorter than the local buffer"),
@@ -54,7 +54,8 @@ unsafe fn read(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         post(
             ep,
@@ -80,7 +81,8 @@ unsafe fn write(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         let posted = try_post(
             ep,
@@ -108,7 +110,8 @@ unsafe fn write_any(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
     unsafe {
         post(
             ep,

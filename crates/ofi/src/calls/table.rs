@@ -17,7 +17,7 @@ macro_rules! calls {
             size: size_of::<$table>(),
             $($slot: {
                 unsafe extern "C" fn slot($($argument: $type),*) -> isize {
-                    // SAFETY: the contract, which the shared function has too.
+                    // SAFETY: the slot passes on its own arguments, for which its caller answers.
                     crate::call::quick_ssize(#[inline(always)] || unsafe { $body })
                 }
                 slot
@@ -32,7 +32,7 @@ pub(crate) use calls;
 /// `message` is null or valid.
 #[inline(always)]
 pub unsafe fn with_message<T>(message: *const T, post: impl FnOnce(&T) -> Result) -> Result {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that the message is null or valid.
     let Some(message) = (unsafe { message.as_ref() }) else { return Err(invalid("the message is NULL")) };
     post(message)
 }

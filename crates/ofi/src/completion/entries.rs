@@ -49,7 +49,7 @@ pub struct Entries {
     /// How many failures have been added, and how many read.
     failures: (u64, u64),
     /// The contexts that were cancelled too late, each with the failures that had been added by then.
-    regrets: FxHashMap<u64, u64>,
+    cancelled: FxHashMap<u64, u64>,
 }
 
 impl Default for Entries {
@@ -62,7 +62,7 @@ impl Default for Entries {
             limit: 0,
             strangers: VecDeque::new(),
             failures: (0, 0),
-            regrets: FxHashMap::default(),
+            cancelled: FxHashMap::default(),
         };
         entries.reserve(0);
         entries
@@ -150,9 +150,9 @@ impl Entries {
 
     /// Makes a failure with this context read as a cancel, if one is waiting. Mercury waits for ever if an
     /// operation that it has cancelled ends in any other error.
-    pub fn regret(&mut self, context: u64) {
-        if context != 0 && self.failures.0 > self.failures.1 && self.regrets.len() < UNREAD_MAX {
-            self.regrets.insert(context, self.failures.0);
+    pub fn mark_cancelled(&mut self, context: u64) {
+        if context != 0 && self.failures.0 > self.failures.1 && self.cancelled.len() < UNREAD_MAX {
+            self.cancelled.insert(context, self.failures.0);
         }
     }
 
@@ -162,11 +162,11 @@ impl Entries {
         self.consume(1);
         if entry.is_failure() {
             self.failures.1 += 1;
-            if self.regrets.remove(&entry.context).is_some_and(|added| self.failures.1 <= added) {
+            if self.cancelled.remove(&entry.context).is_some_and(|added| self.failures.1 <= added) {
                 entry.error = FI_ECANCELED;
             }
             if self.failures.0 == self.failures.1 {
-                self.regrets = FxHashMap::default();
+                self.cancelled = FxHashMap::default();
             }
         }
         Some((entry, self.strangers.pop_front_if(|_| entry.error == FI_EADDRNOTAVAIL)))

@@ -14,17 +14,17 @@ use ripstop_abi::*;
 use ripstop_runtime::{Unmet, Waiter};
 
 use crate::call::{Error, Result, complain, invalid, write};
-use crate::completion::rotation::{Polled, Rota, isolated};
+use crate::completion::rotation::{Polled, Rotation, isolated};
 use crate::endpoint::{Core, State};
 use crate::guarded::{Guarded, Locking};
 
 pub struct Members {
-    /// Most queues have one endpoint, and reach it without a lock on the rota. Once it has closed, an
+    /// Most queues have one endpoint, and reach it without a lock on the rotation. Once it has closed, an
     /// empty shell stays here.
     first: OnceLock<Arc<Core>>,
-    /// The rota has that one and no other.
+    /// The rotation has that one and no other.
     has_only_first: AtomicBool,
-    rota: Guarded<Rota>,
+    rotation: Guarded<Rotation>,
     wait_obj: u32,
     pub waiter: Option<Arc<Waiter>>,
 }
@@ -37,7 +37,13 @@ impl Members {
             _ => return Err(complain(FI_ENOSYS, "the wait objects are FI_WAIT_NONE, UNSPEC, FD and YIELD")),
         };
         let (first, has_only_first) = Default::default();
-        Ok(Members { first, has_only_first, rota: Guarded::new(Rota::default(), locking), wait_obj, waiter })
+        Ok(Members {
+            first,
+            has_only_first,
+            rotation: Guarded::new(Rotation::default(), locking),
+            wait_obj,
+            waiter,
+        })
     }
 
     /// Does nothing for an endpoint that is a member already.
@@ -48,24 +54,25 @@ impl Members {
             attached?;
         }
         self.first.get_or_init(|| core.clone());
-        self.change(|rota| rota.add(core))?;
+        self.change(|rotation| rotation.add(core))?;
         // A thread that is asleep has not armed the newcomer.
         self.wake();
         Ok(())
     }
 
     pub fn remove(&self, core: &Arc<Core>) {
-        // If the rota cannot be had, it keeps an empty shell, which does no harm.
-        let _ = self.change(|rota| {
-            rota.remove(core);
+        // If the rotation cannot be had, it keeps an empty shell, which does no harm.
+        let _ = self.change(|rotation| {
+            rotation.remove(core);
             Ok(())
         });
     }
 
-    fn change(&self, change: impl FnOnce(&mut Rota) -> Result) -> Result {
-        self.rota.with(|rota| {
-            change(rota)?;
-            self.has_only_first.store(self.first.get().is_some_and(|first| rota.has_only(first)), Release);
+    fn change(&self, change: impl FnOnce(&mut Rotation) -> Result) -> Result {
+        self.rotation.with(|rotation| {
+            change(rotation)?;
+            self.has_only_first
+                .store(self.first.get().is_some_and(|first| rotation.has_only(first)), Release);
             Ok(())
         })
     }
@@ -76,7 +83,7 @@ impl Members {
         if self.has_only_first.load(Acquire) { self.first.get().map(|core| &**core) } else { None }
     }
 
-    /// As [`Rota::poll`].
+    /// As [`Rotation::poll`].
     #[inline(always)]
     pub fn each(
         &self,
@@ -99,9 +106,9 @@ impl Members {
         work: impl FnMut(&mut State) -> Polled,
         is_idle: impl Fn(&mut State) -> bool,
     ) -> Result {
-        self.rota.with(
+        self.rotation.with(
             #[inline(always)]
-            |rota| rota.poll(&self.waiter, work, is_idle),
+            |rotation| rotation.poll(&self.waiter, work, is_idle),
         )
     }
 
@@ -129,7 +136,7 @@ impl Members {
         let arm = |state: &mut State| quiet = quiet && state.runtime.arm(waiter) && is_idle(state);
         match self.only() {
             Some(only) => isolated(only, arm),
-            None => self.rota.with(|rota| rota.arm(arm)),
+            None => self.rotation.with(|rotation| rotation.arm(arm)),
         }?;
         Ok(quiet)
     }
@@ -169,9 +176,9 @@ impl Members {
     /// `fi_control` for any object that can be waited on.
     ///
     /// # Safety
-    /// The contract.
+    /// `argument` is null, or a place for what the command returns.
     pub unsafe fn control(&self, command: c_int, argument: Opaque) -> Result {
-        // SAFETY: the contract.
+        // SAFETY: our caller promises that the argument is a place for what the command returns.
         unsafe {
             match (command, &self.waiter) {
                 (FI_GETWAIT, Some(waiter)) => write(argument.cast(), waiter.as_fd().as_raw_fd()),

@@ -38,7 +38,7 @@ impl Polled {
 }
 
 #[derive(Default)]
-pub struct Rota {
+pub struct Rotation {
     active: Vec<Active>,
     /// The index in `active` at which the next poll starts. Past the end means 0.
     next: usize,
@@ -61,7 +61,7 @@ fn token(core: &Arc<Core>) -> u64 {
     Arc::as_ptr(core).addr() as u64
 }
 
-/// A panic fails that endpoint alone, and not the rota, whose lock it would otherwise unwind through.
+/// A panic fails that endpoint alone, and not the rotation, whose lock it would otherwise unwind through.
 #[inline(always)]
 pub fn isolated(core: &Core, work: impl FnOnce(&mut State)) -> Result {
     call::quick_or(
@@ -71,7 +71,7 @@ pub fn isolated(core: &Core, work: impl FnOnce(&mut State)) -> Result {
     )
 }
 
-impl Rota {
+impl Rotation {
     fn len(&self) -> usize {
         self.active.len() + self.parked.len()
     }

@@ -22,7 +22,7 @@ use crate::objects::exposure::RegionCounters;
 /// With this many entries unread in a queue, posts get `FI_EAGAIN` and peers' writes with data are turned down.
 pub const UNREAD_MAX: usize = 1 << 20;
 
-/// The events that a counter can be bound to, in the order of [`Outlets::counters`].
+/// The events that a counter can be bound to, in the order of [`CompletionRouter::counters`].
 pub const COUNTED: [u64; 6] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE];
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ struct Route {
 }
 
 #[derive(Default)]
-pub struct Outlets {
+pub struct CompletionRouter {
     /// By [`Side`].
     pub cqs: [Option<Shared<Cq>>; 2],
     /// The entries for each of `cqs`. If those are one queue, the first has them all, in order.
@@ -56,7 +56,7 @@ pub struct Outlets {
     pub region_counters: Option<Arc<RegionCounters>>,
 }
 
-impl Outlets {
+impl CompletionRouter {
     /// Works out the routes, once the bindings are final.
     pub fn enable(&mut self) {
         let shared = matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b));
@@ -86,9 +86,9 @@ impl Outlets {
         self.entries[0].surely_has_room() && self.entries[1].surely_has_room()
     }
 
-    /// See [`Entries::regret`].
-    pub fn regret(&mut self, context: u64) {
-        self.entries.iter_mut().for_each(|entries| entries.regret(context));
+    /// See [`Entries::mark_cancelled`].
+    pub fn mark_cancelled(&mut self, context: u64) {
+        self.entries.iter_mut().for_each(|entries| entries.mark_cancelled(context));
     }
 
     /// Whether anything would hear of an operation on this side.
@@ -171,7 +171,7 @@ fn describe(entry: &mut Entry, completion: &Completion, flags: u64) {
     }
 }
 
-impl Reporter for Outlets {
+impl Reporter for CompletionRouter {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
         let Route { flags, counter, entries } = self.routes[completion.kind as usize];

@@ -156,7 +156,7 @@ pub unsafe extern "C" fn fi_log_ready(
 ) -> c_int {
     const INTERVAL_MS: u64 = 2000;
     let now = std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
-    // SAFETY: the contract.
+    // SAFETY: `next` is null or the caller's word for the time.
     match unsafe { next.as_mut() } {
         Some(next) if fi_log_enabled(provider, number, subsystem) != 0 && now >= *next => {
             *next = now + INTERVAL_MS;
@@ -168,7 +168,7 @@ pub unsafe extern "C" fn fi_log_ready(
 
 /// `fi_log(provider, level, subsystem, function, line, format, ...)`.
 pub unsafe extern "C" fn fi_log(arguments: &Arguments) {
-    // SAFETY: the contract gives the arguments these types.
+    // SAFETY: `fi_log`'s prototype gives the arguments these types.
     call::or((), || unsafe {
         let [provider, number, _, function, at, _] = arguments.named();
         let name = (provider as *const fi_provider).as_ref().and_then(|provider| text(provider.name));

@@ -22,7 +22,7 @@ static DEFINED: Global<Vec<Parameter>> = Global::new(Vec::new());
 
 /// `FI_<PROVIDER>_<NAME>`.
 unsafe fn variable(provider: *const fi_provider, name: *const c_char) -> Result<String> {
-    // SAFETY: the contract.
+    // SAFETY: the provider is null or valid, and the names are null or C strings.
     let (provider, name) =
         unsafe { (provider.as_ref().and_then(|provider| text(provider.name)), text(name)) };
     let name = name.filter(|name| !name.is_empty()).ok_or_else(|| invalid("a parameter needs a name"))?;
@@ -34,7 +34,7 @@ unsafe fn variable(provider: *const fi_provider, name: *const c_char) -> Result<
 pub unsafe extern "C" fn fi_param_define(arguments: &Arguments) -> c_int {
     int(|| {
         let [provider, name, kind] = arguments.named();
-        // SAFETY: the contract gives the arguments these types.
+        // SAFETY: `fi_param_define`'s prototype gives the arguments these types.
         let (variable, help) = unsafe { (variable(provider as _, name as _)?, arguments.format(3)) };
         if help.is_empty() || kind as u32 > FI_PARAM_SIZE_T {
             return Err(invalid("a parameter needs a known type and a help text"));
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn fi_param_define(arguments: &Arguments) -> c_int {
 }
 
 pub unsafe extern "C" fn fi_param_get(provider: *const fi_provider, name: *const c_char, out: Out) -> c_int {
-    // SAFETY: the contract; `out` has the type that the parameter was defined with.
+    // SAFETY: `name` is null or a C string, and `out` has the type that the parameter was defined with.
     int(|| unsafe {
         let variable = variable(provider, name)?;
         let kind =
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn fi_getparams(out: *mut *mut fi_param, count: *mut c_int
             value: std::env::var(&parameter.variable).map_or(ptr::null(), |value| copy_string(&value)),
         });
         let end = fi_param { name: ptr::null(), r#type: 0, help_string: ptr::null(), value: ptr::null() };
-        // SAFETY: the contract.
+        // SAFETY: each is null or a place for the result.
         unsafe {
             write(out, allocate(&listed.chain([end]).collect::<Vec<_>>()))?;
             write(count, all.len() as c_int)
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn fi_getparams(out: *mut *mut fi_param, count: *mut c_int
 }
 
 pub unsafe extern "C" fn fi_freeparams(list: *mut fi_param) {
-    // SAFETY: the contract: it is null or from `fi_getparams`, which ends it with a null name.
+    // SAFETY: the list is null or from `fi_getparams`, which ends it with a null name.
     unsafe {
         let mut next = list;
         while let Some(parameter) = next.as_ref().filter(|parameter| !parameter.name.is_null()) {

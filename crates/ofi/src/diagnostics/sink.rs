@@ -25,7 +25,7 @@ impl Sink {
 
     /// `None` if the caller leaves that to `FI_LOG_LEVEL`.
     pub fn wants(self, level: Level) -> Option<bool> {
-        // SAFETY: the contract: its functions may be called until it is closed.
+        // SAFETY: the program's log functions may be called until it closes the object.
         self.0
             .enabled
             .map(|enabled| unsafe { enabled(plugin::provider(), number(level), FI_LOG_CORE, 0) } != 0)
@@ -37,7 +37,8 @@ impl Sink {
         let [place, line] =
             [record.target().into(), format!("{line}\n")].map(|text| CString::new(text).unwrap_or_default());
         let (level, at) = (number(record.level()), record.line().unwrap_or(0) as c_int);
-        // SAFETY: as above.
+        // SAFETY: the program's log function may be called until it closes the object, and both strings outlive
+        // the call.
         unsafe { log(plugin::provider(), level, FI_LOG_CORE, place.as_ptr(), at, line.as_ptr()) };
         true
     }
@@ -60,7 +61,7 @@ impl Class for Importer {
 
     unsafe fn bind(_: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         check_flags(flags, 0)?;
-        // SAFETY: the contract: an object of this class is a `fid_logging`, whose table is ours to set.
+        // SAFETY: `other` is open, and one of this class is a `fid_logging`, whose table is ours to set.
         unsafe {
             if class_of(other)? != FI_CLASS_LOG {
                 return Err(invalid("only a fid_logging can take the log"));
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn fi_open(
     out: *mut *mut fid,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: `name` is null or a C string, and `out` is null or a place for the object.
     int(|| unsafe {
         match text(non_null(name)?).is_some_and(|name| name.eq_ignore_ascii_case("logging")) {
             true => check_flags(flags, 0).and_then(|()| Object::open(out, context, |fid| fid, Importer)),

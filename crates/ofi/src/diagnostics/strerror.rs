@@ -52,7 +52,7 @@ pub unsafe extern "C" fn queue_strerror<Q>(
     len: usize,
 ) -> *const c_char {
     let text = describe(prov_errno);
-    // SAFETY: the contract.
+    // SAFETY: the buffer is null or has `len` bytes.
     unsafe { copy_text(text.to_bytes(), buffer, len) };
     if buffer.is_null() || len == 0 { text.as_ptr() } else { buffer }
 }

@@ -99,7 +99,7 @@ impl Lines {
     }
 
     unsafe fn domain(&mut self, attr: &fi_domain_attr) {
-        // SAFETY: the contract.
+        // SAFETY: a domain's name is null or a C string.
         let string = |name| unsafe { text(name) }.unwrap_or("(null)".into());
         fields!(self, "fi_domain_attr", attr => domain: pointer, name: string, threading: choice(THREADING_MODELS),
             control_progress: choice(PROGRESS_MODELS), data_progress: choice(PROGRESS_MODELS),
@@ -110,7 +110,7 @@ impl Lines {
     }
 
     unsafe fn fabric(&mut self, attr: &fi_fabric_attr) {
-        // SAFETY: the contract.
+        // SAFETY: a fabric's names are null or C strings.
         let string = |name| unsafe { text(name) }.unwrap_or("(null)".into());
         fields!(self, "fi_fabric_attr", attr => name: string, prov_name: string, prov_version: dotted,
             api_version: dotted);
@@ -122,7 +122,7 @@ impl Lines {
             if start.is_null() {
                 return "(null)".into();
             }
-            // SAFETY: the contract.
+            // SAFETY: an address in an `fi_info` is null or as long as it says.
             let bytes = unsafe { array(start.cast::<u8>(), len) }.unwrap_or_default();
             let described =
                 Format::of(info.addr_format).and_then(|format| Some(format.describe(format.decode(bytes)?)));
@@ -136,7 +136,7 @@ impl Lines {
         self.tx(&parts.tx);
         self.rx(&parts.rx);
         self.ep(&parts.ep);
-        // SAFETY: the contract.
+        // SAFETY: the names in an `fi_info` are null or C strings.
         unsafe {
             self.domain(&parts.domain);
             self.fabric(&parts.fabric);
@@ -154,7 +154,7 @@ unsafe fn describe(data: In, kind: u32) -> Option<String> {
         return None;
     }
     let mut lines = Lines::default();
-    // SAFETY: the contract: `data` is of the type that `kind` names.
+    // SAFETY: `fi_tostr`'s caller passes data of the type that `kind` names.
     unsafe {
         let of = |names| Some(name(data.cast::<u32>().read(), names));
         let all = |tables| Some(bits(data.cast::<u64>().read(), tables));
@@ -213,7 +213,7 @@ unsafe fn describe(data: In, kind: u32) -> Option<String> {
 }
 
 pub unsafe extern "C" fn fi_tostr_r(buffer: *mut c_char, len: usize, data: In, kind: u32) -> *mut c_char {
-    // SAFETY: the contract.
+    // SAFETY: `data` is of the type that `kind` names, and the buffer has `len` bytes.
     call::or(ptr::null_mut(), || unsafe {
         let Some(text) = describe(data, kind).filter(|_| len > 0) else { return ptr::null_mut() };
         copy_text(text.as_bytes(), buffer, len);
@@ -227,7 +227,7 @@ pub unsafe extern "C" fn fi_tostr(data: In, kind: u32) -> *mut c_char {
     thread_local! {
         static BUFFER: RefCell<Box<[c_char]>> = RefCell::new(vec![0; LEN].into());
     }
-    // SAFETY: the contract, and the buffer is that long.
+    // SAFETY: `data` is of the type that `kind` names, and the buffer has `LEN` bytes.
     let print = |buffer: &RefCell<Box<[c_char]>>| unsafe {
         fi_tostr_r(buffer.borrow_mut().as_mut_ptr(), LEN, data, kind)
     };

@@ -109,7 +109,7 @@ fn run(signals: &Signals) {
         entries.retain_mut(|Entry { core, debt }| {
             let Some(core) = core.upgrade() else { return false };
             let exiting = signals.exiting.load(SeqCst);
-            let visit = core.intrude(Instant::now() + CALL_PATIENCE, |state| match state {
+            let visit = core.borrow_until(Instant::now() + CALL_PATIENCE, |state| match state {
                 Some(state) if exiting => finish(state, debt),
                 Some(state) => advance(state),
                 None => Visit::Done,

@@ -30,10 +30,10 @@ struct Bindings {
 
 impl Bindings {
     fn of(state: &mut State) -> Self {
-        let outlets = state.runtime.reporter();
+        let router = state.runtime.reporter();
         Bindings {
-            cqs: outlets.cqs.clone(),
-            counters: outlets.counters.clone(),
+            cqs: router.cqs.clone(),
+            counters: router.counters.clone(),
             av: state.av.clone(),
             eq: state.eq.clone().filter(|_| state.connectable),
             shared_receives: state.shared_receives.clone(),
@@ -118,11 +118,11 @@ impl Endpoint {
         if state.is_enabled() {
             return Ok(None);
         }
-        let outlets = state.runtime.reporter();
-        if outlets.cqs.iter().all(Option::is_none) && outlets.counters.iter().all(Option::is_none) {
+        let router = state.runtime.reporter();
+        if router.cqs.iter().all(Option::is_none) && router.counters.iter().all(Option::is_none) {
             return Err(complain(FI_ENOCQ, "fi_enable: bind a completion queue first"));
         }
-        if outlets.cqs.iter().flatten().any(|cq| cq.is_clogged()) {
+        if router.cqs.iter().flatten().any(|cq| cq.is_clogged()) {
             return Err(complain(FI_EAGAIN, "fi_enable: the completion queue is full"));
         }
         if state.connectable {

@@ -18,7 +18,7 @@ use ripstop_runtime::{BindError, Binding, Role, Settings};
 use crate::address::names;
 use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
 use crate::calls::{atomic, cm, message, options, rma};
-use crate::completion::router::Outlets;
+use crate::completion::router::CompletionRouter;
 pub use crate::endpoint::state::{Core, State};
 use crate::guarded::Locking;
 use crate::info::alloc::{Layout, Parts};
@@ -52,7 +52,7 @@ impl Class for Endpoint {
             if state.is_enabled() {
                 return Err(complain(FI_EOPBADSTATE, "an endpoint takes no bindings once it is enabled"));
             }
-            // SAFETY: the contract, and each object is taken for the class that it says it is.
+            // SAFETY: `fi_bind`'s caller passes an open object, which is taken for the class that it says it is.
             unsafe {
                 match class_of(other)? {
                     FI_CLASS_AV => this.bind_av(state, Object::of(other)),
@@ -68,7 +68,7 @@ impl Class for Endpoint {
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         match command {
             FI_ENABLE => Endpoint::enable(this),
-            // SAFETY: the contract.
+            // SAFETY: these commands pass a word of flags.
             FI_GETOPSFLAG | FI_SETOPSFLAG => unsafe {
                 options::default_flags(this, command, argument.cast())
             },
@@ -86,10 +86,11 @@ fn bind_runtime(
     binding: Binding,
     role: Role,
     settings: &Settings,
-) -> Result<ripstop_runtime::Endpoint<Outlets>> {
+) -> Result<ripstop_runtime::Endpoint<CompletionRouter>> {
     static OPENED: AtomicUsize = AtomicUsize::new(0);
     let number = OPENED.fetch_add(1, Relaxed);
-    let bind = |binding| ripstop_runtime::Endpoint::bind(binding, role, settings, Outlets::default());
+    let bind =
+        |binding| ripstop_runtime::Endpoint::bind(binding, role, settings, CompletionRouter::default());
     let bound = bind(binding).or_else(|error| {
         let taken = error.source.kind() == ErrorKind::AddrInUse;
         names::numbered(binding.address, number).filter(|_| taken).map(Binding::from).map_or(Err(error), bind)
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn open(
     out: *mut Ep,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: it takes the same arguments, for which our caller answers.
     unsafe { open_with_flags(domain, info, out, 0, context) }
 }
 
@@ -114,7 +115,8 @@ pub unsafe extern "C" fn open_with_flags(
     flags: u64,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open domain, `info` is from `fi_getinfo` or `fi_dupinfo`, and
+    // `out` may be written.
     int(|| unsafe {
         check_flags(flags, 0)?;
         let domain = Object::<Domain>::of(domain);

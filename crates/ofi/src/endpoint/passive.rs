@@ -39,7 +39,7 @@ impl Class for Passive {
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         check_flags(flags, 0)?;
-        // SAFETY: the contract.
+        // SAFETY: `fi_bind`'s caller passes an open object.
         let eq = unsafe { Object::<Eq>::checked(other) }?;
         this.eq.set((eq.share(), Subject::of(this))).map_err(|_| invalid("it has an event queue already"))
     }
@@ -48,7 +48,7 @@ impl Class for Passive {
         if command != FI_BACKLOG {
             return Err(Error(FI_ENOSYS));
         }
-        // SAFETY: the contract.
+        // SAFETY: this command passes an `int`.
         let backlog =
             usize::try_from(unsafe { read(argument.cast::<c_int>()) }?).ok().filter(|&most| most > 0);
         let backlog = backlog.ok_or_else(|| invalid("a backlog is at least 1"))?;
@@ -89,7 +89,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_pep,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open fabric, `info` is from `fi_getinfo` or `fi_dupinfo`, and
+    // `out` may be written.
     int(|| unsafe {
         let fabric = Object::<Fabric>::of(fabric);
         let mut parts = Parts::read(non_null(info)?, Layout::at_least(fabric.api_version));
@@ -119,7 +120,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn setname(pep: *mut fid, name: Out, len: usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open passive endpoint, and `name` has `len` bytes.
     int(|| unsafe {
         let passive = Object::<Passive>::of(pep);
         cm::rename(&passive.core, cm::read_name(passive.fabric.provider.format, name, len)?)
@@ -127,7 +128,7 @@ unsafe extern "C" fn setname(pep: *mut fid, name: Out, len: usize) -> c_int {
 }
 
 unsafe extern "C" fn getname(pep: *mut fid, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open passive endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let passive = Object::<Passive>::of(pep);
         let address = passive.core.with(|state| Ok(state.runtime.address()))?;
@@ -137,7 +138,7 @@ unsafe extern "C" fn getname(pep: *mut fid, out: Out, len: *mut usize) -> c_int 
 
 unsafe extern "C" fn listen(pep: *mut fid_pep) -> c_int {
     int(|| {
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open passive endpoint.
         let passive = unsafe { Object::<Passive>::of(pep) };
         let unbound = || complain(FI_ENOEQ, "fi_listen: bind an event queue first");
         let (eq, subject) = passive.eq.get().cloned().ok_or_else(unbound)?;
@@ -163,7 +164,7 @@ unsafe extern "C" fn reject(_: *mut fid_pep, handle: *mut fid, note: In, len: us
         if len > NOTE_MAX {
             return Err(invalid("the connection data is too long"));
         }
-        // SAFETY: the contract.
+        // SAFETY: the note is null or has `len` bytes.
         let note = unsafe { array(note.cast(), len) }?;
         handles::take_request(handle).map(|request| request.reject(note))
     })
@@ -174,7 +175,7 @@ extern "C" fn cancel(_: *mut fid, _: Opaque) -> isize {
 }
 
 unsafe extern "C" fn getopt(_: *mut fid, level: c_int, option: c_int, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: `out` has the room that `len` says.
     int(|| unsafe { options::write_size(options::limit(level, option, FI_EP_MSG)?, out, len) })
 }
 

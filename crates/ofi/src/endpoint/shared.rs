@@ -63,7 +63,8 @@ pub unsafe extern "C" fn open(
     out: *mut Ep,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open domain, `attr` is null or valid, and `out` may be
+    // written.
     int(|| unsafe {
         let attr = if attr.is_null() { std::mem::zeroed() } else { read(attr)? };
         check_flags(attr.op_flags, FI_COMPLETION)?;
@@ -100,7 +101,7 @@ unsafe fn receive(
     flags: Flags,
     context: Opaque,
 ) -> Result {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open receive context.
     let shared = unsafe { Object::<SharedReceives>::of(ep) };
     let post = Post::new(flags, shared.defaults, 0, context);
     let (mut endpoints, selector) = (lock(&shared.endpoints), Selector { source: None, tag, ignore });
@@ -112,7 +113,7 @@ unsafe fn receive(
         return Err(Error(FI_EAGAIN));
     }
     if special == 0 {
-        // SAFETY: the contract.
+        // SAFETY: the caller of a receive lends its buffer until the operation ends.
         lock(&shared.pool).receive(tag, ignore, unsafe { buffer.landing() }?, post.options())?;
         let draws = |core: &Arc<Core>| core.with(|state| Ok(state.runtime.draw())) == Ok(true);
         if let Some(taker) = endpoints.iter().position(draws) {
@@ -129,7 +130,7 @@ unsafe fn receive(
     };
     endpoints.iter().find(has_it).or(endpoints.first()).ok_or_else(unbound)?.with(|state| {
         let post = Post::new(flags, shared.defaults, state.implied_for_receives(), context);
-        // SAFETY: the contract.
+        // SAFETY: the caller of a receive lends its buffer until the operation ends.
         unsafe { message::receive_specially(state, selector, buffer, special, post) }
     })
 }
@@ -144,7 +145,7 @@ fn unbound() -> Error {
 /// A receive that no endpoint has taken is reported by the first.
 unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
     ssize(|| {
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open receive context.
         let endpoints = lock(&unsafe { Object::<SharedReceives>::of(ep) }.endpoints);
         if !endpoints
             .first()

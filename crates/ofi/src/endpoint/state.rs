@@ -11,7 +11,7 @@ use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{InChild, Request, Waiter, at_fork};
 
 use crate::call::{Error, Result, complain};
-use crate::completion::router::{Outlets, Side};
+use crate::completion::router::{CompletionRouter, Side};
 use crate::endpoint::shared::SharedReceives;
 use crate::endpoint::{Endpoint, backlog};
 use crate::guarded::{Guarded, Locking};
@@ -42,7 +42,7 @@ impl InChild for Core {
 }
 
 pub struct State {
-    pub runtime: ripstop_runtime::Endpoint<Outlets>,
+    pub runtime: ripstop_runtime::Endpoint<CompletionRouter>,
     /// The peer for each `fi_addr_t` that has been used.
     peers: Vec<Option<PeerId>>,
     /// By [`Side`].
@@ -189,16 +189,16 @@ impl Core {
 
     /// To `ripstop top`.
     pub(crate) fn show(self: Arc<Self>) -> Option<Shown> {
-        view::show(move |deadline| self.intrude(deadline, |state| Some(state?.runtime.view()))?)
+        view::show(move |deadline| self.borrow_until(deadline, |state| Some(state?.runtime.view()))?)
     }
 
-    /// As [`Guarded::intrude`]. There is no state once the endpoint has closed.
-    pub(crate) fn intrude<T>(
+    /// As [`Guarded::borrow_until`]. There is no state once the endpoint has closed.
+    pub(crate) fn borrow_until<T>(
         &self,
         deadline: Instant,
         work: impl FnOnce(Option<&mut State>) -> T,
     ) -> Option<T> {
-        self.state.intrude(deadline, |state| work(state.as_deref_mut()))
+        self.state.borrow_until(deadline, |state| work(state.as_deref_mut()))
     }
 
     pub(crate) fn take(&self) -> Option<Box<State>> {
@@ -213,7 +213,11 @@ impl Core {
 }
 
 impl State {
-    pub(crate) fn new(runtime: ripstop_runtime::Endpoint<Outlets>, caps: u64, defaults: [u64; 2]) -> Self {
+    pub(crate) fn new(
+        runtime: ripstop_runtime::Endpoint<CompletionRouter>,
+        caps: u64,
+        defaults: [u64; 2],
+    ) -> Self {
         State {
             runtime,
             peers: Vec::new(),
@@ -288,7 +292,7 @@ impl State {
     pub fn cancel(&mut self, context: u64) -> bool {
         let found = self.runtime.cancel(context);
         if !found {
-            self.runtime.reporter().regret(context);
+            self.runtime.reporter().mark_cancelled(context);
         }
         found
     }
@@ -329,7 +333,7 @@ pub unsafe fn try_post(
     context: Opaque,
     work: impl FnOnce(&mut State, Post) -> Option<bool>,
 ) -> bool {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that `ep` is an open endpoint.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
     let posted = endpoint.core.if_unlocked(
         #[inline(always)]
@@ -355,7 +359,7 @@ pub unsafe fn post(
     context: Opaque,
     work: impl FnOnce(&mut State, Post) -> Result,
 ) -> Result {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that `ep` is an open endpoint.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
     endpoint.core.with(
         #[inline(always)]

@@ -88,7 +88,7 @@ impl Parts {
     /// # Safety
     /// The strings, addresses, keys and `nic` that the parts point to are valid.
     pub unsafe fn allocate(mut self) -> *mut fi_info {
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that the strings, addresses and keys in the parts are null or valid.
         unsafe {
             let bytes = |start: *mut u8, len: usize| match start.is_null() || len == FI_AV_AUTH_KEY {
                 true => ptr::null_mut(),
@@ -138,13 +138,13 @@ pub fn copy_string(text: &str) -> *mut c_char {
 }
 
 pub unsafe extern "C" fn fi_dupinfo<const MINOR: u32>(info: *const fi_info) -> *mut fi_info {
-    // SAFETY: the contract.
+    // SAFETY: `info` is null or a whole `fi_info` of this version.
     call::or(ptr::null_mut(), || unsafe { Parts::read(info, Layout::of(MINOR)).allocate() })
 }
 
 pub unsafe extern "C" fn fi_freeinfo<const MINOR: u32>(mut next: *mut fi_info) {
     while !next.is_null() {
-        // SAFETY: the contract: every part is null or from `malloc`.
+        // SAFETY: the list is from `fi_getinfo` or `fi_dupinfo`, so every part is null or from `malloc`.
         unsafe {
             let Parts { info, ep, domain, fabric, .. } = Parts::read(next, Layout::of(MINOR));
             if let Some(ops) = info.nic.as_ref().and_then(|nic| nic.ops.as_ref()) {
@@ -176,14 +176,14 @@ pub struct OwnedInfo(*mut fi_info);
 
 // SAFETY: it and its parts are blocks of the C heap that nothing else refers to.
 unsafe impl Send for OwnedInfo {}
-// SAFETY: as above.
+// SAFETY: it is only read once it has been made.
 unsafe impl Sync for OwnedInfo {}
 
 impl OwnedInfo {
     /// # Safety
     /// As [`Parts::allocate`].
     pub unsafe fn copy_of(parts: Parts) -> Self {
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that what the parts point to is null or valid.
         OwnedInfo(unsafe { parts.allocate() })
     }
 

@@ -12,7 +12,7 @@ use std::ptr;
 use ripstop_abi::*;
 use ripstop_runtime::Settings;
 use ripstop_runtime::interfaces::{self, Interface};
-use ripstop_runtime::witness::{self, Use};
+use ripstop_runtime::usage::{self, Use};
 
 use self::alloc::{Layout, Parts};
 use self::offer::Mismatch;
@@ -44,7 +44,8 @@ pub unsafe extern "C" fn fi_getinfo<const MINOR: u32>(
     out: *mut *mut fi_info,
 ) -> c_int {
     let hints = (hints, Layout::of(MINOR));
-    // SAFETY: the contract, and the symbol's version tells how much of the hints there is.
+    // SAFETY: the strings and hints are null or valid, and the symbol's version tells how much of the hints there
+    // is.
     int(|| unsafe { list(Host::Ourselves, api_version, (node, service, flags), hints, out) })
 }
 
@@ -57,7 +58,7 @@ pub enum Host {
 }
 
 /// # Safety
-/// The contract, and the hints have at least that layout.
+/// The strings and hints are null or valid, the hints have at least that layout, and `out` may be written.
 pub unsafe fn list(
     host: Host,
     api_version: u32,
@@ -66,8 +67,9 @@ pub unsafe fn list(
     out: *mut *mut fi_info,
 ) -> Result {
     let settings = logging::settings(FI_ENODATA);
-    witness::report(Use::Asked);
-    // SAFETY: as the caller promises.
+    usage::report(Use::Asked);
+    // SAFETY: our caller promises that the strings and hints are null or valid, and that `out` is null or may be
+    // written.
     unsafe {
         write(non_null(out)?, ptr::null_mut())?;
         if api_version > API_VERSION {
@@ -200,7 +202,7 @@ unsafe fn entries(
     mut candidates: Vec<Candidate>,
     arguments: Arguments<'_>,
 ) -> std::result::Result<Vec<*mut fi_info>, Mismatch> {
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that the hints' strings and addresses are null or valid.
     let [fabric, domain] = [hints.fabric.name, hints.domain.name].map(|name| unsafe { text(name) });
     if let asked @ 1.. = hints.ep.protocol {
         let name = |protocol| tostr::protocol(protocol);
@@ -232,7 +234,7 @@ unsafe fn entries(
         narrow(&mut candidates, ("the node", &name), has_names, |it| it.provider.name.into())?;
     }
     let only_text = candidates.iter().all(|it| it.provider.format == Format::Text);
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that the hints' strings and addresses are null or valid.
     let ends =
         unsafe { Ends::new(arguments, if only_text { Format::Text } else { Format::Socket }, &hints.info) }?;
     let (mut pairs, mut mismatch) = (Vec::new(), None);
@@ -271,7 +273,8 @@ unsafe fn entries(
             if hints.domain.data_progress == 0 && of_one_provider[0].0.progresses_unasked() {
                 offer.domain.data_progress = FI_PROGRESS_AUTO;
             }
-            // SAFETY: as the caller promises.
+            // SAFETY: an offer points only to our own strings, or to those of the hints, which our caller answers
+            // for.
             entries.extend(
                 of_one_provider
                     .iter()

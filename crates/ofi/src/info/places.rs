@@ -52,7 +52,7 @@ impl Ends {
             if start.is_null() {
                 return Ok(Vec::new());
             }
-            // SAFETY: as the caller promises.
+            // SAFETY: our caller promises that the address is as long as the hints say.
             let bytes = unsafe { array(start.cast::<u8>(), len) }.unwrap_or_default();
             format
                 .decode(bytes)

@@ -109,7 +109,7 @@ impl Av {
                 Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
             };
             inserted += usize::from(error == 0);
-            // SAFETY: as the caller promises.
+            // SAFETY: our caller promises that each array is null or has an element for each address.
             unsafe {
                 if !out.is_null() {
                     out.add(position).write(index);
@@ -154,7 +154,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_av,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open domain, `attr` is null or valid, and `out` may be
+    // written.
     int(|| unsafe {
         let given = read(attr)?;
         // Every endpoint has only the receive context 0, which leaves any bits for that at 0.
@@ -183,7 +184,8 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract: `count` addresses lie one after another.
+    // SAFETY: the call came through the table of an open address vector, and `count` addresses lie one after
+    // another.
     int(|| unsafe {
         let av = Object::<Av>::of(av);
         let format = av.domain.format;
@@ -208,7 +210,7 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: one node and one service are what our own caller has passed.
     unsafe { insertsym(av, node, 1, service, 1, out, flags, context) }
 }
 
@@ -243,7 +245,8 @@ unsafe extern "C" fn insertsym(
     flags: u64,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open address vector, the names are null or C strings, and
+    // `out` has an element for each address.
     int(|| unsafe {
         let av = Object::<Av>::of(av);
         let node = text(node).ok_or_else(|| invalid("inserting by name needs a node"))?;
@@ -268,7 +271,7 @@ unsafe extern "C" fn insertsym(
 unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
     int(|| {
         check_flags(flags, 0)?;
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open address vector, with `count` indices.
         let (av, indices) = unsafe { (Object::<Av>::of(av), array(indices, count)?) };
         let outcomes = indices.iter().map(|&index| {
             let address = av.address(index)?;
@@ -284,7 +287,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
 }
 
 unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, out: Out, len: *mut usize) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open address vector, and `out` has the room that `len` says.
     int(|| unsafe {
         let av = Object::<Av>::of(av);
         copy_out(&av.domain.format.encode(av.address(index)?), out, len).map(drop)
@@ -297,7 +300,8 @@ unsafe extern "C" fn straddr(
     buffer: *mut c_char,
     len: *mut usize,
 ) -> *const c_char {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open address vector, with an address in its domain's format
+    // and a buffer as long as its length says.
     let print = || unsafe {
         let domain = &Object::<Av>::of(av).domain;
         let address = domain.format.decode(domain.format.bytes_at(non_null(address)?.cast(), domain.address));

@@ -27,7 +27,7 @@ impl Class for Counter {
     const CLASS: usize = FI_CLASS_CNTR;
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
-        // SAFETY: the contract.
+        // SAFETY: `fi_control`'s caller passes an argument of the type that the command names.
         unsafe { this.members.control(command, argument) }
     }
 }
@@ -70,7 +70,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_cntr,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open domain, `attr` is null or valid, and `out` may be
+    // written.
     int(|| unsafe {
         let (domain, attr) = (Object::<Domain>::of(domain), read(attr)?);
         check_flags(attr.flags, 0)?;
@@ -85,7 +86,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn get<const WHICH: usize>(counter: *mut fid_cntr) -> u64 {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open counter.
     let counter = unsafe { Object::<Counter>::of(counter) };
     // It has no way to return an error; the value of a failed endpoint's counter just stops rising.
     let _ = call::quick_or(Ok(()), || counter.poll());
@@ -93,7 +94,7 @@ unsafe extern "C" fn get<const WHICH: usize>(counter: *mut fid_cntr) -> u64 {
 }
 
 unsafe extern "C" fn add<const WHICH: usize>(counter: *mut fid_cntr, amount: u64) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open counter.
     let counter = unsafe { Object::<Counter>::of(counter) };
     counter.values[WHICH].fetch_add(amount, SeqCst);
     counter.members.wake();
@@ -101,7 +102,7 @@ unsafe extern "C" fn add<const WHICH: usize>(counter: *mut fid_cntr, amount: u64
 }
 
 unsafe extern "C" fn set<const WHICH: usize>(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open counter.
     let counter = unsafe { Object::<Counter>::of(counter) };
     counter.values[WHICH].store(value, SeqCst);
     counter.members.wake();
@@ -110,7 +111,7 @@ unsafe extern "C" fn set<const WHICH: usize>(counter: *mut fid_cntr, value: u64)
 
 unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
     int(|| {
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open counter.
         let counter = unsafe { Object::<Counter>::of(counter) };
         let errors = counter.values[ERRORS].load(SeqCst);
         let outcome = || match counter.values[SUCCESSES].load(SeqCst) >= threshold {

@@ -38,7 +38,7 @@ impl Class for Cq {
     const CLASS: usize = FI_CLASS_CQ;
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
-        // SAFETY: the contract.
+        // SAFETY: `fi_control`'s caller passes an argument of the type that the command names.
         unsafe { this.members.control(command, argument) }
     }
 }
@@ -111,7 +111,7 @@ impl Harvest {
             return Polled::Idle;
         }
         let before = self.count;
-        // SAFETY: the caller promises the same.
+        // SAFETY: our caller promises that the arrays have `room` elements.
         unsafe { self.take_from(queue) };
         match () {
             () if self.count > before => Polled::Served,
@@ -163,7 +163,7 @@ impl Cq {
             && let Some(only) = self.members.only()
         {
             let mut harvest = self.harvest(entries, room, sources);
-            // SAFETY: as the caller promises.
+            // SAFETY: our caller promises that the arrays have `room` elements.
             let polled = only.if_unlocked(
                 #[inline(always)]
                 |state| Some(unsafe { self.poll(state, &mut harvest) }),
@@ -172,7 +172,7 @@ impl Cq {
                 return harvest.outcome(moved, Ok(()));
             }
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that the arrays are null or have `room` elements.
         unsafe { self.read_any(entries, room, sources) }
     }
 
@@ -183,7 +183,7 @@ impl Cq {
         }
         let (mut harvest, mut moved) = (self.harvest(entries, room, sources), false);
         if self.orphan_count.load(Relaxed) > 0 {
-            // SAFETY: as the caller promises.
+            // SAFETY: our caller promises that the arrays have `room` elements.
             self.with_orphans(|orphans| _ = unsafe { harvest.take_in_turn(orphans) });
         }
         let healthy = self.members.each(
@@ -211,7 +211,7 @@ impl Cq {
     #[inline(always)]
     unsafe fn poll(&self, state: &mut State, harvest: &mut Harvest) -> bool {
         let moved = state.poll(self.members.waiter.as_deref());
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that the harvest's arrays have the room that it says.
         unsafe { harvest.take_from(state.runtime.reporter().entries_for(self)) };
         moved
     }
@@ -248,7 +248,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_cq,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open domain, `attr` is null or valid, and `out` may be
+    // written.
     int(|| unsafe {
         let (domain, given) = (Object::<Domain>::of(domain), read(attr)?);
         check_flags(given.flags, FI_AFFINITY)?;
@@ -263,7 +264,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) -> isize {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open queue, with room for `room` entries.
     call::quick_ssize(
         #[inline(always)]
         || unsafe { Object::<Cq>::of(cq).read(entries, room, ptr::null_mut()) },
@@ -272,7 +273,7 @@ unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) ->
 
 #[inline(never)]
 unsafe extern "C" fn readfrom(cq: *mut fid_cq, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open queue, with room for `room` entries and sources.
     call::quick_ssize(|| unsafe { Object::<Cq>::of(cq).read(entries, room, sources) })
 }
 
@@ -283,7 +284,7 @@ unsafe extern "C" fn sread(
     condition: In,
     timeout: c_int,
 ) -> isize {
-    // SAFETY: the contract.
+    // SAFETY: it takes the same arguments, and no array of sources.
     unsafe { sreadfrom(cq, entries, room, ptr::null_mut(), condition, timeout) }
 }
 
@@ -316,7 +317,7 @@ unsafe extern "C" fn sreadfrom(
 
 unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
     int(|| {
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open queue.
         let cq = unsafe { Object::<Cq>::of(cq) };
         cq.signalled.store(true, SeqCst);
         cq.members.wake();
@@ -326,7 +327,7 @@ unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
 
 unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
     ssize(|| {
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open queue.
         let (cq, out) = (unsafe { Object::<Cq>::of(cq) }, non_null(out)?);
         let mut found = None;
         cq.with_orphans(|orphans| found = orphans.pop_error());
@@ -346,7 +347,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
             _ if api_version >= version(1, 5) => offset_of!(fi_cq_err_entry, src_addr),
             _ => offset_of!(fi_cq_err_entry, err_data_size),
         };
-        // SAFETY: the contract: the caller's entry is as long as its API version makes it.
+        // SAFETY: the caller's entry is as long as its API version makes it.
         unsafe {
             let lent = (api_version >= version(1, 5)).then(|| ((*out).err_data, (*out).err_data_size));
             let name = stranger.map(|address| cq.domain.format.encode(address)).unwrap_or_default();

@@ -48,14 +48,14 @@ impl Class for Domain {
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         check_flags(flags, 0)?;
-        // SAFETY: the contract.
+        // SAFETY: `fi_bind`'s caller passes an open object.
         *lock(&this.eq) = Some(unsafe { Object::<eq::Eq>::checked(other) }?.share());
         Ok(())
     }
 
     unsafe fn control(_: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         match command {
-            // SAFETY: the contract.
+            // SAFETY: this command passes an `fi_mr_map_raw`, whose key has `key_size` bytes.
             FI_MAP_RAW_MR => unsafe {
                 let raw = *non_null(argument.cast::<fi_mr_map_raw>())?;
                 let key = array(raw.raw_key, raw.key_size)?
@@ -99,7 +99,7 @@ pub unsafe fn keyed_settings(settings: &Settings, start: *const u8, len: usize) 
     match len {
         0 => Ok(settings.clone()),
         FI_AV_AUTH_KEY => Err(complain(FI_ENOSYS, "keys in address vectors are not supported")),
-        // SAFETY: as the caller promises.
+        // SAFETY: our caller promises that the key has `len` bytes.
         _ => Ok(Settings { key: Some(JobKey::new(unsafe { array(start, len) }?)), ..settings.clone() }),
     }
 }
@@ -110,14 +110,14 @@ pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<So
     if info.src_addr.is_null() {
         return Ok(None);
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: our caller promises that the address is as long as the `fi_info` says.
     let bytes = unsafe { array(info.src_addr.cast::<u8>(), info.src_addrlen) }?;
     format.decode(bytes).map(Some).ok_or_else(|| invalid("src_addr is not an address in the domain's format"))
 }
 
 /// The address of the interface that `info` means.
 pub unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<SocketAddr> {
-    // SAFETY: the contract.
+    // SAFETY: an `fi_info`'s address is as long as it says, and its domain's name is null or a C string.
     let (source, name) = unsafe { (source_address(&parts.info, format)?, text(parts.domain.name)) };
     if let Some(mut source) = source.filter(|source| !source.ip().is_unspecified()) {
         source.set_port(0);
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_domain,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: it takes the same arguments, for which our caller answers.
     unsafe { open_with_flags(fabric, info, out, 0, context) }
 }
 
@@ -151,7 +151,8 @@ pub unsafe extern "C" fn open_with_flags(
     flags: u64,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open fabric, `info` is from `fi_getinfo` or `fi_dupinfo`, and
+    // `out` may be written.
     int(|| unsafe {
         check_flags(flags, 0)?;
         let fabric = Object::<Fabric>::of(fabric);

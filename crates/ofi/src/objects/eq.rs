@@ -54,7 +54,7 @@ impl Class for Eq {
     const CLASS: usize = FI_CLASS_EQ;
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
-        // SAFETY: the contract.
+        // SAFETY: `fi_control`'s caller passes an argument of the type that the command names.
         unsafe { this.members.control(command, argument) }
     }
 }
@@ -99,7 +99,7 @@ impl Eq {
         if room < least {
             return Err(Error(FI_ETOOSMALL));
         }
-        // SAFETY: the contract.
+        // SAFETY: the reader's buffer has `room` bytes, and `kind_out` is null or a place for a word.
         unsafe { copy_out(&bytes, out, &mut { room }).and_then(|_| write(kind_out, kind)) }?;
         if let Some(Event::Connection { request: Some(request), .. }) =
             events.pop_front_if(|_| flags & FI_PEEK == 0)
@@ -125,7 +125,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_eq,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open fabric, `attr` is null or valid, and `out` may be
+    // written.
     int(|| unsafe {
         let attr = read(attr)?;
         check_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
@@ -141,7 +142,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn read_event(eq: *mut fid_eq, kind: *mut u32, out: Out, len: usize, flags: u64) -> isize {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open event queue, and `out` has `len` bytes.
     ssize(|| unsafe { Object::<Eq>::of(eq).read(kind, out, len, flags) })
 }
 
@@ -153,7 +154,7 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open event queue, and `out` has `len` bytes.
     ssize(|| unsafe {
         let eq = Object::<Eq>::of(eq);
         if !eq.members.can_block() {
@@ -166,7 +167,7 @@ unsafe extern "C" fn sread(
 }
 
 unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
-    // SAFETY: the contract: the entry is as long as the caller's API version makes it. The subject is
+    // SAFETY: the entry is as long as the caller's API version makes it. The subject is
     // open, or its events would be gone.
     ssize(|| unsafe {
         let (eq, out) = (Object::<Eq>::of(eq), non_null(out)?);
@@ -189,7 +190,7 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: 
 
 unsafe extern "C" fn write_event(eq: *mut fid_eq, kind: u32, start: In, len: usize, _flags: u64) -> isize {
     ssize(|| {
-        // SAFETY: the contract.
+        // SAFETY: the call came through the table of an open event queue, with an event of `len` bytes.
         let (eq, bytes) = unsafe { (Object::<Eq>::of(eq), array(start.cast::<u8>(), len)?) };
         if lock(&eq.events).len() >= eq.capacity {
             return Err(complain(FI_EAGAIN, "an event queue is full"));

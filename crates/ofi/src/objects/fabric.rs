@@ -45,7 +45,7 @@ unsafe fn open(
     context: Opaque,
 ) -> Result {
     let settings = logging::settings(FI_EINVAL)?;
-    // SAFETY: the contract.
+    // SAFETY: `attr` is null or valid, with names that are null or C strings, and `out` may be written.
     unsafe {
         let attr = non_null(attr)?;
         let name = text((*attr).prov_name).ok_or_else(|| invalid("fi_fabric needs a prov_name"))?;
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn fi_fabric_1_0(
     out: *mut *mut fid_fabric,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: `attr` is null or valid as far as version 1.0 goes, and `out` may be written.
     int(|| unsafe { open(attr, false, out, context) })
 }
 
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn fi_fabric(
     out: *mut *mut fid_fabric,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: `attr` is null or valid, and `out` may be written.
     int(|| unsafe { open(attr, true, out, context) })
 }
 
@@ -83,14 +83,14 @@ pub unsafe extern "C" fn fi_fabric2(
     flags: u64,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: `info` is null or valid, and `out` may be written.
     int(|| unsafe {
         check_flags(flags, 0).and_then(|()| open((*non_null(info)?).fabric_attr, true, out, context))
     })
 }
 
 unsafe extern "C" fn trywait(_: *mut fid_fabric, objects: *mut *mut fid, count: c_int) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the array has `count` open objects, each taken for the class that it says it is.
     int(|| unsafe {
         for &object in array(objects, count.try_into().map_err(|_| invalid("a negative count"))?)? {
             let may_sleep = match class_of(object)? {

@@ -43,13 +43,13 @@ pub trait Class: Sized + Send + Sync + 'static {
     }
 
     /// # Safety
-    /// The contract.
+    /// `other` is null or an open object.
     unsafe fn bind(_this: &Object<Self>, _other: *mut fid, _flags: u64) -> Result {
         Err(Error(FI_ENOSYS))
     }
 
     /// # Safety
-    /// The contract.
+    /// `argument` is null, or of the type that the command names.
     unsafe fn control(_this: &Object<Self>, _command: c_int, _argument: Opaque) -> Result {
         Err(Error(FI_ENOSYS))
     }
@@ -65,7 +65,7 @@ pub struct Object<T: Class> {
 
 // SAFETY: the header's pointers are to constant tables, or are the caller's and never followed.
 unsafe impl<T: Class> Send for Object<T> {}
-// SAFETY: as above, and we do not write the header once it is shared.
+// SAFETY: the header's pointers are never followed by us, and we do not write it once it is shared.
 unsafe impl<T: Class> Sync for Object<T> {}
 
 pub type Shared<T> = Arc<Object<T>>;
@@ -149,7 +149,8 @@ pub unsafe fn class_of(pointer: *mut fid) -> Result<usize> {
 
 unsafe extern "C" fn close<T: Class>(pointer: *mut fid) -> c_int {
     int(|| {
-        // SAFETY: the contract; this is the caller's count, which it keeps if the object is busy.
+        // SAFETY: `open` made this pointer from an `Arc`. This is the caller's count, which it keeps if the object
+        // is busy.
         let object = unsafe { Arc::from_raw(pointer.cast::<Object<T>>()) };
         if object.birth.is_inherited() {
             T::close_inherited(object);
@@ -162,11 +163,12 @@ unsafe extern "C" fn close<T: Class>(pointer: *mut fid) -> c_int {
 }
 
 unsafe extern "C" fn bind<T: Class>(pointer: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open object of this class, with another that is open.
     int(|| unsafe { T::bind(Object::of(pointer), other, flags) })
 }
 
 unsafe extern "C" fn control<T: Class>(pointer: *mut fid, command: c_int, argument: Opaque) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open object of this class, with the argument that its command
+    // takes.
     int(|| unsafe { T::control(Object::of(pointer), command, argument) })
 }

@@ -35,11 +35,11 @@ impl Class for Mr {
     }
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
-        // SAFETY: the contract.
+        // SAFETY: `fi_bind`'s caller passes an open object.
         match unsafe { class_of(other) }? {
             // Every endpoint of the domain exposes it already.
             FI_CLASS_EP => Ok(()),
-            // SAFETY: the contract.
+            // SAFETY: `other` is open, and its class is checked.
             _ => this.count_writes(unsafe { Object::checked(other) }?, flags),
         }
     }
@@ -47,7 +47,7 @@ impl Class for Mr {
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         match command {
             FI_ENABLE | FI_REFRESH => Ok(()),
-            // SAFETY: the contract.
+            // SAFETY: this command passes an `fi_mr_raw_attr`, whose key has the room that it says.
             FI_GET_RAW_MR => unsafe {
                 let raw = *non_null(argument.cast::<fi_mr_raw_attr>())?;
                 copy_out(&this.key.to_ne_bytes(), raw.raw_key.cast(), raw.key_size)?
@@ -84,7 +84,7 @@ pub static OPS: fi_ops_mr = fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv,
 unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Result {
     check_flags(flags, FI_RMA_EVENT)?;
     non_null(out)?;
-    // SAFETY: the contract.
+    // SAFETY: the call came through the table of an open domain, with `iov_count` segments.
     let (domain, segments) = unsafe { (Object::<Domain>::of(domain), array(attr.mr_iov, attr.iov_count)?) };
     let (start, len) = match segments {
         [] => (std::ptr::null_mut(), 0),
@@ -107,14 +107,14 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     let base = if domain.virtual_addresses { start.addr() as u64 } else { attr.offset };
     let key = if domain.chooses_keys { u64::from_ne_bytes(random()) >> 1 } else { attr.requested_key };
     let exposed = readable || writable;
-    // SAFETY: the contract: the memory is lent until the region is closed, which revokes it.
+    // SAFETY: the program lends the memory until it closes the region, which revokes it.
     let memory = unsafe { SpanMut::from_raw(start, len) };
     if exposed {
         lock(&domain.exposure).add_region(key, Region::new(memory, base, readable, writable))?;
     }
     // Some callers take a null descriptor for a failure. We never read one.
     let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
-    // SAFETY: the contract.
+    // SAFETY: `out` was found not to be null, so it is a place for the region.
     unsafe { Object::open(out, attr.context, header, Mr { domain: domain.share(), key, base, exposed }) }
 }
 
@@ -146,7 +146,7 @@ unsafe extern "C" fn regv(
     out: *mut *mut fid_mr,
     context: Opaque,
 ) -> c_int {
-    // SAFETY: the contract.
+    // SAFETY: zeros are valid attributes, and the rest are our own caller's.
     int(|| unsafe {
         let attr =
             fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..std::mem::zeroed() };
@@ -166,6 +166,6 @@ unsafe extern "C" fn reg(
     context: Opaque,
 ) -> c_int {
     let segment = iovec { iov_base: start.cast_mut(), iov_len: len };
-    // SAFETY: the contract.
+    // SAFETY: the one segment outlives the call, and the rest are our own caller's.
     unsafe { regv(domain, &segment, 1, access, offset, key, flags, out, context) }
 }

@@ -69,7 +69,8 @@ pub(super) fn exchange(own: &str) -> Result<Vec<String>, String> {
     let size = pmix.get(Process { rank: EVERY_RANK, ..process }, JOB_SIZE, UINT32)? as u32;
     let addresses =
         (0..size).map(|rank| pmix.address(Process { rank, ..process })).collect::<Result<_, _>>()?;
-    // SAFETY: as above. The fence keeps a rank from leaving while another still asks for its address.
+    // SAFETY: both calls take null arrays. The fence keeps a rank from leaving while another still asks for its
+    // address.
     unsafe {
         pmix.check("PMIx_Fence", (pmix.fence)(null(), 0, null(), 0))?;
         pmix.check("PMIx_Finalize", (pmix.finalize)(null(), 0))?;

@@ -6,7 +6,7 @@ use ripstop_engine::limits::FRAME_PAYLOAD_MAX;
 
 use super::State;
 use crate::buffer::Memory;
-use crate::lender::Id;
+use crate::buffer_table::Id;
 use crate::message::Channel;
 use crate::{Address, Result};
 
@@ -15,15 +15,15 @@ impl State {
     #[inline]
     pub fn expect_reply(&mut self, server: Address, deadline: Instant) -> Result<(u64, Id)> {
         self.last_call = self.last_call.wrapping_add(1);
-        let (id, limit) = (self.open(Memory::Vec(Vec::new())), self.lender.message_limit());
+        let (id, limit) = (self.open(Memory::Vec(Vec::new())), self.buffers.message_limit());
         if let Err(error) =
-            self.lender.receive(id, Some(server), Channel::Reply.tag(self.last_call).into(), Some(limit))
+            self.buffers.receive(id, Some(server), Channel::Reply.tag(self.last_call).into(), Some(limit))
         {
-            self.lender.reclaim(id);
+            self.buffers.reclaim(id);
             return Err(error);
         }
         // A server may have answered a call that was yet to be made.
-        if !self.lender.is_lent(id) {
+        if !self.buffers.is_lent(id) {
             self.settle();
         }
         self.set_deadline(id, deadline);
@@ -33,17 +33,17 @@ impl State {
     /// Frees the ready slot of a reply.
     #[inline(always)]
     pub fn take_reply(&mut self, id: Id) -> Result<Vec<u8>> {
-        if self.lender.has_failed(id) {
+        if self.buffers.has_failed(id) {
             return self.finish(id).result.map(|()| Vec::new());
         }
         self.untaken = self.untaken.saturating_sub(1);
-        Ok(self.lender.reclaim_vec(id).0)
+        Ok(self.buffers.reclaim_vec(id).0)
     }
 
     /// A call has been given up, so a reply may have come, or may yet, that nothing will receive.
     pub fn expect_stray_replies(&mut self) {
         self.stray_replies = true;
-        self.lender.discard(Channel::Reply.all());
+        self.buffers.discard(Channel::Reply.all());
     }
 
     /// Whether other futures are about to run or to poll, so that a message can share their system call.
@@ -56,7 +56,7 @@ impl State {
     #[inline]
     pub fn try_send(&mut self, to: Address, tag: u64, bytes: &[u8], more: bool) -> bool {
         self.posted = true;
-        let sent = bytes.len() <= FRAME_PAYLOAD_MAX && self.lender.inject(to, tag, bytes, more).is_ok();
+        let sent = bytes.len() <= FRAME_PAYLOAD_MAX && self.buffers.inject(to, tag, bytes, more).is_ok();
         // An inject that finds no room makes progress.
         if !sent {
             self.settle();

@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
 use super::State;
-use crate::lender::Id;
+use crate::buffer_table::Id;
 
 /// How far a scan looks ahead, and so the least time between two.
 const HORIZON: Duration = Duration::from_millis(200);
@@ -60,7 +60,7 @@ impl State {
     fn end_overdue(&mut self, now: Instant) {
         if self.deadlines.far.is_some_and(|far| far <= now) {
             self.deadlines = Deadlines { horizon: Some(now + HORIZON), ..Deadlines::default() };
-            for id in 0..self.lender.id_limit() {
+            for id in 0..self.buffers.id_limit() {
                 self.slot(id).deadline.into_iter().for_each(|deadline| self.deadlines.note(id, deadline));
             }
         }

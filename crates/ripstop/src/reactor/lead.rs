@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use ripstop_runtime::pace;
 
 use super::{Locked, Reactor, State};
-use crate::lender::Id;
+use crate::buffer_table::Id;
 
 /// How long a leader polls in vain: a few times the cost of the two wake-ups that it would save.
 const PATIENCE: Duration = Duration::from_micros(150);
@@ -150,10 +150,10 @@ impl State {
         let (lead, thread) = (&mut self.lead, this_thread());
         let seat = Seat { id, thread, round: lead.round, displaced: false };
         // A leader that has not polled since this future last did is not being polled itself.
-        let neglected = match self.lender.note(id).seat {
+        let neglected = match self.buffers.note(id).seat {
             Some(index) => std::mem::replace(&mut lead.seats[index], seat).round == lead.round,
             None => {
-                self.lender.note(id).seat = Some(lead.seats.len());
+                self.buffers.note(id).seat = Some(lead.seats.len());
                 lead.seats.push(seat);
                 false
             }
@@ -163,7 +163,7 @@ impl State {
             Some(leader) if leader.thread == thread && !neglected => return false,
             _ => {
                 let old = lead.leader.replace(Leader { id, thread, idle_since: None });
-                if let Some(index) = old.and_then(|old| self.lender.note(old.id).seat) {
+                if let Some(index) = old.and_then(|old| self.buffers.note(old.id).seat) {
                     lead.seats[index].displaced = lead.seats[index].thread != thread;
                 }
             }
@@ -177,7 +177,7 @@ impl State {
         let Some(index) = self.slot(id).seat.take() else { return };
         self.lead.seats.swap_remove(index);
         if let Some(moved) = self.lead.seats.get(index) {
-            self.lender.note(moved.id).seat = Some(index);
+            self.buffers.note(moved.id).seat = Some(index);
         }
         if self.lead.is_led_by(id) {
             self.lead.leader = None;
@@ -195,7 +195,7 @@ impl State {
         let mut latest = self.lead.seats.iter().rev().take(CANDIDATES);
         if let Some(&Seat { id, thread, .. }) = latest.find(|seat| seat.thread == here || seat.displaced) {
             self.lead.leader = Some(Leader { id, thread, idle_since: None });
-            self.wakers.extend(self.lender.note(id).waker.take());
+            self.wakers.extend(self.buffers.note(id).waker.take());
         }
     }
 }

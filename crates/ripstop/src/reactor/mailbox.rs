@@ -9,8 +9,8 @@ use std::task::{Context, Poll, ready};
 
 use super::{Owner, Reactor, State};
 use crate::buffer::Memory;
+use crate::buffer_table::Id;
 use crate::error::CLOSED;
-use crate::lender::Id;
 use crate::{Address, Error, Message, Result, Tags};
 
 /// A burst longer than this waits in the engine for a moment.
@@ -74,13 +74,13 @@ impl Drop for Mailbox {
         let mut state = self.reactor.lock();
         state.mailboxes.retain(|contents| contents.slot != self.slot);
         let mut receives = Vec::new();
-        for id in 0..state.lender.id_limit() {
-            if state.lender.is_lent(id) && state.slot(id).owner == Owner::Mailbox(self.slot) {
+        for id in 0..state.buffers.id_limit() {
+            if state.buffers.is_lent(id) && state.slot(id).owner == Owner::Mailbox(self.slot) {
                 state.slot(id).owner = Owner::Nobody;
                 receives.push(id);
             }
         }
-        receives.into_iter().for_each(|id| state.lender.cancel(id));
+        receives.into_iter().for_each(|id| state.buffers.cancel(id));
         state.settle();
         state.abandon(self.slot);
     }
@@ -92,8 +92,8 @@ impl State {
     }
 
     pub(super) fn deliver(&mut self, slot: Id, receive: Id) {
-        let failed = self.lender.has_failed(receive);
-        let (body, source, tag) = self.lender.reclaim_vec(receive);
+        let failed = self.buffers.has_failed(receive);
+        let (body, source, tag) = self.buffers.reclaim_vec(receive);
         let contents = self.mailbox(slot);
         if contents.spares.pop_front_if(|spare| *spare == receive).is_none() {
             contents.spares.retain(|&spare| spare != receive);
@@ -114,14 +114,15 @@ impl State {
     /// Returns whether it posted any receive, which may have ended already.
     #[inline]
     pub(super) fn restock_mailboxes(&mut self) -> bool {
-        let (lender, mut posted) = (&mut self.lender, false);
+        let (buffers, mut posted) = (&mut self.buffers, false);
         for contents in &mut self.mailboxes {
-            while contents.spares.pop_front_if(|spare| lender.has_matched(*spare)).is_some() {}
+            while contents.spares.pop_front_if(|spare| buffers.has_matched(*spare)).is_some() {}
             while contents.spares.len() < SPARES && contents.mail.len() < UNCOLLECTED_MAX {
-                let id = lender.open(Memory::Vec(Vec::new()));
-                *lender.note(id) = super::Slot { owner: Owner::Mailbox(contents.slot), ..Default::default() };
-                if lender.receive(id, None, contents.tags, Some(contents.limit)).is_err() {
-                    lender.reclaim(id);
+                let id = buffers.open(Memory::Vec(Vec::new()));
+                *buffers.note(id) =
+                    super::Slot { owner: Owner::Mailbox(contents.slot), ..Default::default() };
+                if buffers.receive(id, None, contents.tags, Some(contents.limit)).is_err() {
+                    buffers.reclaim(id);
                     break;
                 }
                 contents.spares.push_back(id);

@@ -1,6 +1,6 @@
-//! What the futures of one endpoint share: the lender behind a lock, their wakers, and their deadlines.
+//! What the futures of one endpoint share: the buffer table behind a lock, their wakers, and their deadlines.
 //!
-//! Everything that can be awaited is a *slot*: an entry of the lender and a [`Slot`] beside it. A slot
+//! Everything that can be awaited is a *slot*: an entry of that table and a [`Slot`] beside it. A slot
 //! becomes ready once, and its future then reclaims it. Who makes the progress is up to [`lead`].
 
 mod calls;
@@ -28,8 +28,8 @@ pub(crate) use self::lead::never_poll_on_this_thread;
 use self::locked::Locked;
 pub(crate) use self::mailbox::{Mail, Mailbox};
 use crate::buffer::Memory;
+use crate::buffer_table::{BufferTable, Id};
 use crate::events::Backlog;
-use crate::lender::{Id, Lender};
 use crate::message::Channel;
 use crate::{Address, Error, Message, PeerEvent, Result, Tags};
 
@@ -44,7 +44,7 @@ pub(crate) struct Reactor {
 }
 
 pub(crate) struct State {
-    pub lender: Lender<Slot>,
+    pub buffers: BufferTable<Slot>,
     lead: Lead,
     deadlines: Deadlines,
     /// The thread is asleep until the first deadline, and must be told of an earlier one.
@@ -98,13 +98,13 @@ enum Owner {
 }
 
 impl Reactor {
-    pub fn start(lender: Lender<Slot>) -> Result<Arc<Reactor>> {
+    pub fn start(buffers: BufferTable<Slot>) -> Result<Arc<Reactor>> {
         let cannot = |error| Error::setup(format_args!("cannot start the endpoint's thread: {error}"));
         let waiter = Arc::new(Waiter::new().map_err(cannot)?);
-        lender.attach(&waiter).map_err(cannot)?;
+        buffers.attach(&waiter).map_err(cannot)?;
         let reactor = Arc::new(Reactor {
-            address: lender.address(),
-            state: Mutex::new(State::new(lender)),
+            address: buffers.address(),
+            state: Mutex::new(State::new(buffers)),
             waiter,
             attended: AtomicBool::new(false),
             has_job: AtomicBool::new(false),
@@ -119,7 +119,7 @@ impl Reactor {
         view::show(move |deadline| {
             while Instant::now() < deadline {
                 match self.state.try_lock() {
-                    Ok(mut state) => return state.lender.view(),
+                    Ok(mut state) => return state.buffers.view(),
                     Err(_) => std::thread::yield_now(),
                 }
             }
@@ -131,9 +131,9 @@ impl Reactor {
     pub fn close(&self) {
         let mut state = self.lock();
         state.closed = true;
-        let links = state.lender.close();
+        let links = state.buffers.close();
         state.settle();
-        for id in 0..state.lender.id_limit() {
+        for id in 0..state.buffers.id_limit() {
             state.make_ready(id);
         }
         drop(state);
@@ -144,9 +144,9 @@ impl Reactor {
 }
 
 impl State {
-    fn new(lender: Lender<Slot>) -> State {
+    fn new(buffers: BufferTable<Slot>) -> State {
         State {
-            lender,
+            buffers,
             lead: Lead::default(),
             deadlines: Deadlines::default(),
             asleep: false,
@@ -171,12 +171,12 @@ impl State {
 
     #[inline]
     fn progress(&mut self, reader: Option<&Waiter>) -> bool {
-        let moved = self.lender.progress(reader);
+        let moved = self.buffers.progress(reader);
         if moved {
             self.untaken = 0;
             // A call posts its receive before it leaves, so a reply that waits has lost its call.
             if self.stray_replies {
-                self.lender.discard(Channel::Reply.all());
+                self.buffers.discard(Channel::Reply.all());
             }
             self.settle();
         }
@@ -186,7 +186,7 @@ impl State {
     /// Acts on all that the engine has reported. It follows every call into the engine.
     #[inline]
     pub fn settle(&mut self) {
-        match self.lender.next_event() {
+        match self.buffers.next_event() {
             None => self.settle_operations(),
             Some(first) => self.settle_with_events(first),
         }
@@ -195,7 +195,7 @@ impl State {
     #[inline]
     fn settle_operations(&mut self) {
         loop {
-            while let Some(id) = self.lender.next_ended() {
+            while let Some(id) = self.buffers.next_ended() {
                 self.on_ended(id);
             }
             if !self.restock_mailboxes() {
@@ -207,7 +207,7 @@ impl State {
     /// A peer's departure follows its messages, unless those may be from a new process on its address.
     #[cold]
     fn settle_with_events(&mut self, first: PeerEvent) {
-        let events: Vec<_> = std::iter::successors(Some(first), |_| self.lender.next_event()).collect();
+        let events: Vec<_> = std::iter::successors(Some(first), |_| self.buffers.next_event()).collect();
         let (replaced, gone): (Vec<_>, Vec<_>) = (0..events.len())
             .filter_map(|index| match events[index] {
                 PeerEvent::Lost(peer) | PeerEvent::Closed(peer) => Some((index, peer)),

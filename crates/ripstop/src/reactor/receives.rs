@@ -1,7 +1,7 @@
 //! Receives that lose no message. One that is dropped after it has ended gives its message to another.
 
 use super::State;
-use crate::lender::{Ended, Id};
+use crate::buffer_table::{Ended, Id};
 use crate::{Address, Message, Result, Tags};
 
 fn takes((source, tags): (Option<Address>, Tags), message: &Message) -> bool {
@@ -25,15 +25,15 @@ impl State {
     #[inline]
     pub fn receive(&mut self, id: Id, source: Option<Address>, tags: Tags) -> Result<()> {
         self.clock += 1;
-        let slot = self.lender.note(id);
+        let slot = self.buffers.note(id);
         (slot.wants, slot.order) = (Some((source, tags)), self.clock);
         let found = self.returned.iter().position(|(_, message)| takes((source, tags), message));
         if let Some((order, message)) = found.and_then(|index| self.returned.remove(index)) {
             (slot.adopted, slot.order, slot.ready) = (Some(Box::new(message)), order, true);
             return Ok(());
         }
-        let limit = self.lender.message_limit();
-        self.lender.receive(id, source, tags, Some(limit))
+        let limit = self.buffers.message_limit();
+        self.buffers.receive(id, source, tags, Some(limit))
     }
 
     /// Whether a slot has ended, and holds no message that a drop would lose.
@@ -51,8 +51,8 @@ impl State {
             pooled => pooled.bytes().to_vec(),
         };
         let message = Message { source: ended.peer, tag: ended.tag, body };
-        let takers = (0..self.lender.id_limit()).filter_map(|id| {
-            let lent = self.lender.is_lent(id);
+        let takers = (0..self.buffers.id_limit()).filter_map(|id| {
+            let lent = self.buffers.is_lent(id);
             let slot = self.slot(id);
             (lent && takes(slot.wants?, &message)).then_some((slot.order, id))
         });

@@ -2,19 +2,19 @@
 
 use super::{Owner, Slot, State, receives};
 use crate::buffer::Memory;
-use crate::lender::{Ended, Id};
+use crate::buffer_table::{Ended, Id};
 use crate::{Error, Result};
 
 impl State {
     #[inline]
     pub(super) fn slot(&mut self, id: Id) -> &mut Slot {
-        self.lender.note(id)
+        self.buffers.note(id)
     }
 
     /// A slot with no operation, which is made ready by hand or by its deadline.
     #[inline(always)]
     pub fn open(&mut self, memory: Memory) -> Id {
-        let id = self.lender.open(memory);
+        let id = self.buffers.open(memory);
         *self.slot(id) = Slot { ready: self.closed, ..Slot::default() };
         id
     }
@@ -30,7 +30,7 @@ impl State {
         self.posted = true;
         let posted = post(self, id);
         self.settle();
-        posted.map(|()| id).map_err(|error| Ended { result: Err(error), ..self.lender.reclaim(id) })
+        posted.map(|()| id).map_err(|error| Ended { result: Err(error), ..self.buffers.reclaim(id) })
     }
 
     #[inline]
@@ -41,7 +41,7 @@ impl State {
     #[inline(always)]
     pub fn make_ready(&mut self, id: Id) {
         self.unseat(id);
-        let slot = self.lender.note(id);
+        let slot = self.buffers.note(id);
         (slot.ready, slot.deadline) = (true, None);
         if let Some(waker) = slot.waker.take() {
             self.wakers.push(waker);
@@ -60,7 +60,7 @@ impl State {
         let (timed_out, adopted) = (slot.timed_out, slot.adopted.take());
         slot.wants = None;
         self.untaken = self.untaken.saturating_sub(1);
-        let mut ended = self.lender.reclaim(id);
+        let mut ended = self.buffers.reclaim(id);
         if let Some(message) = adopted {
             receives::adopt(&mut ended, *message);
         } else if timed_out && let Err(Error::Cancelled(outcome)) = ended.result {
@@ -71,8 +71,8 @@ impl State {
 
     /// Makes a slot ready now, by cancelling its operation if it has one.
     pub fn cancel(&mut self, id: Id) {
-        if self.lender.is_lent(id) {
-            self.lender.cancel(id);
+        if self.buffers.is_lent(id) {
+            self.buffers.cancel(id);
             self.settle();
         } else {
             self.make_ready(id);

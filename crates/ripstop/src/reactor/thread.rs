@@ -41,7 +41,7 @@ impl Reactor {
             } else if posting {
                 drop(state);
                 self.waiter.nap(STAND_ASIDE);
-            } else if !self.attended.load(SeqCst) && state.lender.arm(&self.waiter) {
+            } else if !self.attended.load(SeqCst) && state.buffers.arm(&self.waiter) {
                 state.lead.depose();
                 state.asleep = true;
                 let limit = state.deadlines.alarm.map(|alarm| alarm.saturating_duration_since(now));

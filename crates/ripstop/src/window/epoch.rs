@@ -10,8 +10,8 @@ use zerocopy::IntoBytes;
 
 use super::Window;
 use crate::buffer::Memory;
+use crate::buffer_table::Transfer;
 use crate::element::atomic;
-use crate::lender::Transfer;
 use crate::{Element, Error, Layout, Op, Operation, Remote, Result};
 
 /// A long access goes in parts of at most this many blocks and bytes.

@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ripstop_engine::{Cause, Ending, Engine, LinkId, Reporter};
-use ripstop_transport::carried::Rider;
 use ripstop_transport::greeter;
 use ripstop_transport::handshake::{Enclosures, Identity, Refusal};
+use ripstop_transport::packet::PacketPath;
 
 use super::{Link, Network, Path};
 
@@ -114,9 +114,9 @@ impl Network {
         self.me.address = request.local;
         let path = request.path.take().expect("a request is accepted once");
         self.welcome(engine, *path, request.identity, request.offer.take());
-        if self.links.iter().next().is_none() && self.reception.is_idle() && self.phase == Phase::Pending {
+        if self.links.iter().next().is_none() && self.acceptor.is_idle() && self.phase == Phase::Pending {
             self.phase = Phase::Over;
-            engine.desert(Cause::Refused);
+            engine.fail_receives(Cause::Refused);
             self.tell(Event::Ended { peer: request.peer(), ending: Ending::Refused, note: Vec::new() });
         }
         self.flush();
@@ -138,7 +138,7 @@ impl Network {
         engine.handle_ending(id, ending);
         if self.role == Role::Connected {
             self.phase = Phase::Over;
-            engine.desert(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });
+            engine.fail_receives(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });
         }
         if engine.peers().links(peer).is_empty() {
             self.tell(Event::Ended { peer, ending, note });
@@ -149,7 +149,7 @@ impl Network {
     pub(crate) fn shut_down<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         self.phase = Phase::Over;
         let Some(&mut Link { id, .. }) = self.links.iter().next() else { return };
-        self.with_rider(id, Rider::relay_owed);
+        self.with_packet_path(id, PacketPath::relay_owed);
         let link = self.links.live(id);
         match &mut link.path {
             Path::Shm(path) if link.dial.is_none() => path.shut_down(),

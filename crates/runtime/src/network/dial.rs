@@ -13,7 +13,7 @@ use ripstop_transport::handshake::{Dialer, Enclosures, Identity, Next, Refusal};
 use ripstop_transport::{shm, tcp};
 use rustc_hash::FxHashMap;
 
-use super::accept::Door;
+use super::accept::Listener;
 use super::sockets::Token;
 use super::{Link, Network, Path, Role};
 use crate::interfaces;
@@ -85,7 +85,7 @@ impl Dials {
 }
 
 /// A passive endpoint on this host may be listening on every interface.
-fn find_neighbour(peer: SocketAddr, role: Role) -> io::Result<Option<Fd>> {
+fn connect_locally(peer: SocketAddr, role: Role) -> io::Result<Option<Fd>> {
     let is_local = || peer.ip().is_loopback() || interfaces::source_for(peer.ip()) == Some(peer.ip());
     match shm::connect(peer)? {
         None if role == Role::Connected && is_local() => {
@@ -170,8 +170,10 @@ impl Network {
     /// Starts a handshake, and returns its first greeting.
     fn hello(&mut self, id: LinkId) -> Vec<u8> {
         let link = self.links.live(id);
-        let enclosures =
-            Enclosures { note: self.note.clone(), offer: link.rider.as_ref().map(|rider| rider.offer()) };
+        let enclosures = Enclosures {
+            note: self.note.clone(),
+            offer: link.packet_path.as_ref().map(|packet_path| packet_path.offer()),
+        };
         link.dial().dialer = Dialer::new(self.me, self.settings.key.as_ref(), &enclosures);
         link.dial().dialer.hello()
     }
@@ -182,10 +184,10 @@ impl Network {
         let link = self.links.live(id);
         let (peer, tcp_allowed) = (link.peer, self.settings.transports.tcp);
         let dial = link.dial();
-        if let Some(home) = self.home.as_ref().filter(|_| !dial.avoid_shm)
-            && let Some(socket) = find_neighbour(peer, self.role)?
+        if let Some(segment) = self.segment.as_ref().filter(|_| !dial.avoid_shm)
+            && let Some(socket) = connect_locally(peer, self.role)?
         {
-            match shm::Link::dial(socket, home, &hello) {
+            match shm::Path::dial(socket, segment, &hello) {
                 Ok(link) => return Ok(Path::Shm(link)),
                 Err(error)
                     if is_shortage(&error) && (!tcp_allowed || dial.started.elapsed() < SHM_PATIENCE) =>
@@ -195,7 +197,7 @@ impl Network {
                 Err(error) => log::warn!("cannot share memory with {peer}: {error}"),
             }
         }
-        if !tcp_allowed && self.carriage.hub.is_none() && !self.settings.may_have_carrier() {
+        if !tcp_allowed && self.packets.device.is_none() && !self.settings.may_have_carrier() {
             if self.settings.transports.verbs {
                 self.check_descriptors()?;
             }
@@ -207,9 +209,9 @@ impl Network {
             self.retry_at(id, until);
             return Ok(Path::None);
         }
-        let mut link = tcp::Link::dial(peer, self.settings.peer_timeout)?;
-        self.links.live(id).rider = self.new_rider(peer);
-        if !tcp_allowed && self.links.live(id).rider.is_none() {
+        let mut link = tcp::Path::dial(peer, self.settings.peer_timeout)?;
+        self.links.live(id).packet_path = self.new_packet_path(peer);
+        if !tcp_allowed && self.links.live(id).packet_path.is_none() {
             self.check_descriptors()?;
             let problem = "we have no carrier to it, and RIPSTOP_TRANSPORTS leaves out tcp";
             return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
@@ -358,8 +360,8 @@ impl Network {
             return false;
         }
         // The peer may have dialled us, sent something and closed. Its receives must get that first.
-        self.answer_door(engine, Door::Shm);
-        self.answer_door(engine, Door::Tcp);
+        self.accept_from(engine, Listener::Shm);
+        self.accept_from(engine, Listener::Tcp);
         for (id, ending) in std::mem::take(&mut self.dials.failed) {
             if self.links.get(id).is_some() {
                 self.conclude(engine, id, ending, Vec::new());

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, Header, LinkId, Outlet, Reporter};
+use ripstop_engine::{Engine, FrameWriter, Header, LinkId, Reporter};
 use ripstop_memory::Span;
-use ripstop_transport::shm::{Home, NextSlots};
+use ripstop_transport::shm::{LocalSegment, NextSlots};
 use rustix::io::Errno;
 
 use super::{Delivery, Link, Network, Path};
@@ -47,11 +47,11 @@ pub(super) enum Found {
 }
 
 /// Makes an endpoint's shared memory. Where the system allows none and TCP will do, it is left out of `settings`.
-pub(super) fn open_home(settings: &mut Settings) -> io::Result<Option<Home>> {
+pub(super) fn open_segment(settings: &mut Settings) -> io::Result<Option<LocalSegment>> {
     static LOGGED: AtomicBool = AtomicBool::new(false);
     let lacks_descriptors =
         |error: &io::Error| matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE));
-    match settings.transports.shm.then(Home::new).transpose() {
+    match settings.transports.shm.then(LocalSegment::new).transpose() {
         Err(error) if settings.transports.tcp && !lacks_descriptors(&error) => {
             if !LOGGED.swap(true, Relaxed) {
                 log::error!("cannot make shared memory (memfd_create), so local peers will use TCP: {error}");
@@ -59,23 +59,23 @@ pub(super) fn open_home(settings: &mut Settings) -> io::Result<Option<Home>> {
             settings.transports.shm = false;
             Ok(None)
         }
-        home => home,
+        segment => segment,
     }
 }
 
 /// Takes only the frames for an established link on shared memory.
 pub(crate) struct Express<'a>(pub &'a mut Network);
 
-impl Outlet for Express<'_> {
+impl FrameWriter for Express<'_> {
     #[inline(always)]
     fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, _owed: bool) -> bool {
         let network = &mut *self.0;
         let Some(Link { path: Path::Shm(path), dial: None, .. }) = network.links.at(id.index()) else {
             return false;
         };
-        let sent = network.home.as_mut().is_some_and(
+        let sent = network.segment.as_mut().is_some_and(
             #[inline(always)]
-            |home| path.send(home, header, payload),
+            |segment| path.send(segment, header, payload),
         );
         if sent {
             network.locals.next_slots = path.next_slots();
@@ -105,7 +105,7 @@ impl Network {
                 continue;
             };
             if !path.look() {
-                path.idle(self.home.as_ref());
+                path.idle(self.segment.as_ref());
                 continue;
             }
             let (id, awaited) = (*id, path.expects_just_one(after_post));
@@ -120,7 +120,7 @@ impl Network {
         if found == Found::Awaited {
             // A reply is likely.
             self.locals.next_slots.claim();
-        } else if self.home.as_ref().is_some_and(Home::has_rung) {
+        } else if self.segment.as_ref().is_some_and(LocalSegment::has_rung) {
             std::hint::cold_path();
             self.answer_doorbell(engine);
             found = Found::Backlog;
@@ -132,11 +132,11 @@ impl Network {
     fn answer_doorbell<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         let mut bits = std::mem::take(&mut self.schedule.events);
         bits.clear();
-        if let Some(home) = &self.home {
-            home.take_rings(|bit| bits.push(bit as u64));
+        if let Some(segment) = &self.segment {
+            segment.take_rings(|bit| bits.push(bit as u64));
         }
         for &bit in &bits {
-            for index in (bit as usize..self.links.0.len()).step_by(Home::BELL_BITS) {
+            for index in (bit as usize..self.links.0.len()).step_by(LocalSegment::BELL_BITS) {
                 if let Some(&mut Link { id, dial: None, path: Path::Shm(_), .. }) = self.links.at(index) {
                     self.visit(engine, id);
                 }
@@ -176,10 +176,11 @@ impl Network {
 
     /// Leaves a link to the doorbell, ringing for it ourselves if it has records already.
     fn look_away(&mut self, index: usize) {
-        if let (Some(Link { path: Path::Shm(path), .. }), Some(home)) = (self.links.at(index), &self.home)
-            && !path.look_away(index % Home::BELL_BITS)
+        if let (Some(Link { path: Path::Shm(path), .. }), Some(segment)) =
+            (self.links.at(index), &self.segment)
+            && !path.look_away(index % LocalSegment::BELL_BITS)
         {
-            home.remind(index % Home::BELL_BITS);
+            segment.remind(index % LocalSegment::BELL_BITS);
         }
     }
 
@@ -206,7 +207,7 @@ impl Network {
     }
 
     pub(super) fn await_readers(&mut self) {
-        if self.home.as_mut().is_some_and(Home::awaits_readers) {
+        if self.segment.as_mut().is_some_and(LocalSegment::awaits_readers) {
             self.wake_at(Instant::now() + READERS_INTERVAL);
         }
     }
@@ -217,7 +218,7 @@ impl Network {
             self.stop_watching(index);
         }
         self.locals.sleeps = true;
-        self.home.as_ref().is_none_or(Home::fall_asleep)
+        self.segment.as_ref().is_none_or(LocalSegment::fall_asleep)
     }
 
     /// Every few milliseconds of polling: makes room among the watched links, and in the pool.
@@ -231,10 +232,10 @@ impl Network {
                 self.stop_watching(index);
             }
         }
-        if let Some(home) = self.home.as_mut().filter(|home| home.is_low()) {
+        if let Some(segment) = self.segment.as_mut().filter(|segment| segment.is_low()) {
             for link in self.links.iter() {
                 if let Path::Shm(path) = &mut link.path {
-                    path.reclaim(home);
+                    path.reclaim(segment);
                 }
             }
         }

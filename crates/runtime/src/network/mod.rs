@@ -1,11 +1,11 @@
 //! An endpoint's links: the table of them, and the engine's way into it.
 
 mod accept;
-mod carriage;
 mod connection;
 mod dial;
-mod favourite;
+mod hot_path;
 mod local;
+mod packets;
 mod ports;
 mod remote;
 mod sockets;
@@ -23,17 +23,17 @@ use ripstop_engine::{Ending, Engine, Header, Lane, LinkId, Reporter, Sink, Unrea
 use ripstop_memory::{Span, SpanMut};
 use ripstop_os::poller::{Interest, Poller, Timer};
 use ripstop_os::process::{random, with_stack};
-use ripstop_transport::carried::Rider;
 use ripstop_transport::handshake::Identity;
+use ripstop_transport::packet::PacketPath;
 use ripstop_transport::{Closed, Count, Receiver, shm, tcp};
 
-use self::accept::Reception;
-use self::carriage::Carriage;
+use self::accept::Acceptor;
 pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request, Role};
 use self::dial::{Dial, Dials};
 pub(crate) use self::local::Express;
 use self::local::{Found, Locals};
+use self::packets::Packets;
 pub use self::ports::Binding;
 use self::remote::Remotes;
 use self::sockets::{Schedule, Token};
@@ -56,12 +56,12 @@ pub(crate) struct Network {
     pub observer: Option<Observer>,
     settings: Settings,
     links: Links,
-    home: Option<shm::Home>,
+    segment: Option<shm::LocalSegment>,
     locals: Locals,
     remotes: Remotes,
-    carriage: Carriage,
+    packets: Packets,
     dials: Dials,
-    reception: Reception,
+    acceptor: Acceptor,
     poller: Poller,
     timer: Timer,
     /// When the timer goes off.
@@ -80,9 +80,9 @@ struct Link {
     peer: SocketAddr,
     path: Path,
     /// TCP: its channel on the carrier, which takes its records once it has been welcomed.
-    rider: Option<Box<Rider>>,
-    /// With a rider: how its TCP link ended, while the carrier is being drained.
-    witness_ended: Option<Closed>,
+    packet_path: Option<Box<PacketPath>>,
+    /// With a packet path: how its control socket ended, while the carrier is being drained.
+    control_ended: Option<Closed>,
     /// Until the peer has welcomed us.
     dial: Option<Box<Dial>>,
     incarnation: u64,
@@ -100,8 +100,8 @@ struct Link {
 enum Path {
     /// A dial that waits for its next attempt, or has failed.
     None,
-    Shm(shm::Link),
-    Tcp(tcp::Link),
+    Shm(shm::Path),
+    Tcp(tcp::Path),
 }
 
 impl Path {
@@ -124,8 +124,8 @@ impl Links {
             id,
             peer,
             path,
-            rider: None,
-            witness_ended: None,
+            packet_path: None,
+            control_ended: None,
             dial: None,
             incarnation: 0,
             accepted,
@@ -221,7 +221,7 @@ impl Network {
         let (poller, timer) = (Poller::new()?, Timer::new()?);
         poller.watch(&timer, Token::Timer.into(), Interest::Read)?;
         let mut settings = settings.clone();
-        let home = local::open_home(&mut settings)?;
+        let segment = local::open_segment(&mut settings)?;
         let settings = &settings;
         let listeners = ports::bind(binding, role, settings)?;
         let mut network = Network {
@@ -232,12 +232,12 @@ impl Network {
             observer: None,
             settings: settings.clone(),
             links: Links::default(),
-            home,
+            segment,
             locals: Locals::default(),
             remotes: Remotes::default(),
-            carriage: Carriage::default(),
+            packets: Packets::default(),
             dials: Dials::default(),
-            reception: Reception::new(listeners),
+            acceptor: Acceptor::new(listeners),
             poller,
             timer,
             alarm: None,
@@ -247,9 +247,9 @@ impl Network {
         };
         // With no other path, a carrier that does not work is an error now rather than at every post.
         if !settings.transports.shm && !settings.transports.tcp && role != Role::Passive {
-            network.open_hub()?;
+            network.open_device()?;
         }
-        network.open_doors()?;
+        network.watch_listeners()?;
         Ok(network)
     }
 
@@ -269,7 +269,7 @@ impl Network {
             Found::Awaited => return true,
             found => found == Found::Backlog,
         };
-        if self.carriage.hub.is_some() {
+        if self.packets.device.is_some() {
             std::hint::cold_path();
             found |= with_stack(|| self.poll_carrier(engine));
         }
@@ -297,14 +297,16 @@ impl Network {
     pub(crate) fn fall_asleep(&mut self, backlog: &[LinkId]) -> bool {
         self.schedule.hurry();
         self.flush_every_link();
-        let mut quiet = self.watch_favourite()
+        let mut quiet = self.watch_hot_path()
             && self.look_away_from_all()
             && !self.dials.has_failures()
             && self.arm_carrier();
         for &id in backlog {
             match self.links.get(id) {
                 Some(Link { dial: None, path: Path::Shm(link), .. }) => quiet &= link.want_room(),
-                Some(Link { dial: None, rider: None, path: Path::Tcp(_), .. }) => self.set_stalled(id, true),
+                Some(Link { dial: None, packet_path: None, path: Path::Tcp(_), .. }) => {
+                    self.set_stalled(id, true)
+                }
                 _ => {}
             }
         }
@@ -334,7 +336,7 @@ impl Network {
     /// Has what carriers still owe go by TCP, which needs no more polling.
     pub(crate) fn relay_owed(&mut self) {
         for id in self.links.iter().map(|link| link.id).collect::<Vec<_>>() {
-            self.with_rider(id, Rider::relay_owed);
+            self.with_packet_path(id, PacketPath::relay_owed);
         }
     }
 
@@ -346,7 +348,7 @@ impl Network {
     }
 
     fn say_goodbye_on(&mut self, id: LinkId) {
-        self.with_rider(id, Rider::relay_owed);
+        self.with_packet_path(id, PacketPath::relay_owed);
         let link = self.links.live(id);
         match &mut link.path {
             Path::None => {}
@@ -361,7 +363,7 @@ impl Network {
         let link = self.links.live(id);
         let (tally, name) = match link.path {
             Path::Shm(_) => (&self.summary.shm, "shm"),
-            _ if link.rider.is_some() => (&self.summary.carried, "a carrier"),
+            _ if link.packet_path.is_some() => (&self.summary.carried, "a carrier"),
             _ => (&self.summary.tcp, "tcp"),
         };
         log::debug!("{} has a link to {} over {name}", self.me.address, link.peer);
@@ -396,15 +398,15 @@ impl Network {
     }
 
     fn drop_path(&mut self, id: LinkId) {
-        self.drop_rider(id);
+        self.drop_packet_path(id);
         let link = self.links.live(id);
         link.stalled = false;
         let path = std::mem::replace(&mut link.path, Path::None);
         if let Some(socket) = path.socket() {
             self.poller.forget(socket);
         }
-        if let (Path::Shm(link), Some(home)) = (path, &mut self.home) {
-            link.close(home);
+        if let (Path::Shm(link), Some(segment)) = (path, &mut self.segment) {
+            link.close(segment);
             self.await_readers();
         }
     }
@@ -413,9 +415,9 @@ impl Network {
     #[inline(always)]
     fn write(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
         let link = self.links.live(id);
-        match (&mut link.path, &mut self.home) {
-            (Path::Shm(path), Some(home)) => {
-                let sent = path.send(home, header, payload);
+        match (&mut link.path, &mut self.segment) {
+            (Path::Shm(path), Some(segment)) => {
+                let sent = path.send(segment, header, payload);
                 if sent {
                     path.notify();
                     self.locals.next_slots = path.next_slots();
@@ -446,11 +448,11 @@ impl Sink for Network {
 
     fn push(&mut self, id: LinkId, lane: Lane, bytes: Span<'_>) -> Result<usize, Unreadable> {
         let link = self.links.live(id);
-        match (&mut link.path, &mut self.home) {
+        match (&mut link.path, &mut self.segment) {
             // Only frames are kept for another attempt, so streams wait for the welcome.
             _ if link.dial.is_some() => Ok(0),
-            (Path::Shm(path), Some(home)) => {
-                let taken = path.push(home, lane as u8, bytes);
+            (Path::Shm(path), Some(segment)) => {
+                let taken = path.push(segment, lane as u8, bytes);
                 if taken > 0 {
                     path.notify();
                     self.summary.shm.sent.add(taken);
@@ -462,15 +464,15 @@ impl Sink for Network {
     }
 
     fn cut(&mut self, id: LinkId, lane: Lane) {
-        self.with_rider(id, |rider, _| rider.cut(lane as u8));
+        self.with_packet_path(id, |packet_path, _| packet_path.cut(lane as u8));
     }
 
     #[inline(always)]
     fn owe(&mut self, id: LinkId) {
         let link = self.links.live(id);
         if let Path::Tcp(path) = &link.path {
-            match (&mut link.rider, &link.dial) {
-                (Some(rider), None) => rider.owe(),
+            match (&mut link.packet_path, &link.dial) {
+                (Some(packet_path), None) => packet_path.owe(),
                 _ => path.owe(),
             }
         }
@@ -482,7 +484,7 @@ impl Sink for Network {
 
     fn eager_max(&self, id: LinkId) -> usize {
         match self.links.0[id.index()].as_deref() {
-            Some(Link { dial: None, rider: None, path: Path::Tcp(_), .. }) => TCP_EAGER_MAX,
+            Some(Link { dial: None, packet_path: None, path: Path::Tcp(_), .. }) => TCP_EAGER_MAX,
             _ => 0,
         }
     }

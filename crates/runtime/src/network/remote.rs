@@ -9,7 +9,7 @@ use ripstop_os::process::with_stack;
 use ripstop_transport::Closed;
 use ripstop_transport::tcp::{self, Health, Staging};
 
-use super::favourite::Favourite;
+use super::hot_path::HotPath;
 use super::sockets::Token;
 use super::{Delivery, Link, Network, Path};
 use crate::summary::Summary;
@@ -32,7 +32,7 @@ pub(super) struct Remotes {
     monitored: Vec<LinkId>,
     /// Counts down the polls since any was used.
     pub warmth: u32,
-    pub favourite: Favourite,
+    pub hot: HotPath,
     staging: Staging,
 }
 
@@ -51,8 +51,10 @@ impl Network {
     pub(super) fn write_remote(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> bool {
         let link = self.links.live(id);
         let Path::Tcp(path) = &mut link.path else { return false };
-        let sent = match (&mut link.rider, &link.dial, &mut self.carriage.hub) {
-            (Some(rider), None, Some(hub)) => with_stack(|| rider.send(hub, &header, payload)),
+        let sent = match (&mut link.packet_path, &link.dial, &mut self.packets.device) {
+            (Some(packet_path), None, Some(device)) => {
+                with_stack(|| packet_path.send(device, &header, payload))
+            }
             _ => path.send(&header, payload),
         };
         // A dial has already accepted the frame, so leaving it out would make a gap.
@@ -60,7 +62,7 @@ impl Network {
             path.abort();
         }
         // Until its welcome a link may yet stay on TCP.
-        let carried = link.rider.is_some() && (link.dial.is_none() || !self.settings.transports.tcp);
+        let carried = link.packet_path.is_some() && (link.dial.is_none() || !self.settings.transports.tcp);
         let tally = if carried { &self.summary.carried } else { &self.summary.tcp };
         tally.sent.add(if sent { payload.len() } else { 0 });
         self.remotes.wrote(link);
@@ -75,12 +77,12 @@ impl Network {
     ) -> Result<usize, Unreadable> {
         let link = self.links.live(id);
         self.remotes.wrote(link);
-        match (&mut link.rider, &mut self.carriage.hub, &mut link.path) {
-            (Some(rider), Some(hub), _) => {
-                let taken = with_stack(|| rider.push(hub, lane as u8, bytes));
+        match (&mut link.packet_path, &mut self.packets.device, &mut link.path) {
+            (Some(packet_path), Some(device), _) => {
+                let taken = with_stack(|| packet_path.push(device, lane as u8, bytes));
                 self.summary.carried.sent.add(taken);
                 if taken == 0 {
-                    self.note_lender(id);
+                    self.note_loan(id);
                 }
                 Ok(taken)
             }
@@ -107,7 +109,7 @@ impl Network {
         self.remotes.written = None;
         match self.links.get(id) {
             // No thread would post what a carrier was left holding.
-            Some(Link { rider: Some(_), dial: None, .. }) => self.flush_links(),
+            Some(Link { packet_path: Some(_), dial: None, .. }) => self.flush_links(),
             Some(Link { path: Path::Tcp(path), .. }) => path.posted(more_follow),
             _ => {}
         }
@@ -123,9 +125,9 @@ impl Network {
     }
 
     /// The link that has been written to, if it is the only one, and plain TCP.
-    pub(super) fn only_unflushed(&mut self) -> Option<&mut tcp::Link> {
+    pub(super) fn only_unflushed(&mut self) -> Option<&mut tcp::Path> {
         let [id] = self.remotes.unflushed[..] else { return None };
-        let Link { path: Path::Tcp(path), rider: None, dial: None, .. } = self.links.get(id)? else {
+        let Link { path: Path::Tcp(path), packet_path: None, dial: None, .. } = self.links.get(id)? else {
             return None;
         };
         Some(path)
@@ -133,7 +135,7 @@ impl Network {
 
     fn flush_links(&mut self) {
         self.remotes.written = None;
-        if !self.only_unflushed().is_some_and(tcp::Link::awaits_reply) {
+        if !self.only_unflushed().is_some_and(tcp::Path::awaits_reply) {
             with_stack(|| self.flush_every_link());
         }
     }
@@ -142,7 +144,7 @@ impl Network {
         while let Some(id) = self.remotes.unflushed.pop() {
             let Some(link) = self.links.get(id) else { continue };
             link.unflushed = false;
-            if self.flush_rider(id) == Some(false) {
+            if self.flush_packet_path(id) == Some(false) {
                 continue;
             }
             let link = self.links.live(id);
@@ -168,8 +170,8 @@ impl Network {
         if std::mem::replace(&mut link.stalled, stalled) == stalled {
             return;
         }
-        if self.remotes.favourite.unwatched() == Some(id) {
-            self.watch_favourite();
+        if self.remotes.hot.unwatched() == Some(id) {
+            self.watch_hot_path();
         } else if let Some(socket) = link.path.socket() {
             let interest = if stalled { Interest::ReadWrite } else { Interest::Read };
             // Changing what a watched descriptor is watched for allocates nothing, so it cannot fail.
@@ -191,13 +193,13 @@ impl Network {
         let Some(link @ Link { dial: None, .. }) = self.links.get(id) else { return false };
         let Path::Tcp(path) = &mut link.path else { return false };
         let (staging, Summary { tcp, carried, .. }) = (&mut self.remotes.staging, &*self.summary);
-        let outcome = match (&mut link.rider, &mut self.carriage.hub) {
-            (Some(rider), Some(hub)) => {
+        let outcome = match (&mut link.packet_path, &mut self.packets.device) {
+            (Some(packet_path), Some(device)) => {
                 let mut delivery = Delivery { engine, link: id, received: &carried.received };
-                let outcome = path.poll(staging, &mut rider.unwrap(hub, &mut delivery));
+                let outcome = path.poll(staging, &mut packet_path.unwrap(device, &mut delivery));
                 self.remotes.wrote(link);
-                link.witness_ended = outcome.err();
-                // What the carrier has of this link may be older than the end of its witness.
+                link.control_ended = outcome.err();
+                // What the carrier has of this link may be older than the end of its control socket.
                 if matches!(outcome, Err(Closed::Goodbye | Closed::Lost)) {
                     self.poll_carrier(engine);
                 }

@@ -6,7 +6,7 @@ use ripstop_engine::{Engine, LinkId, Reporter};
 use ripstop_os::poller::coarse_tick;
 use slotmap::{Key, KeyData};
 
-use super::accept::{Door, VisitorId};
+use super::accept::{Listener, PendingId};
 use super::remote::Remotes;
 use super::{Link, Network, Path};
 use crate::pace;
@@ -32,9 +32,9 @@ const STALL: Duration = Duration::from_secs(1);
 pub(super) enum Token {
     Timer,
     Carrier,
-    Door(Door),
+    Listener(Listener),
     Link(usize),
-    Visitor(VisitorId),
+    PendingAccept(PendingId),
 }
 
 // A slot map's key always has a version in its upper half.
@@ -42,11 +42,11 @@ impl From<Token> for u64 {
     fn from(token: Token) -> u64 {
         match token {
             Token::Timer => 0,
-            Token::Door(Door::Shm) => 1,
-            Token::Door(Door::Tcp) => 2,
+            Token::Listener(Listener::Shm) => 1,
+            Token::Listener(Listener::Tcp) => 2,
             Token::Carrier => 3,
             Token::Link(index) => 4 + index as u64,
-            Token::Visitor(visitor) => visitor.data().as_ffi(),
+            Token::PendingAccept(pending) => pending.data().as_ffi(),
         }
     }
 }
@@ -55,11 +55,11 @@ impl From<u64> for Token {
     fn from(number: u64) -> Token {
         match number {
             0 => Token::Timer,
-            1 => Token::Door(Door::Shm),
-            2 => Token::Door(Door::Tcp),
+            1 => Token::Listener(Listener::Shm),
+            2 => Token::Listener(Listener::Tcp),
             3 => Token::Carrier,
             4..=0xffff_ffff => Token::Link(number as usize - 4),
-            _ => Token::Visitor(KeyData::from_ffi(number).into()),
+            _ => Token::PendingAccept(KeyData::from_ffi(number).into()),
         }
     }
 }
@@ -108,13 +108,13 @@ impl Network {
         pace::spend(pace::SYSTEM_CALL);
         self.remotes.warmth = self.remotes.warmth.saturating_sub(1);
         if self.remotes.warmth == 0 {
-            self.watch_favourite();
+            self.watch_hot_path();
         }
         let tick = coarse_tick();
         if std::mem::replace(&mut self.schedule.tick, tick) != tick {
             self.history.note_poll(engine.sequence());
             self.review_local();
-        } else if let Some(id) = self.remotes.favourite.direct()
+        } else if let Some(id) = self.remotes.hot.direct()
             && self.schedule.polls < POLLS_PER_OTHERS
             && !found_local
         {
@@ -127,9 +127,9 @@ impl Network {
         for &event in &events {
             match event.into() {
                 Token::Timer => self.tend(engine),
-                Token::Carrier => self.carriage.hub.iter_mut().for_each(|hub| hub.on_ready()),
-                Token::Door(door) => self.answer_door(engine, door),
-                Token::Visitor(visitor) => self.hear_visitor(engine, visitor),
+                Token::Carrier => self.packets.device.iter_mut().for_each(|device| device.on_ready()),
+                Token::Listener(kind) => self.accept_from(engine, kind),
+                Token::PendingAccept(pending) => self.hear_dialer(engine, pending),
                 Token::Link(index) => {
                     if let Some(&mut Link { id, .. }) = self.links.at(index) {
                         self.on_socket(engine, id);
@@ -144,7 +144,7 @@ impl Network {
             // One event is often the first of several: the rest of a handshake, or of a long list.
             self.schedule.polls = if self.remotes.warmth > 0 { 0 } else { POLLS_PER_LOOK };
         }
-        if let Some(id) = self.remotes.favourite.unwatched().filter(|&id| self.links.get(id).is_some()) {
+        if let Some(id) = self.remotes.hot.unwatched().filter(|&id| self.links.get(id).is_some()) {
             self.resume(id);
             found |= self.read_remote(engine, id);
         }
@@ -186,7 +186,7 @@ impl Network {
         self.await_readers();
         self.probe_again();
         self.tend_dials(engine, now);
-        self.tend_reception(engine, now);
+        self.tend_acceptor(engine, now);
         self.check_health(engine, now);
         if self.schedule.stall_due.take_if(|due| *due <= now).is_some() {
             engine.log_holding_back();

@@ -29,7 +29,7 @@ impl Network {
                 Path::None => (None, false),
                 Path::Shm(_) => (Some("shm"), true),
                 Path::Tcp(path) => (
-                    Some(if link.rider.is_some() { self.carrier_name() } else { "tcp" }),
+                    Some(if link.packet_path.is_some() { self.carrier_name() } else { "tcp" }),
                     path.has_connected(),
                 ),
             };

@@ -6,8 +6,8 @@ use std::time::Instant;
 use ripstop_engine::{Engine, Reporter};
 use ripstop_os::poller::{Interest, has_hung_up};
 use ripstop_os::process::is_shortage;
-use ripstop_transport::carried::Rider;
-use ripstop_transport::handshake::{Acceptor, Enclosures, Identity, Refusal};
+use ripstop_transport::handshake::{self, Enclosures, Identity, Refusal};
+use ripstop_transport::packet::PacketPath;
 use ripstop_transport::{Closed, greeter};
 
 use super::dial::RETRY;
@@ -23,25 +23,27 @@ impl Network {
         offer: Option<Vec<u8>>,
     ) {
         let remote = matches!(path, Path::Tcp(_));
-        let rider = remote.then(|| self.answer_offer(identity.address, offer.as_deref())).flatten();
+        let packet_path = remote.then(|| self.answer_offer(identity.address, offer.as_deref())).flatten();
         if remote
-            && rider.is_none()
-            && (!self.settings.transports.tcp || offer.as_deref().is_some_and(Rider::is_required))
+            && packet_path.is_none()
+            && (!self.settings.transports.tcp || offer.as_deref().is_some_and(PacketPath::is_required))
         {
             log::error!("{} refused {}: {}", self.me.address, identity.address, Refusal::Path);
             let refusal = Refusal::Path.to_bytes(&Enclosures::default());
             return drop(path.socket().map(|socket| greeter::send(socket, &refusal, &[])));
         }
-        let enclosures =
-            Enclosures { note: self.note.clone(), offer: rider.as_ref().map(|rider| rider.offer()) };
-        let welcome = Acceptor::welcome(self.me, &enclosures);
-        match (&mut path, &self.home) {
+        let enclosures = Enclosures {
+            note: self.note.clone(),
+            offer: packet_path.as_ref().map(|packet_path| packet_path.offer()),
+        };
+        let welcome = handshake::Acceptor::welcome(self.me, &enclosures);
+        match (&mut path, &self.segment) {
             (Path::Tcp(link), _) => link.greet(&welcome),
             // A dialer that has gone may still have left messages, so other errors do not stop us.
-            (Path::Shm(link), Some(home)) => match greeter::send(&*link, &welcome, &[home.as_fd()]) {
+            (Path::Shm(link), Some(segment)) => match greeter::send(&*link, &welcome, &[segment.as_fd()]) {
                 Err(error) if is_shortage(&error) && !has_hung_up(&*link) => {
                     log::warn!("{} must wait to welcome {}: {error}", self.me.address, identity.address);
-                    self.reception.unwelcomed.push((path, identity));
+                    self.acceptor.unwelcomed.push((path, identity));
                     return self.wake_at(Instant::now() + RETRY);
                 }
                 _ => {}
@@ -56,7 +58,7 @@ impl Network {
         }
         let id = engine.accept(identity.address, current && identity.address < self.me.address);
         let link = self.links.insert(id, identity.address, path);
-        (link.accepted, link.incarnation, link.rider) = (true, identity.incarnation, rider);
+        (link.accepted, link.incarnation, link.packet_path) = (true, identity.incarnation, packet_path);
         if let Path::Tcp(_) = link.path {
             self.remotes.wrote(link);
         }
@@ -64,7 +66,7 @@ impl Network {
             .path
             .socket()
             .map(|fd| self.poller.watch(fd, Token::Link(id.index()).into(), Interest::Read));
-        self.start_rider(id, false);
+        self.start_packet_path(id, false);
         self.established(id, None);
         match watched {
             Some(Err(error)) => {

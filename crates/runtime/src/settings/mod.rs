@@ -372,7 +372,7 @@ impl Settings {
         self.bridge_provider.as_deref().zip(self.bridge_library.as_deref()).filter(|_| self.transports.bridge)
     }
 
-    /// Whether links may ride on verbs or the bridge, with a TCP link beside each.
+    /// Whether links may use verbs or the bridge, with a control socket beside each.
     pub(crate) fn may_have_carrier(&self) -> bool {
         self.bridge().is_some() || (self.transports.verbs && !verbs::ports().is_empty())
     }

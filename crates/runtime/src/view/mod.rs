@@ -8,7 +8,7 @@ use std::time::Instant;
 
 pub use ripstop_engine::Item;
 use ripstop_engine::Reporter;
-pub use ripstop_os::inspection::{Lookout, Shown};
+pub use ripstop_os::inspection::{InspectionServer, Shown};
 use serde::{Deserialize, Serialize};
 
 use crate::{Endpoint, lock};
@@ -136,7 +136,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 }
 
-/// Shows an endpoint to visitors until the result is dropped, unless the process can have no thread for it.
+/// Shows an endpoint to `ripstop top` until the result is dropped, unless the process can have no thread for it.
 ///
 /// `view` runs on that thread, where it must use no descriptor. It gives `None` if it cannot have the
 /// endpoint to itself by the deadline.
@@ -148,7 +148,7 @@ pub fn show(view: impl Fn(Instant) -> Option<View> + Send + 'static) -> Option<S
 }
 
 /// Asks a process about its endpoints. `None` is one that has failed, or stayed in the middle of a call.
-pub fn visit(lookout: &Lookout) -> io::Result<Vec<Option<View>>> {
-    let text = lookout.visit()?;
+pub fn inspect(server: &InspectionServer) -> io::Result<Vec<Option<View>>> {
+    let text = server.inspect()?;
     Ok(serde_json::Deserializer::from_slice(&text).into_iter().collect::<Result<_, _>>()?)
 }

@@ -11,7 +11,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use ripstop_abi::*;
 use ripstop_os::process::{Birth, Global, with_signals_blocked};
 
-use crate::carried::PACKET_MAX;
+use crate::packet::PACKET_MAX;
 
 /// How many endpoints get a descriptor to sleep on. A vendor's may all lead to one file of its domain, and
 /// the kernel allows few chains of pollers to that.
@@ -36,7 +36,7 @@ pub struct Object {
 
 // SAFETY: the domain is opened as `FI_THREAD_SAFE`.
 unsafe impl Send for Object {}
-// SAFETY: as above.
+// SAFETY: the domain is opened as `FI_THREAD_SAFE`, so calls may overlap.
 unsafe impl Sync for Object {}
 
 impl Object {
@@ -96,7 +96,7 @@ struct Info(*mut fi_info, unsafe extern "C" fn(*mut fi_info));
 
 // SAFETY: it is only read.
 unsafe impl Send for Info {}
-// SAFETY: as above.
+// SAFETY: it is only read.
 unsafe impl Sync for Info {}
 
 impl Drop for Info {

@@ -14,7 +14,7 @@ use ripstop_os::process::{Global, is_shortage};
 use rustc_hash::FxHashMap;
 
 use super::library::{NULL, Object, Opened, Provider, call, check};
-use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
+use crate::packet::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
 use crate::verbs::Bulk;
 
 static KEYS: AtomicU64 = AtomicU64::new(0);

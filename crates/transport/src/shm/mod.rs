@@ -2,25 +2,25 @@
 //!
 //! An endpoint listens on an abstract Unix socket named after its address. The greetings on that socket
 //! pass two kinds of sealed memory file: the **pair**, with a small ring for each direction, and each
-//! side's **home**, with its doorbell and its pool for bulk data. After that the socket only wakes a
+//! side's **segment**, with its doorbell and its pool for bulk data. After that the socket only wakes a
 //! sleeper and, by hanging up, tells of death. Nothing has a name in a file system, so nothing is left
 //! behind.
 
 mod bell;
 mod copier;
-mod forecast;
-mod home;
-mod link;
 #[allow(unsafe_code)]
 #[cfg_attr(loom, path = "mapping_model.rs")]
 mod mapping;
 #[cfg(all(test, loom))]
 mod models;
+mod path;
+mod predictor;
 mod ring;
 mod run;
+mod segment;
 mod socket;
 
-pub use home::Home;
-pub use link::{EARLY_MAX, Link, early_cost};
+pub use path::{EARLY_MAX, Path, early_cost};
 pub use ring::NextSlots;
+pub use segment::LocalSegment;
 pub use socket::{connect, listen};

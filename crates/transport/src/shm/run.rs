@@ -2,8 +2,8 @@
 
 use ripstop_memory::Span;
 
-use super::home::Neighbour;
 use super::ring::{Consumer, Pair};
+use super::segment::PeerSegment;
 use crate::Header;
 use crate::record::Kind;
 
@@ -16,14 +16,14 @@ const BYTES_PER_FRAME: usize = 256;
 pub(super) struct Run<'a> {
     consumer: &'a mut Consumer,
     pair: &'a Pair,
-    pool: Option<&'a Neighbour>,
+    pool: Option<&'a PeerSegment>,
     pub taken: usize,
     most: usize,
 }
 
 impl<'a> Run<'a> {
     #[inline(always)]
-    pub(super) fn new(consumer: &'a mut Consumer, pair: &'a Pair, pool: Option<&'a Neighbour>) -> Self {
+    pub(super) fn new(consumer: &'a mut Consumer, pair: &'a Pair, pool: Option<&'a PeerSegment>) -> Self {
         Run { consumer, pair, pool, taken: 0, most: FRAMES_MAX }
     }
 }

@@ -6,11 +6,11 @@
 mod exit;
 mod flusher;
 mod inbound;
-mod link;
+mod path;
 mod piggyback;
 mod socket;
 mod wire;
 
 pub use inbound::Staging;
-pub use link::{Health, Link, Relay};
+pub use path::{Health, Path, Relay};
 pub use socket::{bind, listen, local_address};

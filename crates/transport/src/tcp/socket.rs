@@ -60,7 +60,7 @@ pub(super) fn tune(socket: &Fd, peer: SocketAddr, timeout: Duration) {
         let _ = sockopt::set_tcp_congestion(socket, "reno");
     }
     // The peer's kernel answers probes even while its process is stopped. They time out an idle link;
-    // `Link::check_health` does it for one with data in flight.
+    // `Path::check_health` does it for one with data in flight.
     let interval = (timeout.as_secs() / 15).max(1);
     let _ = sockopt::set_tcp_keepidle(socket, Duration::from_secs(interval));
     let _ = sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval));

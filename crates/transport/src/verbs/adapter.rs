@@ -14,7 +14,7 @@ use super::Bulk;
 use super::device::{Device, Mr};
 use super::discovery::{Choice, Port, choose};
 use super::queues::{Cq, Location, Purpose, Qp, Route, Srq};
-use crate::carried::{Arrival, Buffer, Carrier, Registration, Token, WINDOW_MAX, Work};
+use crate::packet::{Arrival, Buffer, Carrier, Registration, Token, WINDOW_MAX, Work};
 
 /// Four buffers for each of 3,800 links, and those that busy links share.
 const RECEIVES_MAX: usize = 16 << 10;

@@ -26,7 +26,7 @@ use ripstop_os::poller::has_hung_up;
 use super::device::Mr;
 use super::queues::{Cq, Purpose, Qp, Route};
 use super::uncommitted::Uncommitted;
-use crate::carried::{Note, Work};
+use crate::packet::{Note, Work};
 use crate::{Closed, Receiver};
 
 /// A shorter chunk is copied, which takes less time than three trips across the network and a registration
@@ -70,7 +70,7 @@ enum Lending {
 
 pub struct Bulk {
     state: Lending,
-    /// The chunk that is lent or read has been pushed again since it was doubted.
+    /// The chunk that is lent or read has been pushed again since it was marked stale.
     renewed: bool,
     /// Bytes to copy before the next offer, since the reader wanted the last one copied.
     to_copy: usize,
@@ -158,7 +158,7 @@ impl Bulk {
         }
     }
 
-    pub fn doubt(&mut self) {
+    pub fn mark_stale(&mut self) {
         self.renewed = false;
     }
 
@@ -183,7 +183,7 @@ impl Bulk {
         &mut self,
         note: Note,
         receiver: &mut impl Receiver,
-        witness: impl AsFd,
+        control: impl AsFd,
     ) -> Result<(), Closed> {
         match (note, &self.state) {
             (Note::Open { number }, _) => {
@@ -197,7 +197,7 @@ impl Bulk {
             }
             (Note::Offer { lane, address, key, len }, _) => receiver.chunk(lane, |place| {
                 let place = place.take(len.min(self.chunk_max));
-                let read = self.read(place, (address, key), &witness);
+                let read = self.read(place, (address, key), &control);
                 self.uncommitted = read.map(|()| Uncommitted::new(lane, place));
                 let len = read.map_or(0, |()| place.len());
                 self.reply = Some(Note::Read { len, failed: self.reading.is_none() });
@@ -227,14 +227,14 @@ impl Bulk {
     }
 
     /// Fills `place` from an address and a key of the peer's. `None` means that the chunk must be copied.
-    fn read(&mut self, place: SpanMut<'_>, source: (u64, u32), witness: impl AsFd) -> Option<()> {
+    fn read(&mut self, place: SpanMut<'_>, source: (u64, u32), control: impl AsFd) -> Option<()> {
         let mr = self.register(place.as_span(), IBV_ACCESS_LOCAL_WRITE)?;
         let (mut polls, mut start) = (0u32, None);
         let give_up = || {
             polls += 1;
             polls.is_multiple_of(1024) && {
                 std::thread::yield_now();
-                has_hung_up(&witness) || start.get_or_insert_with(Instant::now).elapsed() > READ_TIMEOUT
+                has_hung_up(&control) || start.get_or_insert_with(Instant::now).elapsed() > READ_TIMEOUT
             }
         };
         self.work.requests.add(1);

@@ -71,7 +71,7 @@ pub struct Owned<T> {
 
 // SAFETY: libibverbs lets any thread use any object at any time.
 unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as above.
+// SAFETY: libibverbs lets calls on one object overlap.
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {

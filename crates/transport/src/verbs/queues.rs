@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::device::{Device, Mr, Owned, check};
 use super::discovery::Port;
-use crate::carried::Buffer;
+use crate::packet::Buffer;
 
 /// A heading and a record of two lines, which is what current adapters take inline cheaply.
 const INLINE_WANTED: u32 = 160;
@@ -267,7 +267,7 @@ impl Qp {
     /// The memory that the requests name may be used by the adapter until each is done.
     unsafe fn post(&self, first: *mut ibv_send_wr) -> io::Result<()> {
         let post = self.cq.device.ops.post_send.ok_or(io::ErrorKind::Unsupported)?;
-        // SAFETY: as the caller promises.
+        // SAFETY: the queue pair is live, and our caller keeps the requests' memory until each is done.
         check("ibv_post_send", unsafe { post(self.qp.raw, first, &mut ptr::null_mut()) })
     }
 

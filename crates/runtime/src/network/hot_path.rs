@@ -12,7 +12,7 @@ const DIRECT_STREAK: u32 = 8;
 const UNWATCHED_STREAK: u32 = 64;
 
 #[derive(Default)]
-pub(super) struct Favourite {
+pub(super) struct HotPath {
     /// The last link to deliver, and how many times in a row it was that one.
     link: LinkId,
     streak: u32,
@@ -20,7 +20,7 @@ pub(super) struct Favourite {
     unwatched: bool,
 }
 
-impl Favourite {
+impl HotPath {
     pub(super) fn direct(&self) -> Option<LinkId> {
         (self.streak >= DIRECT_STREAK).then_some(self.link)
     }
@@ -32,33 +32,33 @@ impl Favourite {
 
 impl Network {
     pub(super) fn note_delivery(&mut self, id: LinkId) {
-        if self.remotes.favourite.link != id {
-            if !self.watch_favourite() {
+        if self.remotes.hot.link != id {
+            if !self.watch_hot_path() {
                 return;
             }
-            self.remotes.favourite = Favourite { link: id, streak: 0, unwatched: false };
+            self.remotes.hot = HotPath { link: id, streak: 0, unwatched: false };
         }
-        let favourite = &mut self.remotes.favourite;
-        favourite.streak = favourite.streak.saturating_add(1);
-        if favourite.streak == UNWATCHED_STREAK
-            && let Link { path, rider: None, stalled: false, .. } = self.links.live(id)
+        let hot = &mut self.remotes.hot;
+        hot.streak = hot.streak.saturating_add(1);
+        if hot.streak == UNWATCHED_STREAK
+            && let Link { path, packet_path: None, stalled: false, .. } = self.links.live(id)
             && let Some(socket) = path.socket()
         {
             self.poller.forget(socket);
-            favourite.unwatched = true;
+            hot.unwatched = true;
         }
     }
 
-    /// Leaves the favourite to the poller again. Returns `false` if the kernel has no memory for that.
-    pub(super) fn watch_favourite(&mut self) -> bool {
-        let favourite = &mut self.remotes.favourite;
-        favourite.streak = favourite.streak.min(DIRECT_STREAK);
-        let link = favourite.unwatched().and_then(|id| self.links.get(id));
-        favourite.unwatched = link.is_some_and(|link| {
+    /// Leaves the hot path to the poller again. Returns `false` if the kernel has no memory for that.
+    pub(super) fn watch_hot_path(&mut self) -> bool {
+        let hot = &mut self.remotes.hot;
+        hot.streak = hot.streak.min(DIRECT_STREAK);
+        let link = hot.unwatched().and_then(|id| self.links.get(id));
+        hot.unwatched = link.is_some_and(|link| {
             let interest = if link.stalled { Interest::ReadWrite } else { Interest::Read };
             let token = Token::Link(link.id.index()).into();
             link.path.socket().is_some_and(|socket| self.poller.watch(socket, token, interest).is_err())
         });
-        !favourite.unwatched
+        !hot.unwatched
     }
 }

@@ -24,8 +24,8 @@ const SHARE_MAX: usize = 32;
 const POOL_OFFSET: usize = 64 << 10;
 const POOL_LEN: usize = CHUNKS * CHUNK_LEN;
 
-/// An endpoint's own home.
-pub struct Home {
+/// An endpoint's own segment.
+pub struct LocalSegment {
     file: Fd,
     bell: Bell,
     pool: Mapping<POOL_LEN>,
@@ -37,15 +37,15 @@ pub struct Home {
     held_back: Vec<(Fd, Vec<u16>)>,
 }
 
-impl Home {
+impl LocalSegment {
     /// How many doorbell bits there are. A link's bit is its index modulo this.
     pub const BELL_BITS: usize = bell::BITS;
 
     /// Makes one.
     pub fn new() -> io::Result<Self> {
-        let file = mapping::create("ripstop-home", POOL_OFFSET + POOL_LEN)?;
+        let file = mapping::create("ripstop-segment", POOL_OFFSET + POOL_LEN)?;
         let (bell, pool) = (Bell(Mapping::new(&file, 0)?), Mapping::new(&file, POOL_OFFSET)?);
-        Ok(Home { file, bell, pool, recycled: Vec::new(), fresh: 0, held_back: Vec::new() })
+        Ok(LocalSegment { file, bell, pool, recycled: Vec::new(), fresh: 0, held_back: Vec::new() })
     }
 
     /// Whether any quiet link has news.
@@ -126,21 +126,21 @@ impl Home {
     }
 }
 
-impl AsFd for Home {
+impl AsFd for LocalSegment {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
 }
 
-/// A peer's home.
-pub(crate) struct Neighbour {
+/// A peer's segment.
+pub(crate) struct PeerSegment {
     pub bell: Bell,
     pool: Mapping<POOL_LEN, false>,
 }
 
-impl Neighbour {
+impl PeerSegment {
     pub(crate) fn map(file: &Fd) -> io::Result<Self> {
-        Ok(Neighbour { bell: Bell(Mapping::new(file, 0)?), pool: Mapping::new(file, POOL_OFFSET)? })
+        Ok(PeerSegment { bell: Bell(Mapping::new(file, 0)?), pool: Mapping::new(file, POOL_OFFSET)? })
     }
 
     /// Starts to fetch where the next frames' payloads are likely to be.

@@ -43,10 +43,10 @@ pub enum Health {
 }
 
 /// One end of a link.
-pub struct Link {
+pub struct Path {
     wire: Arc<Wire>,
     inbound: Inbound,
-    /// The length of the stream so far, kept here so that [`Link::owe`] needs no lock.
+    /// The length of the stream so far, kept here so that [`Path::owe`] needs no lock.
     end: u64,
     posts: u32,
     /// A chunk has been pushed since the last flush.
@@ -55,12 +55,12 @@ pub struct Link {
     flusher: Option<Arc<Flusher>>,
 }
 
-impl Link {
+impl Path {
     fn new(socket: Fd, peer: SocketAddr, timeout: Duration) -> Self {
         socket::tune(&socket, peer, timeout);
         let wire = Arc::new(Wire::new(socket, timeout));
         process::at_exit(Arc::downgrade(&wire) as _);
-        Link {
+        Path {
             wire,
             inbound: Inbound::default(),
             end: 0,
@@ -74,12 +74,12 @@ impl Link {
     /// Starts to connect. The link takes greetings and frames at once. `timeout` is how long the peer's
     /// host may stay silent.
     pub fn dial(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
-        Ok(Link::new(socket::connect(address)?, address, timeout))
+        Ok(Path::new(socket::connect(address)?, address, timeout))
     }
 
     /// Takes over a socket whose handshake is done.
     pub fn accept(socket: Fd, peer: SocketAddr, timeout: Duration) -> Self {
-        Link::new(socket, peer, timeout)
+        Path::new(socket, peer, timeout)
     }
 
     /// Queues a greeting. Like frames, it needs a flush.
@@ -91,7 +91,7 @@ impl Link {
         self.end = outbox.end();
     }
 
-    /// Queues a frame, if there is room. [`Link::posted`] or [`Link::flush`] must follow.
+    /// Queues a frame, if there is room. [`Path::posted`] or [`Path::flush`] must follow.
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
@@ -137,7 +137,7 @@ impl Link {
     }
 
     /// After a poll has written to it, in place of a flush. A lone short frame may wait for a reply, so
-    /// a flush must follow as soon as the link no longer [`Link::awaits_reply`].
+    /// a flush must follow as soon as the link no longer [`Path::awaits_reply`].
     pub fn answered(&mut self) {
         let mut outbox = self.wire.outbox();
         if outbox.len() == LINE && !outbox.blocked && !self.pushed {
@@ -168,7 +168,7 @@ impl Link {
     }
 
     /// Writes what the kernel will take, ending any burst. Returns `false` if the socket is full: the
-    /// link then makes no more attempts of its own until [`Link::resume`].
+    /// link then makes no more attempts of its own until [`Path::resume`].
     pub fn flush(&mut self) -> bool {
         (self.posts, self.pushed) = (0, false);
         let mut outbox = self.wire.outbox();
@@ -306,13 +306,13 @@ fn defer(wire: &Arc<Wire>, outbox: &mut Outbox, flusher: &mut Option<Arc<Flusher
     }
 }
 
-impl AsFd for Link {
+impl AsFd for Path {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.wire.socket.as_fd()
     }
 }
 
-impl Drop for Link {
+impl Drop for Path {
     fn drop(&mut self) {
         // The flusher may hold the socket open for a moment yet; the peer must not wait for that.
         if let Some(flusher) = &self.flusher {

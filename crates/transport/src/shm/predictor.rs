@@ -6,7 +6,7 @@
 const LONE_POLLS_MAX: u8 = 7;
 
 #[derive(Default)]
-pub(super) struct Forecast {
+pub(super) struct BatchPredictor {
     /// The ring was empty at the last look.
     caught_up: bool,
     /// The last poll that took all the records found several.
@@ -14,10 +14,10 @@ pub(super) struct Forecast {
     lone_polls: u8,
 }
 
-impl Forecast {
+impl BatchPredictor {
     #[inline(always)]
     pub(super) fn found_nothing(&mut self) {
-        *self = Forecast { caught_up: true, backlogged: false, lone_polls: 0 };
+        *self = BatchPredictor { caught_up: true, backlogged: false, lone_polls: 0 };
     }
 
     #[inline(always)]
@@ -40,18 +40,18 @@ mod tests {
 
     #[test]
     fn without_a_post_only_the_first_record_is_lone() {
-        let mut forecast = Forecast::default();
-        forecast.found_nothing();
-        assert_eq!([(); 3].map(|()| forecast.is_lone(false)), [true, false, false]);
+        let mut predictor = BatchPredictor::default();
+        predictor.found_nothing();
+        assert_eq!([(); 3].map(|()| predictor.is_lone(false)), [true, false, false]);
     }
 
     #[test]
     fn a_flood_during_an_exchange_is_noticed_and_remembered() {
-        let mut forecast = Forecast::default();
-        assert_eq!((0..100).take_while(|_| forecast.is_lone(true)).count(), LONE_POLLS_MAX.into());
-        forecast.took_all(true);
-        assert!(!forecast.is_lone(true));
-        forecast.took_all(false);
-        assert!(forecast.is_lone(true));
+        let mut predictor = BatchPredictor::default();
+        assert_eq!((0..100).take_while(|_| predictor.is_lone(true)).count(), LONE_POLLS_MAX.into());
+        predictor.took_all(true);
+        assert!(!predictor.is_lone(true));
+        predictor.took_all(false);
+        assert!(predictor.is_lone(true));
     }
 }

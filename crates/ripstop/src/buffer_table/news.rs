@@ -11,7 +11,7 @@ use ripstop_engine::{Cause, Ending};
 use ripstop_runtime::{Event, Observer, lock};
 use rustc_hash::FxHashSet;
 
-use super::Lender;
+use super::BufferTable;
 use crate::{Address, PeerEvent};
 
 /// At least this many of the latest departures are remembered, and at most twice as many.
@@ -59,7 +59,7 @@ impl News {
     }
 }
 
-impl<N: Default> Lender<N> {
+impl<N: Default> BufferTable<N> {
     /// The next news of a peer. Taking it is what ends the receives directed at one that has closed.
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<PeerEvent> {

@@ -10,11 +10,11 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::copier::Copier;
-use super::forecast::Forecast;
-use super::home::{CHUNK_LEN, Home, Neighbour};
 use super::mapping::{self, Mapping};
+use super::predictor::BatchPredictor;
 use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, PAIR_LEN, Pair, Producer, Record, SLOTS};
 use super::run::Run;
+use super::segment::{CHUNK_LEN, LocalSegment, PeerSegment};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
 
@@ -34,12 +34,12 @@ pub fn early_cost(len: usize) -> usize {
 }
 
 /// One end of a link.
-pub struct Link {
+pub struct Path {
     pair: Pair,
     producer: Producer,
     consumer: Consumer,
     /// Unknown to the dialer until it is welcomed.
-    neighbour: Option<Neighbour>,
+    peer_segment: Option<PeerSegment>,
     /// Our pool chunks that the peer may be reading, each with the count at which it no longer is.
     lent: VecDeque<(u64, u16)>,
     /// How much of the last of those is taken. Frames share a chunk.
@@ -48,84 +48,84 @@ pub struct Link {
     burst: usize,
     readied: usize,
     copier: Copier,
-    forecast: Forecast,
+    predictor: BatchPredictor,
     socket: Fd,
 }
 
-impl Link {
-    fn new(socket: Fd, pair: Pair, half: usize, neighbour: Option<Neighbour>) -> Self {
+impl Path {
+    fn new(socket: Fd, pair: Pair, half: usize, peer_segment: Option<PeerSegment>) -> Self {
         let (producer, consumer) = (Producer::new(half), Consumer::new(1 - half));
-        Link {
+        Path {
             pair,
             producer,
             consumer,
-            neighbour,
+            peer_segment,
             lent: VecDeque::new(),
             filled: 0,
             burst: 0,
             readied: 0,
             copier: Copier::default(),
-            forecast: Forecast::default(),
+            predictor: BatchPredictor::default(),
             socket,
         }
     }
 
     /// Makes the pair and sends it with `hello`. The link takes frames at once.
-    pub fn dial(socket: Fd, home: &Home, hello: &[u8]) -> io::Result<Self> {
+    pub fn dial(socket: Fd, segment: &LocalSegment, hello: &[u8]) -> io::Result<Self> {
         let file = mapping::create("ripstop-pair", PAIR_LEN)?;
         let pair = Mapping::new(&file, 0)?;
-        greeter::send(&socket, hello, &[file.as_fd(), home.as_fd()])?;
-        Ok(Link::new(socket, pair, 0, None))
+        greeter::send(&socket, hello, &[file.as_fd(), segment.as_fd()])?;
+        Ok(Path::new(socket, pair, 0, None))
     }
 
-    /// Maps the home that came with the welcome.
+    /// Maps the segment that came with the welcome.
     pub fn welcomed(&mut self, descriptors: &[Fd]) -> io::Result<()> {
-        let [home] = descriptors else { return Err(io::ErrorKind::InvalidData.into()) };
-        self.neighbour = Some(Neighbour::map(home)?);
+        let [segment] = descriptors else { return Err(io::ErrorKind::InvalidData.into()) };
+        self.peer_segment = Some(PeerSegment::map(segment)?);
         Ok(())
     }
 
     /// Maps what came with a hello. On failure the socket is given back, for a refusal.
     pub fn accept(socket: Fd, descriptors: &[Fd]) -> Result<Self, (Fd, io::Error)> {
         let mapped = match descriptors {
-            [pair, home] => Mapping::new(pair, 0).and_then(|pair| Ok((pair, Neighbour::map(home)?))),
+            [pair, segment] => Mapping::new(pair, 0).and_then(|pair| Ok((pair, PeerSegment::map(segment)?))),
             _ => Err(io::ErrorKind::InvalidData.into()),
         };
         match mapped {
-            Ok((pair, neighbour)) => Ok(Link::new(socket, pair, 1, Some(neighbour))),
+            Ok((pair, peer_segment)) => Ok(Path::new(socket, pair, 1, Some(peer_segment))),
             Err(error) => Err((socket, error)),
         }
     }
 
-    /// Writes a frame, if there is room. [`Link::notify`] must follow.
+    /// Writes a frame, if there is room. [`Path::notify`] must follow.
     #[inline(always)]
-    pub fn send(&mut self, home: &mut Home, header: &Header, payload: Span<'_>) -> bool {
+    pub fn send(&mut self, segment: &mut LocalSegment, header: &Header, payload: Span<'_>) -> bool {
         // In an exchange the peer's record is there already.
         self.consumer.fetch_next(&self.pair);
-        self.producer.try_write(&self.pair, header, payload) || self.send_long(home, *header, payload)
+        self.producer.try_write(&self.pair, header, payload) || self.send_long(segment, *header, payload)
     }
 
     #[inline(never)]
-    fn send_long(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
-        self.producer.try_write_long(&self.pair, &header, payload) || self.send_any(home, header, payload)
+    fn send_long(&mut self, segment: &mut LocalSegment, header: Header, payload: Span<'_>) -> bool {
+        self.producer.try_write_long(&self.pair, &header, payload) || self.send_any(segment, header, payload)
     }
 
     #[inline(never)]
-    fn send_any(&mut self, home: &mut Home, header: Header, payload: Span<'_>) -> bool {
+    fn send_any(&mut self, segment: &mut LocalSegment, header: Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
         let prefix = Prefix::new(Kind::Frame, payload.len());
         // A ring that is filling up is kept for headers, so that a peer which is busy holds up few injects.
         let pooled =
             payload.len() > IN_RING_MAX || (payload.len() > LINE && self.producer.is_filling(&self.pair));
-        if pooled && self.may_borrow(home, payload.len()) {
-            return self.write_pooled(home, prefix, &header, payload);
+        if pooled && self.may_borrow(segment, payload.len()) {
+            return self.write_pooled(segment, prefix, &header, payload);
         }
         self.write_in_ring(prefix, &header, payload)
     }
 
-    /// Writes the start of `bytes` as a chunk, and returns how much. [`Link::notify`] must follow.
-    pub fn push(&mut self, home: &mut Home, lane: u8, bytes: Span<'_>) -> usize {
-        let pooled = bytes.len() > IN_RING_MAX && self.may_borrow(home, bytes.len());
+    /// Writes the start of `bytes` as a chunk, and returns how much. [`Path::notify`] must follow.
+    pub fn push(&mut self, segment: &mut LocalSegment, lane: u8, bytes: Span<'_>) -> usize {
+        let pooled = bytes.len() > IN_RING_MAX && self.may_borrow(segment, bytes.len());
         // The peer is about to give a chunk back, and that is quicker than the ring.
         if !pooled && bytes.len() > IN_RING_MAX && !self.lent.is_empty() {
             return 0;
@@ -133,7 +133,7 @@ impl Link {
         let bytes = bytes.take(if pooled { CHUNK_LEN } else { PAYLOAD_MAX });
         let prefix = Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) };
         let written = match pooled {
-            true => self.write_pooled(home, prefix, &[0; 4], bytes),
+            true => self.write_pooled(segment, prefix, &[0; 4], bytes),
             false => self.write_in_ring(prefix, &[0; 4], bytes),
         };
         if written { bytes.len() } else { 0 }
@@ -152,63 +152,69 @@ impl Link {
         !self.lent.is_empty() && self.filled + len <= CHUNK_LEN
     }
 
-    fn may_borrow(&mut self, home: &mut Home, len: usize) -> bool {
+    fn may_borrow(&mut self, segment: &mut LocalSegment, len: usize) -> bool {
         if self.fits_last_chunk(len) {
             return true;
         }
-        if self.lent.len() >= home.share() {
-            self.reclaim(home);
+        if self.lent.len() >= segment.share() {
+            self.reclaim(segment);
         }
-        self.lent.len() < home.share()
+        self.lent.len() < segment.share()
     }
 
-    fn write_pooled(&mut self, home: &mut Home, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
+    fn write_pooled(
+        &mut self,
+        segment: &mut LocalSegment,
+        prefix: Prefix,
+        header: &Header,
+        payload: Span<'_>,
+    ) -> bool {
         if !self.producer.reserve(&self.pair, 1) {
             return false;
         }
         let shared = self.fits_last_chunk(payload.len()).then(|| self.lent.pop_back()).flatten();
         let (chunk, offset) =
-            shared.map_or_else(|| (home.take_chunk(), 0), |(_, chunk)| (chunk, self.filled));
+            shared.map_or_else(|| (segment.take_chunk(), 0), |(_, chunk)| (chunk, self.filled));
         let place = usize::from(chunk) * CHUNK_LEN + offset;
         self.filled = offset + payload.len().next_multiple_of(LINE);
         self.burst = if std::mem::take(&mut self.readied) > 0 { 0 } else { self.burst } + payload.len();
-        self.copier.copy(home.place(place, payload.len()), payload);
+        self.copier.copy(segment.place(place, payload.len()), payload);
         self.producer.write(&self.pair, Prefix { pooled: true, ..prefix }, header, Span::EMPTY, place as u64);
         self.lent.push_back((self.producer.produced(), chunk));
         // Now rather than before the next copy, where its cache miss would delay that message.
-        if self.lent.len() >= LENT_UNCHECKED && !home.has_recycled() {
-            self.reclaim(home);
+        if self.lent.len() >= LENT_UNCHECKED && !segment.has_recycled() {
+            self.reclaim(segment);
         }
         true
     }
 
     /// For a poll that found nothing.
     #[inline(always)]
-    pub fn idle(&mut self, home: Option<&Home>) {
-        self.forecast.found_nothing();
+    pub fn idle(&mut self, segment: Option<&LocalSegment>) {
+        self.predictor.found_nothing();
         self.grant_wish();
         if self.burst > 0
-            && let Some(home) = home
+            && let Some(segment) = segment
         {
-            self.make_ready(home);
+            self.make_ready(segment);
         }
     }
 
     /// The next burst is likely to be like the last. Taking its lines back from the reader now, a few at
     /// each idle poll, spares its copy the wait.
     #[cold]
-    fn make_ready(&mut self, home: &Home) {
+    fn make_ready(&mut self, segment: &LocalSegment) {
         let wanted = self.burst.min(READY_MAX);
         let start =
             if self.fits_last_chunk(wanted.min(CHUNK_LEN)) { self.filled } else { CHUNK_LEN } + self.readied;
         let chunk = match start / CHUNK_LEN {
             0 => self.lent.back().map(|&(_, chunk)| chunk),
-            later => home.upcoming(later - 1),
+            later => segment.upcoming(later - 1),
         };
         let len = READY_STEP.min(wanted - self.readied).min(CHUNK_LEN - start % CHUNK_LEN);
         match chunk.filter(|_| len > 0 && !self.copier.is_bypassing()) {
             Some(chunk) => {
-                home.own(usize::from(chunk) * CHUNK_LEN + start % CHUNK_LEN, len);
+                segment.own(usize::from(chunk) * CHUNK_LEN + start % CHUNK_LEN, len);
                 self.readied += len;
             }
             None => (self.burst, self.readied) = (0, 0),
@@ -216,11 +222,11 @@ impl Link {
     }
 
     /// Takes back the chunks that the peer has read.
-    pub fn reclaim(&mut self, home: &mut Home) {
+    pub fn reclaim(&mut self, segment: &mut LocalSegment) {
         if !self.lent.is_empty() {
             let consumed = self.producer.refresh(&self.pair);
             while let Some((_, chunk)) = self.lent.pop_front_if(|(until, _)| *until <= consumed) {
-                home.recycle(chunk);
+                segment.recycle(chunk);
             }
         }
     }
@@ -242,8 +248,8 @@ impl Link {
 
     #[cold]
     fn call(&self, attention: Attention) {
-        if let (Attention::Doorbell(bit), Some(neighbour)) = (attention, &self.neighbour)
-            && !neighbour.bell.ring(bit)
+        if let (Attention::Doorbell(bit), Some(peer_segment)) = (attention, &self.peer_segment)
+            && !peer_segment.bell.ring(bit)
         {
             return;
         }
@@ -267,7 +273,7 @@ impl Link {
     /// Before a poll of a link that is ready: whether it should stop at one record.
     #[inline(always)]
     pub fn expects_just_one(&mut self, after_post: bool) -> bool {
-        self.forecast.is_lone(after_post)
+        self.predictor.is_lone(after_post)
     }
 
     /// Delivers up to a ring's worth of records, or `just_one`, and returns whether there were any.
@@ -294,7 +300,7 @@ impl Link {
             if !self.is_ready() || self.consumer.consumed() - start >= SLOTS as u64 {
                 break;
             }
-            let mut run = Run::new(&mut self.consumer, &self.pair, self.neighbour.as_ref());
+            let mut run = Run::new(&mut self.consumer, &self.pair, self.peer_segment.as_ref());
             receiver.frames(&mut run)?;
             records += run.taken.max(1);
             if run.taken == 0 {
@@ -302,7 +308,7 @@ impl Link {
             }
             self.consumer.commit(&self.pair);
         }
-        self.forecast.took_all(records > 1);
+        self.predictor.took_all(records > 1);
         Ok(())
     }
 
@@ -311,8 +317,8 @@ impl Link {
         let Some(Record { prefix, header, place, .. }) = self.consumer.next(&self.pair)? else {
             return Ok(());
         };
-        let payload = match &self.neighbour {
-            Some(neighbour) if prefix.pooled => neighbour.payload(place, prefix.len)?,
+        let payload = match &self.peer_segment {
+            Some(peer_segment) if prefix.pooled => peer_segment.payload(place, prefix.len)?,
             _ => self.pair.span(place, prefix.len),
         };
         match prefix.kind {
@@ -375,17 +381,17 @@ impl Link {
     }
 
     /// Ends the link. A peer that lives may still read what it was sent, so its chunks are held back.
-    pub fn close(mut self, home: &mut Home) {
-        self.reclaim(home);
+    pub fn close(mut self, segment: &mut LocalSegment) {
+        self.reclaim(segment);
         let chunks: Vec<u16> = self.lent.iter().map(|&(_, chunk)| chunk).collect();
         if !chunks.is_empty() {
             let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
-            home.hold_back(self.socket, chunks);
+            segment.hold_back(self.socket, chunks);
         }
     }
 }
 
-impl AsFd for Link {
+impl AsFd for Path {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

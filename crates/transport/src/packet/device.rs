@@ -24,7 +24,7 @@ pub struct Arrival {
 }
 
 /// See the module.
-pub struct Hub {
+pub struct PacketDevice {
     /// Buffers to send from. Those that a carrier still holds collect at the front.
     spare: VecDeque<Buffer>,
     pub(super) carrier: Box<dyn Carrier>,
@@ -38,22 +38,22 @@ pub struct Hub {
     exhausted: bool,
 }
 
-impl Hub {
+impl PacketDevice {
     /// On the verbs device that serves `address`, or the one that is named.
     pub fn verbs(address: IpAddr, named: Option<&verbs::Choice>, work: Arc<Work>) -> io::Result<Self> {
-        Hub::new(Box::new(verbs::Adapter::open(address, named, work.clone())?), work)
+        PacketDevice::new(Box::new(verbs::Adapter::open(address, named, work.clone())?), work)
     }
 
     /// On a provider of another libfabric.
     pub fn bridge(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
-        Hub::new(Box::new(bridge::Vendor::open(library, provider, address, work.clone())?), work)
+        PacketDevice::new(Box::new(bridge::Vendor::open(library, provider, address, work.clone())?), work)
     }
 
     fn new(carrier: Box<dyn Carrier>, work: Arc<Work>) -> io::Result<Self> {
         let (spare, posted, promised, shared, exhausted) = Default::default();
-        let mut hub = Hub { spare, carrier, work, posted, promised, shared, exhausted };
-        hub.add_spares()?;
-        Ok(hub)
+        let mut device = PacketDevice { spare, carrier, work, posted, promised, shared, exhausted };
+        device.add_spares()?;
+        Ok(device)
     }
 
     fn add_spares(&mut self) -> io::Result<()> {
@@ -123,7 +123,7 @@ impl Hub {
         }
     }
 
-    /// Appends what has happened. Each must be given to [`Rider::take`](super::Rider::take) or [`Hub::discard`].
+    /// Appends what has happened. Each must be given to [`PacketPath::take`](super::PacketPath::take) or [`PacketDevice::discard`].
     pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
         self.carrier.poll(arrivals);
     }
@@ -135,7 +135,7 @@ impl Hub {
         }
     }
 
-    /// Those that become readable after [`Hub::arm`]. With none, it must be polled.
+    /// Those that become readable after [`PacketDevice::arm`]. With none, it must be polled.
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.carrier.descriptors()
     }

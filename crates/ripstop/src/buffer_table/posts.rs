@@ -4,7 +4,7 @@ use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX};
 use ripstop_engine::{AtomicRequest, Cause, Label, Options, PeerId, PostError, Remote, Selector};
 use ripstop_memory::{Atomic, Gather, Scatter, Span, SpanMut};
 
-use super::{Id, Lender, Runtime};
+use super::{BufferTable, Id, Runtime};
 use crate::error::CLOSED;
 use crate::{Address, Error, Layout, RegionHandle, Result, Tags};
 
@@ -34,7 +34,7 @@ fn label(tag: u64) -> Label {
     Label { tag: Some(tag), data: None }
 }
 
-impl<N: Default> Lender<N> {
+impl<N: Default> BufferTable<N> {
     #[inline(always)]
     fn route(&mut self, to: Address) -> Result<(&mut Runtime<N>, PeerId)> {
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
@@ -159,11 +159,11 @@ impl<N: Default> Lender<N> {
         if pieces > 1 && runtime.room_for_transmits(peer) < pieces {
             return Err(Error::Full);
         }
-        let ledger = runtime.reporter();
-        let entry = &mut ledger.entries[id];
+        let table = runtime.reporter();
+        let entry = &mut table.entries[id];
         (entry.loans, entry.peer) = (pieces, region.address);
         if pieces == 0 {
-            ledger.ended.push_back(id);
+            table.ended.push_back(id);
         }
         for (index, (offset, packed)) in layout.pieces(longest).enumerate() {
             let remote = Remote { key: region.key, address: offset as u64 };

@@ -11,7 +11,7 @@ use crate::{Address, Error};
 /// An entry's index, which is also the context of its engine operations.
 pub(crate) type Id = usize;
 
-pub(super) struct Ledger<N> {
+pub(super) struct Entries<N> {
     pub entries: Vec<Entry<N>>,
     pub free: Vec<Id>,
     /// Entries whose last engine operation has ended, in that order.
@@ -45,13 +45,13 @@ pub(super) struct Entry<N> {
     pub note: N,
 }
 
-impl<N> Default for Ledger<N> {
+impl<N> Default for Entries<N> {
     fn default() -> Self {
-        Ledger { entries: Vec::new(), free: Vec::new(), ended: VecDeque::new() }
+        Entries { entries: Vec::new(), free: Vec::new(), ended: VecDeque::new() }
     }
 }
 
-impl<N: Default> Ledger<N> {
+impl<N: Default> Entries<N> {
     #[cold]
     pub(super) fn grow(&mut self) -> Id {
         self.entries.push(Entry {
@@ -75,7 +75,7 @@ impl<N: Default> Ledger<N> {
     }
 }
 
-impl<N> Ledger<N> {
+impl<N> Entries<N> {
     /// Ends the loans of pieces that could not be posted, after others of the entry were.
     pub(super) fn fail_pieces(&mut self, id: Id, count: usize) {
         let entry = &mut self.entries[id];
@@ -112,7 +112,7 @@ impl<N> Entry<N> {
     }
 }
 
-impl<N> Reporter for Ledger<N> {
+impl<N> Reporter for Entries<N> {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
         // What peers do to our regions is silent, unless a C peer attached a word that nobody here reads.

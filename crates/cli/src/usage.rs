@@ -12,23 +12,23 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::process::Command;
 
-use ripstop_runtime::witness::Use;
+use ripstop_runtime::usage::Use;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 /// The socket that the library reports to.
-pub struct Witness {
+pub struct UsageListener {
     socket: UnixDatagram,
-    /// For [`ripstop_runtime::witness::VARIABLE`].
+    /// For [`ripstop_runtime::usage::VARIABLE`].
     pub name: String,
 }
 
-impl Witness {
+impl UsageListener {
     pub fn new() -> io::Result<Self> {
         let name = format!("ripstop-run/{:016x}", u64::from_ne_bytes(ripstop_runtime::random()));
         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         socket.set_nonblocking(true)?;
-        Ok(Witness { socket, name })
+        Ok(UsageListener { socket, name })
     }
 
     /// The furthest that any process has gone since the last call.
@@ -51,7 +51,7 @@ impl Witness {
     }
 }
 
-/// Sends the witness of this name away: the program never started, or the user has been told already.
+/// Ends the listener of this name: the program never started, or the user has been told already.
 pub fn dismiss(name: &OsStr) {
     let send = |socket: UnixDatagram| {
         socket.set_nonblocking(true)?;
@@ -71,7 +71,7 @@ fn drain(socket: impl AsFd) -> Option<Use> {
 
 fn watcher(program: &OsStr, reason: Option<&str>) -> io::Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg("witness").arg(OsString::from_iter([OsStr::new("--program="), program]));
+    command.arg("usage-listener").arg(OsString::from_iter([OsStr::new("--program="), program]));
     command.args(reason.map(|reason| format!("--reason={reason}")));
     Ok(command)
 }

@@ -1,16 +1,16 @@
-//! Links that ride on a network other than TCP: verbs, or a vendor's libfabric.
+//! Paths over a network other than TCP: verbs, or a vendor's libfabric.
 //!
-//! Such a link starts as a TCP link, which stays as the *witness* of the peer's death. Its records are
+//! Such a path starts as a TCP socket, which stays as its *control socket* and tells of the peer's death. Its records are
 //! packed into numbered **packets**. A packet goes by the [`Carrier`] once that has been shown to work, and
-//! until then, or when the carrier will not take it, is *relayed* over the witness. A closing link relays
+//! until then, or when the carrier will not take it, is *relayed* over the control socket. A closing link relays
 //! what it owes and has not had acknowledged, so no promise depends on how a carrier shuts down.
 
 #[allow(unsafe_code)]
 mod buffer;
-mod hub;
-mod packet;
+mod device;
+mod format;
+mod path;
 mod pulse;
-mod rider;
 mod window;
 
 use std::io;
@@ -19,9 +19,9 @@ use std::os::fd::BorrowedFd;
 use ripstop_memory::SpanMut;
 
 pub(crate) use buffer::{Buffer, PACKET_MAX, Registration};
-pub use hub::{Arrival, Hub};
-pub(crate) use packet::{Note, token_of};
-pub use rider::Rider;
+pub use device::{Arrival, PacketDevice};
+pub(crate) use format::{Note, token_of};
+pub use path::PacketPath;
 pub(crate) use window::WINDOW_MAX;
 
 use crate::Count;
@@ -39,7 +39,7 @@ pub struct Work {
     pub registrations: Count,
     /// Payload bytes that were copied through packets, in or out.
     pub copied: Count,
-    /// Packet bytes that went over the witness instead.
+    /// Packet bytes that went over the control socket instead.
     pub relayed: Count,
 }
 

@@ -17,7 +17,7 @@ pub enum Use {
     Opened = 2,
 }
 
-/// Tells the witness, if there is one and this is news. It never waits.
+/// Tells the listener, if there is one and this is news. It never waits.
 pub fn report(stage: Use) {
     static REPORTED: AtomicU8 = AtomicU8::new(0);
     if REPORTED.fetch_max(stage as u8, Relaxed) < stage as u8

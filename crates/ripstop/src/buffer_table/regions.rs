@@ -3,10 +3,10 @@
 use ripstop_engine::Region;
 use ripstop_memory::{Span, SpanMut};
 
-use super::{Id, Lender};
+use super::{BufferTable, Id};
 use crate::{Access, Denial, Error, Outcome, RegionHandle, Result};
 
-impl<N: Default> Lender<N> {
+impl<N: Default> BufferTable<N> {
     /// Lets peers reach an entry's memory, which must be a `BufferMut` if they may write.
     pub fn expose(&mut self, id: Id, access: Access) -> RegionHandle {
         let key = u64::from_ne_bytes(ripstop_runtime::random()) >> 1;

@@ -35,7 +35,7 @@ struct Pages(NonNull<u8>);
 
 // SAFETY: the pages belong to the process, and are reached only through spans.
 unsafe impl Send for Pages {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only spans, which are copied to and from and never referenced.
 unsafe impl Sync for Pages {}
 
 impl Pages {

@@ -9,22 +9,22 @@ use ripstop_os::poller::has_hung_up;
 use ripstop_os::process::{AtExit, at_exit, lock, lock_or_give_up, random};
 use zerocopy::IntoBytes;
 
-use super::packet::{self, HEADING_LEN, Heading, PROBE};
+use super::format::{self, HEADING_LEN, Heading, PROBE};
 use super::pulse::Pulse;
 use super::window::Window;
-use super::{Arrival, Buffer, Hub, Note, PACKET_MAX, Token};
+use super::{Arrival, Buffer, Note, PACKET_MAX, PacketDevice, Token};
 use crate::record::{Kind, LINE, Prefix};
 use crate::tcp::Relay;
 use crate::verbs::{Bulk, Verdict};
 use crate::{Closed, Header, Receiver, deliver_chunk};
 
-/// The lane of the witness that relayed packets are in.
+/// The lane of the control socket that relayed packets are in.
 const RELAY_LANE: u8 = u8::MAX;
 /// Far more than the window lets us relay to a peer that does not read.
 const BACKLOG_MAX: usize = 1024 * PACKET_MAX;
 
-/// A link's channel, from its offer on. It must be given back with [`Rider::close`].
-pub struct Rider {
+/// A link's channel, from its offer on. It must be given back with [`PacketPath::close`].
+pub struct PacketPath {
     token: Token,
     /// For our greeting.
     offer: Vec<u8>,
@@ -98,23 +98,23 @@ impl AtExit for Kept {
     }
 }
 
-impl Rider {
+impl PacketPath {
     /// Makes a channel. With `required`, the link is refused or lost rather than left on TCP.
-    pub fn new(hub: &mut Hub, required: bool) -> io::Result<Self> {
-        let (token, window) = (Token::from_ne_bytes(random()), hub.open_window()?);
-        let channel = hub.carrier.open(token).inspect_err(|_| hub.close_window(&window))?;
+    pub fn new(device: &mut PacketDevice, required: bool) -> io::Result<Self> {
+        let (token, window) = (Token::from_ne_bytes(random()), device.open_window()?);
+        let channel = device.carrier.open(token).inspect_err(|_| device.close_window(&window))?;
         let offer =
-            [&[required.into()], token.as_bytes(), hub.carrier.name().as_bytes(), &[0], &channel].concat();
+            [&[required.into()], token.as_bytes(), device.carrier.name().as_bytes(), &[0], &channel].concat();
         let (their_token, open, batch, kept, owed, early, partial, bulk) = Default::default();
         let standing = Standing::Listening;
-        Ok(Rider {
+        Ok(PacketPath {
             token,
             offer,
             their_token,
             required,
             standing,
             probe: None,
-            pulse: hub.carrier.connects_in_send().then(Pulse::default),
+            pulse: device.carrier.connects_in_send().then(Pulse::default),
             window,
             open,
             batch,
@@ -142,29 +142,29 @@ impl Rider {
     }
 
     /// Aims the channel at the one in the peer's offer.
-    pub fn connect(&mut self, hub: &mut Hub, offer: &[u8]) -> io::Result<()> {
+    pub fn connect(&mut self, device: &mut PacketDevice, offer: &[u8]) -> io::Result<()> {
         let malformed = || io::Error::other("its offer is malformed");
         let (token, rest) = offer.get(1..).and_then(<[u8]>::split_first_chunk).ok_or_else(malformed)?;
         self.their_token = Token::from_ne_bytes(*token);
         let (name, channel) = rest.split_at(rest.iter().position(|&byte| byte == 0).ok_or_else(malformed)?);
         self.standing = Standing::Failed;
-        if name != hub.carrier.name().as_bytes() {
+        if name != device.carrier.name().as_bytes() {
             return Err(io::Error::other(format!("it offers {}", String::from_utf8_lossy(name))));
         }
-        self.bulk = hub.carrier.connect(self.token, &channel[1..])?;
+        self.bulk = device.carrier.connect(self.token, &channel[1..])?;
         self.standing = Standing::Listening;
         Ok(())
     }
 
     /// Both ends have agreed, so from here on all records go in packets. A flush must follow.
-    pub fn start(&mut self, hub: &mut Hub, relay: Relay, dialled: bool) {
+    pub fn start(&mut self, device: &mut PacketDevice, relay: Relay, dialled: bool) {
         let kept = Arc::new(Kept { relay, packets: Mutex::default() });
         at_exit(Arc::downgrade(&kept) as _);
         self.kept = Some(kept);
         // The first packet is relayed. So nothing overtakes the frames that came before it, and its place
         // in the window is free for the probe.
-        self.begin_packet(hub);
-        self.flush(hub);
+        self.begin_packet(device);
+        self.flush(device);
         if dialled && self.standing == Standing::Listening {
             self.standing = Standing::MustProbe { heard: false };
         }
@@ -179,56 +179,64 @@ impl Rider {
         self.kept.as_ref().expect("a link that has started")
     }
 
-    fn begin_packet(&mut self, hub: &mut Hub) {
-        self.open = hub.take_buffer().map(|buffer| (buffer, HEADING_LEN));
+    fn begin_packet(&mut self, device: &mut PacketDevice) {
+        self.open = device.take_buffer().map(|buffer| (buffer, HEADING_LEN));
     }
 
     /// The room in a packet that has at least `least`, if the window allows one.
-    fn room(&mut self, hub: &mut Hub, least: usize) -> Option<usize> {
+    fn room(&mut self, device: &mut PacketDevice, least: usize) -> Option<usize> {
         if self.open.as_ref().is_some_and(|(_, len)| PACKET_MAX - len < least) {
-            self.seal(hub);
+            self.seal(device);
         }
         if self.open.is_none() && self.window.may_send_records() {
-            self.begin_packet(hub);
+            self.begin_packet(device);
         }
         self.open.as_ref().map(|(_, len)| PACKET_MAX - len)
     }
 
-    fn write(&mut self, hub: &mut Hub, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
-        let Some((buffer, len)) = self.room(hub, prefix.size()).and(self.open.as_mut()) else { return false };
-        packet::write_record(buffer.span().skip(*len), prefix, header, payload);
+    fn write(
+        &mut self,
+        device: &mut PacketDevice,
+        prefix: Prefix,
+        header: &Header,
+        payload: Span<'_>,
+    ) -> bool {
+        let Some((buffer, len)) = self.room(device, prefix.size()).and(self.open.as_mut()) else {
+            return false;
+        };
+        format::write_record(buffer.span().skip(*len), prefix, header, payload);
         *len += prefix.size();
-        hub.work.copied.add(payload.len());
+        device.work.copied.add(payload.len());
         true
     }
 
-    fn write_note(&mut self, hub: &mut Hub, note: Note) -> bool {
-        self.write(hub, Prefix::new(Kind::Note, 0), &note.encode(), Span::EMPTY)
+    fn write_note(&mut self, device: &mut PacketDevice, note: Note) -> bool {
+        self.write(device, Prefix::new(Kind::Note, 0), &note.encode(), Span::EMPTY)
     }
 
     /// Takes a frame, if there is room. A flush must follow.
-    pub fn send(&mut self, hub: &mut Hub, header: &Header, payload: Span<'_>) -> bool {
-        self.write(hub, Prefix::new(Kind::Frame, payload.len()), header, payload)
+    pub fn send(&mut self, device: &mut PacketDevice, header: &Header, payload: Span<'_>) -> bool {
+        self.write(device, Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 
     /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow.
     ///
-    /// When it returns 0 it may have lent the bytes to the peer's adapter. [`Rider::review_loan`] takes
-    /// them back, unless they have been pushed again since [`Rider::doubt_loan`].
-    pub fn push(&mut self, hub: &mut Hub, lane: u8, bytes: Span<'_>) -> usize {
+    /// When it returns 0 it may have lent the bytes to the peer's adapter. [`PacketPath::review_loan`] takes
+    /// them back, unless they have been pushed again since [`PacketPath::mark_loan_stale`].
+    pub fn push(&mut self, device: &mut PacketDevice, lane: u8, bytes: Span<'_>) -> usize {
         if let Some(mut bulk) = self.bulk.take_if(|_| self.standing == Standing::Proven) {
-            let verdict = bulk.push(lane, bytes, |note| self.write_note(hub, note));
+            let verdict = bulk.push(lane, bytes, |note| self.write_note(device, note));
             self.bulk = Some(bulk);
             if let Verdict::Moved(len) = verdict {
                 return len;
             }
         }
-        let Some(room) = self.room(hub, (LINE + bytes.len().next_multiple_of(LINE)).min(PACKET_MAX / 8))
+        let Some(room) = self.room(device, (LINE + bytes.len().next_multiple_of(LINE)).min(PACKET_MAX / 8))
         else {
             return 0;
         };
         let bytes = bytes.take(room / LINE * LINE - LINE);
-        self.write(hub, Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
+        self.write(device, Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
         self.bulk.iter_mut().for_each(|bulk| bulk.copied(bytes.len()));
         bytes.len()
     }
@@ -238,9 +246,9 @@ impl Rider {
         self.bulk.iter_mut().for_each(|bulk| bulk.cut(lane));
     }
 
-    /// See [`Rider::push`].
-    pub fn doubt_loan(&mut self) {
-        self.bulk.iter_mut().for_each(Bulk::doubt);
+    /// See [`PacketPath::push`].
+    pub fn mark_loan_stale(&mut self) {
+        self.bulk.iter_mut().for_each(Bulk::mark_stale);
     }
 
     /// Returns whether anything is still lent.
@@ -258,9 +266,9 @@ impl Rider {
         buffer.span().copy_from(Heading { token, number, taken, window, len: len as u32 }.as_bytes().into());
     }
 
-    fn seal(&mut self, hub: &mut Hub) {
+    fn seal(&mut self, device: &mut PacketDevice) {
         let Some((buffer, len)) = self.open.take() else { return };
-        hub.review(&mut self.window);
+        device.review(&mut self.window);
         let number = self.window.tell();
         self.write_heading(&buffer, number, len);
         self.batch.push((buffer, len));
@@ -268,24 +276,24 @@ impl Rider {
 
     /// Sends all that has been taken, and whatever the peer is owed for what it sent. Returns whether any
     /// of that was relayed.
-    pub fn flush(&mut self, hub: &mut Hub) -> bool {
+    pub fn flush(&mut self, device: &mut PacketDevice) -> bool {
         if let Some(reply) = self.bulk.as_ref().and_then(Bulk::reply)
-            && self.write_note(hub, reply)
+            && self.write_note(device, reply)
         {
             self.bulk.iter_mut().for_each(Bulk::replied);
         }
         if self.open.is_none() && self.window.must_tell() {
-            self.begin_packet(hub);
+            self.begin_packet(device);
         }
-        self.seal(hub);
-        self.probe(hub);
+        self.seal(device);
+        self.probe(device);
         let first = self.window.next - self.batch.len() as u64;
         let numbered = (first..).zip(&self.batch);
         let fit = numbered
             .take_while(|(number, (buffer, _))| buffer.is_registered() && self.window.has_room_for(*number))
             .count();
         let usable = self.standing == Standing::Proven && fit > 0;
-        let carried = if usable { hub.carrier.send(self.token, &self.batch[..fit]) } else { 0 };
+        let carried = if usable { device.carrier.send(self.token, &self.batch[..fit]) } else { 0 };
 
         let kept = self.kept.as_ref().expect("a link that has started");
         let mut unacknowledged = lock(&kept.packets);
@@ -297,33 +305,33 @@ impl Rider {
                 continue;
             }
             kept.relay.send(RELAY_LANE, buffer.span().as_span().take(len), number < self.owed);
-            hub.work.relayed.add(len);
-            hub.recycle(buffer);
+            device.work.relayed.add(len);
+            device.recycle(buffer);
         }
         relayed
     }
 
-    fn probe(&mut self, hub: &mut Hub) {
+    fn probe(&mut self, device: &mut PacketDevice) {
         let Standing::MustProbe { heard } = self.standing else { return };
         if let Some(pulse) = &mut self.pulse
             && (!pulse.beats(&self.window) || has_hung_up(&self.kept().relay))
         {
             return;
         }
-        let Some(buffer) = hub.take_buffer() else { return };
+        let Some(buffer) = device.take_buffer() else { return };
         self.write_heading(&buffer, PROBE, HEADING_LEN);
         let packet = [(buffer, HEADING_LEN)];
-        if packet[0].0.is_registered() && hub.carrier.send(self.token, &packet) == 1 {
+        if packet[0].0.is_registered() && device.carrier.send(self.token, &packet) == 1 {
             self.standing = if heard { Standing::Proven } else { Standing::Probed };
             self.probe = packet.into_iter().next().map(|(buffer, _)| buffer);
         } else {
-            packet.into_iter().for_each(|(buffer, _)| hub.recycle(buffer));
+            packet.into_iter().for_each(|(buffer, _)| device.recycle(buffer));
         }
     }
 
     /// Before a goodbye.
-    pub fn relay_owed(&mut self, hub: &mut Hub) {
-        self.flush(hub);
+    pub fn relay_owed(&mut self, device: &mut PacketDevice) {
+        self.flush(device);
         self.kept().relay_owed();
         self.owed = 0;
     }
@@ -331,7 +339,7 @@ impl Rider {
     /// Takes what the carrier has for this link. A flush must follow.
     pub fn take(
         &mut self,
-        hub: &mut Hub,
+        device: &mut PacketDevice,
         arrival: Arrival,
         receiver: &mut impl Receiver,
     ) -> Result<(), Closed> {
@@ -342,26 +350,29 @@ impl Rider {
                     Standing::Probed => Standing::Proven,
                     settled => settled,
                 };
-                self.take_packet(hub, buffer.span().as_span().take(*len), receiver)
+                self.take_packet(device, buffer.span().as_span().take(*len), receiver)
             }
             Err(_) if self.standing == Standing::Failed => Ok(()),
             Err(reason) if self.standing == Standing::Proven || self.required => {
-                log::warn!("{} failed: {reason}", hub.carrier.name());
+                log::warn!("{} failed: {reason}", device.carrier.name());
                 Err(Closed::Lost)
             }
             Err(reason) => {
-                log::error!("{} cannot reach a peer, which gets TCP instead: {reason}", hub.carrier.name());
+                log::error!(
+                    "{} cannot reach a peer, which gets TCP instead: {reason}",
+                    device.carrier.name()
+                );
                 self.standing = Standing::Failed;
                 Ok(())
             }
         };
-        hub.discard(arrival);
+        device.discard(arrival);
         outcome
     }
 
     fn take_packet(
         &mut self,
-        hub: &mut Hub,
+        device: &mut PacketDevice,
         packet: Span<'_>,
         receiver: &mut impl Receiver,
     ) -> Result<(), Closed> {
@@ -380,26 +391,31 @@ impl Rider {
         self.window.hear(taken, window);
         let mut unacknowledged = lock(&self.kept().packets);
         while let Some((_, buffer, _)) = unacknowledged.packets.pop_front_if(|(number, ..)| *number < taken) {
-            hub.recycle(buffer);
+            device.recycle(buffer);
         }
         drop(unacknowledged);
         if number > self.window.taken {
             self.early.insert(number, packet.to_vec());
             return Ok(());
         }
-        self.deliver(hub, packet, receiver)?;
+        self.deliver(device, packet, receiver)?;
         while let Some(packet) = self.early.remove(&self.window.taken) {
-            self.deliver(hub, packet.as_slice().into(), receiver)?;
+            self.deliver(device, packet.as_slice().into(), receiver)?;
         }
         Ok(())
     }
 
-    fn deliver(&mut self, hub: &Hub, packet: Span<'_>, receiver: &mut impl Receiver) -> Result<(), Closed> {
+    fn deliver(
+        &mut self,
+        device: &PacketDevice,
+        packet: Span<'_>,
+        receiver: &mut impl Receiver,
+    ) -> Result<(), Closed> {
         self.window.taken += 1;
         let mut records = packet.skip(HEADING_LEN);
         while !records.is_empty() {
-            let (prefix, header, payload) = packet::read_record(&mut records)?;
-            hub.work.copied.add(payload.len());
+            let (prefix, header, payload) = format::read_record(&mut records)?;
+            device.work.copied.add(payload.len());
             match (prefix.kind, &mut self.bulk, &self.kept) {
                 (Kind::Frame, ..) => receiver.frame(&header, payload)?,
                 (Kind::Chunk, ..) => deliver_chunk(receiver, prefix.lane, payload)?,
@@ -410,29 +426,33 @@ impl Rider {
         Ok(())
     }
 
-    /// What to poll the witness with. A flush must follow.
-    pub fn unwrap<'a>(&'a mut self, hub: &'a mut Hub, receiver: &'a mut impl Receiver) -> impl Receiver {
-        Unwrapper { rider: self, hub, receiver }
+    /// What to poll the control socket with. A flush must follow.
+    pub fn unwrap<'a>(
+        &'a mut self,
+        device: &'a mut PacketDevice,
+        receiver: &'a mut impl Receiver,
+    ) -> impl Receiver {
+        Unwrapper { packet_path: self, device, receiver }
     }
 
     /// Ends the adapter's part in the link.
-    pub fn close(mut self, hub: &mut Hub) {
+    pub fn close(mut self, device: &mut PacketDevice) {
         self.bulk = None;
-        hub.carrier.close(self.token);
-        hub.close_window(&self.window);
+        device.carrier.close(self.token);
+        device.close_window(&self.window);
         let kept = self.kept.iter().flat_map(|kept| std::mem::take(&mut lock(&kept.packets).packets));
         let unsent = self.open.into_iter().chain(self.batch).map(|(buffer, _)| buffer);
         kept.map(|(_, buffer, _)| buffer)
             .chain(unsent)
             .chain(self.probe)
-            .for_each(|buffer| hub.recycle(buffer));
+            .for_each(|buffer| device.recycle(buffer));
     }
 }
 
 /// Puts relayed packets together again, and passes on the frames that came before the first.
 struct Unwrapper<'a, R> {
-    rider: &'a mut Rider,
-    hub: &'a mut Hub,
+    packet_path: &'a mut PacketPath,
+    device: &'a mut PacketDevice,
     receiver: &'a mut R,
 }
 
@@ -444,7 +464,7 @@ impl<R: Receiver> Receiver for Unwrapper<'_, R> {
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
         let length =
             |start: &[u8]| Heading::of(start.into()).map_or(HEADING_LEN, |heading| heading.len as usize);
-        let mut packet = std::mem::take(&mut self.rider.partial);
+        let mut packet = std::mem::take(&mut self.packet_path.partial);
         let (have, wanted) = (packet.len(), length(&packet));
         if lane != RELAY_LANE || wanted <= have || wanted > PACKET_MAX {
             return Err(Closed::Broken("a malformed packet"));
@@ -453,9 +473,9 @@ impl<R: Receiver> Receiver for Unwrapper<'_, R> {
         let filled = fill(SpanMut::from(&mut packet[have..]));
         packet.truncate(have + filled);
         if packet.len() == length(&packet) {
-            return self.rider.take_packet(self.hub, packet.as_slice().into(), self.receiver);
+            return self.packet_path.take_packet(self.device, packet.as_slice().into(), self.receiver);
         }
-        self.rider.partial = packet;
+        self.packet_path.partial = packet;
         Ok(())
     }
 }

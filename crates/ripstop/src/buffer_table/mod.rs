@@ -1,10 +1,10 @@
 //! The fence around lent memory: a runtime endpoint, and the buffers that it can reach.
 //!
-//! A buffer moves into an entry of the ledger, and the engine is given raw spans of it. The entry counts
+//! A buffer moves into an entry of the table, and the engine is given raw spans of it. The entry counts
 //! those loans, and the buffer moves out only when none is left. No future or guard holds a lent buffer,
 //! so dropping or forgetting one cannot free memory under a transfer.
 
-mod ledger;
+mod entries;
 mod news;
 mod posts;
 mod regions;
@@ -16,20 +16,20 @@ use std::sync::Arc;
 use ripstop_engine::{PeerId, Selector};
 use ripstop_runtime::{Role, Settings, Waiter};
 
-pub(crate) use self::ledger::Id;
-use self::ledger::{Entry, Ledger};
+pub(crate) use self::entries::Id;
+use self::entries::{Entries, Entry};
 use self::news::News;
 pub(crate) use self::posts::Transfer;
 use crate::buffer::Memory;
 use crate::{Address, Error, Result, Tags};
 
-type Runtime<N> = ripstop_runtime::Endpoint<Ledger<N>>;
+type Runtime<N> = ripstop_runtime::Endpoint<Entries<N>>;
 
 /// `N` is what the owner notes about each entry.
-pub(crate) struct Lender<N> {
-    /// It holds the ledger. Once it is gone, `closed` does.
+pub(crate) struct BufferTable<N> {
+    /// It holds the entries. Once it is gone, `closed` does.
     runtime: Option<Runtime<N>>,
-    closed: Ledger<N>,
+    closed: Entries<N>,
     address: Address,
     message_limit: usize,
     /// The last peer that was posted to, held, which spares the next post a lookup.
@@ -37,9 +37,9 @@ pub(crate) struct Lender<N> {
     news: News,
 }
 
-// SAFETY: every span in the runtime is of a buffer in its ledger, and no copy of one leaves the lender, so they
+// SAFETY: every span in the runtime is of a buffer in its entries, and no copy of one leaves the table, so they
 // all move together.
-unsafe impl<N: Send> Send for Lender<N> {}
+unsafe impl<N: Send> Send for BufferTable<N> {}
 
 /// An entry that has ended.
 pub(crate) struct Ended {
@@ -55,15 +55,22 @@ pub(crate) struct Links<N>(#[expect(dead_code, reason = "it is only dropped")] R
 // SAFETY: closing has ended every loan, so the runtime uses no span again.
 unsafe impl<N: Send> Send for Links<N> {}
 
-impl<N: Default> Lender<N> {
+impl<N: Default> BufferTable<N> {
     pub fn bind(address: SocketAddr, settings: &Settings, message_limit: usize) -> Result<Self> {
         let mut runtime =
-            Runtime::bind(address, Role::Unconnected, settings, Ledger::default()).map_err(Error::setup)?;
+            Runtime::bind(address, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
         let address = Address::from(runtime.address());
         let recent = (address, runtime.hold_peer(address.into()));
         let news = News::default();
         runtime.observe(news.observer());
-        Ok(Lender { runtime: Some(runtime), closed: Ledger::default(), address, message_limit, recent, news })
+        Ok(BufferTable {
+            runtime: Some(runtime),
+            closed: Entries::default(),
+            address,
+            message_limit,
+            recent,
+            news,
+        })
     }
 
     pub fn address(&self) -> Address {
@@ -79,13 +86,13 @@ impl<N: Default> Lender<N> {
     }
 
     #[inline(always)]
-    fn ledger(&mut self) -> &mut Ledger<N> {
+    fn table(&mut self) -> &mut Entries<N> {
         self.runtime.as_mut().map_or(&mut self.closed, Runtime::reporter)
     }
 
     #[inline(always)]
     fn entry(&mut self, id: Id) -> &mut Entry<N> {
-        &mut self.ledger().entries[id]
+        &mut self.table().entries[id]
     }
 
     /// An entry that is about to be lent. With an earlier loan still open, its count would be lost.
@@ -103,7 +110,7 @@ impl<N: Default> Lender<N> {
 
     /// Every id that has been used is below this.
     pub fn id_limit(&mut self) -> Id {
-        self.ledger().entries.len()
+        self.table().entries.len()
     }
 
     /// Takes a buffer into a new entry. Its note is whatever the last occupant left.
@@ -111,9 +118,9 @@ impl<N: Default> Lender<N> {
     pub fn open(&mut self, memory: Memory) -> Id {
         // With nothing to drop on a panic, it need not go by way of the stack.
         let memory = ManuallyDrop::new(memory);
-        let ledger = self.ledger();
-        let id = ledger.free.pop().unwrap_or_else(|| ledger.grow());
-        let entry = &mut ledger.entries[id];
+        let table = self.table();
+        let id = table.free.pop().unwrap_or_else(|| table.grow());
+        let entry = &mut table.entries[id];
         // The last occupant left `Memory::None`, which needs no dropping.
         std::mem::forget(std::mem::replace(&mut entry.memory, ManuallyDrop::into_inner(memory)));
         (entry.filled, entry.failure) = (None, None);
@@ -139,7 +146,7 @@ impl<N: Default> Lender<N> {
         self.entry(id).failure.is_some()
     }
 
-    /// [`Lender::reclaim`] for a vector, without the result: it, the peer and the tag. They stay in
+    /// [`BufferTable::reclaim`] for a vector, without the result: it, the peer and the tag. They stay in
     /// registers, where an [`Ended`] is stored in small pieces and stalls the wide loads that move it.
     #[inline(always)]
     pub fn reclaim_vec(&mut self, id: Id) -> (Vec<u8>, Address, u64) {
@@ -158,9 +165,9 @@ impl<N: Default> Lender<N> {
         if let (Some(peer), Some(runtime)) = (entry.held.take(), &mut self.runtime) {
             runtime.release_peer(peer);
         }
-        let ledger = self.ledger();
-        ledger.free.push(id);
-        let entry = &mut ledger.entries[id];
+        let table = self.table();
+        table.free.push(id);
+        let entry = &mut table.entries[id];
         let filled = entry.filled.filter(|_| entry.failure.is_none());
         (entry, filled)
     }
@@ -169,9 +176,9 @@ impl<N: Default> Lender<N> {
     #[inline(always)]
     pub fn next_ended(&mut self) -> Option<Id> {
         loop {
-            let ledger = self.ledger();
-            let id = ledger.ended.pop_front()?;
-            if ledger.entries[id].failure.is_none() || !self.receive_again(id) {
+            let table = self.table();
+            let id = table.ended.pop_front()?;
+            if table.entries[id].failure.is_none() || !self.receive_again(id) {
                 return Some(id);
             }
         }
