@@ -57,6 +57,13 @@ impl Given {
             values.extend(words[..index].iter().filter_map(|word| assignment(word)));
             values.extend(options(&words[index + 1..]));
         }
+        // As in `mpiexec env NAME=VALUE app`.
+        let set_by_env = words.iter().enumerate().filter(|&(index, _)| is_after_env(&command[..index]));
+        values.extend(
+            set_by_env
+                .filter_map(|(_, word)| assignment(word))
+                .filter(|(name, _)| !name.starts_with("RIPSTOP_")),
+        );
         let users: HashMap<_, _> = user_files(&values, installation.as_ref())
             .iter()
             .rev()
@@ -84,6 +91,12 @@ impl Given {
     pub fn only_in_a_file(&self, name: &str) -> Option<&str> {
         self.filed.get(name).map(String::as_str)
     }
+}
+
+/// Whether an assignment that follows these words is one for the command `env`.
+pub fn is_after_env(before: &[OsString]) -> bool {
+    let program = before.iter().rfind(|word| !word.as_encoded_bytes().contains(&b'='));
+    program.is_some_and(|word| Path::new(word).file_name().is_some_and(|name| name == "env"))
 }
 
 fn is_launcher(word: &str) -> bool {

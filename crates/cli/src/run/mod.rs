@@ -26,7 +26,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::choice::MpiVariable;
 use self::choice::{Choice, Unused};
-use self::given::Given;
+use self::given::{Given, is_after_env};
 use crate::usage::UsageListener;
 
 /// Some hosts allow a billion, and some programs close every one that they might have.
@@ -86,8 +86,7 @@ pub fn run(command: &[OsString]) -> anyhow::Result<()> {
     let given = Given::read(command);
     let choice = Choice::new(&given);
     let library = crate::library::path()?;
-    let words =
-        if given.launches && choice.preload { keep_preloaded(command, &library) } else { command.into() };
+    let words = if choice.preload { keep_preloaded(command, &library) } else { command.into() };
     let mut program = program::command(&words, given.rank);
     if choice.preload {
         check_settings(&given)?;
@@ -100,6 +99,7 @@ pub fn run(command: &[OsString]) -> anyhow::Result<()> {
         );
     }
     preload(&mut program, &library, choice.preload);
+    search_first(&mut program, &library, choice.preload);
     forward_settings(&mut program);
     set_variables(&mut program, &given, &choice);
 
@@ -164,7 +164,20 @@ fn preload(program: &mut Command, library: &Path, wanted: bool) {
     };
 }
 
-/// Adds the library to any `LD_PRELOAD` that the options of Hydra or `srun` would put in the place of ours.
+/// A wrapper script may put an `LD_PRELOAD` of its own in the place of ours, and leave the MPI set for ripstop.
+/// The library's directory holds no other.
+fn search_first(program: &mut Command, library: &Path, wanted: bool) {
+    let (present, ours) = (env::var_os("LD_LIBRARY_PATH").unwrap_or_default(), library.parent());
+    // An empty entry means the working directory, but an empty list means nothing.
+    let others = env::split_paths(&present).filter(|it| !present.is_empty() && Some(it.as_path()) != ours);
+    let entries: Vec<PathBuf> = ours.filter(|_| wanted).map(Into::into).into_iter().chain(others).collect();
+    match env::join_paths(entries) {
+        Ok(list) if !list.is_empty() => program.env("LD_LIBRARY_PATH", list),
+        _ => program.env_remove("LD_LIBRARY_PATH"),
+    };
+}
+
+/// Adds the library to any `LD_PRELOAD` that `env`, or the options of Hydra or `srun`, would put in the place of ours.
 fn keep_preloaded(command: &[OsString], library: &Path) -> Vec<OsString> {
     let is_env = |word: &OsString| word == "-genv" || word == "-env";
     let mut words = command.to_vec();
@@ -173,6 +186,7 @@ fn keep_preloaded(command: &[OsString], library: &Path) -> Vec<OsString> {
         let is_list = match &command[..index] {
             [.., option, name] if is_env(option) && name == "LD_PRELOAD" => true,
             [.., option] if is_env(option) => word.as_bytes().starts_with(b"LD_PRELOAD="),
+            before if is_after_env(before) => word.as_bytes().starts_with(b"LD_PRELOAD="),
             _ => last_export.is_some_and(|it| it.starts_with("LD_PRELOAD=")),
         };
         if is_list {

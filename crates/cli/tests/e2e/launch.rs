@@ -112,8 +112,8 @@ fn a_part_of_open_mpis_choice_is_completed() {
             "--mca pml ob1 --mca btl self,ofi",
             "--mca mtl_ofi_provider_include 'tcp;ofi_rxm'",
             "-x FI_PROVIDER=sockets",
-            "env OMPI_MCA_pml=ob1",
-            "env OMPI_MCA_mtl=^ofi",
+            "sh -c 'OMPI_MCA_pml=ob1 exec $0'",
+            "sh -c 'OMPI_MCA_mtl=^ofi exec $0'",
         ] {
             shell.uses_ripstop(&format!("$RIPSTOP run $MPIEXEC -n 2 {options} ./app"));
         }
@@ -129,6 +129,7 @@ fn open_mpi_is_left_to_another_choice_in_any_spelling() {
             ("$RIPSTOP run $MPIEXEC -mca mtl ^ofi -n 1 ./app : -n 1 ./app", "mtl=^ofi"),
             ("$RIPSTOP run $MPIEXEC -x FI_PROVIDER=efa -n 2 ./app", "FI_PROVIDER=efa"),
             ("$RIPSTOP run $MPIEXEC --gmca mtl_ofi_provider_include psm3 -n 2 ./app", "include=psm3"),
+            ("$RIPSTOP run $MPIEXEC -n 2 env A=b FI_PROVIDER=efa ./app", "FI_PROVIDER=efa"),
             ("$RIPSTOP run sh -c '$MPIEXEC --mca pml ob1 -n 2 ./app'", "pml=ob1"),
             ("$RIPSTOP run $MPIEXEC --tune tuned -n 2 ./app", "pml=ob1"),
             ("$MPIEXEC --mca pml ob1 -n 2 $RIPSTOP run ./app", "pml=ob1"),
@@ -198,6 +199,27 @@ fn a_users_own_agent_still_starts_the_ranks() {
             outcome.stdout.matches("by agent").count() == 2 && outcome.summary("shm")[2] > SENT,
             "{outcome:?}"
         );
+    }
+}
+
+#[test]
+fn a_rank_may_preload_libraries_of_its_own() {
+    for shell in open_mpis() {
+        shell.uses_ripstop("$RIPSTOP run $MPIEXEC -n 1 env LD_PRELOAD=libm.so.6 ./app : -n 1 ./app");
+    }
+    // Unlike conda-forge's builds, Debian's looks for libfabric on the library path.
+    if let Some(shell) = Shell::with("openmpi4") {
+        shell.uses_ripstop("$RIPSTOP run $MPIEXEC -n 2 sh -c 'LD_PRELOAD=libm.so.6 exec ./app'");
+    }
+}
+
+#[test]
+fn a_rank_goes_on_without_the_interface_that_it_was_told_to_use() {
+    if let Some(shell) = Shell::with("openmpi5").filter(|_| have(&["root", "ip"])) {
+        let job = "ip link set lo up; FI_TCP_IFACE=ib7 $RIPSTOP run $MPIEXEC -n 2 ./app";
+        let outcome = shell.run(&format!("unshare --net sh -c '{job}'"));
+        let said = outcome.stderr.matches("FI_TCP_IFACE=ib7: no such interface").count();
+        assert!(said == 2 && outcome.summary("shm")[2] >= 2 * SENT, "{outcome:?}");
     }
 }
 
