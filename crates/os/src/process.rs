@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::descriptors::Fd;
 pub use self::descriptors::{DESCRIPTORS, Descriptors};
-pub use self::exit::{AtExit, at_exit, lock_or_give_up};
+pub use self::exit::{AtExit, at_exit, exit_began, lock_or_give_up};
 pub use self::exit::{ExitGuard, ExitMutex};
 pub use self::fork::{Birth, Global, GlobalGuard, InChild, at_fork};
 pub use self::stack::with_stack;

@@ -116,9 +116,22 @@ pub fn unacknowledged(socket: BorrowedFd<'_>) -> io::Result<usize> {
 /// Caps the time between retransmissions and between window probes. Linux has it from 6.15.
 pub fn set_longest_retry(socket: BorrowedFd<'_>, milliseconds: libc::c_int) -> io::Result<()> {
     const TCP_RTO_MAX_MS: libc::c_int = 44;
-    let value = (&raw const milliseconds).cast();
-    // SAFETY: the option is one `int`.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, 4) })
+    set_option(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, milliseconds)
+}
+
+/// Has a socket that is bound to port 0 get its port only when it connects.
+pub fn defer_port(socket: BorrowedFd<'_>) -> io::Result<()> {
+    set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)
+}
+
+fn set_option(
+    socket: BorrowedFd<'_>,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: libc::c_int,
+) -> io::Result<()> {
+    // SAFETY: the kernel reads the four bytes of `value`, and no more.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4) })
 }
 
 /// Gives this thread a table of descriptors of its own, with none in it. Linux has it from 5.9.

@@ -26,8 +26,8 @@ pub use endpoint::{BindError, Endpoint};
 pub use network::{Binding, Event, Observer, Request, Role};
 pub use parking::Parking;
 pub use ripstop_os::process::{
-    AtExit, Birth, Global, InChild, at_exit, at_fork, lock, lock_or_give_up, random, spawn, with_stack,
-    write_stderr,
+    AtExit, Birth, Global, InChild, at_exit, at_fork, exit_began, lock, lock_or_give_up, random, spawn,
+    with_stack, write_stderr,
 };
 pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};

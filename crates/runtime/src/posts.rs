@@ -1,6 +1,7 @@
 //! An endpoint's posts, and what must follow each.
 
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use ripstop_engine::{
     AtomicRequest, Cause, Engine, Label, Limit, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
@@ -210,14 +211,21 @@ impl<R: Reporter> Endpoint<R> {
         self.wake_sleepers(None);
         // A caller that only retries, or only injects, must still get there.
         if posted == Err(PostError::Full) || self.engine.queued_injects() > queued {
-            self.make_room();
+            self.make_room(queued == 0);
         }
         posted
     }
 
+    /// A peer that is polling makes room within microseconds. Waiting that long for the `first` inject of a queue
+    /// keeps a stream from ever building one, which `_exit` would lose.
     #[cold]
-    fn make_room(&mut self) {
+    fn make_room(&mut self, first: bool) {
+        const PATIENCE: Duration = Duration::from_micros(50);
+        let start = Instant::now();
         self.progress(None);
+        while first && self.engine.queued_injects() > 0 && start.elapsed() < PATIENCE {
+            self.progress(None);
+        }
     }
 
     /// A match may have made an acknowledgement, which must not wait for another call.

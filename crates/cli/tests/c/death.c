@@ -250,8 +250,26 @@ SCENARIO(closing_or_exiting_loses_nothing_that_was_sent) {
 
 static void burst_and_go_quiet(struct node *me, struct peer *parent) {
     greet(me, parent);
-    for (int i = 0; i < 50; i++) MUST(fi_tinject(me->ep, &i, sizeof i, parent->addr, 1));
+    /* The first burst, and the poll after it, earn coalescing for the second. */
+    for (int i = 0; i < 50; i++) {
+        MUST(fi_tinject(me->ep, &i, sizeof i, parent->addr, 1));
+        if (i == 10) pump(me);
+    }
     hear(NULL, parent);
+}
+
+static void burst_and_leave(struct node *me, struct peer *parent) {
+    greet(me, parent);
+    for (int i = 0; i < 50; i++) MUST(fi_tinject(me->ep, &i, sizeof i, parent->addr, 1));
+    _exit(0);
+}
+
+SCENARIO(a_few_last_injects_survive_an_exit_that_runs_no_handler) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, burst_and_leave, (struct setup){0});
+    greet(me, &peer), finish(NULL, &peer);
+    for (int i = 0, got; i < 50; i++) CHECK(receive_now(me, FI_ADDR_UNSPEC, &got, sizeof got, 1) && got == i);
+    close_node(me);
 }
 
 SCENARIO(a_burst_arrives_though_its_sender_never_calls_again) {

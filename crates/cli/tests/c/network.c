@@ -74,6 +74,48 @@ SCENARIO(an_endpoint_on_a_wildcard_address_answers_on_every_interface) {
     close_node(server);
 }
 
+/* The addresses that are offered under this setting, in order, as their last two numbers. */
+static const char *offered(const char *setting) {
+    static char text[100];
+    struct fi_info *hints = hints_for((struct setup){0}), *list = NULL;
+    setenv("FI_TCP_IFACE", setting, 1), *text = 0;
+    fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list);
+    for (struct fi_info *info = list; info; info = info->next) {
+        uint32_t address = ntohl(((struct sockaddr_in *)info->src_addr)->sin_addr.s_addr);
+        sprintf(text + strlen(text), "%s%d.%d", *text ? " " : "", address >> 8 & 255, address & 255);
+    }
+    return fi_freeinfo(list), fi_freeinfo(hints), text;
+}
+
+static void await_carriers(void) { shell("while ip link show up | grep -qE 'NO-CARRIER|state DOWN'; do sleep 0.1; done"); }
+
+SCENARIO(interfaces_are_chosen_by_names_prefixes_and_subnets) {
+    leave_the_host();
+    shell("set -e; ip link add eth1 type veth peer name eth10; ip link add ib0 type veth peer name ib1; n=0;"
+          "for link in eth1 eth10 ib0 ib1 eth1; do n=$((n + 1)); ip addr add 198.18.$n.1/24 dev $link; ip link set $link up; done");
+    await_carriers();
+    const char *cases[][2] = {
+        {"eth10", "2.1"}, {"eth1", "1.1 5.1"}, {"ib1,eth10", "4.1 2.1"}, {" absent0 , ib1 ib0,", "4.1 3.1"}, {"eth10*", "2.1"},
+        {"198.18.5.0/24", "5.1"}, {"198.18.4.1,lo", "4.1 0.1"}, {"eth2,10.0.0.0/8", ""},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) EXPECT(strcmp(offered(cases[i][0]), cases[i][1]) ? i + 1 : 0, 0);
+    CHECK(strlen(offered("ib")) == 7 && strstr(offered("ib"), "3.1") && strstr(offered("ib"), "4.1"));
+}
+
+SCENARIO(a_dial_leaves_from_the_address_that_the_program_chose) {
+    leave_the_host();
+    shell("set -e; ip link add wire0 type veth peer name wire1; for n in 0 1; do"
+          " ip addr add 198.18.0.$((n + 1))/24 dev wire$n; ip link set wire$n up; done");
+    setenv("RIPSTOP_TRANSPORTS", "tcp", 1);
+    struct node *me = open_node((struct setup){.host = "198.18.0.2"});
+    struct sockaddr_in name = {AF_INET, htons(7000), {htonl(0xc6120001)}, {0}}, source;
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(!bind(listener, (void *)&name, sizeof name) && !listen(listener, 1));
+    MUST(fi_tsend(me->ep, NULL, 0, NULL, insert(me, &name), 1, NULL));
+    CHECK(accept(listener, (void *)&source, &(socklen_t){sizeof source}) >= 0);
+    EXPECT(ntohl(source.sin_addr.s_addr), 0xc6120002);
+}
+
 static void lend_from_afar(struct node *none, struct peer *parent) {
     (void)none;
     leave_the_host();

@@ -97,6 +97,35 @@ SCENARIO(two_processes_that_exit_with_full_sockets_do_not_wait_for_each_other) {
     finish(NULL, &peer);
 }
 
+enum { STOPPED = 8, TIMEOUT = 2 };
+
+static void owe_everybody_and_exit(struct node *me, struct peer *parent) {
+    static char bytes[4 * KIB], names[STOPPED][FI_NAME_MAX];
+    fi_addr_t peers[STOPPED];
+    get(NULL, parent, names, sizeof names);
+    for (int i = 0; i < STOPPED; i++) send_now(me, peers[i] = insert(me, names[i]), NULL, 0, 1);
+    for (int fd = 3; fd < 64; fd++) setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){4 * KIB}, sizeof(int));
+    tell(parent), hear(me, parent);
+    for (int i = 0; i < 100 * STOPPED; i++) MUST(fi_tinject(me->ep, bytes, sizeof bytes, peers[i % STOPPED], 1));
+    tell(parent), exit(0);
+}
+
+/* Each peer that is waited for in turn would add a timeout, so half of their number tells the two apart. */
+SCENARIO(exit_waits_for_stopped_peers_together) {
+    paths = "tcp", setenv("RIPSTOP_TRANSPORTS", paths, 1), setenv("RIPSTOP_PEER_TIMEOUT", "2", 1);
+    struct node *me = open_node((struct setup){0});
+    struct peer sender = start(me, owe_everybody_and_exit, (struct setup){0}), peers[STOPPED];
+    for (int i = 0; i < STOPPED; i++) peers[i] = start(me, idle, (struct setup){0}), put(&sender, peers[i].name, FI_NAME_MAX);
+    hear(NULL, &sender);
+    for (int i = 0; i < STOPPED; i++) stop_peer(&peers[i]);
+    tell(&sender), hear(NULL, &sender);
+    double began = now();
+    finish(NULL, &sender);
+    CHECK(now() - began < STOPPED / 2 * TIMEOUT);
+    for (int i = 0; i < STOPPED; i++) kill_peer(&peers[i]);
+    close_node(me);
+}
+
 static void forbid(int call, int error) {
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),

@@ -255,6 +255,8 @@ scenarios! {
         region_counters_forget_closed_endpoints
         a_signal_ends_the_wait_of_its_own_thread
         idle_endpoints_leave_their_queue_empty
+        a_few_last_injects_survive_an_exit_that_runs_no_handler
+        exit_waits_for_stopped_peers_together
         regions_take_no_more_memory_with_more_endpoints
         device_memory_is_refused
         registering_and_inserting_fail_when_memory_runs_out
@@ -276,6 +278,8 @@ scenarios! {
         tunnels_and_bridges_rank_last
         a_passive_endpoint_with_no_host_listens_on_every_interface
         an_endpoint_on_a_wildcard_address_answers_on_every_interface
+        interfaces_are_chosen_by_names_prefixes_and_subnets
+        a_dial_leaves_from_the_address_that_the_program_chose
         a_silent_host_times_out_and_comes_back
     }
     with_a_device {

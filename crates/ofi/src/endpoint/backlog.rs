@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use ripstop_runtime::{AtExit, Birth, Global, at_exit, spawn, with_stack};
+use ripstop_runtime::{AtExit, Birth, Global, at_exit, exit_began, spawn, with_stack};
 
 use crate::endpoint::{Core, State};
 
@@ -45,8 +45,10 @@ struct Signals {
 
 struct Entry {
     core: Weak<Core>,
-    /// Once the process is exiting: the least that the endpoint has owed, and since when.
-    debt: Option<(u64, Instant)>,
+    /// Once the process is exiting: the least that the endpoint has owed.
+    debt: Option<u64>,
+    /// When something last left.
+    moved: Instant,
 }
 
 #[derive(PartialEq, Eq)]
@@ -91,7 +93,11 @@ fn run(signals: &Signals) {
     let (mut entries, mut pause, mut idle) = (Vec::new(), PAUSE_FIRST, false);
     loop {
         if let Some(registry) = &mut *REGISTRY.lock() {
-            entries.extend(registry.arrivals.drain(..).map(|core| Entry { core, debt: None }));
+            entries.extend(registry.arrivals.drain(..).map(|core| Entry {
+                core,
+                debt: None,
+                moved: Instant::now(),
+            }));
             signals.has_work.store(!entries.is_empty(), SeqCst);
             if idle && entries.is_empty() {
                 registry.thread = None;
@@ -106,12 +112,12 @@ fn run(signals: &Signals) {
         }
         thread::sleep(pause);
         pause = PAUSE_MAX.min(2 * pause);
-        entries.retain_mut(|Entry { core, debt }| {
+        entries.retain_mut(|Entry { core, debt, moved }| {
             let Some(core) = core.upgrade() else { return false };
             let exiting = signals.exiting.load(SeqCst);
             let visit = core.borrow_until(Instant::now() + CALL_PATIENCE, |state| match state {
-                Some(state) if exiting => finish(state, debt),
-                Some(state) => advance(state),
+                Some(state) if exiting => finish(state, debt, moved),
+                Some(state) => advance(state, moved),
                 None => Visit::Done,
             });
             signals.visits.fetch_add(visit.is_some().into(), SeqCst);
@@ -123,9 +129,12 @@ fn run(signals: &Signals) {
     }
 }
 
-fn advance(state: &mut State) -> Visit {
+fn advance(state: &mut State, last_moved: &mut Instant) -> Visit {
     let unattended = !std::mem::take(&mut state.polled);
     let moved = unattended && state.runtime.progress_fully();
+    if moved || !unattended {
+        *last_moved = Instant::now();
+    }
     state.has_backlog = state.runtime.has_queued_injects();
     match (state.has_backlog, moved) {
         (false, _) => Visit::Done,
@@ -135,16 +144,16 @@ fn advance(state: &mut State) -> Visit {
 }
 
 /// The program has ended, so the endpoint has nothing left to do but deliver.
-fn finish(state: &mut State, least: &mut Option<(u64, Instant)>) -> Visit {
+fn finish(state: &mut State, least: &mut Option<u64>, since: &mut Instant) -> Visit {
     if least.is_none() {
         state.runtime.wind_down();
     }
     let (moved, debt) = (state.runtime.progress_fully(), state.runtime.debt());
-    match *least {
-        _ if debt == 0 => return Visit::Done,
-        Some((least, since)) if debt >= least && state.runtime.gives_up(since) => return Visit::Done,
-        Some((least, _)) if debt >= least => {}
-        _ => *least = Some((debt, Instant::now())),
+    if debt < *least.get_or_insert(debt) {
+        (*least, *since) = (Some(debt), Instant::now());
+    }
+    if debt == 0 || (!moved && state.runtime.gives_up(exit_began().max(*since))) {
+        return Visit::Done;
     }
     if moved { Visit::Moved } else { Visit::Still }
 }

@@ -86,7 +86,7 @@ impl Ends {
         })
     }
 
-    /// One place for each interface that will do, best first. `usable` is what the settings allow.
+    /// One place for each address that will do, best first. `usable` is what the settings allow.
     pub fn places(
         &self,
         settings: &Settings,
@@ -111,7 +111,7 @@ impl Ends {
             if let Some(source) = source
                 && addr_format != wrong_family
                 && (destination.is_some() || self.destinations.is_empty())
-                && places.iter().all(|place| place.interface.name != interface.name)
+                && !places.iter().any(|place| hides(&place.interface, interface))
             {
                 let remote =
                     named || wildcard || !source.ip().is_loopback() || usable[0].address.is_loopback();
@@ -164,4 +164,10 @@ impl Ends {
             }
         })
     }
+}
+
+/// An interface is offered with all its addresses of the best sort: IPv4, or else IPv6, or else link-local.
+fn hides(offered: &Interface, other: &Interface) -> bool {
+    let sort = |interface: &Interface| (interface.address.is_ipv4(), interface.scope);
+    offered.name == other.name && (offered.address == other.address || sort(offered) != sort(other))
 }

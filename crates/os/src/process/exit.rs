@@ -6,8 +6,8 @@
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, TryLockError, Weak};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use super::{Birth, Global, lock, with_signals_blocked};
@@ -42,6 +42,12 @@ pub fn at_exit(hook: Weak<dyn AtExit>) {
         }
         hooks.push((Birth::here(), hook));
     });
+}
+
+/// When the first hook asked. Hooks that wait for peers count from then, and so share one deadline.
+pub fn exit_began() -> Instant {
+    static BEGAN: OnceLock<Instant> = OnceLock::new();
+    *BEGAN.get_or_init(Instant::now)
 }
 
 pub(super) extern "C" fn run_hooks() {

@@ -1,10 +1,13 @@
 //! Which of the host's addresses an endpoint should use.
 
+mod list;
 mod mpi;
 pub mod scope;
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub use ripstop_os::interfaces::Interface;
 
@@ -40,25 +43,50 @@ pub fn all() -> Vec<Interface> {
 /// The addresses that the settings allow, best first; within an interface, IPv4 comes first and link-local last.
 pub fn usable(settings: &Settings) -> Result<Vec<Interface>, InterfaceError> {
     let mut all = ripstop_os::interfaces::list()?;
-    match &settings.network.interface {
-        Some((_, name)) if all.iter().any(|interface| interface.name == *name) => {
-            all.retain(|interface| interface.name == *name);
-        }
-        Some((variable, name)) => {
-            let mut known: Vec<String> = all.into_iter().map(|interface| interface.name).collect();
-            known.sort();
-            known.dedup();
-            return Err(InterfaceError::Unknown { variable, name: name.clone(), known });
-        }
+    let chosen = choice(settings, &all)?;
+    match chosen {
+        Some(chosen) => all.retain(|interface| list::is_listed(interface, chosen)),
         // Every interface has a link-local address, even one that leads nowhere.
         None => all.retain(|interface| interface.running && interface.scope == 0),
     }
     let routed = default_routes();
-    all.sort_by_cached_key(|interface| {
-        (rank(interface, &routed), interface.address.is_ipv6(), interface.scope)
+    all.sort_by_cached_key(|it| {
+        let place = chosen.and_then(|chosen| list::position(it, chosen));
+        (!it.running, place, rank(it, &routed), it.address.is_ipv6(), it.scope)
     });
-    mpi::prefer(&mut all);
+    if chosen.is_none() {
+        mpi::prefer(&mut all);
+    }
     if all.is_empty() { Err(InterfaceError::AllDown) } else { Ok(all) }
+}
+
+/// The user's list, if there is one. Where it names nothing on this host, an MPI on libfabric turns to a path
+/// of its own, on any network, so a rank goes on too. A server must not listen where it was not told to.
+fn choice<'a>(settings: &'a Settings, all: &[Interface]) -> Result<Option<&'a str>, InterfaceError> {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    let Some((variable, chosen)) = &settings.network.interface else { return Ok(None) };
+    if all.iter().any(|interface| list::is_listed(interface, chosen)) {
+        return Ok(Some(chosen));
+    }
+    let known = all.iter().map(|interface| interface.name.clone()).collect::<BTreeSet<_>>();
+    let error = InterfaceError::Unknown { variable, name: chosen.clone(), known: Vec::from_iter(known) };
+    if !mpi::is_rank() {
+        return Err(error);
+    }
+    if !WARNED.swap(true, Relaxed) {
+        log::error!("{error}; this rank takes the best of them");
+    }
+    Ok(None)
+}
+
+/// Whether a list such as `FI_TCP_IFACE`'s names any interface of this host.
+pub(crate) fn any_is_listed(list: &str) -> bool {
+    all().iter().any(|interface| list::is_listed(interface, list))
+}
+
+/// Whether `address` is in the interface's own network.
+pub(crate) fn is_on_link(interface: &Interface, address: IpAddr) -> bool {
+    list::is_in_subnet(address, &network(interface))
 }
 
 fn rank(interface: &Interface, routed: &[String]) -> Rank {

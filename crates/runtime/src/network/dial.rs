@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::accept::Listener;
 use super::sockets::Token;
 use super::{Link, Network, Path, Role};
-use crate::interfaces;
+use crate::interfaces::{self, Interface};
 
 /// The wait before dialling again over TCP an address that has just failed. It doubles each time.
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
@@ -59,6 +59,8 @@ pub(super) struct Dials {
     failed: Vec<(LinkId, Ending)>,
     /// The last wait for each address that has lately failed, and its end.
     backoffs: FxHashMap<SocketAddr, (Duration, Instant)>,
+    /// The one that has our address, once it has been looked for.
+    interface: Option<Option<Interface>>,
     /// Some dial may be [withholding](Dial::is_withholding) frames.
     pub may_withhold: bool,
 }
@@ -209,7 +211,7 @@ impl Network {
             self.retry_at(id, until);
             return Ok(Path::None);
         }
-        let mut link = tcp::Path::dial(peer, self.settings.peer_timeout)?;
+        let mut link = tcp::Path::dial(peer, self.source_toward(peer), self.settings.peer_timeout)?;
         self.links.live(id).packet_path = self.new_packet_path(peer);
         if !tcp_allowed && self.links.live(id).packet_path.is_none() {
             self.check_descriptors()?;
@@ -222,6 +224,19 @@ impl Network {
             link.posted(false);
         }
         Ok(Path::Tcp(link))
+    }
+
+    /// The address to dial from, where the kernel's choice might lead out by another interface than ours. Toward
+    /// other networks the kernel knows best, unless the user has chosen.
+    fn source_toward(&mut self, peer: SocketAddr) -> Option<SocketAddr> {
+        let own = self.me.address;
+        if own.is_ipv4() != peer.is_ipv4() || own.ip().is_loopback() || peer.ip().is_loopback() {
+            return None;
+        }
+        let find = || interfaces::all().into_iter().find(|it| it.address == own.ip());
+        let interface = self.dials.interface.get_or_insert_with(find).as_ref()?;
+        (self.settings.network.interface.is_some() || interfaces::is_on_link(interface, peer.ip()))
+            .then_some(own)
     }
 
     /// Writes the early frames, if the handshake has got far enough. A new path has room for them all.

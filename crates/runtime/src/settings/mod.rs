@@ -68,7 +68,7 @@ pub struct Settings {
 /// What one provider's variables say about where its endpoints are.
 #[derive(Clone, Debug, Default)]
 pub struct NetworkSettings {
-    /// The variable that names an interface, and that name.
+    /// The variable that names interfaces, and its list.
     pub interface: Option<(&'static str, String)>,
     /// The ends of the range of ports. 0 means no limit.
     lowest_port: i64,
@@ -77,7 +77,7 @@ pub struct NetworkSettings {
 
 impl NetworkSettings {
     fn set_interface(&mut self, variable: &'static str, name: &str) -> Result<(), String> {
-        self.interface = Some((variable, if name == "loopback" { "lo" } else { name }.into()));
+        self.interface = Some((variable, name.into()));
         Ok(())
     }
 
@@ -275,7 +275,7 @@ pub const VARIABLES: &[Variable] = &[
     Variable {
         name: "FI_TCP_IFACE",
         default: "best",
-        help: "The network interface to use",
+        help: "The network interfaces to use, best first: names, the starts of names, or subnets",
         apply: |settings, text| settings.network.set_interface("FI_TCP_IFACE", text),
     },
     Variable {
@@ -358,7 +358,7 @@ impl Settings {
             _ => return settings,
         };
         // libfabric applies `FI_TCP_IFACE` to tcp alone, so a name that this host lacks stops no other alias.
-        let exists = |(_, name): &(&str, String)| crate::interfaces::all().iter().any(|it| it.name == *name);
+        let exists = |(_, name): &(&str, String)| crate::interfaces::any_is_listed(name);
         let network = &mut settings.network;
         network.interface = own.interface.clone().or_else(|| network.interface.take().filter(exists));
         if own.ports().is_some() {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use ripstop_memory::Span;
-use ripstop_os::process::{AtExit, print_short_line};
+use ripstop_os::process::{AtExit, exit_began, print_short_line};
 use ripstop_os::sys;
 use rustix::io::Errno;
 
@@ -27,7 +27,7 @@ enum Unread {
 impl Wire {
     /// Waits until `left` is 0, or has not fallen for the peer timeout. Returns whether it is 0.
     fn wait_at_exit(&self, unread: Unread, mut left: impl FnMut() -> u64) -> bool {
-        let (mut least, mut since) = (u64::MAX, Instant::now());
+        let (mut least, mut since) = (left(), self.last_moved());
         while let left @ 1.. = left() {
             if left < least {
                 (least, since) = (left, Instant::now());
@@ -51,6 +51,14 @@ impl Wire {
             std::thread::sleep(PAUSE);
         }
         true
+    }
+
+    /// Since the exit began. The kernel has gone on sending while other links were waited for.
+    fn last_moved(&self) -> Instant {
+        let info = sys::tcp_info(self.socket.as_fd()).ok().filter(|info| info.tcpi_retransmits == 0);
+        let sent = info
+            .and_then(|it| Instant::now().checked_sub(Duration::from_millis(it.tcpi_last_data_sent.into())));
+        sent.map_or(exit_began(), |sent| sent.max(exit_began()))
     }
 
     /// An outbox that the signal interrupted may be half-written. The peer then finds the link lost.

@@ -3,6 +3,7 @@
 //! A system call costs as much as fifty short messages, so frames collect in an outbox and leave
 //! together. Long chunks go straight between the caller's memory and the kernel.
 
+mod bursts;
 mod exit;
 mod flusher;
 mod inbound;

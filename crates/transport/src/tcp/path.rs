@@ -12,6 +12,7 @@ use ripstop_os::process::{self, Fd};
 use ripstop_os::sys;
 use rustix::io::Errno;
 
+use super::bursts::Bursts;
 use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
 use super::piggyback::Piggyback;
@@ -20,8 +21,6 @@ use super::wire::{Outbox, Through, Wire};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver};
 
-/// This many posts since the last poll leave at once; a longer burst is coalesced.
-const PROMPT_POSTS: u32 = 2;
 /// An outbox this full is written before it takes more.
 const OUTBOX_MAX: usize = 124 << 10;
 /// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
@@ -48,7 +47,7 @@ pub struct Path {
     inbound: Inbound,
     /// The length of the stream so far, kept here so that [`Path::owe`] needs no lock.
     end: u64,
-    posts: u32,
+    bursts: Bursts,
     /// A chunk has been pushed since the last flush.
     pushed: bool,
     piggyback: Piggyback,
@@ -64,17 +63,17 @@ impl Path {
             wire,
             inbound: Inbound::default(),
             end: 0,
-            posts: 0,
+            bursts: Bursts::default(),
             pushed: false,
             piggyback: Piggyback::default(),
             flusher: None,
         }
     }
 
-    /// Starts to connect. The link takes greetings and frames at once. `timeout` is how long the peer's
-    /// host may stay silent.
-    pub fn dial(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
-        Ok(Path::new(socket::connect(address)?, address, timeout))
+    /// Starts to connect, from `source` if there is one. The path takes greetings and frames at once. `timeout`
+    /// is how long the peer's host may stay silent.
+    pub fn dial(address: SocketAddr, source: Option<SocketAddr>, timeout: Duration) -> io::Result<Self> {
+        Ok(Path::new(socket::connect(address, source)?, address, timeout))
     }
 
     /// Takes over a socket whose handshake is done.
@@ -141,7 +140,7 @@ impl Path {
     pub fn answered(&mut self) {
         let mut outbox = self.wire.outbox();
         if outbox.len() == LINE && !outbox.blocked && !self.pushed {
-            self.posts = 0;
+            self.bursts.polled();
             if self.piggyback.pays() || !outbox.flush(&self.wire.socket) {
                 defer(&self.wire, &mut outbox, &mut self.flusher);
             }
@@ -157,9 +156,8 @@ impl Path {
     /// After a post: writes now, or leaves it to the next flush or, failing that, to the flusher.
     #[inline]
     pub fn posted(&mut self, more_follow: bool) {
-        self.posts += u32::from(!more_follow);
         let mut outbox = self.wire.outbox();
-        if self.posts <= PROMPT_POSTS && !more_follow && !outbox.blocked {
+        if !more_follow && self.bursts.post_is_prompt() && !outbox.blocked {
             outbox.flush(&self.wire.socket);
         }
         if outbox.len() > 0 {
@@ -170,7 +168,8 @@ impl Path {
     /// Writes what the kernel will take, ending any burst. Returns `false` if the socket is full: the
     /// link then makes no more attempts of its own until [`Path::resume`].
     pub fn flush(&mut self) -> bool {
-        (self.posts, self.pushed) = (0, false);
+        self.bursts.polled();
+        self.pushed = false;
         let mut outbox = self.wire.outbox();
         if !outbox.blocked {
             outbox.flush(&self.wire.socket);

@@ -37,10 +37,16 @@ pub fn local_address(socket: &Fd) -> io::Result<SocketAddr> {
     Ok(rustix::net::getsockname(socket)?.try_into()?)
 }
 
-pub(super) fn connect(address: SocketAddr) -> io::Result<Fd> {
+pub(super) fn connect(address: SocketAddr, source: Option<SocketAddr>) -> io::Result<Fd> {
     let socket = open(address)?;
     // Its port may have been a dead endpoint's, whose successor must be able to take it back.
     sockopt::set_socket_reuseaddr(&socket, true)?;
+    if let Some(mut source) = source {
+        // Otherwise each dial would take a port for itself, whatever its peer.
+        let _ = ripstop_os::sys::defer_port(socket.as_fd());
+        source.set_port(0);
+        rustix::net::bind(&socket, &source)?;
+    }
     match rustix::net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS) => {}
         Err(error) => return Err(error.into()),
