@@ -161,7 +161,7 @@ impl Victim {
         this.engine.expose(OPEN_REGION, Region::new(open, 0, true, true));
         this.engine.expose(READ_ONLY_REGION, Region::new(read_only, 0, true, false));
         this.engine.reporter().freeze(read_only);
-        this.post_to(bystander, Post::Send { tag: None, len: 8000, level: 0, fence: false });
+        this.post_to(bystander, Post::Send { tag: None, len: 8000, level: 2, fence: false });
         this.post_to(bystander, Post::Receive { tag: None, len: 100, directed: true });
         this.post_to(bystander, Post::Read { len: 100 });
         for buffer in this.engine.reporter().open.clone().into_iter().flatten() {

@@ -168,7 +168,7 @@ impl World<'_> {
             self.arena.retire(buffer);
         }
         if options.unqueued && posted == Err(PostError::Full) {
-            return;
+            return self.collect(host);
         }
         self.settle_as(host, posted, (Work::Send { to, tag }, buffer), |it| it.owed = options.silent);
     }
