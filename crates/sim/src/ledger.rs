@@ -319,8 +319,10 @@ impl Ledger {
                 gave_back && other.gives_back && other.would_take(earlier)
             };
             // Or the overtaker may have been holding a message that was then taken back.
-            let withdrawn =
-                |other: &Record| other.cancelled && other.taker.is_none() && overtaker.would_take(other);
+            let withdrawn = |other: &Record| {
+                let unreadable = other.failure().is_some_and(|failure| failure.cause == Cause::BadBuffer);
+                (other.cancelled || unreadable) && other.taker.is_none() && overtaker.would_take(other)
+            };
             let in_order = self.records[taker].posted <= overtaker.posted;
             assert!(
                 in_order || self.records.iter().any(|other| held(other) || withdrawn(other)),
