@@ -221,7 +221,7 @@ impl<R: Reporter> Engine<R> {
 
     pub(crate) fn on_withdraw(&mut self, id: LinkId, send: u64) {
         if let Some(&message) = self.links[id].announcements.get(&send) {
-            self.forget_message(message, Failure::certain(Cause::NoMessage));
+            self.forget_message(message, self.links[id].withdrawal());
         }
     }
 }

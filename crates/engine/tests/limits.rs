@@ -1,46 +1,10 @@
 //! The limits that take too much memory to reach through the C API, set low.
 
-use std::net::SocketAddr;
+mod support;
 
 use ripstop_engine::*;
 use ripstop_memory::{Gather, Scatter, Span};
-
-#[derive(Default)]
-struct Endings(Vec<Completion>);
-
-impl Reporter for Endings {
-    fn report(&mut self, completion: &Completion, _: &Peers) {
-        self.0.push(*completion);
-    }
-}
-
-#[derive(Default)]
-struct Frames(Vec<Header>);
-
-impl Sink for Frames {
-    fn dial(&mut self, _: LinkId, _: SocketAddr) {}
-
-    fn send(&mut self, _: LinkId, header: &Header, _: Span<'_>) -> bool {
-        self.0.push(*header);
-        true
-    }
-
-    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>) -> Result<usize, Unreadable> {
-        unreachable!()
-    }
-
-    fn owe(&mut self, _: LinkId) {}
-
-    fn eager_max(&self, _: LinkId) -> usize {
-        0
-    }
-
-    fn hang_up(&mut self, _: LinkId) {}
-}
-
-fn address(port: u16) -> SocketAddr {
-    ([127, 0, 0, 1], port).into()
-}
+use support::{Endings, Frames, address};
 
 /// Has a new peer send empty messages until neither side has more to say, and returns its link.
 fn visit(server: &mut Engine<Endings>, port: u16, count: u64, level: Level) -> LinkId {

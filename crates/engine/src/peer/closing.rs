@@ -27,6 +27,10 @@ impl<R: Reporter> Engine<R> {
     /// Discards every operation but the owed injects, and gives up the memory that was lent to them. The
     /// driver then carries on until none is owed, and calls [`Engine::close`].
     pub fn wind_down(&mut self) {
+        // Otherwise two closing peers would each wait for the other to receive.
+        for id in self.links.keys().collect::<Vec<_>>() {
+            self.queue_control(id, Frame::Closing);
+        }
         while let Some(unowed) = self.operations.transmits.select(|transmit| !transmit.is_owed()) {
             for op in unowed {
                 self.take_back(op);
@@ -41,10 +45,6 @@ impl<R: Reporter> Engine<R> {
             }
         }
         self.inbox.unoffered = None;
-        // Otherwise two closing peers would each wait for the other to receive.
-        for id in self.links.keys().collect::<Vec<_>>() {
-            self.queue_control(id, Frame::Closing);
-        }
     }
 
     /// Discards every operation and message, and gives up all lent memory. What is left in

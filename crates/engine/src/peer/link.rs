@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::collections::fifo::Fifo;
-use crate::completion::Denial;
+use crate::completion::{Cause, Denial, Failure};
 use crate::limits::ANSWER_WINDOW;
 use crate::operations::{ReceiveId, TransmitId};
 use crate::peer::credit::{Each, ReceiveCredit, SendCredit};
@@ -147,6 +147,15 @@ impl Link {
             inflow: None,
             answers: Answers::default(),
             pull_inflow: PullInflow::default(),
+        }
+    }
+
+    /// What a receive learns if the peer takes back the message that it has matched. From a peer that is closing,
+    /// no other will come.
+    pub(crate) fn withdrawal(&self) -> Failure {
+        match self.peer_is_closing {
+            true => Failure { cause: Cause::Reset, outcome_unknown: true },
+            false => Failure::certain(Cause::NoMessage),
         }
     }
 

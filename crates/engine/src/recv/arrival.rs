@@ -2,7 +2,7 @@
 
 use ripstop_memory::{Span, SpanMut};
 
-use crate::completion::{Cause, Denial, Failure, Reporter};
+use crate::completion::{Denial, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD};
 use crate::operations::{ReceiveId, Role};
@@ -351,7 +351,7 @@ impl<R: Reporter> Engine<R> {
     fn on_cut(&mut self, id: LinkId) -> Result<(), Violation> {
         let answered = match self.links[id].inflow.take().ok_or(Violation("a cut with no stream"))? {
             Inflow::Message { message, confirm } => {
-                self.forget_message(message, Failure::certain(Cause::NoMessage));
+                self.forget_message(message, self.links[id].withdrawal());
                 confirm
             }
             Inflow::Dropped { answer, .. } => answer.is_some(),
