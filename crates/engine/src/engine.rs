@@ -246,6 +246,9 @@ impl<R: Reporter> Engine<R> {
                 [self.write_answer(sink, id), self.write_request(sink, id), self.write_pulled(sink, id)];
             if steps.contains(&Step::Advanced) {
                 *advanced = true;
+                if self.links[id].has_nothing_to_write() {
+                    return Step::Idle;
+                }
             } else if steps.contains(&Step::Blocked) {
                 return Step::Blocked;
             } else if !self.links[id].has_control() {

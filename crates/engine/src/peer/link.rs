@@ -171,6 +171,17 @@ impl Link {
         !self.control.is_empty() || self.send_credit.iter().any(|credit| credit.unsent_ask.is_some())
     }
 
+    /// A quick test that spares a turn its last, empty round. It may say no although nothing can be written.
+    #[inline(always)]
+    pub(crate) fn has_nothing_to_write(&self) -> bool {
+        self.standing == Standing::Established
+            && self.answers.is_empty()
+            && self.is_clear()
+            && self.pulled.is_empty()
+            && !self.has_control()
+            && !self.receive_credit.iter().any(ReceiveCredit::has_news)
+    }
+
     /// About how many of our operations are unfinished: one that was cancelled may still count.
     pub(crate) fn transmit_count(&self) -> usize {
         let streaming = self.outflow.is_some_and(|outflow| !outflow.awaited);

@@ -85,6 +85,11 @@ enum Answer {
 }
 
 impl Answers {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.acks == 0
+    }
+
     /// Fails if the peer has overrun its window, which is what bounds this queue.
     #[inline]
     pub(crate) fn check_room(&self) -> Result<(), Violation> {
