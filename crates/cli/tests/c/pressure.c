@@ -316,6 +316,8 @@ static void echo_with_no_room_to_map(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_peer_that_cannot_map_our_memory_gets_tcp_or_an_error) {
+    /* As its thread starts, malloc maps 64 MiB too much for a moment. A limit measured then leaves room to map. */
+    setenv("RIPSTOP_TOP", "0", 1);
     struct node *me = open_node((struct setup){0});
     for (int round = 0; round < 2; round++) {
         struct peer peer = start(me, echo_with_no_room_to_map, (struct setup){0});
