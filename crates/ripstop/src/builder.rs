@@ -54,7 +54,7 @@ impl Builder {
         Builder { only: Some(transport), ..self }
     }
 
-    /// How long a silent host takes to count as lost: from a second to a day, and 30 s by default. A
+    /// How long a silent host takes to count as lost: from a second to a day, and 600 s by default. A
     /// process that is only busy or stopped is waited for.
     pub fn peer_timeout(self, timeout: Duration) -> Self {
         Builder { peer_timeout: Some(timeout), ..self }
