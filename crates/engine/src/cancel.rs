@@ -103,6 +103,7 @@ impl<R: Reporter> Engine<R> {
         let transmits = &self.operations.transmits;
         let id = transmits[op].link;
         let link = &mut self.links[id];
+        link.unsynced = true;
         match transmits[op].stage {
             Stage::Queued => {
                 // Stale entries are swept in batches, so that cancelling many is not quadratic.

@@ -1,5 +1,7 @@
 //! How operations end, and who is told.
 
+use std::net::SocketAddr;
+
 use ripstop_memory::Scatter;
 
 use crate::peer::peers::{PeerId, Peers};
@@ -11,6 +13,14 @@ pub trait Reporter {
 
     /// A peer's write or atomic on the region with this key is done.
     fn region_written(&mut self, _key: u64) {}
+
+    /// Messages that were reported as sent, by us or by this peer, may have been lost.
+    fn gap(&mut self, _peer: SocketAddr, _gap: Gap) {}
+
+    /// Whether anything acts on a [`Kind::RemoteRead`], and so may change the memory that was read.
+    fn counts_reads(&self) -> bool {
+        false
+    }
 
     /// Whether a peer may add an entry that no local operation accounts for.
     fn has_room(&self) -> bool {
@@ -34,6 +44,15 @@ pub trait Reporter {
     fn room_for(&mut self, _context: u64, _len: usize) -> Scatter {
         Scatter::EMPTY
     }
+}
+
+/// Whose messages may have been lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// Ours, to the peer.
+    Sent,
+    /// The peer's, to us.
+    Received,
 }
 
 /// What ended or happened.

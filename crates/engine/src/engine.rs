@@ -1,7 +1,7 @@
 //! The engine's state, and the loop that writes what its links have to say.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ripstop_memory::Span;
 use slotmap::SlotMap;
@@ -15,55 +15,8 @@ use crate::peer::peers::{PeerId, Peers};
 use crate::recv::inbox::Inbox;
 use crate::recv::matching::Posted;
 use crate::rma::regions::Regions;
-use crate::wire::{Frame, Header, Lane};
-
-/// Takes frames that leave with their posts. Every [`Sink`] is one.
-pub trait FrameWriter {
-    /// [`Sink::send`], and then [`Sink::owe`] if the frame is `owed`. It may refuse for any reason.
-    fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool;
-}
-
-impl<S: Sink> FrameWriter for S {
-    #[inline(always)]
-    fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
-        let sent = self.send(link, header, payload);
-        if sent && owed {
-            self.owe(link);
-        }
-        sent
-    }
-}
-
-/// Where an engine's frames go. A sink keeps no span beyond the call that passed it, except one that
-/// it is still pushing: it must let go of that if a [`Engine::transmit`] does not push it again.
-pub trait Sink {
-    /// Starts a link, which takes frames at once. If it fails, the driver says so later with
-    /// [`Engine::handle_ending`].
-    fn dial(&mut self, link: LinkId, address: SocketAddr);
-
-    /// Takes a whole frame, or returns `false` if the link has no room now.
-    fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool;
-
-    /// Takes the start of `bytes` as the next chunk in a lane, and returns how much: 0 if it has no room.
-    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> Result<usize, Unreadable>;
-
-    /// A lane's stream has ended early or starts again, so the next push there is no part of the last.
-    fn cut(&mut self, _link: LinkId, _lane: Lane) {}
-
-    /// All that the link has taken must reach the peer, even if the endpoint closes now.
-    fn owe(&mut self, link: LinkId);
-
-    /// The longest message that is worth sending before it is asked for, if that is more than
-    /// [`BUFFERED_MAX`](crate::limits::BUFFERED_MAX).
-    fn eager_max(&self, link: LinkId) -> usize;
-
-    /// Says goodbye on a link that the engine has forgotten.
-    fn hang_up(&mut self, link: LinkId);
-}
-
-/// A chunk's memory could not be read. The peer may get bytes in its place, but never as many as were pushed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unreadable;
+use crate::sink::{Debt, Sink};
+use crate::wire::Frame;
 
 /// A peer broke the protocol. The driver ends its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -183,6 +136,11 @@ impl<R: Reporter> Engine<R> {
         self.peers.hold_address(address)
     }
 
+    /// Gives a peer a second address, for when its first does not answer.
+    pub fn set_fallback(&mut self, peer: PeerId, fallback: Option<IpAddr>) {
+        self.peers[peer].fallback = fallback;
+    }
+
     /// One more hold on a peer that is held already, without looking its address up.
     #[inline]
     pub fn hold_again(&mut self, peer: PeerId) {
@@ -266,7 +224,7 @@ impl<R: Reporter> Engine<R> {
                 return Step::Blocked;
             }
             if matches!(frame, Frame::Done { .. }) {
-                sink.owe(id);
+                sink.owe(id, Debt::Answer);
             }
             link.control.pop_front();
             *advanced = true;

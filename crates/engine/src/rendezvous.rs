@@ -7,13 +7,15 @@ use ripstop_memory::{Span, SpanMut};
 
 use crate::collections::handle::Handle;
 use crate::completion::{Cause, Failure, Reporter};
-use crate::engine::{Engine, Sink, Step, Violation};
+use crate::engine::{Engine, Step, Violation};
 use crate::limits::Limit;
+use crate::loans::Loan;
 use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, PullInflow};
 use crate::recv::inbox::{Content, MessageId};
 use crate::recv::matching::Envelope;
+use crate::sink::Sink;
 use crate::wire::{Frame, Label, Lane};
 
 /// The sender's side.
@@ -96,7 +98,8 @@ impl<R: Reporter> Engine<R> {
                     return Step::from_sent(begun);
                 }
                 Some(sent) if sent < *wanted => {
-                    let Ok(taken) = sink.push(id, Lane::Pull, body.at(sent).take(*wanted - sent)) else {
+                    let (bytes, loan) = (body.at(sent).take(*wanted - sent), Loan::of_transmit(op, sent));
+                    let Ok(taken) = sink.push(id, Lane::Pull, bytes, Some(loan)) else {
                         return self.fail_unreadable(op);
                     };
                     link.pull_sent = Some(sent + taken);

@@ -1,11 +1,13 @@
 //! Matching against a model of two plain lists.
 
-use std::net::SocketAddr;
+#[allow(dead_code)]
+mod support;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ripstop_engine::*;
 use ripstop_memory::{Gather, Scatter, Span};
+use support::Frames;
 
 /// Each ending's context, and the number of the message that it found.
 #[derive(Default)]
@@ -15,30 +17,6 @@ impl Reporter for Endings {
     fn report(&mut self, completion: &Completion, _: &Peers) {
         self.0.push((completion.context, completion.data));
     }
-}
-
-#[derive(Default)]
-struct Frames(Vec<Header>);
-
-impl Sink for Frames {
-    fn dial(&mut self, _: LinkId, _: SocketAddr) {}
-
-    fn send(&mut self, _: LinkId, header: &Header, _: Span<'_>) -> bool {
-        self.0.push(*header);
-        true
-    }
-
-    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>) -> Result<usize, Unreadable> {
-        unreachable!()
-    }
-
-    fn owe(&mut self, _: LinkId) {}
-
-    fn eager_max(&self, _: LinkId) -> usize {
-        0
-    }
-
-    fn hang_up(&mut self, _: LinkId) {}
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +56,7 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn play(steps: Vec<Step>) {
-    let address = |port: usize| SocketAddr::from(([127, 0, 0, 1], 1 + port as u16));
+    let address = |port: usize| support::address(1 + port as u16);
     let mut engine = Engine::new(Endings::default(), 1 << 20);
     let links = [0, 1, 2].map(|source| engine.accept(address(source), false));
     let peers = [0, 1, 2].map(|source| engine.hold_peer(address(source)));

@@ -1,8 +1,8 @@
 //! Somebody between a dialer and an acceptor, who alters, repeats and reflects their greetings.
 
 use arbitrary::{Arbitrary, Unstructured};
+use ripstop_link::handshake::{Acceptor, Bytes, Dialer, Introduction, JobKey, Next, Terms};
 use ripstop_transport::greeter::Greeter;
-use ripstop_transport::handshake::{Acceptor, Bytes, Dialer, Enclosures, Identity, JobKey, Next};
 
 #[derive(Arbitrary)]
 struct Delivery {
@@ -30,13 +30,11 @@ pub fn handshake(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let secrets: [Option<bool>; 2] = input.arbitrary().unwrap_or_default();
     let keys = secrets.map(|secret| secret.map(|which| JobKey::new(&[which.into(); 32])));
-    let [caller, callee] =
-        [1, 2].map(|port| Identity { address: ([127, 0, 0, 1], port).into(), incarnation: port.into() });
-    let said = Enclosures {
-        note: input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![7; len.into()]),
-        offer: input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![8; len.into()]),
-    };
-    let (mut dialer, mut acceptor) = (Dialer::new(caller, keys[0].as_ref(), &said), Acceptor::default());
+    let ([caller, callee], mut said) = ([1, 2].map(crate::identity), Terms::default());
+    said.note = input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![7; len.into()]);
+    said.offer = input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![8; len.into()]);
+    let (mut dialer, mut acceptor) =
+        (Dialer::new(caller, keys[0].clone(), [1; 32], &said), Acceptor::default());
     let mut seen = vec![Acceptor::welcome(callee, &said), dialer.hello()];
 
     for _ in 0..8 {
@@ -48,19 +46,19 @@ pub fn handshake(input: &[u8]) {
         }
         let Some(greeting) = carry(&greeting, usize::from(split) % len) else { continue };
         let next = match to_acceptor {
-            true => acceptor.receive(&greeting, callee, keys[1].as_ref()),
+            true => acceptor.receive(&greeting, callee, [2; 32], |_| Ok(keys[1].clone())),
             false => dialer.receive(&greeting),
         };
         match next {
             Ok(Next::Send(reply)) => seen.push(reply),
-            Ok(Next::Open(identity, heard)) if to_acceptor && keys[1].is_some() => {
+            Ok(Next::Open(Introduction { identity, terms: heard })) if to_acceptor && keys[1].is_some() => {
                 assert!(
                     keys[0] == keys[1] && identity == caller && heard == said,
                     "the acceptor let an impostor in"
                 );
             }
             Ok(Next::Open(..)) => {}
-            Err(refusal) => seen.push(refusal.to_bytes(&said)),
+            Err(refusal) => seen.push(refusal.to_bytes(callee, said.note.clone())),
         }
         let trusts = keys[0].is_some() && dialer.may_send_frames();
         assert!(!trusts || keys[0] == keys[1], "the dialer would send frames to an impostor");

@@ -11,12 +11,17 @@ mod victim;
 
 use std::net::SocketAddr;
 
+use ripstop_link::handshake::Identity;
 use ripstop_os::process::Fd;
 use ripstop_transport::{greeter, shm, tcp};
 
 pub use handshake::handshake;
 pub use ring::ring;
 pub use stream::stream;
+
+fn identity(port: u16) -> Identity {
+    Identity { address: ([127, 0, 0, 1], port).into(), incarnation: port.into() }
+}
 
 /// The two ends of a new connection.
 fn socket_pair() -> (Fd, Fd) {

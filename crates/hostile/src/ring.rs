@@ -1,14 +1,19 @@
 //! A local peer that scribbles on the rings and the doorbell while they are in use.
 
 use arbitrary::{Arbitrary, Unstructured};
+use ripstop_engine::Header;
+use ripstop_link::handshake::Refusal;
+use ripstop_link::{Closed, Receiver};
 use ripstop_memory::{Span, SpanMut};
+use ripstop_transport::PAYLOAD_MAX;
 use ripstop_transport::greeter::Greeter;
-use ripstop_transport::handshake::Refusal;
 use ripstop_transport::shm::{LocalSegment, Path};
-use ripstop_transport::{Closed, Header, PAYLOAD_MAX, Receiver};
 
 use crate::stream::{FILLER, Forgery, STEPS_MAX};
 use crate::victim::{LEN_MAX, Post, Victim};
+
+/// The start of the pair's file, before its pools.
+const RINGS_LEN: u64 = 24 << 10;
 
 #[derive(Arbitrary)]
 enum Step<'a> {
@@ -71,14 +76,13 @@ impl Receiver for Drain {
 /// Whatever shared memory holds, both ends stay within it, and the engine keeps its promises.
 pub fn ring(input: &[u8]) {
     let (ours, theirs) = crate::socket_pair();
-    let [mut den, mut segment] = [(); 2].map(|()| LocalSegment::new().expect("memory for a segment"));
+    let [den, segment] = [(); 2].map(|()| LocalSegment::new().expect("memory for a segment"));
     let mut attacker =
-        Path::dial(ours, &den, &Refusal::Path.to_bytes(&Default::default())).expect("memory for a pair");
+        Path::dial(ours, &den, &Refusal::Path.to_bytes(crate::identity(1), None)).expect("memory for a pair");
     let mut greeter = Greeter::default();
     greeter.receive(&theirs).expect("the greeting has been sent");
-    let mut link = Path::accept(theirs, &greeter.descriptors).expect("the files are sound");
+    let mut link = Path::accept(theirs, &greeter.descriptors, &segment).expect("the files are sound");
     let pair = &greeter.descriptors[0];
-    let pair_len = rustix::fs::fstat(pair).expect("it is open").st_size as u64;
 
     let mut victim = Victim::new();
     for step in Unstructured::new(input).arbitrary_iter().into_iter().flatten().flatten().take(STEPS_MAX) {
@@ -86,18 +90,18 @@ pub fn ring(input: &[u8]) {
             Step::Post(post) => victim.post(post),
             Step::Frame(forgery) => {
                 let (header, payload) = forgery.forge(&victim);
-                attacker.send(&mut den, &header, payload.into());
+                attacker.send(&header, payload.into());
                 attacker.notify();
             }
             Step::Chunk { lane, len } => {
-                attacker.push(&mut den, lane % 4, FILLER[..usize::from(len) % LEN_MAX].into());
+                attacker.push(lane % 4, FILLER[..usize::from(len) % LEN_MAX].into());
             }
             Step::ScribbleNear { second_ring, line, byte, bytes } => {
-                let offset = u64::from(second_ring) * pair_len / 2 + u64::from(line % 16) * 64;
+                let offset = u64::from(second_ring) * RINGS_LEN / 2 + u64::from(line % 16) * 64;
                 let _ = rustix::io::pwrite(pair, bytes, offset + u64::from(byte % 64));
             }
             Step::Scribble { offset, bytes } => {
-                _ = rustix::io::pwrite(pair, bytes, u64::from(offset) % pair_len)
+                _ = rustix::io::pwrite(pair, bytes, u64::from(offset) % RINGS_LEN)
             }
             Step::ScribbleOnBell { offset, bytes } => _ = rustix::io::pwrite(&segment, bytes, offset.into()),
             Step::Drain => _ = attacker.poll(&mut Drain, false),
@@ -108,11 +112,11 @@ pub fn ring(input: &[u8]) {
                 victim.transmit();
             }
             Step::Send { len, times } => (0..times).for_each(|_| {
-                link.send(&mut segment, &[0; 4], FILLER[..usize::from(len) % PAYLOAD_MAX].into());
+                link.send(&[0; 4], FILLER[..usize::from(len) % PAYLOAD_MAX].into());
                 link.notify();
             }),
             Step::Push { len, times } => (0..times % 64).for_each(|_| {
-                link.push(&mut segment, 0, FILLER[..usize::from(len) % LEN_MAX].into());
+                link.push(0, FILLER[..usize::from(len) % LEN_MAX].into());
             }),
             Step::Doze => _ = (link.look_away(1), link.want_room(), segment.fall_asleep()),
             Step::Wake { loosely } => {
@@ -121,6 +125,5 @@ pub fn ring(input: &[u8]) {
             }
         }
     }
-    link.close(&mut segment);
     victim.finish();
 }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ripstop_transport::tcp::{Path, Staging};
-use ripstop_transport::{Header, PAYLOAD_MAX};
+use ripstop_engine::Header;
+use ripstop_transport::PAYLOAD_MAX;
+use ripstop_transport::tcp::{Path, Patience, Staging};
 
 use crate::victim::{LEN_MAX, Post, Victim};
 
@@ -67,9 +68,10 @@ enum Step<'a> {
 
 /// The record decoder and the engine behind it must keep every promise, or end the link.
 pub fn stream(input: &[u8]) {
+    let patience = Patience { timeout: Duration::from_secs(30), idle: Duration::from_secs(30) };
     let (ours, theirs) = crate::socket_pair();
-    let [mut attacker, mut link] = [ours, theirs]
-        .map(|socket| Path::accept(socket, ([127, 0, 0, 1], 1).into(), Duration::from_secs(30)));
+    let [mut attacker, mut link] =
+        [ours, theirs].map(|socket| Path::accept(socket, ([127, 0, 0, 1], 1).into(), patience));
     let (mut victim, mut staging) = (Victim::new(), Staging::default());
     for step in Unstructured::new(input).arbitrary_iter().into_iter().flatten().flatten().take(STEPS_MAX) {
         match step {

@@ -7,8 +7,8 @@ use ripstop_engine::{
     AtomicRequest, Completion, Ending, Engine, Header, Kind, Label, Lane, Level, LinkId, Options, Peek,
     PeerId, Peers, Region, Remote, Reporter, Selector, Sink,
 };
+use ripstop_link::{Closed, Receiver};
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Span, SpanMut};
-use ripstop_transport::{Closed, Receiver};
 
 const MEMORY_LEN: usize = 1 << 20;
 /// Buffers reach a little beyond two frames.
@@ -108,7 +108,7 @@ impl Overheard {
 }
 
 impl Sink for Overheard {
-    fn dial(&mut self, _: LinkId, _: SocketAddr) {
+    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<std::net::IpAddr>) {
         unreachable!("both links were accepted");
     }
 
@@ -118,11 +118,17 @@ impl Sink for Overheard {
         sent
     }
 
-    fn push(&mut self, _: LinkId, _: Lane, bytes: Span<'_>) -> Result<usize, ripstop_engine::Unreadable> {
+    fn push(
+        &mut self,
+        _: LinkId,
+        _: Lane,
+        bytes: Span<'_>,
+        _: Option<ripstop_engine::Loan>,
+    ) -> Result<usize, ripstop_engine::Unreadable> {
         Ok(if self.has_room() { bytes.len().min(3000) } else { 0 })
     }
 
-    fn owe(&mut self, _: LinkId) {}
+    fn owe(&mut self, _: LinkId, _: ripstop_engine::Debt) {}
 
     fn eager_max(&self, _: LinkId) -> usize {
         6000

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ripstop_runtime::settings::{KEY_LEN, PEER_TIMEOUT_SECONDS, RECEIVE_BUDGET, Transports};
-use ripstop_runtime::{JobKey, Settings, interfaces};
+use ripstop_runtime::{Binding, JobKey, OtherNetworks, Settings, interfaces};
 
 use crate::buffer_table::BufferTable;
 use crate::{Address, Endpoint, Error, Result, polling};
@@ -35,6 +35,7 @@ pub enum Transport {
 #[must_use]
 pub struct Builder {
     address: Option<Address>,
+    advertise: Option<Address>,
     only: Option<Transport>,
     peer_timeout: Option<Duration>,
     receive_budget: Option<usize>,
@@ -47,6 +48,11 @@ impl Builder {
     /// interface, as the default does.
     pub fn address(self, address: impl Into<Address>) -> Self {
         Builder { address: Some(address.into()), ..self }
+    }
+
+    /// The address to give peers instead, from behind a NAT. Its port counts only if [`Builder::address`] names one.
+    pub fn advertise(self, address: impl Into<Address>) -> Self {
+        Builder { advertise: Some(address.into()), ..self }
     }
 
     /// Uses one transport, instead of the best for each peer.
@@ -97,6 +103,10 @@ impl Builder {
             let (shm, tcp) = (only == Transport::Shm, only == Transport::Tcp);
             settings.transports = Transports { shm, tcp, ..Transports::default() };
         }
+        settings.advertise = self.advertise.map(Into::into).or(settings.advertise);
+        if settings.advertise.is_some_and(|address| address.ip().is_unspecified()) {
+            return Err(Error::Invalid("peers cannot dial an unspecified address"));
+        }
         settings.peer_timeout = self.peer_timeout.unwrap_or(settings.peer_timeout);
         settings.receive_budget = self.receive_budget.unwrap_or(settings.receive_budget);
         if !PEER_TIMEOUT_SECONDS.contains(&settings.peer_timeout.as_secs_f64()) {
@@ -115,16 +125,17 @@ impl Builder {
     }
 
     /// An endpoint tells its peers its address, so that must name one interface.
-    fn place(&self, settings: &Settings) -> Result<SocketAddr> {
+    fn place(&self, settings: &Settings) -> Result<Binding> {
         let wanted = self.address.map(SocketAddr::from);
         if let Some(address) = wanted.filter(|address| !address.ip().is_unspecified()) {
-            return Ok(address);
+            return Ok(address.into());
         }
         let usable = interfaces::usable(settings).map_err(Error::setup)?;
         let mut addresses = usable.iter().map(|interface| interface.address);
         let best = addresses.find(|ip| wanted.is_none_or(|wanted| wanted.is_ipv4() == ip.is_ipv4()));
         let best = best.ok_or_else(|| Error::setup("no usable interface has an address of that family"))?;
-        Ok(SocketAddr::new(best, wanted.map_or(0, |wanted| wanted.port())))
+        let address = SocketAddr::new(best, wanted.map_or(0, |wanted| wanted.port()));
+        Ok(Binding { others: OtherNetworks::Any, ..address.into() })
     }
 }
 
@@ -133,6 +144,7 @@ impl std::fmt::Debug for Builder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Builder")
             .field("address", &self.address)
+            .field("advertise", &self.advertise)
             .field("only", &self.only)
             .finish_non_exhaustive()
     }

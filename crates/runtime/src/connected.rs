@@ -32,7 +32,7 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     fn begin_connection(&mut self, address: SocketAddr, note: &[u8]) -> Result<PeerId, PostError> {
-        if self.network.phase != Phase::Unused {
+        if self.network.paths.phase != Phase::Unused {
             return Err(PostError::Invalid("an endpoint has one connection in its life"));
         }
         if note.len() > NOTE_MAX {
@@ -46,7 +46,7 @@ impl<R: Reporter> Endpoint<R> {
     /// The peer of a connection that is open.
     #[inline]
     pub fn partner(&self) -> Option<PeerId> {
-        self.partner.filter(|_| self.network.phase == Phase::Open)
+        self.partner.filter(|_| self.network.paths.phase == Phase::Open)
     }
 
     /// The address of the peer, from the moment that there is one.

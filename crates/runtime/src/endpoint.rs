@@ -1,7 +1,7 @@
 //! An address, an engine, and the links to its peers.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -74,22 +74,38 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Gives up its address, for another endpoint to take.
     pub fn unbind(&mut self) {
-        self.network.stop_accepting();
+        self.network.close_listeners();
     }
 
     /// Sets who is told of links.
     pub fn observe(&mut self, observer: Observer) {
-        self.network.observer = Some(observer);
+        self.network.paths.observer = Some(observer);
     }
 
     /// See [`Engine::send_datagrams`].
     pub fn send_datagrams(&mut self) {
         self.engine.send_datagrams();
+        self.network.links.config_mut().datagrams = true;
     }
 
     /// Where peers reach it.
     pub fn address(&self) -> SocketAddr {
         self.network.address()
+    }
+
+    /// The address that it has bound, which differs if it has been told another to advertise.
+    pub fn local_address(&self) -> SocketAddr {
+        self.network.paths.networks.address
+    }
+
+    /// Its address on its next best network, for peers that cannot reach the first.
+    pub fn fallback(&self) -> Option<IpAddr> {
+        self.network.links.config().others.first().copied()
+    }
+
+    /// See [`Engine::set_fallback`].
+    pub fn set_fallback(&mut self, peer: PeerId, fallback: Option<IpAddr>) {
+        self.engine.set_fallback(peer, fallback);
     }
 
     /// The reporter that it was made with.
@@ -106,7 +122,7 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::hold_peer`].
     pub fn hold_peer(&mut self, mut address: SocketAddr) -> PeerId {
         address.set_ip(address.ip().to_canonical());
-        self.engine.hold_peer(scope::of_peer(address, self.address()))
+        self.engine.hold_peer(scope::of_peer(address, self.local_address()))
     }
 
     /// See [`Engine::release_peer`].
@@ -176,7 +192,7 @@ impl<R: Reporter> Endpoint<R> {
         if !self.sleepers.iter().any(|other| other.is(&sleeper)) {
             self.sleepers.push(sleeper);
         }
-        self.network.history.note_poll(self.engine.sequence());
+        self.network.paths.history.note_poll(self.engine.sequence());
         self.network.fall_asleep(self.engine.backlog())
     }
 
@@ -218,15 +234,19 @@ impl<R: Reporter> Drop for Endpoint<R> {
         if self.birth.is_inherited() {
             return;
         }
-        self.network.observer = None;
+        self.network.paths.observer = None;
         self.network.stop_accepting();
-        self.deliver_injects();
+        // Each wait begins only if the last has not given up, so that all share one deadline.
+        let delivered = self.deliver_injects();
         self.engine.close();
-        let written = self.linger(|this| (this.engine.backlog().len() + this.network.withholding()) as u64);
-        // Before waiting for the kernel: a peer that reads it hangs up, and so ends the wait at once.
-        self.network.say_goodbye();
+        let written = delivered && self.linger(|this| this.engine.backlog().len() as u64);
+        // The goodbye does not wait for the kernel: a peer that reads it hangs up, and so ends the wait at once.
         if written {
-            self.linger(|this| this.network.debt());
+            self.linger(|this| this.network.say_goodbye());
+        } else {
+            self.transmit();
+            self.network.say_goodbye();
         }
+        self.network.paths.summary.print();
     }
 }

@@ -13,12 +13,13 @@ impl<R: Reporter> Endpoint<R> {
     /// A quick form of [`Endpoint::has_queued_injects`], which may still be true after the last has left.
     #[inline(always)]
     pub fn may_have_queued_injects(&self) -> bool {
-        self.engine.queued_injects() > 0 || self.network.may_withhold()
+        self.engine.queued_injects() > 0 || self.network.links.may_withhold()
     }
 
-    /// Whether any inject has yet to leave, or waits for its link's handshake.
+    /// Whether any inject has yet to leave, or waits for its link to get a path.
     pub fn has_queued_injects(&mut self) -> bool {
-        self.engine.queued_injects() > 0 || (self.network.may_withhold() && self.network.withholding() > 0)
+        self.engine.queued_injects() > 0
+            || (self.network.links.may_withhold() && self.network.links.withholding() > 0)
     }
 
     /// Makes progress on every path for as long as anything moves, and returns whether anything did.
@@ -37,13 +38,13 @@ impl<R: Reporter> Endpoint<R> {
 
     /// At exit: about how many injects have yet to reach a socket or a ring, whose own handlers do the rest.
     pub fn debt(&mut self) -> u64 {
-        self.network.relay_owed();
-        (self.engine.owed_injects() + self.network.withholding()) as u64
+        self.network.paths.relay_owed();
+        (self.engine.owed_injects() + self.network.links.withholding()) as u64
     }
 
     /// Whether a debt that has not fallen since then has been waited for long enough, which is logged.
     pub fn gives_up(&self, since: Instant) -> bool {
-        let (address, patience) = (self.address(), self.network.peer_timeout());
+        let (address, patience) = (self.address(), self.network.links.config().timeout);
         let late = since.elapsed() > patience;
         if late {
             log::error!(
@@ -54,11 +55,12 @@ impl<R: Reporter> Endpoint<R> {
         late
     }
 
-    /// Before closing: discards every other operation, and carries on until no inject is owed.
-    pub(crate) fn deliver_injects(&mut self) {
-        if self.engine.owed_injects() > 0 {
+    /// Before closing: discards every other operation, and carries on until no inject is owed. Returns `false` if
+    /// it gave up.
+    pub(crate) fn deliver_injects(&mut self) -> bool {
+        self.engine.owed_injects() == 0 || {
             self.wind_down();
-            self.linger(|this| this.engine.owed_injects() as u64);
+            self.linger(|this| this.engine.owed_injects() as u64)
         }
     }
 }

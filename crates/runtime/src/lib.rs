@@ -23,15 +23,17 @@ pub mod view;
 mod wait;
 
 pub use endpoint::{BindError, Endpoint};
-pub use network::{Binding, Event, Observer, Request, Role};
+pub use network::{Binding, Event, Observer, OtherNetworks, Request};
 pub use parking::Parking;
+pub use ripstop_link::Role;
+pub use ripstop_link::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_os::process::{
     AtExit, Birth, Global, InChild, at_exit, at_fork, exit_began, lock, lock_or_give_up, random, spawn,
     with_stack, write_stderr,
 };
-pub use ripstop_transport::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
 pub use settings::Settings;
 pub use wait::{Unmet, Waiter};
 
 const _: () = assert!(ripstop_engine::limits::FRAME_PAYLOAD_MAX <= ripstop_transport::PAYLOAD_MAX);
+const _: () = assert!(ripstop_link::EARLY_MAX <= ripstop_transport::shm::EARLY_MAX);

@@ -22,6 +22,7 @@ impl<R: Reporter> Endpoint<R> {
         options: Options,
     ) -> Result<(), PostError> {
         self.post(
+            peer,
             options,
             #[inline(always)]
             |engine, sink| engine.send(sink, peer, label, body, options),
@@ -33,7 +34,7 @@ impl<R: Reporter> Endpoint<R> {
     pub fn try_send(&mut self, peer: PeerId, label: Label, payload: Span<'_>, options: Options) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
-            && self.engine.try_send(&mut Express(&mut self.network), peer, label, payload, options)
+            && self.engine.try_send(&mut Express(&mut self.network.paths), peer, label, payload, options)
     }
 
     /// See [`Engine::try_write`].
@@ -48,7 +49,14 @@ impl<R: Reporter> Endpoint<R> {
     ) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
-            && self.engine.try_write(&mut Express(&mut self.network), peer, remote, payload, data, options)
+            && self.engine.try_write(
+                &mut Express(&mut self.network.paths),
+                peer,
+                remote,
+                payload,
+                data,
+                options,
+            )
     }
 
     /// See [`Engine::try_receive`].
@@ -70,6 +78,7 @@ impl<R: Reporter> Endpoint<R> {
         options: Options,
     ) -> Result<(), PostError> {
         self.post(
+            peer,
             options,
             #[inline(always)]
             |engine, sink| engine.write(sink, peer, remote, body, data, options),
@@ -86,6 +95,7 @@ impl<R: Reporter> Endpoint<R> {
         options: Options,
     ) -> Result<(), PostError> {
         self.post(
+            peer,
             options,
             #[inline(always)]
             |engine, sink| engine.read(sink, peer, remote, result, options),
@@ -102,6 +112,7 @@ impl<R: Reporter> Endpoint<R> {
         options: Options,
     ) -> Result<(), PostError> {
         self.post(
+            peer,
             options,
             #[inline(always)]
             |engine, sink| engine.atomic(sink, peer, remote, request, options),
@@ -201,10 +212,16 @@ impl<R: Reporter> Endpoint<R> {
     #[inline(always)]
     fn post(
         &mut self,
+        peer: PeerId,
         options: Options,
         post: impl FnOnce(&mut Engine<R>, &mut Network) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
         self.network.anticipate();
+        // Otherwise the post would go to a peer that has closed, and not to its successor.
+        if self.engine.peers().route(peer).is_some_and(|link| self.network.has_ended(link)) {
+            std::hint::cold_path();
+            self.progress_fully();
+        }
         let queued = self.engine.queued_injects();
         let posted = post(&mut self.engine, &mut self.network);
         self.network.posted(options.more);

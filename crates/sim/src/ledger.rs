@@ -1,8 +1,10 @@
 //! Every operation of a run, and the promises that its ending must keep.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use ripstop_engine::{Cause, Completion, Denial, Failure, Kind};
+use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind};
+use ripstop_link::{Fault, Reason};
 use ripstop_memory::SpanMut;
 
 use crate::arena::{Arena, FRESH, pattern};
@@ -69,6 +71,7 @@ pub struct Record {
     pub deniable: bool,
     /// Of a message: the operation that consumed it.
     pub taker: Option<usize>,
+    pub taken: u64,
 }
 
 impl Record {
@@ -111,9 +114,16 @@ impl Record {
 pub struct Ledger {
     pub records: Vec<Record>,
     clock: u64,
-    /// Hosts that have crashed or had their links broken, and those that have closed.
-    pub harmed: BTreeSet<usize>,
+    /// Hosts that have crashed, those that have closed, and those whose links have been given up.
+    pub crashed: BTreeSet<usize>,
     pub closed: BTreeSet<usize>,
+    cut_off: BTreeSet<usize>,
+    /// Some connection has been reset, or some network cut.
+    pub reset: bool,
+    pub cut: bool,
+    /// Who was told of a gap, with which peer, and when.
+    gaps: Vec<(usize, usize, Gap, u64)>,
+    reasons: Vec<String>,
     /// Messages may overtake each other when links cross.
     pub datagrams: bool,
     fetched: BTreeSet<(usize, u64)>,
@@ -138,6 +148,7 @@ impl Ledger {
             owed,
             deniable,
             taker,
+            taken: 0,
         });
     }
 
@@ -150,7 +161,52 @@ impl Ledger {
     }
 
     fn is_troubled(&self, host: usize) -> bool {
-        self.harmed.contains(&host) || self.closed.contains(&host)
+        [&self.crashed, &self.closed, &self.cut_off].iter().any(|hosts| hosts.contains(&host))
+    }
+
+    /// Resets and outages excuse no failure, unless a link is given up for a reason that they can bring about.
+    pub fn note_ending(&mut self, hosts: [usize; 2], reason: &Reason, outage: Duration, timeout: Duration) {
+        let has_left = hosts.iter().any(|host| self.crashed.contains(host) || self.closed.contains(host));
+        let excused = match reason {
+            Reason::Silent | Reason::Failed(Fault::Unreachable) => outage >= timeout / 2,
+            Reason::Undiallable => self.cut || !outage.is_zero(),
+            Reason::Uncertain | Reason::Failed(Fault::Reset | Fault::HungUp) => self.cut || self.reset,
+            // The ending of a first dial that may have been heard.
+            Reason::Vanished if outage >= timeout / 2 => true,
+            _ => return,
+        };
+        assert!(excused || has_left, "a link was given up for no reason: {reason:?}");
+        self.cut_off.extend(hosts);
+        self.reasons.push(format!("link {reason:?}"));
+    }
+
+    pub fn note_gap(&mut self, host: usize, peer: usize, gap: Gap) {
+        assert!(self.is_troubled(host) || self.is_troubled(peer), "a gap for no reason");
+        self.clock += 1;
+        self.gaps.push((host, peer, gap, self.clock));
+    }
+
+    /// Between two programs that both live, a message is lost only if both are told, and before any later one arrives.
+    fn check_gap(&self, index: usize, to: usize) {
+        let lost = &self.records[index];
+        let told = |host: usize, peer: usize, wanted: Gap| {
+            let is_it = |gap: &&(usize, usize, Gap, u64)| {
+                (gap.0, gap.1, gap.2) == (host, peer, wanted) && gap.3 > lost.posted
+            };
+            self.gaps.iter().find(is_it).map(|gap| gap.3)
+        };
+        let (sender, receiver) = (told(lost.life.0, to, Gap::Sent), told(to, lost.life.0, Gap::Received));
+        let (Some(_), Some(told)) = (sender, receiver) else {
+            panic!("message {index} from {:?} to {to} was lost", lost.life)
+        };
+        let is_later = |later: &&Record| {
+            later.life == lost.life && matches!(later.work, Work::Send { to: same, .. } if same == to)
+        };
+        let mut later = self.records[index..].iter().filter(is_later).filter(|later| later.taker.is_some());
+        assert!(
+            later.all(|later| later.taken > told),
+            "a message after the lost {index} came with no warning"
+        );
     }
 
     pub fn complete(
@@ -183,7 +239,7 @@ impl Ledger {
             // One peer's failure stays that peer's.
             Some(Cause::Reset | Cause::Refused | Cause::Unreachable) => match record.peer() {
                 Some(peer) => self.is_troubled(peer) || self.is_troubled(life.0),
-                None => !self.harmed.is_empty() || !self.closed.is_empty(),
+                None => !self.crashed.is_empty() || !self.closed.is_empty() || !self.cut_off.is_empty(),
             },
         };
         assert!(excused, "operation {index} failed for no reason: {completion:?}");
@@ -242,11 +298,14 @@ impl Ledger {
         }
         if !matches!(record.work, Work::Peek(_, false)) {
             assert!(self.records[number as usize].taker.replace(index).is_none(), "a message arrived twice");
+            self.clock += 1;
+            self.records[number as usize].taken = self.clock;
         }
     }
 
     /// Once all is quiet, and every host has received all that there was.
     pub fn audit(&self, counters: &[u64], tally: &mut Tally) {
+        self.reasons.iter().for_each(|reason| *tally.entry(reason.clone()).or_default() += 1);
         for (index, record) in self.records.iter().enumerate() {
             assert!(!record.is_open(), "operation {index} never ended");
             let name = match record.work {
@@ -255,10 +314,16 @@ impl Ledger {
                         !record.never_left() || record.taker.is_none(),
                         "a message that never left arrived"
                     );
-                    // Its sender may have closed: that loses nothing.
-                    let excused = self.is_troubled(to) || self.harmed.contains(&record.life.0);
+                    // Its sender may have closed: that loses nothing, unless the link was given up meanwhile.
+                    let (from, gave_up) = (record.life.0, self.cut_off.contains(&record.life.0));
+                    let excused = [to, from].iter().any(|host| self.crashed.contains(host))
+                        || self.closed.contains(&to)
+                        || (gave_up && (self.datagrams || self.closed.contains(&from)));
                     let sent = record.succeeded() || (record.owed && record.discarded);
-                    assert!(!sent || record.taker.is_some() || excused, "message {index} was lost");
+                    if sent && record.taker.is_none() && !excused {
+                        self.check_gap(index, to);
+                        *tally.entry("message lost, with both ends told".into()).or_default() += 1;
+                    }
                     self.check_order(index);
                     if record.owed { "inject" } else { "send" }
                 }

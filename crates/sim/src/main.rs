@@ -1,12 +1,14 @@
-//! Real engines on a virtual network and clock. One seed draws the workload and the faults, so a failure
+//! Real engines and links on a virtual network and clock. One seed draws the workload and the faults, so a failure
 //! replays exactly.
 
 #![forbid(unsafe_code)]
 
 mod arena;
+mod connection;
 mod group;
 mod ledger;
 mod network;
+mod port;
 mod scenario;
 mod storm;
 mod workload;
@@ -26,9 +28,26 @@ struct Arguments {
     /// Play 16 servers and 2,240 clients that write 1 MiB blocks, a tenth of them dying
     #[arg(long)]
     storm: bool,
+    /// Print each fault, and what the links make of it
+    #[arg(long)]
+    trace: bool,
     /// Play a group of this many members for each seed, instead of engines
     #[arg(long, value_name = "MEMBERS", conflicts_with = "storm", value_parser = clap::value_parser!(u32).range(2..=8192))]
     group: Option<u32>,
+}
+
+struct Trace;
+
+impl log::Log for Trace {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        eprintln!("{}", record.args());
+    }
+
+    fn flush(&self) {}
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
@@ -37,7 +56,10 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, storm, group } = Arguments::parse();
+    let Arguments { seeds, storm, trace, group } = Arguments::parse();
+    if trace && log::set_logger(&Trace).is_ok() {
+        log::set_max_level(log::LevelFilter::Trace);
+    }
     if storm {
         println!("{}", storm::play(seeds.start));
         return ExitCode::SUCCESS;

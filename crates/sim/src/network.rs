@@ -1,31 +1,47 @@
-//! Hosts with real engines, and the links between them: bounded queues that deliver when they are told to.
+//! Hosts with real engines and links, and the networks between them, on a virtual clock.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use ripstop_engine::{
-    Completion, Ending, Engine, Header, Lane, Limits, LinkId, Peers, Reporter, Sink, Unreadable,
-};
-use ripstop_memory::{Scatter, Span, SpanMut};
+use ripstop_engine::{Completion, Engine, Gap, Limits, LinkId, Peers, Reporter};
+use ripstop_link::handshake::{Identity, JobKey};
+use ripstop_link::{Closed, Config, Fault, Links, Origin, PathId, Reason, Role, Route, Sizes};
+use ripstop_memory::{Scatter, SpanMut};
 
 use crate::arena::Arena;
+use crate::connection::{Connection, Progress};
+use crate::port::{Paths, Port};
 
-/// What a record costs a queue beyond its payload.
-const RECORD_OVERHEAD: usize = 64;
+/// Like `docker0`'s: a host's address on this network leads to another host.
+const DECOY: usize = 3;
 
-pub fn address(host: usize) -> SocketAddr {
-    (Ipv4Addr::LOCALHOST, 1 + host as u16).into()
+fn ip(host: usize, network: usize) -> IpAddr {
+    Ipv4Addr::from_bits(0x0a00_0001 + ((network << 16) + host) as u32).into()
 }
 
-fn host_at(address: SocketAddr) -> usize {
-    usize::from(address.port()) - 1
+pub fn address(host: usize) -> SocketAddr {
+    (ip(host, 0), 1).into()
+}
+
+/// The host and the network.
+fn place_of(address: SocketAddr) -> (usize, usize) {
+    let IpAddr::V4(ip) = address.ip() else { unreachable!("the simulator has no IPv6") };
+    let number = (ip.to_bits() - 0x0a00_0001) as usize;
+    (number & 0xffff, number >> 16)
+}
+
+pub fn host_at(address: SocketAddr) -> usize {
+    place_of(address).0
 }
 
 #[derive(Default)]
 pub struct Log {
     /// Each with the host that it came from.
     pub completions: Vec<(Completion, Option<usize>)>,
+    /// Each with its peer, and how many of the completions came before it.
+    pub gaps: Vec<(Gap, usize, usize)>,
     /// The buffers of fitted receives, by context.
     pub rooms: BTreeMap<u64, SpanMut<'static>>,
 }
@@ -37,39 +53,52 @@ impl Reporter for Log {
         self.completions.push((*completion, source));
     }
 
+    fn gap(&mut self, peer: SocketAddr, gap: Gap) {
+        self.gaps.push((gap, host_at(peer), self.completions.len()));
+    }
+
     fn room_for(&mut self, context: u64, len: usize) -> Scatter {
         self.rooms[&context].take(len).into()
     }
 }
 
-enum Record {
-    Frame(Header, Vec<u8>),
-    /// The bytes, and how many of them have been delivered.
-    Chunk(Lane, Vec<u8>, usize),
-}
-
-/// What one end of a link will read.
-#[derive(Default)]
-struct Inflow {
-    records: VecDeque<Record>,
-    bytes: usize,
-    /// What follows the records.
-    ending: Option<Ending>,
-}
-
-struct Connection {
-    /// The dialer and the acceptor.
-    hosts: [usize; 2],
-    inflows: [Inflow; 2],
-    accepted: bool,
-}
-
-/// The sizes that a transport would have.
-#[derive(Clone, Copy)]
+/// What the hosts and their networks are like.
+#[derive(Clone, Copy, Debug)]
 pub struct Shape {
+    /// The bytes that each kernel holds for a connection, in each direction.
     pub capacity: usize,
     pub chunk_max: usize,
     pub eager_max: usize,
+    pub sizes: Sizes,
+    pub networks: usize,
+    pub decoy: bool,
+    pub stripes: bool,
+    /// How many hosts in a row share their memory. With 0, not even a host and itself do.
+    pub neighbours: usize,
+    pub keyed: bool,
+    pub datagrams: bool,
+    /// Descriptors run out now and then.
+    pub shortages: bool,
+    pub timeout: Duration,
+}
+
+impl Default for Shape {
+    fn default() -> Self {
+        Shape {
+            capacity: 256 << 10,
+            chunk_max: 64 << 10,
+            eager_max: 64 << 10,
+            sizes: Sizes::default(),
+            networks: 1,
+            decoy: false,
+            stripes: false,
+            neighbours: 0,
+            keyed: false,
+            datagrams: false,
+            shortages: false,
+            timeout: Duration::from_secs(600),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -84,103 +113,71 @@ pub enum Stage {
 #[derive(Default)]
 pub struct Host {
     pub engine: Option<Engine<Log>>,
+    pub links: Option<Links>,
     pub stage: Stage,
-    /// Each link's connection, and which of its ends is ours.
-    ends: BTreeMap<LinkId, (usize, usize)>,
+    /// Each path's connection, and which of its ends is ours.
+    pub paths: BTreeMap<PathId, (usize, usize)>,
+    pub alarm: Option<Instant>,
+    /// The links that have had a path, and the paths that have had a goodbye.
+    pub started: BTreeSet<LinkId>,
+    pub goodbyes: BTreeSet<PathId>,
     dials_waiting: VecDeque<usize>,
     listening: bool,
+    /// Its listen queue is full, so its kernel drops dials.
+    pub overflowing: bool,
 }
 
 pub struct Network {
     pub hosts: Vec<Host>,
-    connections: Vec<Connection>,
-    shape: Shape,
-    /// The hosts whose packets are dropped, to and from all others.
-    pub cut_off: Vec<usize>,
-}
-
-/// One host's side of the network, while its engine runs.
-pub struct Port<'a> {
-    network: &'a mut Network,
-    arena: &'a Arena,
-    host: usize,
-}
-
-impl Port<'_> {
-    /// Queues a record for the other end, if it has room.
-    fn write(&mut self, link: LinkId, bytes: Span<'_>, record: impl FnOnce(Vec<u8>) -> Record) -> bool {
-        self.arena.check_live(bytes);
-        let (connection, side) = self.network.hosts[self.host].ends[&link];
-        let inflow = &mut self.network.connections[connection].inflows[1 - side];
-        let room = inflow.bytes < self.network.shape.capacity;
-        if room {
-            inflow.bytes += RECORD_OVERHEAD + bytes.len();
-            if inflow.ending.is_none() {
-                inflow.records.push_back(record(bytes.to_vec()));
-            }
-        }
-        room
-    }
-}
-
-impl Sink for Port<'_> {
-    fn dial(&mut self, link: LinkId, address: SocketAddr) {
-        let (network, target) = (&mut *self.network, host_at(address));
-        let mut connection =
-            Connection { hosts: [self.host, target], inflows: Default::default(), accepted: false };
-        match network.hosts[target].listening {
-            true => network.hosts[target].dials_waiting.push_back(network.connections.len()),
-            false => connection.inflows[0].ending = Some(Ending::Refused),
-        }
-        network.hosts[self.host].ends.insert(link, (network.connections.len(), 0));
-        network.connections.push(connection);
-    }
-
-    fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {
-        self.write(link, payload, |bytes| Record::Frame(*header, bytes))
-    }
-
-    fn push(&mut self, link: LinkId, lane: Lane, bytes: Span<'_>) -> Result<usize, Unreadable> {
-        let bytes = bytes.take(self.network.shape.chunk_max);
-        assert!(!bytes.is_empty(), "an empty chunk");
-        if self.arena.has_hole(bytes) {
-            // As on TCP, where a record that has begun is finished with zeros, but for its last byte.
-            let zeros = vec![0; bytes.len() - 1];
-            if bytes.len() % 2 == 0 {
-                self.write(link, zeros.as_slice().into(), |bytes| Record::Chunk(lane, bytes, 0));
-            }
-            return Err(Unreadable);
-        }
-        Ok(if self.write(link, bytes, |bytes| Record::Chunk(lane, bytes, 0)) { bytes.len() } else { 0 })
-    }
-
-    fn owe(&mut self, _: LinkId) {}
-
-    fn eager_max(&self, _: LinkId) -> usize {
-        self.network.shape.eager_max
-    }
-
-    fn hang_up(&mut self, link: LinkId) {
-        self.network.let_go(self.host, link, Ending::Goodbye);
-    }
+    pub connections: Vec<Connection>,
+    pub shape: Shape,
+    pub now: Instant,
+    pub random: Rng,
+    /// Hosts, each with a network on which its packets are dropped, to and from all others.
+    pub cuts: BTreeSet<(usize, usize)>,
+    /// For how long in all some host could not dial another.
+    pub outage: Duration,
+    /// The links that have ended since this was last taken: whose, to whom, and why.
+    pub endings: Vec<([usize; 2], Reason)>,
+    /// How many paths links have had after their first.
+    pub later_paths: u64,
 }
 
 impl Network {
-    pub fn new(hosts: usize, shape: Shape) -> Self {
-        Network {
-            hosts: (0..hosts).map(|_| Host::default()).collect(),
-            connections: Vec::new(),
-            shape,
-            cut_off: Vec::new(),
-        }
+    pub fn new(hosts: usize, shape: Shape, seed: u64) -> Self {
+        let (connections, cuts, outage, endings, later_paths) = Default::default();
+        let (hosts, random) = ((0..hosts).map(|_| Host::default()).collect(), Rng::with_seed(!seed));
+        Network { hosts, connections, shape, now: Instant::now(), random, cuts, outage, endings, later_paths }
+    }
+
+    fn others(&self, host: usize) -> impl Iterator<Item = IpAddr> {
+        (1..self.shape.networks)
+            .chain(self.shape.decoy.then_some(DECOY))
+            .map(move |network| ip(host, network))
+    }
+
+    /// The second address in a host's name.
+    pub fn fallback(&self, host: usize) -> Option<IpAddr> {
+        self.others(host).next()
     }
 
     pub fn start(&mut self, host: usize, limits: Limits) {
-        self.hosts[host] = Host {
-            engine: Some(Engine::with_limits(Log::default(), limits)),
-            listening: true,
-            ..Host::default()
+        let config = Config {
+            me: Identity { address: address(host), incarnation: self.random.u64(1..) },
+            others: self.others(host).collect(),
+            stripes: self.shape.stripes,
+            role: Role::Unconnected,
+            note: None,
+            key: self.shape.keyed.then(|| JobKey::new(b"the job's own secret")),
+            timeout: self.shape.timeout,
+            local: self.shape.neighbours > 0,
+            remote: true,
+            datagrams: self.shape.datagrams,
+            sizes: self.shape.sizes,
         };
+        let (engine, links) =
+            (Some(Engine::with_limits(Log::default(), limits)), Some(Links::new(config, self.now)));
+        self.hosts[host] = Host { engine, links, listening: true, ..Host::default() };
     }
 
     /// Calls into a running host's engine, and then has it transmit.
@@ -190,142 +187,187 @@ impl Network {
         arena: &Arena,
         call: impl FnOnce(&mut Engine<Log>, &mut Port<'_>) -> T,
     ) -> T {
-        let mut engine = self.hosts[host].engine.take().expect("a running host");
-        let mut port = Port { network: self, arena, host };
+        let Host { engine, links, .. } = &mut self.hosts[host];
+        let (mut engine, mut links) = engine.take().zip(links.take()).expect("a running host");
+        let mut port = Port { links: &mut links, paths: Paths { network: self, arena, host } };
         let outcome = call(&mut engine, &mut port);
         engine.transmit(&mut port);
-        self.hosts[host].engine = Some(engine);
+        (self.hosts[host].engine, self.hosts[host].links) = (Some(engine), Some(links));
         outcome
     }
 
-    fn is_cut(&self, connection: usize) -> bool {
-        let [a, b] = self.connections[connection].hosts;
-        a != b && (self.cut_off.contains(&a) || self.cut_off.contains(&b))
+    pub fn pass(&mut self, time: Duration) {
+        // A name has only two addresses.
+        let is_down = |network: usize| self.cuts.iter().any(|&(_, cut)| cut == network);
+        if (0..self.shape.networks.min(2)).all(is_down) || self.hosts.iter().any(|host| host.overflowing) {
+            self.outage += time;
+        }
+        self.now += time;
+    }
+
+    /// Lets time pass in which only the kernels run.
+    pub fn wait(&mut self, time: Duration) {
+        self.pass(time);
+        let open: Vec<_> =
+            self.hosts.iter().flat_map(|host| host.paths.values()).map(|&(index, _)| index).collect();
+        open.into_iter().for_each(|index| _ = self.carry(index));
+    }
+
+    pub fn is_cut(&self, connection: usize) -> bool {
+        let Connection { hosts: [a, b], network, .. } = self.connections[connection];
+        network
+            .is_some_and(|network| a != b && [a, b].iter().any(|&host| self.cuts.contains(&(host, network))))
+    }
+
+    pub fn connect(&mut self, host: usize, route: Route) -> Result<usize, Fault> {
+        let (Route::Local(address) | Route::Remote { address, .. } | Route::Probe(address)) = route;
+        let (target, network) = place_of(address);
+        let target = if network == DECOY { (target + 1) % self.hosts.len() } else { target };
+        let (is_local, is_probe) = (matches!(route, Route::Local(_)), matches!(route, Route::Probe(_)));
+        if is_local
+            && (host / self.shape.neighbours != target / self.shape.neighbours
+                || !self.hosts[target].listening)
+        {
+            return Err(Fault::Refused);
+        }
+        let (hosts, network, now) = ([host, target], (!is_local).then_some(network), self.now);
+        let (ends, progress) = (Default::default(), Progress::Connecting);
+        self.connections.push(Connection {
+            hosts,
+            ends,
+            network,
+            is_probe,
+            progress,
+            heard: now,
+            active: now,
+        });
+        if is_local {
+            self.carry(self.connections.len() - 1);
+        }
+        Ok(self.connections.len() - 1)
+    }
+
+    /// Lets a connection's two kernels talk, if they can. Returns whether anything moved.
+    pub fn carry(&mut self, index: usize) -> bool {
+        let (cut, now) = (self.is_cut(index), self.now);
+        let connection = &mut self.connections[index];
+        let target = &mut self.hosts[connection.hosts[1]];
+        if cut {
+            let timed_out = connection.progress == Progress::Connected
+                && now - connection.heard >= self.shape.timeout / 2;
+            let idle = connection.ends.iter_mut().filter(|end| timed_out && end.sending.records.is_empty());
+            idle.for_each(|end| end.fail(Closed::TimedOut));
+            return false;
+        }
+        connection.heard = now;
+        match connection.progress {
+            Progress::Connecting if connection.is_probe || !target.listening => {
+                connection.progress = Progress::Refused
+            }
+            Progress::Connecting if !target.overflowing || connection.network.is_none() => {
+                connection.progress = Progress::Connected;
+                target.dials_waiting.push_back(index);
+            }
+            Progress::Connected if connection.network.is_some() => {
+                return connection.carry(now, self.shape.capacity, &mut self.random);
+            }
+            _ => return false,
+        }
+        true
     }
 
     /// Gives a host some of what waits for it, as one poll would. Returns whether anything moved.
-    pub fn poll(&mut self, host: usize, arena: &Arena, random: &mut Rng) -> bool {
-        let Some(mut engine) = self.hosts[host].engine.take() else { return false };
-        let mut moved = false;
-        if let Some(&index) = self.hosts[host].dials_waiting.front().filter(|&&index| !self.is_cut(index)) {
-            self.hosts[host].dials_waiting.pop_front();
-            let connection = &mut self.connections[index];
-            let ([dialer, _], current) = (connection.hosts, connection.inflows[1].ending.is_none());
-            // A dial that has been reported as failed was never seen by anybody.
-            if connection.inflows[0].ending != Some(Ending::Unreachable) {
-                connection.accepted = true;
-                self.hosts[host]
-                    .ends
-                    .insert(engine.accept(address(dialer), current && dialer < host), (index, 1));
-            }
-            moved = true;
-        }
-        let ends: Vec<_> = self.hosts[host].ends.iter().map(|(&link, &end)| (link, end)).collect();
-        for (link, (connection, side)) in ends {
-            let cut = self.is_cut(connection);
-            let inflow = &mut self.connections[connection].inflows[side];
-            for _ in 0..if cut { 0 } else { random.usize(1..8) } {
-                moved |= (random.u8(..4) == 0 && deliver_run(&mut engine, link, inflow))
-                    || deliver(&mut engine, link, inflow, arena, random);
-            }
-            if let Some(ending) = inflow.ending.filter(|_| inflow.records.is_empty()) {
-                self.let_go(host, link, Ending::Lost);
-                engine.handle_ending(link, ending);
-                moved = true;
-            }
-        }
-        moved |= engine.transmit(&mut Port { network: self, arena, host });
-        self.hosts[host].engine = Some(engine);
-        moved
+    pub fn poll(&mut self, host: usize, arena: &Arena) -> bool {
+        // The ledger must know why a dial has failed before it hears of that from the peer.
+        let again = |engine: &mut Engine<Log>, port: &mut Port<'_>| {
+            poll(engine, port) | (port.links.has_failures() && poll(engine, port))
+        };
+        self.hosts[host].engine.is_some() && self.with(host, arena, again)
     }
 
-    fn let_go(&mut self, host: usize, link: LinkId, ending: Ending) {
-        let (connection, side) = self.hosts[host].ends.remove(&link).expect("a link of this host");
-        let inflows = &mut self.connections[connection].inflows;
-        inflows[side].records.clear();
-        inflows[side].ending.get_or_insert(ending);
-        inflows[1 - side].ending.get_or_insert(ending);
-    }
-
-    pub fn stop_listening(&mut self, host: usize) {
-        self.hosts[host].listening = false;
-        for connection in std::mem::take(&mut self.hosts[host].dials_waiting) {
-            self.connections[connection].inflows[0].ending.get_or_insert(Ending::Refused);
+    pub fn let_go(&mut self, host: usize, path: PathId, abort: bool) {
+        let (index, side) = self.hosts[host].paths.remove(&path).expect("a path of this host");
+        log::info!("host {host} lets go of connection {index}, abort: {abort}");
+        let (heard, connection) = (!self.is_cut(index), &mut self.connections[index]);
+        if abort && connection.network.is_some() {
+            connection.abort(side, heard);
         }
+        connection.close(side, heard);
     }
 
-    /// Takes a host away, by `Goodbye` or `Lost`. What it had written still arrives.
-    pub fn stop(&mut self, host: usize, ending: Ending) {
-        self.stop_listening(host);
-        while let Some((&link, _)) = self.hosts[host].ends.first_key_value() {
-            self.let_go(host, link, ending);
+    /// Takes a host away. What its kernel has still arrives, unless it had something unread.
+    pub fn stop(&mut self, host: usize) {
+        for index in std::mem::take(&mut self.hosts[host].dials_waiting) {
+            let (heard, connection) = (!self.is_cut(index), &mut self.connections[index]);
+            if connection.network.is_some() {
+                connection.abort(1, heard);
+            }
+            connection.close(1, heard);
+        }
+        while let Some((&path, _)) = self.hosts[host].paths.first_key_value() {
+            self.let_go(host, path, false);
         }
         self.hosts[host] = Host::default();
     }
 
-    /// Breaks every link of a host, and loses some of what is on its way.
-    pub fn break_links(&mut self, host: usize, random: &mut Rng) {
-        for connection in self.connections.iter_mut().filter(|connection| connection.hosts.contains(&host)) {
-            for inflow in &mut connection.inflows {
-                inflow.records.truncate(random.usize(..=inflow.records.len()));
-                inflow.ending.get_or_insert(if connection.accepted {
-                    Ending::Lost
-                } else {
-                    Ending::Unreachable
-                });
+    /// Resets some of a host's connections, as a firewall or `ss -K` would.
+    pub fn reset(&mut self, host: usize) {
+        for (index, side) in self.hosts[host].paths.values().copied().collect::<Vec<_>>() {
+            let (heard, connection) = (!self.is_cut(index), &mut self.connections[index]);
+            match self.random.u8(..4) {
+                _ if connection.network.is_none() || connection.progress != Progress::Connected => {}
+                0 => {}
+                1 if heard => connection.ends.iter_mut().for_each(|end| end.fail(Closed::Reset)),
+                manner => connection.abort(side, heard && manner == 2),
             }
+        }
+    }
+
+    /// Has every connection end as though its peer had died.
+    pub fn sever(&mut self) {
+        for end in self.connections.iter_mut().flat_map(|connection| &mut connection.ends) {
+            end.fail(Closed::Lost);
         }
     }
 }
 
-/// Delivers the frames before the next chunk in one call, and returns whether there were any.
-fn deliver_run(engine: &mut Engine<Log>, link: LinkId, inflow: &mut Inflow) -> bool {
-    let frames = inflow.records.iter().map_while(|record| match record {
-        Record::Frame(header, payload) => Some((*header, Span::from(payload.as_slice()))),
-        Record::Chunk(..) => None,
-    });
-    let frames: Vec<_> = frames.collect();
-    engine.handle_frames(link, &mut frames.iter().copied()).expect("a correct peer is never accused");
-    let count = frames.len();
-    inflow.bytes -= frames.iter().map(|(_, payload)| RECORD_OVERHEAD + payload.len()).sum::<usize>();
-    inflow.records.drain(..count);
-    count > 0
-}
-
-/// Delivers a frame, or part of a chunk, and returns whether there was one.
-fn deliver(
-    engine: &mut Engine<Log>,
-    link: LinkId,
-    inflow: &mut Inflow,
-    arena: &Arena,
-    random: &mut Rng,
-) -> bool {
-    let (handled, finished) = match inflow.records.front_mut() {
-        None => return false,
-        Some(Record::Frame(header, payload)) => {
-            (engine.handle_frame(link, header, payload.as_slice().into()), Some(payload.len()))
+fn poll(engine: &mut Engine<Log>, port: &mut Port<'_>) -> bool {
+    let host = port.paths.host;
+    let Port { links, paths } = port;
+    let mut moved = false;
+    let is_failing = links.has_failures();
+    while let Some(index) = paths.network.hosts[host].dials_waiting.pop_front() {
+        let (path, Connection { hosts: [dialer, _], network, .. }) =
+            (links.new_path(), &paths.network.connections[index]);
+        let origin = network.map_or(Origin::Local, |network| Origin::Remote(ip(*dialer, network)));
+        paths.network.hosts[host].paths.insert(path, (index, 1));
+        links.on_arrival(engine, paths, path, origin);
+        moved = true;
+        if !is_failing {
+            break;
         }
-        Some(Record::Chunk(lane, bytes, done)) => {
-            let end = if random.u8(..4) == 0 { random.usize(*done..=bytes.len()) } else { bytes.len() };
-            let mut unwritable = false;
-            let handled = engine.handle_chunk(link, *lane, |place| {
-                assert!(!place.is_empty(), "no place for a chunk");
-                arena.check_live(place.as_span());
-                unwritable = arena.has_hole(place.take(end - *done).as_span());
-                let copied = if unwritable { 0 } else { place.copy_from(bytes[*done..end].into()) };
-                *done += copied;
-                copied
-            });
-            if unwritable {
-                engine.handle_unwritable(link, *lane);
-            }
-            (handled, (*done == bytes.len()).then_some(bytes.len()))
-        }
-    };
-    handled.expect("a correct peer is never accused");
-    if let Some(len) = finished {
-        inflow.bytes -= RECORD_OVERHEAD + len;
-        inflow.records.pop_front();
     }
-    true
+    if is_failing {
+        links.report_failures(engine, paths);
+    }
+    let mut ready: Vec<_> = paths.network.hosts[host].paths.iter().map(|(&path, &end)| (path, end)).collect();
+    paths.network.random.shuffle(&mut ready);
+    for (path, (index, side)) in ready {
+        moved |= paths.network.carry(index);
+        let Connection { ends, progress, .. } = &mut paths.network.connections[index];
+        let end = &mut ends[side];
+        let has_news =
+            !end.arrived.records.is_empty() || end.failed.is_some() || *progress == Progress::Refused;
+        if std::mem::take(&mut end.wants_room) || has_news {
+            moved |= links.on_ready(engine, paths, path) && has_news;
+        }
+    }
+    let now = paths.network.now;
+    if paths.network.hosts[host].alarm.take_if(|alarm| *alarm <= now).is_some() {
+        links.on_timer(engine, paths);
+        moved = true;
+    }
+    moved |= is_failing || links.has_failures() || links.is_holding();
+    links.release_held(engine, paths);
+    engine.transmit(port) | moved
 }

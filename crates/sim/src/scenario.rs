@@ -1,8 +1,11 @@
 //! One seed: a while of work and faults, and then a calm in which everything must finish and be freed.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use ripstop_engine::limits::{BUFFERED_MAX, FRAME_PAYLOAD_MAX, Quota};
-use ripstop_engine::{Ending, Limits, Pool, Usage};
+use ripstop_engine::{Limits, Pool, Usage};
+use ripstop_link::Sizes;
 
 use crate::arena::Arena;
 use crate::ledger::{Ledger, Tally, Wish, Work};
@@ -11,7 +14,7 @@ use crate::workload::World;
 
 const STEPS: usize = 1200;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Action {
     Poll,
     Send,
@@ -24,14 +27,15 @@ enum Action {
     Revoke,
     Disown,
     Stall,
-    Partition,
-    Break,
+    Wait,
+    Cut,
+    Reset,
     Crash,
     Close,
 }
 
 /// Each action and its greatest weight. A seed leaves many out, so that the others go deep.
-const ACTIONS: [(Action, usize); 14] = {
+const ACTIONS: [(Action, usize); 15] = {
     use Action::*;
     [
         (Send, 300),
@@ -44,8 +48,9 @@ const ACTIONS: [(Action, usize); 14] = {
         (Revoke, 50),
         (Disown, 5),
         (Stall, 10),
-        (Partition, 4),
-        (Break, 3),
+        (Wait, 40),
+        (Cut, 12),
+        (Reset, 20),
         (Crash, 3),
         (Close, 3),
     ]
@@ -58,6 +63,21 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
         capacity: pick(&[1, 300, 12 << 10, 1 << 20]),
         chunk_max: pick(&[1000, 4096, 64 << 10]),
         eager_max: pick(&[0, 20_000, 1 << 20]),
+        sizes: Sizes {
+            window: pick(&[64 << 10, 16 << 20]) as u64,
+            piggyback: pick(&[1, 1 << 10, 1 << 20]) as u64,
+            acknowledge: pick(&[2000, 32 << 10, 512 << 10]) as u64,
+            copied: pick(&[100, 12 << 10]),
+            stripe: pick(&[1000, 8000]),
+        },
+        networks: pick(&[1, 1, 2, 2, 3]),
+        decoy: pick(&[0, 0, 0, 1]) == 1,
+        stripes: pick(&[0, 1]) == 1,
+        neighbours: pick(&[0, 0, 1, 1, 2]),
+        keyed: pick(&[0, 0, 0, 1]) == 1,
+        datagrams: pick(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 1]) == 1,
+        shortages: pick(&[0, 0, 0, 1]) == 1,
+        timeout: Duration::from_secs(pick(&[20, 600]) as u64),
     };
     let (hosts, budget) = (pick(&[1, 2, 2, 3, 6]), pick(&[16 << 10, 1 << 20, 64 << 20]));
     let mut limits =
@@ -66,7 +86,7 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
         (limits.transmits, limits.announcements) = (Quota { total: 100, floor: 4 }, 0);
         limits.inject_bytes = Quota { total: 20_000, floor: FRAME_PAYLOAD_MAX };
     }
-    let (datagrams, pooled) = (random.u8(..10) == 0, random.u8(..8) == 0);
+    let pooled = random.u8(..8) == 0;
     let mut bag = vec![Action::Poll; random.usize(50..1500)];
     for (action, most) in ACTIONS {
         // The ledger could not tell which of the pool's receives a host had taken with it.
@@ -74,28 +94,34 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
         bag.extend(std::iter::repeat_n(action, if left_out { 0 } else { random.usize(1..=most) }));
     }
 
+    log::info!("{hosts} hosts: {shape:?}");
     arena.reset();
     let mut world = World {
         limits,
         pool: pooled.then(Pool::default),
-        network: Network::new(hosts, shape),
+        network: Network::new(hosts, shape, seed),
         programs: Vec::new(),
         ledger: Ledger::default(),
         arena,
         random,
     };
-    world.ledger.datagrams = datagrams;
+    world.ledger.datagrams = shape.datagrams;
     (0..hosts).for_each(|host| world.start(host));
     let mut stalled_until = vec![0; hosts];
     for now in 0..STEPS {
         let (host, action) = (world.random.usize(..hosts), bag[world.random.usize(..bag.len())]);
+        world.network.pass(Duration::from_micros(world.random.u64(..4000)));
         if now < stalled_until[host] {
             continue;
         }
+        world.network.hosts[host].overflowing = false;
         match (world.network.hosts[host].engine.is_some(), action) {
             (false, _) if world.random.u8(..20) == 0 => world.start(host),
             (false, _) => {}
-            (true, Action::Stall) => stalled_until[host] = now + world.random.usize(..400),
+            (true, Action::Stall) => {
+                stalled_until[host] = now + world.random.usize(..400);
+                world.network.hosts[host].overflowing = world.random.u8(..4) == 0;
+            }
             (true, _) => world.act(host, if world.is_open(host) { action } else { Action::Poll }),
         }
         if let Some(engine) = &world.network.hosts[host].engine {
@@ -105,6 +131,7 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
     world.calm();
     let counters: Vec<u64> = world.programs.iter().map(|program| word(program.counter)).collect();
     world.ledger.audit(&counters, tally);
+    *tally.entry("path after a link's first".into()).or_default() += world.network.later_paths;
     world.check_all_is_freed();
     world.arena.check_retired();
 }
@@ -116,6 +143,9 @@ fn word(span: ripstop_memory::SpanMut<'_>) -> u64 {
 impl World<'_> {
     fn act(&mut self, host: usize, action: Action) {
         let to = self.random.usize(..self.programs.len());
+        if matches!(action, Action::Cut | Action::Reset | Action::Crash | Action::Close) {
+            log::info!("{action:?} at host {host}, with the cuts {:?}", self.network.cuts);
+        }
         match action {
             Action::Poll | Action::Stall => drop(self.poll(host)),
             Action::Send => self.send(host, to),
@@ -140,23 +170,28 @@ impl World<'_> {
                     .for_each(|at| self.revoke(host, at));
             }
             Action::Disown => self.disown(host, to),
-            // A partition that heals in time harms nothing.
-            Action::Partition if self.network.cut_off.pop().is_none() => self.network.cut_off.push(host),
-            Action::Partition => {}
-            Action::Break => {
-                self.ledger.harmed.insert(host);
-                self.network.break_links(host, &mut self.random);
+            Action::Wait => self.network.wait(Duration::from_millis(self.random.u64(..3000))),
+            Action::Cut if self.random.bool() => _ = self.network.cuts.pop_first(),
+            Action::Cut => {
+                self.ledger.cut = true;
+                self.network.cuts.insert((host, self.random.usize(..self.network.shape.networks)));
+            }
+            Action::Reset => {
+                self.ledger.reset = true;
+                self.network.reset(host);
             }
             Action::Crash => {
-                self.ledger.harmed.insert(host);
+                self.ledger.crashed.insert(host);
                 self.give_up_memory(host, true);
-                self.network.stop(host, Ending::Lost);
+                self.network.stop(host);
             }
             Action::Close => {
                 self.ledger.closed.insert(host);
-                self.network.stop_listening(host);
                 self.network.hosts[host].stage = Stage::WindingDown;
-                self.network.with(host, self.arena, |engine, _| engine.wind_down());
+                self.network.with(host, self.arena, |engine, port| {
+                    port.links.stop_accepting();
+                    engine.wind_down();
+                });
                 self.give_up_memory(host, false);
             }
         }
@@ -170,7 +205,7 @@ impl World<'_> {
     }
 
     fn poll(&mut self, host: usize) -> bool {
-        let moved = self.network.poll(host, self.arena, &mut self.random);
+        let moved = self.network.poll(host, self.arena);
         self.collect(host);
         let Host { engine: Some(engine), stage, .. } = &mut self.network.hosts[host] else { return moved };
         match stage {
@@ -179,16 +214,31 @@ impl World<'_> {
                 engine.close();
                 self.give_up_memory(host, true);
             }
-            Stage::Closing if engine.backlog().is_empty() => self.network.stop(host, Ending::Goodbye),
+            Stage::Closing if engine.backlog().is_empty() => {
+                if self.network.with(host, self.arena, |_, port| port.links.say_goodbye(&mut port.paths)) > 0
+                {
+                    return moved;
+                }
+                self.network.stop(host);
+            }
             _ => return moved,
         }
         true
     }
 
+    /// Until nothing moves, no timer is set, and idle connections have been probed.
     fn poll_until_quiet(&mut self) {
-        for _ in 0..1_000_000 {
-            if (0..self.programs.len()).filter(|&host| self.poll(host)).count() == 0 {
-                return;
+        let mut probed = false;
+        for _ in 0..100_000 {
+            if (0..self.programs.len()).filter(|&host| self.poll(host)).count() > 0 {
+                probed = false;
+                self.network.pass(Duration::from_millis(1));
+                continue;
+            }
+            match self.network.hosts.iter().filter_map(|host| host.alarm).min() {
+                Some(alarm) => self.network.pass(alarm.saturating_duration_since(self.network.now)),
+                None if !std::mem::replace(&mut probed, true) => self.network.pass(Duration::from_secs(30)),
+                None => return,
             }
         }
         panic!("the hosts never fell quiet");
@@ -200,7 +250,16 @@ impl World<'_> {
 
     /// No more faults: every host receives whatever there is, and then gives up its other receives.
     fn calm(&mut self) {
-        self.network.cut_off.clear();
+        self.network.cuts.clear();
+        self.network.hosts.iter_mut().for_each(|host| host.overflowing = false);
+        self.poll_until_quiet();
+        // Only a new link tells of what the last one lost.
+        for host in self.open_hosts() {
+            let peers = &self.programs[host].peers;
+            self.network.with(host, self.arena, |engine, port| {
+                peers.iter().for_each(|&peer| engine.connect(port, peer))
+            });
+        }
         let mut received = true;
         while std::mem::take(&mut received) {
             self.poll_until_quiet();
@@ -242,12 +301,15 @@ impl World<'_> {
     }
 
     fn check_all_is_freed(&mut self) {
-        for host in self.open_hosts() {
-            self.network.break_links(host, &mut self.random);
-        }
+        self.ledger.crashed.extend(0..self.programs.len());
+        self.network.sever();
         self.poll_until_quiet();
         for host in self.open_hosts() {
-            let engine = self.network.hosts[host].engine.as_mut().expect("an open host");
+            let Host { engine: Some(engine), links: Some(links), paths, .. } = &mut self.network.hosts[host]
+            else {
+                unreachable!("an open host is running")
+            };
+            assert!(links.is_empty() && paths.is_empty(), "a link or a path was left behind");
             self.programs[host].peers.drain(..).for_each(|peer| engine.release_peer(peer));
             assert_eq!(engine.usage(), Usage::default(), "state was left behind");
         }

@@ -3,14 +3,16 @@
 //! A client exposes a block and sends a request; the server reads the block, checks it, and replies.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use fastrand::Rng;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
-use ripstop_engine::{Ending, Engine, Kind, Label, Limits, Options, Region, Remote, Selector, Usage};
+use ripstop_engine::{Engine, Kind, Label, Limits, Options, Region, Remote, Selector, Usage};
 use ripstop_memory::{Gather, Scatter, SpanMut};
 
 use crate::arena::{Arena, PATTERN_MAX, pattern};
-use crate::network::{Log, Network, Port, Shape, address};
+use crate::network::{Log, Network, Shape, address};
+use crate::port::Port;
 
 const SERVERS: usize = 16;
 const CLIENTS: usize = 2240;
@@ -81,8 +83,7 @@ impl Server {
 pub fn play(seed: u64) -> String {
     let (mut random, mut arena) = (Rng::with_seed(seed), Arena::new());
     let hosts = SERVERS + CLIENTS;
-    let mut network =
-        Network::new(hosts, Shape { capacity: 256 << 10, chunk_max: 64 << 10, eager_max: 64 << 10 });
+    let mut network = Network::new(hosts, Shape::default(), seed);
     let contents: Vec<_> = (0..CONTENTS as u64).map(|number| arena.holding(pattern(number, BLOCK))).collect();
     let mut servers = Vec::new();
     for host in 0..hosts {
@@ -108,16 +109,17 @@ pub fn play(seed: u64) -> String {
     let deaths: Vec<Option<usize>> = (0..hosts).map(&mut death).collect();
     let (mut dead, mut written, mut stored, mut most_lent) = (vec![false; hosts], vec![0; hosts], 0, 0);
     for round in 0.. {
+        network.pass(Duration::from_millis(1));
         let mut moved = round < 400;
         for host in 0..hosts {
             if deaths[host] == Some(round) {
-                network.stop(host, Ending::Lost);
+                network.stop(host);
                 dead[host] = true;
             }
             if network.hosts[host].engine.is_none() {
                 continue;
             }
-            moved |= network.poll(host, &arena, &mut random);
+            moved |= network.poll(host, &arena);
             network.with(host, &arena, |engine, port| {
                 moved |= !engine.reporter().completions.is_empty();
                 most_lent = engine.usage().lent.max(most_lent);
@@ -136,12 +138,16 @@ pub fn play(seed: u64) -> String {
                     }
                 }
             });
-            if written[host] == BLOCKS_EACH {
-                network.stop(host, Ending::Goodbye);
+            if written[host] == BLOCKS_EACH
+                && network.with(host, &arena, |_, port| port.links.say_goodbye(&mut port.paths)) == 0
+            {
+                network.stop(host);
             }
         }
-        if !moved {
-            break;
+        match network.hosts.iter().filter_map(|host| host.alarm).min() {
+            _ if moved => {}
+            Some(alarm) => network.pass(alarm.saturating_duration_since(network.now)),
+            None => break,
         }
     }
 

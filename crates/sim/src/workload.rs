@@ -1,5 +1,7 @@
 //! What the hosts' programs do.
 
+use std::collections::VecDeque;
+
 use fastrand::Rng;
 use ripstop_engine::{
     AtomicRequest, Label, Level, Limits, Options, Peek, PeerId, Pool, PostError, Region, Remote, Selector,
@@ -50,6 +52,8 @@ pub struct World<'a> {
 impl World<'_> {
     pub fn start(&mut self, host: usize) {
         self.network.start(host, self.limits);
+        let fallbacks: Vec<_> =
+            (0..self.network.hosts.len()).map(|peer| self.network.fallback(peer)).collect();
         let (hosts, counter) = (self.network.hosts.len(), self.arena.fresh(8));
         let peers = self.network.with(host, self.arena, |engine, _| {
             if self.ledger.datagrams {
@@ -62,7 +66,9 @@ impl World<'_> {
                 engine.join_pool();
             }
             engine.expose(COUNTER, Region::new(counter, 0, true, true));
-            (0..hosts).map(|peer| engine.hold_peer(address(peer))).collect()
+            let peers: Vec<_> = (0..hosts).map(|peer| engine.hold_peer(address(peer))).collect();
+            peers.iter().zip(fallbacks).for_each(|(&peer, fallback)| engine.set_fallback(peer, fallback));
+            peers
         });
         let life = (host, self.programs.get(host).map_or(0, |program| program.life.1 + 1));
         let program = Program { life, peers, counter, regions: Vec::new(), claims: Vec::new() };
@@ -81,10 +87,21 @@ impl World<'_> {
         if let Some(pool) = &mut self.pool {
             self.network.with(host, self.arena, |engine, _| engine.draw(pool, true));
         }
+        for (hosts, reason) in std::mem::take(&mut self.network.endings) {
+            self.ledger.note_ending(hosts, &reason, self.network.outage, self.network.shape.timeout);
+        }
         let Some(engine) = &mut self.network.hosts[host].engine else { return };
-        for (completion, source) in std::mem::take(&mut engine.reporter().completions) {
-            if !completion.kind.is_remote() {
-                self.ledger.complete(self.programs[host].life, &completion, source, self.arena);
+        let (life, mut gaps) =
+            (self.programs[host].life, VecDeque::from(std::mem::take(&mut engine.reporter().gaps)));
+        let mut completions = std::mem::take(&mut engine.reporter().completions).into_iter();
+        for position in 0.. {
+            while let Some((gap, peer, _)) = gaps.pop_front_if(|&mut (.., before)| before <= position) {
+                self.ledger.note_gap(host, peer, gap);
+            }
+            match completions.next() {
+                Some((completion, _)) if completion.kind.is_remote() => {}
+                Some((completion, source)) => self.ledger.complete(life, &completion, source, self.arena),
+                None => break,
             }
         }
     }

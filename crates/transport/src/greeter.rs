@@ -4,14 +4,13 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use ripstop_link::handshake::{self, Bytes};
 use ripstop_os::process::{DESCRIPTORS, Fd};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags,
 };
-
-use crate::handshake::{self, Bytes};
 
 const DESCRIPTORS_MAX: usize = 2;
 

@@ -145,6 +145,7 @@ impl<'a> Text<'a> {
                 LinkState::Dialling => "its host has not answered",
                 LinkState::Greeting => "its process has not answered",
                 LinkState::Open => "open",
+                LinkState::Resuming => "its path is down, and it is dialling again",
             };
             vec![self.peer(link.peer), or_dash(link.path.as_ref()), bytes(link.credit as u64), state.into()]
         }));

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 
 use crate::collections::batch::batch;
 use crate::completion::{Cause, Failure, Reporter};
-use crate::engine::{Engine, Sink};
+use crate::engine::Engine;
 use crate::operations::{Stage, Transmit};
 use crate::peer::credit::{CreditKind, Each};
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::peer::peers::PeerId;
+use crate::sink::Sink;
 
 /// Why a link is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +48,7 @@ impl<R: Reporter> Engine<R> {
             self.peers.hold(peer);
             let id = self.add_link(peer, Standing::Unheard);
             self.peers[peer].route = Some(id);
-            sink.dial(id, self.peers[peer].address);
+            sink.dial(id, self.peers[peer].address, self.peers[peer].fallback);
             id
         })
     }
@@ -90,8 +91,12 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn retire_if_drained(&mut self, sink: &mut impl Sink, id: LinkId) {
         let link = &mut self.links[id];
         let Standing::Retiring { successor, synced: true } = link.standing else { return };
-        if !link.is_clear() || !link.awaiting.is_empty() || !link.announced.is_empty() {
+        if !link.is_clear() || link.has_open_requests() {
             return;
+        }
+        if link.unsynced {
+            link.standing = Standing::Retiring { successor, synced: false };
+            return self.activate(id);
         }
         let peer = link.peer;
         if self.links.contains_key(successor) {
@@ -113,6 +118,7 @@ impl<R: Reporter> Engine<R> {
         let failure = |left: bool| Failure { cause, outcome_unknown: left && cause == Cause::Reset };
         let link = &mut self.links[id];
         let peer = link.peer;
+        assert_eq!(link.held, 0, "a link releases its sends before it ends");
 
         let (awaiting, outflow) = (std::mem::take(&mut link.awaiting), link.outflow);
         let issued = awaiting.iter().map(|awaited| awaited.op).chain(outflow.map(|outflow| outflow.op));

@@ -38,6 +38,8 @@ pub(crate) struct Link {
     pub standing: Standing,
     /// It is in the engine's list of links with something to write.
     pub active: bool,
+    /// Since its last `Sync` it has had something that nothing answers: a cancel, or a datagram.
+    pub unsynced: bool,
     pub send_credit: Each<SendCredit>,
     pub receive_credit: Each<ReceiveCredit>,
     pub control: VecDeque<Frame>,
@@ -52,6 +54,8 @@ pub(crate) struct Link {
     pub copies: Copies,
     /// The request whose body is leaving.
     pub outflow: Option<Outflow>,
+    /// How many sends the sink [holds](crate::Sink::hold).
+    pub held: usize,
     /// Requests that have left and will be answered, in order.
     pub awaiting: Fifo<Awaited>,
     /// How many have been answered, which is the ordinal of the first in `awaiting`.
@@ -128,12 +132,14 @@ impl Link {
             peer,
             standing,
             active: false,
+            unsynced: false,
             send_credit: Each::new(SendCredit::new),
             receive_credit,
             control: VecDeque::new(),
             requests: VecDeque::new(),
             cancelled_requests: 0,
             outflow: None,
+            held: 0,
             awaiting: Fifo::default(),
             answered: 0,
             answer_landed: 0,
@@ -165,6 +171,12 @@ impl Link {
         self.requests.is_empty() && self.outflow.is_none()
     }
 
+    /// Whether any request has left and not ended.
+    #[inline]
+    pub(crate) fn has_open_requests(&self) -> bool {
+        !self.awaiting.is_empty() || !self.announced.is_empty() || self.held > 0
+    }
+
     /// Whether there is a control frame to write.
     #[inline]
     pub(crate) fn has_control(&self) -> bool {
@@ -186,7 +198,7 @@ impl Link {
     pub(crate) fn transmit_count(&self) -> usize {
         let streaming = self.outflow.is_some_and(|outflow| !outflow.awaited);
         let queued = self.requests.len() - self.cancelled_requests;
-        queued + self.awaiting.len() + self.announced.len() + usize::from(streaming)
+        queued + self.awaiting.len() + self.announced.len() + self.held + usize::from(streaming)
     }
 
     /// The peer's messages that have begun to arrive, or been announced.

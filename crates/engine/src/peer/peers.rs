@@ -1,6 +1,6 @@
 //! The endpoints that this one knows of, by address.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
@@ -24,6 +24,7 @@ pub struct Peers {
 #[doc(hidden)]
 pub struct Peer {
     pub(crate) address: SocketAddr,
+    pub(crate) fallback: Option<IpAddr>,
     /// The one link that our requests take, so that they keep their order.
     pub(crate) route: Option<LinkId>,
     /// Two when both sides dialled at once, until one is retired.
@@ -43,6 +44,12 @@ impl Peers {
         self.by_address.get(&address).map_or(&[], |&peer| &self.entries[peer].links)
     }
 
+    /// The link that a request to a peer would take, if it has one.
+    #[inline]
+    pub fn route(&self, peer: PeerId) -> Option<LinkId> {
+        self[peer].route
+    }
+
     /// The peer at an address, if anything refers to it.
     pub fn find(&self, address: SocketAddr) -> Option<PeerId> {
         self.by_address.get(&address).copied()
@@ -53,7 +60,15 @@ impl Peers {
     }
 
     pub(crate) fn hold_address(&mut self, address: SocketAddr) -> PeerId {
-        let new = || self.entries.insert(Peer { address, route: None, links: SmallVec::new(), holds: 0 });
+        let new = || {
+            self.entries.insert(Peer {
+                address,
+                fallback: None,
+                route: None,
+                links: SmallVec::new(),
+                holds: 0,
+            })
+        };
         let peer = *self.by_address.entry(address).or_insert_with(new);
         self.hold(peer);
         peer

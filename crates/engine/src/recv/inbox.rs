@@ -196,17 +196,21 @@ impl<R: Reporter> Engine<R> {
 
     /// Drops what is still to come of a message that is arriving. A sender that asked is told `outcome`.
     pub(crate) fn drop_rest(&mut self, id: MessageId, outcome: Result<(), Denial>) {
+        let rest = self.rest_of(id, outcome);
         let message = &mut self.inbox.messages[id];
-        let inflow = &mut self.links[message.link].inflow;
-        let (Content::Arriving { arrived, .. }, &mut Some(Inflow::Message { confirm, .. })) =
-            (std::mem::replace(&mut message.content, Content::Dropped), &mut *inflow)
+        message.content = Content::Dropped;
+        self.links[message.link].inflow = Some(rest);
+    }
+
+    /// What its link's inflow becomes when a message that is arriving is dropped.
+    pub(crate) fn rest_of(&self, id: MessageId, outcome: Result<(), Denial>) -> Inflow {
+        let message = &self.inbox.messages[id];
+        let (Content::Arriving { arrived, .. }, Some(Inflow::Message { confirm, .. })) =
+            (&message.content, &self.links[message.link].inflow)
         else {
             unreachable!("a message that is arriving is its link's inflow")
         };
-        *inflow = Some(Inflow::Dropped {
-            left: message.envelope.len - arrived,
-            answer: confirm.then_some(outcome),
-        });
+        Inflow::Dropped { left: message.envelope.len - arrived, answer: confirm.then_some(outcome) }
     }
 
     /// Keeps what departed peers have left within its limit, by dropping all that waits from those with the

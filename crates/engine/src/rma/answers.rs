@@ -5,11 +5,13 @@ use std::collections::VecDeque;
 use ripstop_memory::{Span, SpanMut};
 
 use crate::completion::{Cause, Denial, Failure, Kind, Reporter};
-use crate::engine::{Engine, Sink, Step, Violation};
+use crate::engine::{Engine, Step, Violation};
 use crate::limits::{ANSWER_OVERHEAD, ANSWER_WINDOW, FRAME_PAYLOAD_MAX};
+use crate::loans::Loan;
 use crate::operations::TransmitId;
 use crate::peer::link::{Link, LinkId, Standing};
 use crate::rma::regions::Cursor;
+use crate::sink::{Debt, Sink};
 use crate::wire::{Frame, Lane};
 
 /// A request that the peer will answer. It outlives a cancelled operation, to keep the count.
@@ -174,7 +176,7 @@ impl<R: Reporter> Engine<R> {
             let sent = sink.send(id, &Frame::Ack { count: answers.acks }.encode(), Span::EMPTY);
             if sent {
                 answers.acks = 0;
-                sink.owe(id);
+                sink.owe(id, Debt::Answer);
             }
             return Step::from_sent(sent);
         };
@@ -190,14 +192,15 @@ impl<R: Reporter> Engine<R> {
                     *answer = Answer::Deny(Denial::Interrupted);
                     return Step::Advanced;
                 };
-                let Ok(taken) = sink.push(id, Lane::Answer, bytes.as_span()) else {
+                let loan = (!self.reporter.counts_reads()).then(|| Loan::of_region(*cursor));
+                let Ok(taken) = sink.push(id, Lane::Answer, bytes.as_span(), loan) else {
                     *answer = Answer::Deny(Denial::BadMemory);
                     return Step::Advanced;
                 };
                 cursor.advance(taken);
                 if cursor.left == 0 {
                     answers.queue.pop_front();
-                    sink.owe(id);
+                    sink.owe(id, Debt::Answer);
                     self.report_access(id, Kind::RemoteRead, 0, None);
                 }
                 return Step::from_sent(taken > 0);
@@ -207,7 +210,7 @@ impl<R: Reporter> Engine<R> {
             return Step::Blocked;
         }
         if !matches!(frame, Frame::Deny { .. }) {
-            sink.owe(id);
+            sink.owe(id, Debt::Answer);
         }
         answers.replies_sent += len;
         answers.queue.pop_front();
@@ -269,7 +272,7 @@ impl<R: Reporter> Engine<R> {
 
     /// An answer may be what a request, or the link's retirement, was waiting for.
     #[inline(always)]
-    fn resume_requests(&mut self, id: LinkId) {
+    pub(crate) fn resume_requests(&mut self, id: LinkId) {
         let link = &self.links[id];
         if !link.is_clear() || link.standing != Standing::Established {
             self.activate(id);

@@ -4,7 +4,7 @@ use ripstop_memory::{Atomic, Gather, Scatter, Span};
 use slotmap::SlotMap;
 
 use crate::completion::{Kind, Reporter};
-use crate::engine::{Engine, FrameWriter, Sink, Step};
+use crate::engine::{Engine, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD, TRANSFER_MAX};
 use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
 use crate::peer::credit::CreditKind;
@@ -13,6 +13,7 @@ use crate::peer::peers::{PeerId, Peers};
 use crate::rma::answers::Awaited;
 use crate::rma::regions::Remote;
 use crate::send::requests::write_eager;
+use crate::sink::{FrameWriter, Sink};
 use crate::wire::Label;
 
 /// What any post may say about its operation.

@@ -3,13 +3,15 @@
 use ripstop_memory::Span;
 
 use crate::completion::Reporter;
-use crate::engine::{Engine, FrameWriter, Sink, Step};
+use crate::engine::{Engine, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
+use crate::loans::{Held, Loan};
 use crate::operations::{Body, Request, Stage, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Outflow, Standing};
 use crate::rma::answers::Awaited;
 use crate::send::post::Level;
+use crate::sink::{Debt, FrameWriter, Sink};
 use crate::wire::{Frame, Label, Lane};
 
 /// Writes an eager message's frame, if there is credit and room for it.
@@ -77,7 +79,7 @@ impl<R: Reporter> Engine<R> {
             if !sink.send(id, &Frame::Sync.encode(), Span::EMPTY) {
                 return Step::Blocked;
             }
-            *synced = true;
+            (*synced, link.unsynced) = (true, false);
             link.await_answer(awaited);
             return Step::Advanced;
         }
@@ -101,7 +103,7 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId) -> Step {
         let link = &mut self.links[id];
         let transmit = &mut self.operations.transmits[op];
-        if transmit.fence && (!link.awaiting.is_empty() || !link.announced.is_empty()) {
+        if transmit.fence && link.has_open_requests() {
             return Step::Idle;
         }
         let len = transmit.body.len();
@@ -140,13 +142,14 @@ impl<R: Reporter> Engine<R> {
             return Step::Blocked;
         }
         transmit.stage = Stage::Issued;
+        link.unsynced |= !answered;
         if answered {
             link.await_answer(awaited);
         }
         if len > FRAME_PAYLOAD_MAX {
             link.outflow = Some(Outflow { op, sent: 0, awaited: answered });
         } else if !answered || transmit.is_owed() {
-            sink.owe(id);
+            sink.owe(id, if answered { Debt::Answer } else { Debt::Message });
             self.release_copy(op);
             if !answered {
                 self.complete_transmit(op, Span::EMPTY);
@@ -165,14 +168,18 @@ impl<R: Reporter> Engine<R> {
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);
         };
-        let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent)) else {
+        let loan = Loan::of_transmit(outflow.op, outflow.sent);
+        let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent), Some(loan)) else {
             return self.fail_unreadable(outflow.op);
         };
         outflow.sent += taken;
         link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
         if link.outflow.is_none() && !outflow.awaited {
-            sink.owe(id);
-            self.complete_transmit(outflow.op, Span::EMPTY);
+            sink.owe(id, Debt::Message);
+            match sink.hold(id, Held(outflow.op)) {
+                true => link.held += 1,
+                false => self.complete_transmit(outflow.op, Span::EMPTY),
+            }
         }
         Step::from_sent(taken > 0)
     }

@@ -1,6 +1,6 @@
 //! A reporter and a sink that only keep what they are given.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ripstop_engine::*;
 use ripstop_memory::Span;
@@ -18,18 +18,18 @@ impl Reporter for Endings {
 pub struct Frames(pub Vec<Header>);
 
 impl Sink for Frames {
-    fn dial(&mut self, _: LinkId, _: SocketAddr) {}
+    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<IpAddr>) {}
 
     fn send(&mut self, _: LinkId, header: &Header, _: Span<'_>) -> bool {
         self.0.push(*header);
         true
     }
 
-    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>) -> Result<usize, Unreadable> {
+    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>, _: Option<Loan>) -> Result<usize, Unreadable> {
         unreachable!()
     }
 
-    fn owe(&mut self, _: LinkId) {}
+    fn owe(&mut self, _: LinkId, _: Debt) {}
 
     fn eager_max(&self, _: LinkId) -> usize {
         0

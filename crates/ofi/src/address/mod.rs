@@ -1,5 +1,6 @@
 //! Addresses in the forms that callers use: socket structures, strings, and node and service names.
 
+pub mod fallback;
 pub mod names;
 
 use std::ffi::CStr;

@@ -7,7 +7,7 @@ use ripstop_abi::*;
 use ripstop_engine::Ending;
 use ripstop_runtime::{Binding, Event, Observer};
 
-use crate::address::Format;
+use crate::address::{Format, fallback};
 use crate::call::{
     Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, unsupported,
 };
@@ -107,8 +107,10 @@ unsafe extern "C" fn getname(ep: *mut fid, out: Out, len: *mut usize) -> c_int {
     // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
-        let address = core.with(|state| Ok(state.runtime.address()))?;
-        write_name(domain.format, on_interface(address, domain.address), out, len)
+        let (address, other) = core.with(|state| Ok((state.runtime.address(), state.runtime.fallback())))?;
+        let name =
+            fallback::add(domain.format, domain.format.encode(on_interface(address, domain.address)), other);
+        copy_out(&name, out, len)?.then_some(()).ok_or(Error(FI_ETOOSMALL))
     })
 }
 

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ripstop_abi::*;
-use ripstop_engine::{Cause, Completion, Denial, Failure, Kind, Peers, Reporter};
+use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind, Peers, Reporter};
 
 use crate::completion::entries::{Entries, Entry};
 use crate::diagnostics::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
@@ -191,6 +191,24 @@ impl Reporter for CompletionRouter {
             std::hint::cold_path();
             counter.count(succeeded);
         }
+    }
+
+    /// No operation is left to fail, so the entry has no context, like that of an inject which fails.
+    fn gap(&mut self, peer: SocketAddr, gap: Gap) {
+        let kind = if gap == Gap::Sent { Kind::Send } else { Kind::Receive };
+        let Route { flags, counter, entries } = self.routes[kind as usize];
+        if let Some(entries) = self.entries.get_mut(usize::from(entries)) {
+            let source = self.sources.as_ref().map_or(FI_ADDR_NOTAVAIL, |av| av.index(peer));
+            let (error, prov_errno) = (FI_ECONNRESET, OUTCOME_UNKNOWN);
+            entries.push(|entry| *entry = Entry { flags, source, error, prov_errno, ..Entry::default() });
+        }
+        if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
+            counter.count(false);
+        }
+    }
+
+    fn counts_reads(&self) -> bool {
+        self.routes[Kind::RemoteRead as usize].counter != u8::MAX
     }
 
     #[inline(always)]

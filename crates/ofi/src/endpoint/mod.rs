@@ -13,10 +13,10 @@ use std::sync::{Arc, OnceLock};
 
 use ripstop_abi::*;
 use ripstop_runtime::view::Shown;
-use ripstop_runtime::{BindError, Binding, Role, Settings};
+use ripstop_runtime::{BindError, Binding, OtherNetworks, Role, Settings};
 
-use crate::address::names;
-use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
+use crate::address::{Format, fallback, names};
+use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, unsupported_table};
 use crate::calls::{atomic, cm, message, options, rma};
 use crate::completion::router::CompletionRouter;
 pub use crate::endpoint::state::{Core, State};
@@ -125,12 +125,19 @@ pub unsafe extern "C" fn open_with_flags(
             crate::info::offer::for_endpoint(&parts).map_err(|mismatch| invalid(&mismatch))?;
         let settings = keyed_settings(&domain.settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
         let address = source_address(&parts.info, domain.format)?.unwrap_or(domain.address);
-        let Binding { mut address, everywhere } = Binding::new(address, domain.address);
+        let Binding { mut address, everywhere, others } = Binding::new(address, domain.address);
+        // `fi_getinfo` puts a fallback in an address that the program did not choose.
+        let source = array(parts.info.src_addr.cast::<u8>(), parts.info.src_addrlen).unwrap_or_default();
+        let others = match domain.format {
+            Format::Text => OtherNetworks::Never,
+            format if fallback::of(format, source).is_some() => OtherNetworks::Any,
+            _ => others,
+        };
         let (connectable, handle) = (endpoint_type == FI_EP_MSG, parts.info.handle);
         let mut request = None;
         if connectable && let Some(passive) = handles::passive(handle) {
             passive.visit(|state| {
-                address = cm::on_interface(state.runtime.address(), domain.address);
+                address = cm::on_interface(state.runtime.local_address(), domain.address);
                 state.runtime.unbind();
             });
         } else if connectable && !handle.is_null() {
@@ -139,7 +146,7 @@ pub unsafe extern "C" fn open_with_flags(
             address.set_port(0);
         }
         let role = if connectable { Role::Connected } else { Role::Unconnected };
-        let binding = Binding { address, everywhere: everywhere && !connectable };
+        let binding = Binding { address, everywhere: everywhere && !connectable, others };
         let mut state =
             State::new(bind_runtime(binding, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
         (state.connectable, state.request) = (connectable, request);

@@ -280,12 +280,14 @@ impl State {
         if self.connectable {
             return self.runtime.partner().ok_or(Error(FI_ENOTCONN));
         }
-        let address = self.av.as_ref().ok_or(Error(FI_ENOAV))?.address(index)?;
+        let name = self.av.as_ref().ok_or(Error(FI_ENOAV))?.name(index)?;
         if self.peers.len() <= index as usize {
             self.peers.try_reserve(index as usize + 1 - self.peers.len())?;
             self.peers.resize(index as usize + 1, None);
         }
-        Ok(*self.peers[index as usize].insert(self.runtime.hold_peer(address)))
+        let peer = self.runtime.hold_peer(name.address);
+        self.runtime.set_fallback(peer, name.fallback.map(Into::into));
+        Ok(*self.peers[index as usize].insert(peer))
     }
 
     /// Returns whether the operation had yet to end.

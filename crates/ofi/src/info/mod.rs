@@ -18,7 +18,7 @@ use self::alloc::{Layout, Parts};
 use self::offer::Mismatch;
 use self::places::{Arguments, Ends, Place};
 use self::providers::{PROVIDERS, Provider};
-use crate::address::{Format, names};
+use crate::address::{Format, fallback, names};
 use crate::call::{Error, Result, complain, int, non_null, text, write};
 use crate::diagnostics::logging;
 use crate::diagnostics::tostr;
@@ -234,9 +234,9 @@ unsafe fn entries(
         narrow(&mut candidates, ("the node", &name), has_names, |it| it.provider.name.into())?;
     }
     let only_text = candidates.iter().all(|it| it.provider.format == Format::Text);
+    let format = if only_text { Format::Text } else { Format::Socket };
     // SAFETY: our caller promises that the hints' strings and addresses are null or valid.
-    let ends =
-        unsafe { Ends::new(arguments, if only_text { Format::Text } else { Format::Socket }, &hints.info) }?;
+    let ends = unsafe { Ends::new(arguments, format, (&hints.info, fabric.is_some() || domain.is_some())) }?;
     let (mut pairs, mut mismatch) = (Vec::new(), None);
     for alike in candidates.chunk_by(|a, b| a.settings.network.interface == b.settings.network.interface) {
         let found = ends.places(&alike[0].settings, &alike[0].usable, hints.info.addr_format);
@@ -305,7 +305,8 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     // The aliases that stand for one device, or for one host, stay on one interface.
     let everywhere = place.wildcard && !provider.needs_device() && provider.format == Format::Socket;
     let wildcard = (interfaces::wildcard_like(place.source.ip()), place.source.port()).into();
-    let mut source = provider.format.encode(if everywhere { wildcard } else { place.source });
+    let source = provider.format.encode(if everywhere { wildcard } else { place.source });
+    let mut source = fallback::add(provider.format, source, place.fallback);
     (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());
     let mut destination = place.destination.map(|address| provider.format.encode(address));
     if let Some(bytes) = &mut destination {

@@ -7,7 +7,7 @@ use ripstop_runtime::Settings;
 use ripstop_runtime::interfaces::{self, Interface, scope};
 
 use super::offer::Mismatch;
-use crate::address::{Format, names, parse_port, resolve};
+use crate::address::{Format, fallback, names, parse_port, resolve};
 use crate::call::array;
 
 /// What `fi_getinfo` is given beside its hints.
@@ -28,6 +28,8 @@ pub struct Place {
     pub remote: bool,
     /// The caller named a source with no host, and the settings name no interface.
     pub wildcard: bool,
+    /// An address on another network, if nothing that the caller said has chosen this one.
+    pub fallback: Option<IpAddr>,
     /// The verbs device that serves it.
     pub device: Option<String>,
 }
@@ -36,6 +38,8 @@ pub struct Place {
 pub struct Ends {
     sources: Vec<SocketAddr>,
     destinations: Vec<SocketAddr>,
+    /// The caller has named a host, a fabric or a domain to be on.
+    chosen: bool,
 }
 
 impl Ends {
@@ -46,7 +50,7 @@ impl Ends {
     pub unsafe fn new(
         Arguments { node, service, flags }: Arguments<'_>,
         format: Format,
-        hints: &fi_info,
+        (hints, names_network): (&fi_info, bool),
     ) -> Result<Ends, Mismatch> {
         let given = |hint: &str, start: Opaque, len: usize| -> Result<Vec<SocketAddr>, Mismatch> {
             if start.is_null() {
@@ -75,7 +79,12 @@ impl Ends {
             0 => (None, named(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)),
             _ => (named(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED), None),
         };
+        // SAFETY: our caller promises that the address is as long as the hints say.
+        let source = unsafe { array(hints.src_addr.cast::<u8>(), hints.src_addrlen) }.unwrap_or_default();
+        // Programs give an entry back as their hints, and so choose nothing.
+        let is_ours = sources.is_none() && fallback::of(format, source).is_some();
         Ok(Ends {
+            chosen: !is_ours && (names_network || sources.is_some() || !source.is_empty()),
             sources: sources
                 .unwrap_or_else(|| given("src_addr", hints.src_addr, hints.src_addrlen))?
                 .into_iter()
@@ -121,6 +130,7 @@ impl Ends {
                     destination: destination.map(|peer| scope::of_peer(peer, source)),
                     remote,
                     wildcard,
+                    fallback: other_network(usable, interface).filter(|_| !self.chosen),
                     device: settings.verbs_port(source.ip()).map(|port| port.device),
                 });
             }
@@ -164,6 +174,11 @@ impl Ends {
             }
         })
     }
+}
+
+fn other_network(usable: &[Interface], own: &Interface) -> Option<IpAddr> {
+    let is_other = |it: &&Interface| it.name != own.name && it.address.is_ipv4() && !it.address.is_loopback();
+    usable.iter().find(is_other).map(|it| it.address).filter(|_| !own.address.is_loopback())
 }
 
 /// An interface is offered with all its addresses of the best sort: IPv4, or else IPv6, or else link-local.

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ffi::{c_char, c_int};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
@@ -12,7 +12,7 @@ use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::lock;
 use rustc_hash::FxHashMap;
 
-use crate::address::{Format, names, parse_port, resolve};
+use crate::address::{Format, fallback, names, parse_port, resolve};
 use crate::call::{
     self, Error, Result, array, check_flags, complain, copy_out, copy_text, int, invalid, non_null,
 };
@@ -28,10 +28,16 @@ pub struct Av {
     pub endpoints: Mutex<Vec<Arc<Core>>>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Name {
+    pub address: SocketAddr,
+    pub fallback: Option<Ipv4Addr>,
+}
+
 #[derive(Default)]
 struct Table {
-    /// Each address, and how many times it has been inserted.
-    entries: Vec<(SocketAddr, u32)>,
+    /// Each name, and how many times it has been inserted.
+    entries: Vec<(Name, u32)>,
     indices: FxHashMap<SocketAddr, u32>,
     free: BinaryHeap<Reverse<u32>>,
 }
@@ -42,30 +48,31 @@ impl Class for Av {
 }
 
 impl Table {
-    fn insert(&mut self, address: SocketAddr) -> Result<fi_addr_t> {
+    fn insert(&mut self, name: Name) -> Result<fi_addr_t> {
         self.indices.try_reserve(1)?;
         self.entries.try_reserve(1)?;
         // So that removing needs no memory.
         self.free.try_reserve(self.entries.len() + 1 - self.free.len())?;
-        let index = *self.indices.entry(address).or_insert_with(|| {
+        let index = *self.indices.entry(name.address).or_insert_with(|| {
             let Some(Reverse(index)) = self.free.pop() else {
-                self.entries.push((address, 0));
+                self.entries.push((name, 0));
                 return self.entries.len() as u32 - 1;
             };
-            self.entries[index as usize].0 = address;
+            self.entries[index as usize].0 = name;
             index
         });
-        self.entries[index as usize].1 += 1;
+        let (known, uses) = &mut self.entries[index as usize];
+        (known.fallback, *uses) = (name.fallback.or(known.fallback), *uses + 1);
         Ok(index.into())
     }
 
     /// Returns whether that was the address's last insertion.
     fn remove(&mut self, index: fi_addr_t) -> Result<bool> {
-        let (address, uses) =
+        let (name, uses) =
             self.entries.get_mut(index as usize).filter(|entry| entry.1 > 0).ok_or_else(|| unknown(index))?;
         *uses -= 1;
         if *uses == 0 {
-            self.indices.remove(address);
+            self.indices.remove(&name.address);
         }
         Ok(*uses == 0)
     }
@@ -76,7 +83,7 @@ fn unknown(index: fi_addr_t) -> Error {
 }
 
 impl Av {
-    pub fn address(&self, index: fi_addr_t) -> Result<SocketAddr> {
+    pub fn name(&self, index: fi_addr_t) -> Result<Name> {
         let entry = lock(&self.table).entries.get(index as usize).copied();
         entry.filter(|entry| entry.1 > 0).map(|entry| entry.0).ok_or_else(|| unknown(index))
     }
@@ -91,7 +98,7 @@ impl Av {
     /// `out` is null or has an element for each address, and so has `context` under `FI_SYNC_ERR`.
     unsafe fn insert_all(
         &self,
-        addresses: impl Iterator<Item = Option<SocketAddr>>,
+        names: impl Iterator<Item = (Option<SocketAddr>, Option<Ipv4Addr>)>,
         out: *mut fi_addr_t,
         flags: u64,
         context: Opaque,
@@ -100,14 +107,15 @@ impl Av {
         let errors =
             if flags & FI_SYNC_ERR != 0 { non_null(context.cast::<c_int>())? } else { std::ptr::null_mut() };
         let mut inserted = 0;
-        for (position, address) in addresses.enumerate() {
+        for (position, (address, fallback)) in names.enumerate() {
             let address = address.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
             let address = address.map(|address| scope::of_peer(address, self.domain.address));
             let address = address.ok_or_else(|| invalid("fi_av_insert: not the name of an endpoint"));
-            let (index, error) = match address.and_then(|address| lock(&self.table).insert(address)) {
-                Ok(index) => (index, 0),
-                Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
-            };
+            let (index, error) =
+                match address.and_then(|address| lock(&self.table).insert(Name { address, fallback })) {
+                    Ok(index) => (index, 0),
+                    Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
+                };
             inserted += usize::from(error == 0);
             // SAFETY: our caller promises that each array is null or has an element for each address.
             unsafe {
@@ -196,7 +204,7 @@ unsafe extern "C" fn insert(
             next = next.add((0..padding).take_while(|&offset| next.add(offset).read() == 0).count());
             let bytes = format.bytes_at(next, av.domain.address);
             next = next.add(bytes.len());
-            format.decode(bytes)
+            (format.decode(bytes), fallback::of(format, bytes))
         });
         av.insert_all(addresses, out, flags, context)
     })
@@ -219,7 +227,7 @@ fn successor(node: &str, step: usize) -> Option<String> {
     match node.parse() {
         _ if step == 0 => Some(node.into()),
         Ok(IpAddr::V4(ip)) => {
-            Some(std::net::Ipv4Addr::from(ip.to_bits().checked_add(step.try_into().ok()?)?).to_string())
+            Some(Ipv4Addr::from(ip.to_bits().checked_add(step.try_into().ok()?)?).to_string())
         }
         Ok(IpAddr::V6(ip)) => {
             Some(std::net::Ipv6Addr::from(ip.to_bits().checked_add(step as u128)?).to_string())
@@ -264,7 +272,7 @@ unsafe extern "C" fn insertsym(
                 Some(address)
             })
         };
-        av.insert_all(hosts.flat_map(with_ports), out, flags, context)
+        av.insert_all(hosts.flat_map(with_ports).map(|address| (address, None)), out, flags, context)
     })
 }
 
@@ -274,7 +282,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
         // SAFETY: the call came through the table of an open address vector, with `count` indices.
         let (av, indices) = unsafe { (Object::<Av>::of(av), array(indices, count)?) };
         let outcomes = indices.iter().map(|&index| {
-            let address = av.address(index)?;
+            let address = av.name(index)?.address;
             if lock(&av.table).remove(index)? {
                 lock(&av.endpoints).iter().for_each(|core| core.visit(|state| state.forget(index, address)));
                 // Only now, or a send to the index's next holder could go to this one.
@@ -290,7 +298,9 @@ unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, out: Out, len: *m
     // SAFETY: the call came through the table of an open address vector, and `out` has the room that `len` says.
     int(|| unsafe {
         let av = Object::<Av>::of(av);
-        copy_out(&av.domain.format.encode(av.address(index)?), out, len).map(drop)
+        let (format, name) = (av.domain.format, av.name(index)?);
+        copy_out(&fallback::add(format, format.encode(name.address), name.fallback.map(Into::into)), out, len)
+            .map(drop)
     })
 }
 

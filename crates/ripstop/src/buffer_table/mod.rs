@@ -10,11 +10,10 @@ mod posts;
 mod regions;
 
 use std::mem::ManuallyDrop;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ripstop_engine::{PeerId, Selector};
-use ripstop_runtime::{Role, Settings, Waiter};
+use ripstop_runtime::{Binding, Role, Settings, Waiter};
 
 pub(crate) use self::entries::Id;
 use self::entries::{Entries, Entry};
@@ -56,9 +55,9 @@ pub(crate) struct Links<N>(#[expect(dead_code, reason = "it is only dropped")] R
 unsafe impl<N: Send> Send for Links<N> {}
 
 impl<N: Default> BufferTable<N> {
-    pub fn bind(address: SocketAddr, settings: &Settings, message_limit: usize) -> Result<Self> {
+    pub fn bind(binding: Binding, settings: &Settings, message_limit: usize) -> Result<Self> {
         let mut runtime =
-            Runtime::bind(address, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
+            Runtime::bind(binding, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
         let address = Address::from(runtime.address());
         let recent = (address, runtime.hold_peer(address.into()));
         let news = News::default();

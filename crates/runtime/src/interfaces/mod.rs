@@ -9,6 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use ripstop_link::NETWORKS_MAX;
 pub use ripstop_os::interfaces::Interface;
 
 use crate::Settings;
@@ -77,6 +78,39 @@ fn choice<'a>(settings: &'a Settings, all: &[Interface]) -> Result<Option<&'a st
         log::error!("{error}; this rank takes the best of them");
     }
     Ok(None)
+}
+
+/// The networks that an endpoint has besides its first.
+#[derive(Clone, Default)]
+pub(crate) struct Others {
+    /// One address on each, best first.
+    pub interfaces: Vec<Interface>,
+    /// The user has named them.
+    pub named: bool,
+}
+
+/// Those of an endpoint at `address`. Unless the user names them, they are the ones that are up and may lead to
+/// other hosts.
+pub(crate) fn others(settings: &Settings, address: IpAddr) -> Others {
+    let mut interfaces =
+        if address.is_loopback() { Vec::new() } else { usable(settings).unwrap_or_default() };
+    let is_listed = |(_, list): &(&str, String)| interfaces.iter().any(|it| list::is_listed(it, list));
+    let named = settings.network.interface.as_ref().is_some_and(is_listed) || mpi::restrict(&mut interfaces);
+    let Some(own) = interfaces.iter().find(|it| it.address == address).map(|own| own.name.clone()) else {
+        return Others::default();
+    };
+    let is_link_local =
+        |it: &Interface| it.scope != 0 || matches!(it.address, IpAddr::V4(ip) if ip.is_link_local());
+    let (routed, mut names) = (default_routes(), vec![own]);
+    interfaces.retain(|it| {
+        let worst = if named { Rank::Tunnel } else { Rank::Ordinary };
+        let suits =
+            it.address.is_ipv4() == address.is_ipv4() && !is_link_local(it) && rank(it, &routed) <= worst;
+        let is_new = suits && names.len() < NETWORKS_MAX && !names.contains(&it.name);
+        names.extend(is_new.then(|| it.name.clone()));
+        is_new
+    });
+    Others { interfaces, named }
 }
 
 /// Whether a list such as `FI_TCP_IFACE`'s names any interface of this host.

@@ -1,28 +1,18 @@
-//! What an endpoint is for, and the news of links that it gives to its owner.
+//! Connections, and the news of links that an endpoint gives to its owner.
 //!
 //! A connection is an ordinary link whose greetings carry a note. A passive endpoint does the handshake up
-//! to the welcome, and then hands the link, as a [`Request`], to an endpoint that has no other.
+//! to the welcome, and then hands the path, as a [`Request`], to an endpoint that has no other.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ripstop_engine::{Cause, Ending, Engine, LinkId, Reporter};
+use ripstop_engine::{Cause, Ending, Engine, Reporter};
+use ripstop_link::handshake::{Identity, Introduction, Refusal};
+use ripstop_link::{Notice, Origin, Reason, Role, Stage};
 use ripstop_transport::greeter;
-use ripstop_transport::handshake::{Enclosures, Identity, Refusal};
-use ripstop_transport::packet::PacketPath;
 
-use super::{Link, Network, Path};
-
-/// Whom an endpoint talks to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// Any number of peers. It takes links from the start.
-    Unconnected,
-    /// Nobody. Once it listens, it turns dials into requests.
-    Passive,
-    /// The one peer that it connects to, or whose request it accepts.
-    Connected,
-}
+use super::Network;
+use super::paths::{Channel, Entry, Paths};
 
 /// News for an endpoint's owner.
 pub enum Event {
@@ -52,25 +42,23 @@ pub type Observer = Box<dyn FnMut(Event) + Send>;
 /// A peer that has proved itself and waits for a connection. Dropping the request rejects it.
 pub struct Request {
     /// Gone once the request is accepted.
-    pub(super) path: Option<Box<Path>>,
-    pub(super) identity: Identity,
-    pub(super) local: SocketAddr,
-    pub(super) note: Vec<u8>,
-    pub(super) offer: Option<Vec<u8>>,
-    pub(super) reply: Vec<u8>,
+    path: Option<Box<Entry>>,
+    hello: Box<Introduction>,
+    passive: Identity,
+    reply: Vec<u8>,
     /// Its place in the passive endpoint's backlog.
-    pub(super) _place: Arc<()>,
+    _place: Arc<()>,
 }
 
 impl Request {
     /// Who asks.
     pub fn peer(&self) -> SocketAddr {
-        self.identity.address
+        self.hello.identity.address
     }
 
     /// What the peer said.
     pub fn note(&self) -> &[u8] {
-        &self.note
+        self.hello.terms.note.as_deref().unwrap_or_default()
     }
 
     /// Says no, with a note of up to [`NOTE_MAX`](crate::NOTE_MAX) bytes.
@@ -81,9 +69,9 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(socket) = self.path.as_ref().and_then(|path| path.socket()) {
-            let enclosures = Enclosures { note: Some(std::mem::take(&mut self.reply)), offer: None };
-            let _ = greeter::send(socket, &Refusal::Rejected.to_bytes(&enclosures), &[]);
+        if let Some(Channel::Arrived(socket, _)) = self.path.as_ref().map(|path| &path.channel) {
+            let refusal = Refusal::Rejected.to_bytes(self.passive, Some(std::mem::take(&mut self.reply)));
+            let _ = greeter::send(socket, &refusal, &[]);
         }
     }
 }
@@ -97,64 +85,77 @@ pub(crate) enum Phase {
     Over,
 }
 
-impl Network {
-    pub(super) fn tell(&mut self, event: Event) {
+impl Paths {
+    pub(super) fn take_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Request { path, hello } => {
+                let (path, _place) = (Some(self.take(path)), self.requests.clone());
+                self.tell(Event::Request(Request {
+                    path,
+                    hello,
+                    passive: self.me,
+                    reply: Vec::new(),
+                    _place,
+                }));
+            }
+            Notice::Linked { peer, note } => {
+                if self.phase == Phase::Pending {
+                    self.phase = Phase::Open;
+                }
+                self.tell(Event::Linked { peer, note });
+            }
+            Notice::Ended { peer, reason, last } => {
+                let ending = reason.ending();
+                if ending != Ending::Goodbye {
+                    self.history.note_failure(peer);
+                }
+                if self.role == Role::Connected {
+                    self.phase = Phase::Over;
+                }
+                if last {
+                    let note = if let Reason::Rejected(note) = reason { note } else { Vec::new() };
+                    self.tell(Event::Ended { peer, ending, note });
+                }
+            }
+        }
+    }
+
+    fn tell(&mut self, event: Event) {
         if let Some(observer) = &mut self.observer {
             observer(event);
         }
     }
+}
 
+impl Network {
     /// What our hello or our welcome will say.
     pub(crate) fn begin_connection(&mut self, note: &[u8]) {
-        (self.phase, self.note) = (Phase::Pending, Some(note.to_vec()));
+        (self.paths.phase, self.links.config_mut().note) = (Phase::Pending, Some(note.to_vec()));
     }
 
     pub(crate) fn accept_request<R: Reporter>(&mut self, engine: &mut Engine<R>, mut request: Request) {
-        self.stop_accepting();
-        self.me.address = request.local;
-        let path = request.path.take().expect("a request is accepted once");
-        self.welcome(engine, *path, request.identity, request.offer.take());
-        if self.links.iter().next().is_none() && self.acceptor.is_idle() && self.phase == Phase::Pending {
-            self.phase = Phase::Over;
+        self.close_listeners();
+        self.rename(request.passive.address);
+        let (id, entry) = (self.links.new_path(), request.path.take().expect("a request is accepted once"));
+        let origin = if let Channel::Arrived(_, origin) = entry.channel { origin } else { Origin::Local };
+        self.paths.table.insert(Entry { id, ..*entry });
+        self.paths.watch_greetings(id);
+        self.links.admit(engine, &mut self.paths, id, origin, (*request.hello).clone());
+        if self.links.is_empty() && self.paths.phase == Phase::Pending {
+            self.paths.phase = Phase::Over;
             engine.fail_receives(Cause::Refused);
-            self.tell(Event::Ended { peer: request.peer(), ending: Ending::Refused, note: Vec::new() });
+            self.paths.tell(Event::Ended { peer: request.peer(), ending: Ending::Refused, note: Vec::new() });
         }
         self.flush();
     }
 
-    /// Tells the engine and the owner that a link is over.
-    pub(super) fn conclude<R: Reporter>(
-        &mut self,
-        engine: &mut Engine<R>,
-        id: LinkId,
-        ending: Ending,
-        note: Vec<u8>,
-    ) {
-        let peer = self.links.live(id).peer;
-        if ending != Ending::Goodbye {
-            self.history.note_failure(peer);
-        }
-        self.remove(id);
-        engine.handle_ending(id, ending);
-        if self.role == Role::Connected {
-            self.phase = Phase::Over;
-            engine.fail_receives(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });
-        }
-        if engine.peers().links(peer).is_empty() {
-            self.tell(Event::Ended { peer, ending, note });
-        }
-    }
-
     /// Says goodbye, and leaves it to the peer to hang up. A dial just ends.
     pub(crate) fn shut_down<R: Reporter>(&mut self, engine: &mut Engine<R>) {
-        self.phase = Phase::Over;
-        let Some(&mut Link { id, .. }) = self.links.iter().next() else { return };
-        self.with_packet_path(id, PacketPath::relay_owed);
-        let link = self.links.live(id);
-        match &mut link.path {
-            Path::Shm(path) if link.dial.is_none() => path.shut_down(),
-            Path::Tcp(path) if link.dial.is_none() => path.shut_down(),
-            _ => self.conclude(engine, id, Ending::Goodbye, Vec::new()),
+        self.paths.phase = Phase::Over;
+        let Some((id, _, stage)) = self.links.list().next() else { return };
+        match self.links.first_path(id).filter(|_| matches!(stage, Stage::Open | Stage::Resuming)) {
+            Some(path) => self.paths.shut_down(path),
+            None => self.links.cancel(engine, &mut self.paths, id),
         }
     }
 }

@@ -1,50 +1,52 @@
-//! The TCP link that has all the traffic, which is read without asking the poller first.
+//! The TCP path that has all the traffic, which is read without asking the poller first.
 
-use ripstop_engine::LinkId;
+use std::os::fd::AsFd;
+
+use ripstop_link::PathId;
 use ripstop_os::poller::Interest;
 
+use super::paths::Paths;
+use super::remote::Remote;
 use super::sockets::Token;
-use super::{Link, Network};
 
-/// After this many deliveries in a row a link is read directly, which saves each message a system call.
+/// After this many deliveries in a row a path is read directly, which saves each message a system call.
 const DIRECT_STREAK: u32 = 8;
 /// After this many it leaves the poller too, which saves the kernel from noting each packet there.
 const UNWATCHED_STREAK: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct HotPath {
-    /// The last link to deliver, and how many times in a row it was that one.
-    link: LinkId,
+    /// The last path to deliver, and how many times in a row it was that one.
+    path: PathId,
     streak: u32,
     /// The poller will say nothing of it, so every look at sockets must read it.
     unwatched: bool,
 }
 
 impl HotPath {
-    pub(super) fn direct(&self) -> Option<LinkId> {
-        (self.streak >= DIRECT_STREAK).then_some(self.link)
+    pub(super) fn direct(&self) -> Option<PathId> {
+        (self.streak >= DIRECT_STREAK).then_some(self.path)
     }
 
-    pub(super) fn unwatched(&self) -> Option<LinkId> {
-        self.unwatched.then_some(self.link)
+    pub(super) fn unwatched(&self) -> Option<PathId> {
+        self.unwatched.then_some(self.path)
     }
 }
 
-impl Network {
-    pub(super) fn note_delivery(&mut self, id: LinkId) {
-        if self.remotes.hot.link != id {
+impl Paths {
+    pub(super) fn note_delivery(&mut self, id: PathId) {
+        if self.remotes.hot.path != id {
             if !self.watch_hot_path() {
                 return;
             }
-            self.remotes.hot = HotPath { link: id, streak: 0, unwatched: false };
+            self.remotes.hot = HotPath { path: id, streak: 0, unwatched: false };
         }
         let hot = &mut self.remotes.hot;
         hot.streak = hot.streak.saturating_add(1);
         if hot.streak == UNWATCHED_STREAK
-            && let Link { path, packet_path: None, stalled: false, .. } = self.links.live(id)
-            && let Some(socket) = path.socket()
+            && let Some(Remote { tcp, packet: None, stalled: false, .. }) = self.table.remote(id)
         {
-            self.poller.forget(socket);
+            self.poller.forget(tcp.as_fd());
             hot.unwatched = true;
         }
     }
@@ -53,12 +55,12 @@ impl Network {
     pub(super) fn watch_hot_path(&mut self) -> bool {
         let hot = &mut self.remotes.hot;
         hot.streak = hot.streak.min(DIRECT_STREAK);
-        let link = hot.unwatched().and_then(|id| self.links.get(id));
-        hot.unwatched = link.is_some_and(|link| {
-            let interest = if link.stalled { Interest::ReadWrite } else { Interest::Read };
-            let token = Token::Link(link.id.index()).into();
-            link.path.socket().is_some_and(|socket| self.poller.watch(socket, token, interest).is_err())
-        });
+        let id = hot.path;
+        hot.unwatched = hot.unwatched
+            && self.table.remote(id).is_some_and(|remote| {
+                let interest = if remote.stalled { Interest::ReadWrite } else { Interest::Read };
+                self.poller.watch(&remote.tcp, Token::Path(id.index()).into(), interest).is_err()
+            });
         !hot.unwatched
     }
 }

@@ -6,11 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, FrameWriter, Header, LinkId, Reporter};
+use ripstop_link::{Closed, Driver, PathId, Receiver};
 use ripstop_memory::Span;
-use ripstop_transport::shm::{LocalSegment, NextSlots};
+use ripstop_os::process::with_stack;
+use ripstop_transport::shm::{self, LocalSegment, NextSlots};
 use rustix::io::Errno;
 
-use super::{Delivery, Link, Network, Path};
+use super::Network;
+use super::delivery::{Counted, Direct};
+use super::paths::Paths;
 use crate::Settings;
 
 /// Each costs an empty poll about a nanosecond; the doorbell costs a message two more cache misses.
@@ -20,18 +24,26 @@ const WATCHED_MAX: usize = 16;
 /// core in well under a microsecond, and at any interrupt.
 const SECOND_LOOK: Duration = Duration::from_millis(2);
 
-/// How often to look whether the peer of a closed link has let go of our pool.
-const READERS_INTERVAL: Duration = Duration::from_millis(500);
+/// An established path on shared memory. It is its link's only one, so the engine uses it directly.
+pub(super) struct Local {
+    pub path: shm::Path,
+    pub id: PathId,
+    link: LinkId,
+    /// It has delivered something since the watched links were last reviewed.
+    lively: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Locals {
+    /// By [`LinkId::index`].
+    table: Vec<Option<Box<Local>>>,
     /// The links that are polled without being rung for, by index.
-    pub watched: Vec<usize>,
+    watched: Vec<usize>,
     /// The endpoint has slept. From then on it watches no link loosely, so waking never needs a timer.
     sleeps: bool,
     second_looks: VecDeque<(Instant, usize)>,
     /// The next slots of the link that was last written to.
-    pub next_slots: NextSlots,
+    next_slots: NextSlots,
     /// The caller has posted since the last poll.
     posted: bool,
 }
@@ -63,26 +75,36 @@ pub(super) fn open_segment(settings: &mut Settings) -> io::Result<Option<LocalSe
     }
 }
 
+impl Locals {
+    pub(super) fn insert(&mut self, link: LinkId, id: PathId, path: shm::Path) {
+        if self.table.len() <= link.index() {
+            self.table.resize_with(link.index() + 1, || None);
+        }
+        self.table[link.index()] = Some(Box::new(Local { path, id, link, lively: false }));
+    }
+
+    pub(super) fn remove(&mut self, index: usize) -> shm::Path {
+        self.watched.retain(|&other| other != index);
+        self.table[index].take().expect("a local path is removed once").path
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&mut self, index: usize) -> Option<&mut Local> {
+        self.table.get_mut(index)?.as_deref_mut()
+    }
+
+    pub(super) fn get(&self, index: usize) -> Option<&Local> {
+        self.table.get(index)?.as_deref()
+    }
+}
+
 /// Takes only the frames for an established link on shared memory.
-pub(crate) struct Express<'a>(pub &'a mut Network);
+pub(crate) struct Express<'a>(pub &'a mut Paths);
 
 impl FrameWriter for Express<'_> {
     #[inline(always)]
     fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, _owed: bool) -> bool {
-        let network = &mut *self.0;
-        let Some(Link { path: Path::Shm(path), dial: None, .. }) = network.links.at(id.index()) else {
-            return false;
-        };
-        let sent = network.segment.as_mut().is_some_and(
-            #[inline(always)]
-            |segment| path.send(segment, header, payload),
-        );
-        if sent {
-            network.locals.next_slots = path.next_slots();
-            network.summary.shm.sent.add(payload.len());
-            path.notify();
-        }
-        sent
+        self.0.send_local(id.index(), header, payload).unwrap_or(false)
     }
 }
 
@@ -91,36 +113,35 @@ impl Network {
     /// taking that back then overlaps with the work of posting.
     #[inline(always)]
     pub(crate) fn anticipate(&mut self) {
-        self.locals.posted = true;
-        self.locals.next_slots.claim();
+        self.paths.locals.posted = true;
+        self.paths.locals.next_slots.claim();
     }
 
     #[inline(always)]
     pub(super) fn poll_local<R: Reporter>(&mut self, engine: &mut Engine<R>) -> Found {
         let mut found = Found::Nothing;
-        let (mut position, after_post) = (0, std::mem::take(&mut self.locals.posted));
-        while let Some(&index) = self.locals.watched.get(position) {
+        let (mut position, after_post) = (0, std::mem::take(&mut self.paths.locals.posted));
+        while let Some(&index) = self.paths.locals.watched.get(position) {
             position += 1;
-            let Some(Link { path: Path::Shm(path), id, lively, .. }) = self.links.at(index) else {
-                continue;
-            };
-            if !path.look() {
-                path.idle(self.segment.as_ref());
+            let Paths { locals: Locals { table, watched, .. }, summary, .. } = &mut self.paths;
+            let Some(Some(local)) = table.get_mut(index) else { continue };
+            if !local.path.look() {
+                local.path.idle();
                 continue;
             }
-            let (id, awaited) = (*id, path.expects_just_one(after_post));
-            *lively = true;
-            found = if awaited && self.locals.watched.len() == 1 { Found::Awaited } else { Found::Backlog };
-            if let Err(closed) =
-                path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }, awaited)
-            {
-                self.end(engine, id, closed);
+            let awaited = local.path.expects_just_one(after_post);
+            local.lively = true;
+            found = if awaited && watched.len() == 1 { Found::Awaited } else { Found::Backlog };
+            let mut receiver =
+                Counted { receiver: &mut Direct { engine, link: local.link }, bytes: &summary.shm.received };
+            if let Err(closed) = local.path.poll(&mut receiver, awaited) {
+                self.end_local(engine, index, closed);
             }
         }
         if found == Found::Awaited {
             // A reply is likely.
-            self.locals.next_slots.claim();
-        } else if self.segment.as_ref().is_some_and(LocalSegment::has_rung) {
+            self.paths.locals.next_slots.claim();
+        } else if self.paths.segment.as_ref().is_some_and(LocalSegment::has_rung) {
             std::hint::cold_path();
             self.answer_doorbell(engine);
             found = Found::Backlog;
@@ -128,57 +149,82 @@ impl Network {
         found
     }
 
+    #[cold]
+    fn end_local<R: Reporter>(&mut self, engine: &mut Engine<R>, index: usize, closed: Closed) {
+        let Some(&Local { id, .. }) = self.paths.locals.get(index) else { return };
+        with_stack(|| self.links.receive(engine, &mut self.paths, id, |_, _| Err(closed)));
+    }
+
     #[inline(never)]
     fn answer_doorbell<R: Reporter>(&mut self, engine: &mut Engine<R>) {
-        let mut bits = std::mem::take(&mut self.schedule.events);
+        let mut bits = std::mem::take(&mut self.paths.schedule.events);
         bits.clear();
-        if let Some(segment) = &self.segment {
+        if let Some(segment) = &self.paths.segment {
             segment.take_rings(|bit| bits.push(bit as u64));
         }
         for &bit in &bits {
-            for index in (bit as usize..self.links.0.len()).step_by(LocalSegment::BELL_BITS) {
-                if let Some(&mut Link { id, dial: None, path: Path::Shm(_), .. }) = self.links.at(index) {
-                    self.visit(engine, id);
+            for index in (bit as usize..self.paths.locals.table.len()).step_by(LocalSegment::BELL_BITS) {
+                if let Some(&Local { link, .. }) = self.paths.locals.get(index)
+                    && let Err(closed) = self.paths.visit(index, &mut Direct { engine, link })
+                {
+                    self.end_local(engine, index, closed);
                 }
             }
         }
-        self.schedule.events = bits;
+        self.paths.schedule.events = bits;
+    }
+}
+
+impl Paths {
+    /// Gives `None` if the link with this index is not on shared memory.
+    #[inline(always)]
+    pub(super) fn send_local(&mut self, index: usize, header: &Header, payload: Span<'_>) -> Option<bool> {
+        let path = &mut self.locals.table.get_mut(index)?.as_deref_mut()?.path;
+        if !path.send(header, payload) {
+            return Some(false);
+        }
+        self.locals.next_slots = path.next_slots();
+        self.summary.shm.sent.add(payload.len());
+        Some(path.notify())
     }
 
-    /// Polls a link that has called for attention, and watches it from now on if there is room.
+    /// The same for a chunk.
+    pub(super) fn push_local(&mut self, index: usize, lane: u8, bytes: Span<'_>) -> Option<usize> {
+        let path = &mut self.locals.at(index)?.path;
+        let taken = path.push(lane, bytes);
+        self.summary.shm.sent.add(taken);
+        Some(if taken > 0 && path.notify() { taken } else { 0 })
+    }
+
+    /// Polls a path that has called for attention, and watches it from now on if there is room.
     #[inline(never)]
-    pub(super) fn visit<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
-        let Link { path: Path::Shm(path), lively, .. } = self.links.live(id) else { return };
-        *lively = true;
-        if self.locals.watched.len() < WATCHED_MAX && !self.locals.watched.contains(&id.index()) {
-            path.watch(!self.locals.sleeps);
-            self.locals.watched.push(id.index());
+    fn visit(&mut self, index: usize, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        let Locals { table, watched, sleeps, .. } = &mut self.locals;
+        let Some(local) = &mut table[index] else { return Ok(false) };
+        local.lively = true;
+        if watched.len() < WATCHED_MAX && !watched.contains(&index) {
+            local.path.watch(!*sleeps);
+            watched.push(index);
         }
-        if let Err(closed) =
-            path.poll(&mut Delivery { engine, link: id, received: &self.summary.shm.received }, false)
-        {
-            self.end(engine, id, closed);
-        } else if !self.locals.watched.contains(&id.index()) {
-            self.look_away(id.index());
+        let found = local.path.poll(&mut Counted { receiver, bytes: &self.summary.shm.received }, false)?;
+        if !watched.contains(&index) {
+            self.look_away(index);
         }
+        Ok(found)
     }
 
     /// The socket is readable: a wake-up, or the end.
-    pub(super) fn on_local_socket<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
-        let Link { path: Path::Shm(path), .. } = self.links.live(id) else { return };
+    pub(super) fn read_local(&mut self, index: usize, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         // Checked first: once the peer is gone, one poll takes all that it wrote.
-        let alive = path.check_socket();
-        self.visit(engine, id);
-        if let (Err(closed), Some(_)) = (alive, self.links.get(id)) {
-            self.end(engine, id, closed);
-        }
+        let alive = self.locals.get(index).map_or(Ok(()), |local| local.path.check_socket());
+        let found = self.visit(index, receiver)?;
+        alive.map(|()| found)
     }
 
     /// Leaves a link to the doorbell, ringing for it ourselves if it has records already.
     fn look_away(&mut self, index: usize) {
-        if let (Some(Link { path: Path::Shm(path), .. }), Some(segment)) =
-            (self.links.at(index), &self.segment)
-            && !path.look_away(index % LocalSegment::BELL_BITS)
+        if let (Some(local), Some(segment)) = (self.locals.get(index), &self.segment)
+            && !local.path.look_away(index % LocalSegment::BELL_BITS)
         {
             segment.remind(index % LocalSegment::BELL_BITS);
         }
@@ -195,20 +241,12 @@ impl Network {
 
     pub(super) fn take_second_looks(&mut self, now: Instant) {
         while let Some((_, index)) = self.locals.second_looks.pop_front_if(|(time, _)| *time <= now) {
-            if !self.locals.watched.contains(&index)
-                && self.links.at(index).is_some_and(|link| link.dial.is_none())
-            {
+            if !self.locals.watched.contains(&index) {
                 self.look_away(index);
             }
         }
         if let Some(&(time, _)) = self.locals.second_looks.front() {
             self.wake_at(time);
-        }
-    }
-
-    pub(super) fn await_readers(&mut self) {
-        if self.segment.as_mut().is_some_and(LocalSegment::awaits_readers) {
-            self.wake_at(Instant::now() + READERS_INTERVAL);
         }
     }
 
@@ -221,22 +259,15 @@ impl Network {
         self.segment.as_ref().is_none_or(LocalSegment::fall_asleep)
     }
 
-    /// Every few milliseconds of polling: makes room among the watched links, and in the pool.
+    /// Every few milliseconds of polling: makes room among the watched links.
     pub(super) fn review_local(&mut self) {
         // A lone link costs an empty poll nothing to speak of, and its next message comes sooner.
         let crowded = self.locals.watched.len() > 1;
         for position in (0..self.locals.watched.len()).rev() {
             let index = self.locals.watched[position];
-            if self.links.at(index).is_some_and(|link| !std::mem::take(&mut link.lively)) && crowded {
+            if self.locals.at(index).is_some_and(|local| !std::mem::take(&mut local.lively)) && crowded {
                 self.locals.watched.swap_remove(position);
                 self.stop_watching(index);
-            }
-        }
-        if let Some(segment) = self.segment.as_mut().filter(|segment| segment.is_low()) {
-            for link in self.links.iter() {
-                if let Path::Shm(path) = &mut link.path {
-                    path.reclaim(segment);
-                }
             }
         }
     }

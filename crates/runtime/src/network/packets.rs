@@ -1,22 +1,27 @@
-//! Putting TCP links on a carrier, where both ends have the same one, and polling it.
+//! Putting remote paths on a carrier, where both ends have the same one, and polling it.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_engine::{Engine, Reporter};
+use ripstop_link::{Closed, Driver, Fault, PathId, Receiver};
 use ripstop_os::poller::Interest;
-use ripstop_transport::Closed;
 use ripstop_transport::packet::{self, Arrival, PacketDevice, PacketPath};
 use rustc_hash::FxHashMap;
 
+use super::Network;
+use super::delivery::Counted;
+use super::paths::Paths;
+use super::remote::Remote;
 use super::sockets::Token;
-use super::{Delivery, Link, Network, Path};
 
 /// How often a sleeping endpoint looks at a carrier that has no way to wake it, or is still connecting.
 const NAP: Duration = Duration::from_millis(1);
 const PROBE_INTERVAL: Duration = Duration::from_millis(10);
+/// A peer that goes on writing cannot keep us reading a path that has failed.
+const READS_MAX: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Packets {
@@ -27,21 +32,23 @@ pub(super) struct Packets {
     wakes: bool,
     /// It has been said that a link stays on TCP.
     said: bool,
-    links: FxHashMap<packet::Token, LinkId>,
+    paths: FxHashMap<packet::Token, PathId>,
+    /// Those that have arrivals.
+    ready: Vec<PathId>,
     /// Those that may have lent memory to a peer's adapter.
-    loans: Vec<LinkId>,
-    probing: Vec<LinkId>,
+    loans: Vec<PathId>,
+    probing: Vec<PathId>,
     /// Kept to spare an allocation.
     arrivals: Vec<Arrival>,
 }
 
-impl Network {
+impl Paths {
     /// Fails if there is no carrier. `NotFound` means that none was to be expected.
     pub(super) fn open_device(&mut self) -> io::Result<()> {
         if std::mem::replace(&mut self.packets.tried, true) {
             return self.packets.device.as_ref().map(drop).ok_or(ErrorKind::NotFound.into());
         }
-        let (address, work) = (self.me.address.ip(), self.summary.work.clone());
+        let (address, work) = (self.networks.address.ip(), self.summary.work.clone());
         let device = match self.settings.bridge() {
             Some((provider, library)) => PacketDevice::bridge(library, provider, address, work),
             None if self.settings.transports.verbs => {
@@ -75,7 +82,7 @@ impl Network {
         None
     }
 
-    fn device(&mut self) -> &mut PacketDevice {
+    pub(super) fn device(&mut self) -> &mut PacketDevice {
         self.packets.device.as_mut().expect("a packet path has a device")
     }
 
@@ -102,57 +109,73 @@ impl Network {
         Some(packet_path)
     }
 
-    /// The dialer's side. Returns `false` if the link may not go on.
-    pub(super) fn hear_answer(&mut self, id: LinkId, offer: Option<&[u8]>) -> bool {
-        let Link { packet_path: Some(packet_path), peer, .. } = self.links.live(id) else { return true };
-        let (peer, device) = (*peer, self.packets.device.as_mut().expect("a packet path has a device"));
-        let Some(offer) = offer else {
-            self.drop_packet_path(id);
-            self.say_no_carrier(peer, &"it has no part in our other network");
-            return self.settings.transports.tcp;
+    /// The dialer's side.
+    pub(super) fn hear_answer(
+        &mut self,
+        id: PathId,
+        peer: SocketAddr,
+        offer: Option<&[u8]>,
+    ) -> Result<(), Fault> {
+        let (Some(Remote { packet: Some(packet), .. }), Some(device)) =
+            (self.table.remote(id), &mut self.packets.device)
+        else {
+            return Ok(());
         };
-        // The peer already sends packets, so even without a carrier the link goes on with those.
-        let connected =
-            packet_path.connect(device, offer).inspect_err(|error| self.say_no_carrier(peer, error));
-        self.start_packet_path(id, true);
-        connected.is_ok() || self.settings.transports.tcp
+        // A peer that has answered already sends packets, so even without a carrier the path goes on with those.
+        let connected = match offer {
+            Some(offer) => packet.connect(device, offer),
+            None => {
+                self.drop_packet_path(id);
+                Err(io::Error::other("it has no part in our other network"))
+            }
+        };
+        let connected = connected.inspect_err(|error| self.say_no_carrier(peer, error));
+        if connected.is_ok() || self.settings.transports.tcp { Ok(()) } else { Err(Fault::Unusable) }
     }
 
-    pub(super) fn start_packet_path(&mut self, id: LinkId, dialled: bool) {
-        let link = self.links.live(id);
-        if let (Some(packet_path), Path::Tcp(path), Some(device)) =
-            (&mut link.packet_path, &mut link.path, &mut self.packets.device)
+    /// Returns whether it is one.
+    pub(super) fn start_packet_path(&mut self, id: PathId) -> bool {
+        let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
+            return false;
+        };
+        let Some(packet) = &mut remote.packet else { return false };
+        packet.start(device, remote.tcp.relay(), remote.dialled);
+        self.packets.paths.insert(packet.token(), id);
+        self.remotes.wrote(id, remote);
+        true
+    }
+
+    pub(super) fn drop_packet_path(&mut self, id: PathId) {
+        if let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device)
+            && let Some(packet) = remote.packet.take()
         {
-            packet_path.start(device, path.relay(), dialled);
-            self.packets.links.insert(packet_path.token(), id);
-            self.remotes.wrote(link);
+            remote.arrivals.drain(..).for_each(|arrival| device.discard(arrival));
+            self.packets.paths.remove(&packet.token());
+            packet.close(device);
         }
     }
 
-    pub(super) fn drop_packet_path(&mut self, id: LinkId) {
-        if let Some(packet_path) = self.links.live(id).packet_path.take() {
-            self.packets.links.remove(&packet_path.token());
-            packet_path.close(self.device());
-        }
-    }
-
-    /// Has `work` use a link's packet path, if it has one that has started.
+    /// Has `work` use a packet path, if it is one that has started.
     pub(super) fn with_packet_path<T>(
         &mut self,
-        id: LinkId,
+        id: PathId,
         work: impl FnOnce(&mut PacketPath, &mut PacketDevice) -> T,
     ) -> Option<T> {
-        let Link { packet_path: Some(packet_path), dial: None, .. } = self.links.get(id)? else {
-            return None;
-        };
-        Some(work(packet_path, self.packets.device.as_mut()?))
+        let Remote { packet: Some(packet), started: true, .. } = self.table.remote(id)? else { return None };
+        Some(work(packet, self.packets.device.as_mut()?))
     }
 
-    /// Returns whether it wrote to the control socket, or `None` if the link has no packet path.
-    pub(super) fn flush_packet_path(&mut self, id: LinkId) -> Option<bool> {
-        let (relayed, probing) = self.with_packet_path(id, |packet_path, device| {
-            (packet_path.flush(device), packet_path.is_probing())
-        })?;
+    /// Has what carriers still owe go by TCP, which needs no more polling.
+    pub(crate) fn relay_owed(&mut self) {
+        for id in self.table.ids() {
+            self.with_packet_path(id, PacketPath::relay_owed);
+        }
+    }
+
+    /// Returns whether it wrote to the control socket, or `None` if it is no packet path.
+    pub(super) fn flush_packet_path(&mut self, id: PathId) -> Option<bool> {
+        let (relayed, probing) =
+            self.with_packet_path(id, |packet, device| (packet.flush(device), packet.is_probing()))?;
         if probing && !self.packets.probing.contains(&id) {
             self.packets.probing.push(id);
             self.wake_at(Instant::now() + PROBE_INTERVAL);
@@ -166,26 +189,108 @@ impl Network {
         }
     }
 
-    pub(super) fn note_loan(&mut self, id: LinkId) {
+    pub(super) fn note_loan(&mut self, id: PathId) {
         if !self.packets.loans.contains(&id) {
             self.packets.loans.push(id);
         }
     }
 
+    /// Gives each path what the carrier has for it.
+    fn sort_arrivals(&mut self) {
+        let Packets { device: Some(device), paths, ready, arrivals, .. } = &mut self.packets else { return };
+        device.poll(arrivals);
+        for arrival in arrivals.drain(..) {
+            let id = paths.get(&arrival.token).copied();
+            let Some((id, remote)) = id.and_then(|id| Some((id, self.table.remote(id)?))) else {
+                device.discard(arrival);
+                continue;
+            };
+            ready.extend(remote.arrivals.is_empty().then_some(id));
+            remote.arrivals.push(arrival);
+        }
+    }
+
+    /// Delivers a path's arrivals, and returns whether it had any.
+    fn take_arrivals(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
+            return Ok(false);
+        };
+        self.remotes.wrote(id, remote);
+        let Some(packet) = &mut remote.packet else { return Ok(false) };
+        let (mut receiver, mut outcome) =
+            (Counted { receiver, bytes: &self.summary.carried.received }, Ok(false));
+        for arrival in remote.arrivals.drain(..) {
+            match outcome {
+                Ok(_) => outcome = packet.take(device, arrival, &mut receiver).map(|()| true),
+                Err(_) => device.discard(arrival),
+            }
+        }
+        outcome
+    }
+
+    /// A peer that has closed takes its carrier with it, and its control socket knows better how it went.
+    fn read_arrivals(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        match self.take_arrivals(id, receiver) {
+            Err(failed @ (Closed::Lost | Closed::Failed)) => {
+                let reads = std::iter::repeat_with(|| self.read_control_socket(id, receiver));
+                Err(reads
+                    .take(READS_MAX)
+                    .find(|read| *read != Ok(true))
+                    .and_then(Result::err)
+                    .unwrap_or(failed))
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn read_control_socket(
+        &mut self,
+        id: PathId,
+        receiver: &mut impl Receiver,
+    ) -> Result<bool, Closed> {
+        let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
+            return Ok(false);
+        };
+        self.remotes.wrote(id, remote);
+        let Some(packet) = &mut remote.packet else { return Ok(false) };
+        let mut counted = Counted { receiver, bytes: &self.summary.carried.received };
+        let outcome = remote.tcp.poll(&mut self.remotes.staging, &mut packet.unwrap(device, &mut counted));
+        // What the carrier has of this path may be older than the end of its control socket.
+        if outcome.is_err_and(|closed| !matches!(closed, Closed::Broken(_))) {
+            self.sort_arrivals();
+            if let broken @ Err(Closed::Broken(_)) = self.take_arrivals(id, receiver) {
+                return broken;
+            }
+        }
+        outcome
+    }
+
+    /// Returns `false` if it has news already.
+    pub(super) fn arm_carrier(&mut self) -> bool {
+        let Some(device) = &mut self.packets.device else { return true };
+        let quiet = device.arm() && self.packets.ready.is_empty();
+        if !self.packets.wakes && !self.packets.paths.is_empty() {
+            self.wake_at(Instant::now() + NAP);
+        }
+        quiet
+    }
+}
+
+impl Network {
     /// Has the engine write, and takes back any lent memory that it no longer pushes. So an operation that
     /// has ended, for whatever reason, is out of every adapter's reach when the call returns.
     pub(crate) fn transmit<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        let loans = std::mem::take(&mut self.packets.loans);
+        let loans = std::mem::take(&mut self.paths.packets.loans);
         loans
             .iter()
-            .for_each(|&id| _ = self.with_packet_path(id, |packet_path, _| packet_path.mark_loan_stale()));
+            .for_each(|&id| _ = self.paths.with_packet_path(id, |packet, _| packet.mark_loan_stale()));
         let wrote = engine.transmit(self);
         for id in loans {
-            if self.with_packet_path(id, |packet_path, _| packet_path.review_loan()) == Some(true) {
-                self.note_loan(id);
+            if self.paths.with_packet_path(id, |packet, _| packet.review_loan()) == Some(true) {
+                self.paths.note_loan(id);
             }
         }
-        if wrote && let Some(path) = self.only_unflushed() {
+        if wrote && let Some(path) = self.paths.only_unflushed() {
             path.answered();
         }
         self.flush();
@@ -197,44 +302,14 @@ impl Network {
 
     #[inline(never)]
     pub(super) fn poll_carrier<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        let mut arrivals = std::mem::take(&mut self.packets.arrivals);
-        self.device().poll(&mut arrivals);
-        let found = !arrivals.is_empty();
-        for arrival in arrivals.drain(..) {
-            let device = self.packets.device.as_mut().expect("it has just been polled");
-            let link = self.packets.links.get(&arrival.token).and_then(|&id| self.links.get(id));
-            let Some(link @ &mut Link { id, packet_path: Some(_), .. }) = link else {
-                device.discard(arrival);
-                continue;
-            };
-            self.remotes.wrote(link);
-            let mut delivery = Delivery { engine, link: id, received: &self.summary.carried.received };
-            let Some(Err(closed)) =
-                link.packet_path.as_mut().map(|packet_path| packet_path.take(device, arrival, &mut delivery))
-            else {
-                continue;
-            };
-            // A peer that has closed takes its carrier with it, and its control socket knows better how it went.
-            let known = link.control_ended;
-            if known.is_none() && closed == Closed::Lost {
-                self.drain_remote(engine, id);
-            }
-            if known.is_none() && self.links.get(id).is_some() {
-                self.end(engine, id, closed);
-            }
+        self.paths.sort_arrivals();
+        let mut found = false;
+        while let Some(id) = self.paths.packets.ready.pop() {
+            found |= self
+                .links
+                .receive(engine, &mut self.paths, id, |paths, inlet| paths.read_arrivals(id, inlet));
         }
-        self.packets.arrivals = arrivals;
         self.flush();
         found
-    }
-
-    /// Returns `false` if it has news already.
-    pub(super) fn arm_carrier(&mut self) -> bool {
-        let Some(device) = &mut self.packets.device else { return true };
-        let quiet = device.arm();
-        if !self.packets.wakes && !self.packets.links.is_empty() {
-            self.wake_at(Instant::now() + NAP);
-        }
-        quiet
     }
 }

@@ -7,9 +7,8 @@ use std::net::SocketAddr;
 use ripstop_os::process::{Fd, random};
 use ripstop_transport::{shm, tcp};
 
-use super::Role;
-use crate::Settings;
-use crate::interfaces::{scope, wildcard_like};
+use crate::interfaces::{self, Others, scope, wildcard_like};
+use crate::{Role, Settings};
 
 /// Where an endpoint is to be.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +17,19 @@ pub struct Binding {
     pub address: SocketAddr,
     /// Peers may also reach that port by any other of the host's addresses.
     pub everywhere: bool,
+    /// Which other networks it uses.
+    pub others: OtherNetworks,
+}
+
+/// Which networks an endpoint uses besides that of its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OtherNetworks {
+    /// None.
+    Never,
+    /// Those that the user has named, since the program has chosen the address.
+    Named,
+    /// Those, or else any.
+    Any,
 }
 
 impl Binding {
@@ -25,39 +37,68 @@ impl Binding {
     pub fn new(address: SocketAddr, mut interface: SocketAddr) -> Self {
         let everywhere = address.ip().is_unspecified();
         interface.set_port(address.port());
-        Binding { address: if everywhere { interface } else { address }, everywhere }
+        let others = if everywhere { OtherNetworks::Any } else { OtherNetworks::Named };
+        Binding { address: if everywhere { interface } else { address }, everywhere, others }
     }
 }
 
 impl From<SocketAddr> for Binding {
     fn from(address: SocketAddr) -> Self {
-        Binding { address, everywhere: false }
+        Binding { address, everywhere: false, others: OtherNetworks::Named }
     }
 }
 
 pub(super) struct Listeners {
-    /// What the endpoint calls itself, which for a passive one may be a wildcard.
+    /// What the endpoint has bound, which for a passive one may be a wildcard, and what it calls itself.
     pub address: SocketAddr,
-    pub tcp: Fd,
+    pub name: SocketAddr,
+    pub others: Others,
+    /// The first is for `address`.
+    pub tcp: Vec<Fd>,
     pub tcp_listens: bool,
     pub shm: Option<Fd>,
 }
 
 pub(super) fn bind(binding: Binding, role: Role, settings: &Settings) -> io::Result<Listeners> {
+    /// The kernel picks a port that is free on the first network, and seldom in use on another.
+    const PICKS_MAX: usize = 8;
     let mut address = scope::of_own(binding.address);
     address.set_ip(address.ip().to_canonical());
     if address.ip().is_unspecified() && role != Role::Passive {
         return Err(io::Error::new(ErrorKind::InvalidInput, "peers cannot dial a wildcard address"));
     }
-    let bind_exactly = |mut address: SocketAddr| -> io::Result<Listeners> {
+    let advertised = settings.advertise.filter(|_| !address.ip().is_loopback());
+    let spreads = role == Role::Unconnected && settings.transports.tcp && advertised.is_none();
+    let others = match binding.others {
+        OtherNetworks::Named | OtherNetworks::Any if spreads => interfaces::others(settings, address.ip()),
+        _ => Others::default(),
+    };
+    let others =
+        if others.named || binding.others == OtherNetworks::Any { others } else { Others::default() };
+    let bind_once = |mut address: SocketAddr| -> io::Result<Listeners> {
         let wildcard = (wildcard_like(address.ip()), address.port()).into();
-        let tcp = tcp::bind(if binding.everywhere { wildcard } else { address })?;
-        address.set_port(tcp::local_address(&tcp)?.port());
-        let mut listeners = Listeners { address, tcp, tcp_listens: false, shm: None };
-        if role == Role::Unconnected {
-            listeners.listen(settings)?;
+        let mut tcp = vec![tcp::bind(if binding.everywhere { wildcard } else { address })?];
+        address.set_port(tcp::local_address(&tcp[0])?.port());
+        for other in others.interfaces.iter().filter(|_| !binding.everywhere) {
+            tcp.push(tcp::bind(other.at(address.port()))?);
+        }
+        // One port cannot stand for all the endpoints that pick their own.
+        let has_port = |name: SocketAddr| name.port() != 0 && binding.address.port() != 0;
+        let name =
+            advertised.map_or(address, |it| if has_port(it) { it } else { (it.ip(), address.port()).into() });
+        let mut listeners =
+            Listeners { address, name, others: others.clone(), tcp, tcp_listens: false, shm: None };
+        match role {
+            Role::Unconnected => listeners.listen(settings)?,
+            Role::Connected if binding.address.port() != 0 => tcp::share_port(&listeners.tcp[0])?,
+            Role::Connected | Role::Passive => {}
         }
         Ok(listeners)
+    };
+    let bind_exactly = |address: SocketAddr| {
+        let is_unlucky = |error: &io::Error| error.kind() == ErrorKind::AddrInUse && address.port() == 0;
+        let mut picks = (1..PICKS_MAX).map(|_| bind_once(address));
+        picks.find(|bound| !bound.as_ref().is_err_and(is_unlucky)).unwrap_or_else(|| bind_once(address))
     };
     let Some(ports) = settings.ports().filter(|_| address.port() == 0) else { return bind_exactly(address) };
     // Ranks that start together would otherwise all fight over each port in turn.
@@ -83,7 +124,7 @@ impl Listeners {
             return Ok(());
         }
         // Shared memory first: a local peer that found only TCP would stay on it.
-        let address = self.address;
+        let address = self.name;
         self.shm = match settings.transports.shm.then(|| shm::listen(address)).transpose() {
             Err(error) if error.kind() == ErrorKind::AddrInUse && settings.transports.tcp => {
                 log::warn!(
@@ -94,7 +135,7 @@ impl Listeners {
             listener => listener?,
         };
         if settings.transports.tcp || settings.may_have_carrier() {
-            tcp::listen(&self.tcp)?;
+            self.tcp.iter().try_for_each(tcp::listen)?;
             self.tcp_listens = true;
         }
         Ok(())

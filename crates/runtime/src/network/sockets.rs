@@ -2,26 +2,25 @@
 
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_engine::{Engine, Reporter};
+use ripstop_link::{Driver, PathId};
 use ripstop_os::poller::coarse_tick;
-use slotmap::{Key, KeyData};
 
-use super::accept::{Listener, PendingId};
+use super::Network;
 use super::remote::Remotes;
-use super::{Link, Network, Path};
 use crate::pace;
 
 /// With no TCP traffic, sockets are looked at once in this many polls, and whenever the coarse clock
 /// has ticked, for programs that poll rarely.
 const POLLS_PER_LOOK: u32 = 8192;
-/// A thread that has been idle this long can spare the time to look at quiet TCP links at every turn,
+/// A thread that has been idle this long can spare the time to look at quiet TCP paths at every turn,
 /// and for new peers on one in this many.
 const IDLE_ENOUGH: u32 = 1024;
 const POLLS_PER_IDLE_LOOK: u32 = 256;
-/// While shared memory has work, busy TCP links get one poll in this many. A program that polls briskly
+/// While shared memory has work, busy TCP paths get one poll in this many. A program that polls briskly
 /// has the clock read as often.
 const TURN: u32 = 8;
-/// While one link is read directly, other sockets get one poll in this many.
+/// While one path is read directly, other sockets get one poll in this many.
 const POLLS_PER_OTHERS: u32 = 8;
 
 /// Peers that are held back for this long are stalled, which is logged.
@@ -32,21 +31,18 @@ const STALL: Duration = Duration::from_secs(1);
 pub(super) enum Token {
     Timer,
     Carrier,
-    Listener(Listener),
-    Link(usize),
-    PendingAccept(PendingId),
+    /// Any of them.
+    Listeners,
+    Path(usize),
 }
 
-// A slot map's key always has a version in its upper half.
 impl From<Token> for u64 {
     fn from(token: Token) -> u64 {
         match token {
             Token::Timer => 0,
-            Token::Listener(Listener::Shm) => 1,
-            Token::Listener(Listener::Tcp) => 2,
-            Token::Carrier => 3,
-            Token::Link(index) => 4 + index as u64,
-            Token::PendingAccept(pending) => pending.data().as_ffi(),
+            Token::Carrier => 1,
+            Token::Listeners => 2,
+            Token::Path(index) => 3 + index as u64,
         }
     }
 }
@@ -55,11 +51,9 @@ impl From<u64> for Token {
     fn from(number: u64) -> Token {
         match number {
             0 => Token::Timer,
-            1 => Token::Listener(Listener::Shm),
-            2 => Token::Listener(Listener::Tcp),
-            3 => Token::Carrier,
-            4..=0xffff_ffff => Token::Link(number as usize - 4),
-            _ => Token::PendingAccept(KeyData::from_ffi(number).into()),
+            1 => Token::Carrier,
+            2 => Token::Listeners,
+            _ => Token::Path(number as usize - 3),
         }
     }
 }
@@ -71,6 +65,8 @@ pub(super) struct Schedule {
     tick: u64,
     /// The clock had not ticked when it was last read.
     brisk: bool,
+    /// When the timer goes off.
+    pub alarm: Option<Instant>,
     /// When to look whether peers are still held back.
     stall_due: Option<Instant>,
     /// Kept to spare an allocation.
@@ -106,91 +102,94 @@ impl Network {
     #[inline(never)]
     pub(super) fn poll_sockets<R: Reporter>(&mut self, engine: &mut Engine<R>, found_local: bool) -> bool {
         pace::spend(pace::SYSTEM_CALL);
-        self.remotes.warmth = self.remotes.warmth.saturating_sub(1);
-        if self.remotes.warmth == 0 {
-            self.watch_hot_path();
+        let paths = &mut self.paths;
+        paths.remotes.warmth = paths.remotes.warmth.saturating_sub(1);
+        if paths.remotes.warmth == 0 {
+            paths.watch_hot_path();
         }
         let tick = coarse_tick();
-        if std::mem::replace(&mut self.schedule.tick, tick) != tick {
-            self.history.note_poll(engine.sequence());
-            self.review_local();
-        } else if let Some(id) = self.remotes.hot.direct()
-            && self.schedule.polls < POLLS_PER_OTHERS
-            && !found_local
-        {
-            return self.read_remote(engine, id);
+        let same_tick = std::mem::replace(&mut paths.schedule.tick, tick) == tick;
+        if !same_tick {
+            paths.history.note_poll(engine.sequence());
+            paths.review_local();
         }
-        self.schedule.polls = 0;
+        let found = match paths.remotes.hot.direct() {
+            Some(id) if same_tick && paths.schedule.polls < POLLS_PER_OTHERS && !found_local => {
+                self.on_socket(engine, id)
+            }
+            _ => self.ask_poller(engine),
+        };
+        let is_holding = self.links.is_holding();
+        if is_holding {
+            self.links.release_held(engine, &mut self.paths);
+            self.paths.remotes.keep_warm();
+        }
+        // The engine's answers can share a packet with the links' own.
+        if engine.backlog().is_empty() {
+            self.flush();
+        }
+        found || is_holding
+    }
 
-        let mut events = std::mem::take(&mut self.schedule.events);
-        self.poller.ready(&mut events);
+    fn ask_poller<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
+        self.paths.schedule.polls = 0;
+        let mut events = std::mem::take(&mut self.paths.schedule.events);
+        self.paths.poller.ready(&mut events);
         for &event in &events {
             match event.into() {
                 Token::Timer => self.tend(engine),
-                Token::Carrier => self.packets.device.iter_mut().for_each(|device| device.on_ready()),
-                Token::Listener(kind) => self.accept_from(engine, kind),
-                Token::PendingAccept(pending) => self.hear_dialer(engine, pending),
-                Token::Link(index) => {
-                    if let Some(&mut Link { id, .. }) = self.links.at(index) {
-                        self.on_socket(engine, id);
-                    }
+                Token::Carrier => self.paths.packets.device.iter_mut().for_each(|device| device.on_ready()),
+                Token::Listeners => self.accept(engine),
+                Token::Path(index) => {
+                    self.paths.table.id_at(index).into_iter().for_each(|id| _ = self.on_socket(engine, id))
                 }
             }
         }
         // A vendor's descriptor may stay readable with nothing to read, and its news has been polled for anyway.
         let mut found = events.iter().any(|&event| event != u64::from(Token::Carrier));
-        self.schedule.events = events;
+        self.paths.schedule.events = events;
         if found {
             // One event is often the first of several: the rest of a handshake, or of a long list.
-            self.schedule.polls = if self.remotes.warmth > 0 { 0 } else { POLLS_PER_LOOK };
+            self.paths.schedule.polls = if self.paths.remotes.warmth > 0 { 0 } else { POLLS_PER_LOOK };
         }
-        if let Some(id) = self.remotes.hot.unwatched().filter(|&id| self.links.get(id).is_some()) {
-            self.resume(id);
-            found |= self.read_remote(engine, id);
+        if let Some(id) = self.paths.remotes.hot.unwatched() {
+            found |= self.on_socket(engine, id);
         }
-        let failed = self.report_failed_dials(engine);
-        self.flush();
-        found || failed
+        if self.links.has_failures() {
+            self.accept(engine);
+            self.links.report_failures(engine, &mut self.paths);
+            found = true;
+        }
+        found
     }
 
-    pub(super) fn on_socket<R: Reporter>(&mut self, engine: &mut Engine<R>, id: LinkId) {
-        self.resume(id);
-        match self.links.live(id) {
-            Link { dial: Some(_), .. } => self.hear_acceptor(engine, id),
-            Link { path: Path::Shm(_), .. } => self.on_local_socket(engine, id),
-            _ => drop(self.read_remote(engine, id)),
-        }
-    }
-
-    /// Has [`Network::tend`] run no later than `time`.
-    pub(super) fn wake_at(&mut self, time: Instant) {
-        if self.alarm.is_none_or(|alarm| time < alarm) {
-            self.alarm = Some(time);
-            self.timer.set(Some(time.saturating_duration_since(Instant::now())));
-        }
+    fn on_socket<R: Reporter>(&mut self, engine: &mut Engine<R>, id: PathId) -> bool {
+        self.paths.resume(id);
+        self.links.on_ready(engine, &mut self.paths, id)
     }
 
     /// The engine is holding a peer back.
     #[cold]
     pub(super) fn watch_for_stall(&mut self) {
-        let due = *self.schedule.stall_due.get_or_insert_with(|| Instant::now() + STALL);
-        self.wake_at(due);
+        let due = *self.paths.schedule.stall_due.get_or_insert_with(|| Instant::now() + STALL);
+        self.paths.wake_at(due);
     }
 
     /// Everything that waits for a time. Each part sets the timer again if it still does.
     fn tend<R: Reporter>(&mut self, engine: &mut Engine<R>) {
-        self.alarm = None;
-        self.timer.set(None);
-        let now = Instant::now();
-        self.take_second_looks(now);
-        self.await_readers();
-        self.probe_again();
-        self.tend_dials(engine, now);
-        self.tend_acceptor(engine, now);
-        self.check_health(engine, now);
-        if self.schedule.stall_due.take_if(|due| *due <= now).is_some() {
+        let (paths, now) = (&mut self.paths, Instant::now());
+        paths.schedule.alarm = None;
+        paths.timer.set(None);
+        paths.take_second_looks(now);
+        paths.probe_again();
+        for id in std::mem::take(&mut paths.paused) {
+            paths.watch_greetings(id);
+        }
+        if paths.schedule.stall_due.take_if(|due| *due <= now).is_some() {
             engine.log_holding_back();
         }
-        self.schedule.stall_due.into_iter().for_each(|due| self.wake_at(due));
+        paths.schedule.stall_due.into_iter().for_each(|due| paths.wake_at(due));
+        self.resume_listeners();
+        self.links.on_timer(engine, &mut self.paths);
     }
 }

@@ -1,21 +1,23 @@
 //! The links' part of a [`View`](crate::view::View).
 
 use ripstop_engine::{Engine, Reporter};
+use ripstop_link::Stage;
 
-use super::{Link, Network, Path};
+use super::Network;
+use super::paths::Channel;
 use crate::view::{self, LinkState, Traffic};
 
 impl Network {
     fn carrier_name(&self) -> &'static str {
-        if self.settings.bridge().is_some() { "bridge" } else { "verbs" }
+        if self.paths.settings.bridge().is_some() { "bridge" } else { "verbs" }
     }
 
     pub(crate) fn receive_budget(&self) -> usize {
-        self.settings.receive_budget
+        self.paths.settings.receive_budget
     }
 
     pub(crate) fn traffic(&self) -> Vec<Traffic> {
-        let summary = &self.summary;
+        let summary = &self.paths.summary;
         [("shm", &summary.shm), ("tcp", &summary.tcp), (self.carrier_name(), &summary.carried)]
             .into_iter()
             .map(|(path, it)| Traffic { path: path.into(), sent: it.sent.get(), received: it.received.get() })
@@ -24,22 +26,24 @@ impl Network {
     }
 
     pub(crate) fn view_links<R: Reporter>(&self, engine: &Engine<R>) -> Vec<view::Link> {
-        let describe = |link: &Link| {
-            let (path, reached) = match &link.path {
-                Path::None => (None, false),
-                Path::Shm(_) => (Some("shm"), true),
-                Path::Tcp(path) => (
-                    Some(if link.packet_path.is_some() { self.carrier_name() } else { "tcp" }),
-                    path.has_connected(),
+        let describe = |(id, peer, stage)| {
+            let entry = self.links.first_path(id).and_then(|path| self.paths.table.get(path));
+            let (path, reached) = match entry.map(|entry| &entry.channel) {
+                None => (None, false),
+                Some(Channel::Remote(remote)) => (
+                    Some(if remote.packet.is_some() { self.carrier_name() } else { "tcp" }),
+                    remote.tcp.has_connected(),
                 ),
+                Some(_) => (Some("shm"), true),
             };
-            let state = match link.dial {
-                None => LinkState::Open,
-                Some(_) if reached => LinkState::Greeting,
-                Some(_) => LinkState::Dialling,
+            let state = match stage {
+                Stage::Open => LinkState::Open,
+                Stage::Resuming => LinkState::Resuming,
+                Stage::Dialling if reached => LinkState::Greeting,
+                Stage::Dialling => LinkState::Dialling,
             };
-            view::Link { peer: link.peer, path: path.map(Into::into), state, credit: engine.credit(link.id) }
+            view::Link { peer, path: path.map(Into::into), state, credit: engine.credit(id) }
         };
-        self.links.0.iter().flatten().map(|link| describe(link)).collect()
+        self.links.list().map(describe).collect()
     }
 }

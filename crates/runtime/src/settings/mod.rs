@@ -3,7 +3,7 @@
 mod key;
 mod values;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use log::LevelFilter;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
 use ripstop_transport::verbs::{self, Choice, Port};
 
-use self::values::{budget, choice, switch, timeout, transports};
+use self::values::{advertised, budget, choice, switch, timeout, transports};
 pub use self::values::{parse_bytes, parse_like_strtol};
 use crate::JobKey;
 
@@ -51,6 +51,8 @@ pub struct Settings {
     pub receive_budget: usize,
     pub auto_progress: bool,
     pub key: Option<JobKey>,
+    /// With port 0, each endpoint keeps its own.
+    pub advertise: Option<SocketAddr>,
     pub verbs_device: Option<Choice>,
     pub bridge_provider: Option<String>,
     pub bridge_library: Option<PathBuf>,
@@ -122,6 +124,7 @@ impl Default for Settings {
             receive_budget: RECEIVE_BUDGET_DEFAULT,
             auto_progress: false,
             key: None,
+            advertise: None,
             verbs_device: None,
             bridge_provider: None,
             bridge_library: None,
@@ -215,6 +218,12 @@ pub const VARIABLES: &[Variable] = &[
         apply: |settings, path| key::read(path).map(|value| settings.key = Some(value)),
     },
     Variable {
+        name: "RIPSTOP_ADVERTISE",
+        default: "the bound address",
+        help: "IP or IP:PORT: what endpoints give peers as their address, from behind a NAT",
+        apply: |settings, text| advertised(text).map(|value| settings.advertise = Some(value)),
+    },
+    Variable {
         name: "RIPSTOP_VERBS_DEVICE",
         default: "by address",
         help: "DEVICE[:PORT[:GID_INDEX]], in place of the one that serves the endpoint's address",
@@ -275,7 +284,7 @@ pub const VARIABLES: &[Variable] = &[
     Variable {
         name: "FI_TCP_IFACE",
         default: "best",
-        help: "The network interfaces to use, best first: names, the starts of names, or subnets",
+        help: "The network interfaces to use, best first and all at once: names, the starts of names, or subnets",
         apply: |settings, text| settings.network.set_interface("FI_TCP_IFACE", text),
     },
     Variable {

@@ -87,6 +87,8 @@ pub enum LinkState {
     Greeting,
     /// The handshake is done.
     Open,
+    /// Its path has broken or fallen silent, and it is looking for another.
+    Resuming,
 }
 
 /// The oldest of some items.
@@ -109,8 +111,8 @@ pub struct Aged {
 impl<R: Reporter> Endpoint<R> {
     /// Describes it. This makes no progress, and uses no descriptor.
     pub fn view(&mut self) -> View {
-        self.network.history.mark(self.engine.sequence());
-        let (engine, history) = (&self.engine, &self.network.history);
+        self.network.paths.history.mark(self.engine.sequence());
+        let (engine, history) = (&self.engine, &self.network.paths.history);
         let (usage, failures) = (engine.usage(), engine.failures());
         let (count, messages) = engine.unreceived(LISTED_MAX);
         let operations = engine.waiting(LISTED_MAX);

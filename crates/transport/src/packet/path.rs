@@ -1,4 +1,4 @@
-//! One end of a carried link.
+//! One end of a packet path.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -355,7 +355,7 @@ impl PacketPath {
             Err(_) if self.standing == Standing::Failed => Ok(()),
             Err(reason) if self.standing == Standing::Proven || self.required => {
                 log::warn!("{} failed: {reason}", device.carrier.name());
-                Err(Closed::Lost)
+                Err(if self.standing == Standing::Proven { Closed::Failed } else { Closed::Lost })
             }
             Err(reason) => {
                 log::error!(

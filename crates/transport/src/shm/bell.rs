@@ -12,7 +12,9 @@ const SUMMARY: usize = 0;
 const SLEEPING: usize = 1;
 const GROUPS: usize = 8;
 
-pub(crate) struct Bell(pub Mapping<{ (GROUPS + 64) * 8 }>);
+pub(crate) const LEN: usize = (GROUPS + 64) * 8;
+
+pub(crate) struct Bell(pub Mapping<LEN>);
 
 impl Bell {
     /// Returns whether the owner must also be woken. Every ringer decides that for itself, so one that

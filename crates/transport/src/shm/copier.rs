@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use ripstop_memory::{Span, SpanMut};
 
-use super::segment::CHUNK_LEN;
+use super::pool::CHUNK_LEN;
 
 /// A whole chunk that takes longer than this, about 7 GB/s, was slower than memory would have been.
 const SLOW_NANOSECONDS: u128 = CHUNK_LEN as u128 / 7;

@@ -28,19 +28,19 @@ pub(crate) fn create(name: &str, len: usize) -> io::Result<Fd> {
 }
 
 /// `LEN` bytes of a memory file. It is reached through atomics and spans, never through references.
-pub(crate) struct Mapping<const LEN: usize, const WRITABLE: bool = true>(NonNull<u8>);
+pub(crate) struct Mapping<const LEN: usize>(NonNull<u8>);
 
 // SAFETY: a mapping belongs to the process, not to a thread.
-unsafe impl<const LEN: usize, const WRITABLE: bool> Send for Mapping<LEN, WRITABLE> {}
+unsafe impl<const LEN: usize> Send for Mapping<LEN> {}
 
-impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
+impl<const LEN: usize> Mapping<LEN> {
     pub(crate) fn new(file: impl AsFd, offset: usize) -> io::Result<Self> {
         // A file that could shrink would let its owner crash us with SIGBUS.
         let sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || (rustix::fs::fstat(&file)?.st_size as usize) < offset + LEN {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let protection = if WRITABLE { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address.
         let start = unsafe {
             rustix::mm::mmap(ptr::null_mut(), LEN, protection, MapFlags::SHARED, file, offset as u64)
@@ -60,9 +60,7 @@ impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
         // SAFETY: the whole mapping is readable while it is borrowed.
         unsafe { Span::from_raw(self.0.as_ptr(), LEN) }.skip(offset).take(len)
     }
-}
 
-impl<const LEN: usize> Mapping<LEN> {
     #[inline]
     pub(crate) fn span_mut(&self, offset: usize, len: usize) -> SpanMut<'_> {
         // SAFETY: the whole mapping is writable while it is borrowed.
@@ -83,7 +81,7 @@ impl<const LEN: usize> Mapping<LEN> {
     }
 }
 
-impl<const LEN: usize, const WRITABLE: bool> Drop for Mapping<LEN, WRITABLE> {
+impl<const LEN: usize> Drop for Mapping<LEN> {
     fn drop(&mut self) {
         // SAFETY: nothing borrows the mapping any more.
         let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), LEN) };

@@ -11,9 +11,9 @@ pub(crate) fn create(_name: &str, _len: usize) -> io::Result<Fd> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub(crate) struct Mapping<const LEN: usize, const WRITABLE: bool = true>(Vec<AtomicU64>);
+pub(crate) struct Mapping<const LEN: usize>(Vec<AtomicU64>);
 
-impl<const LEN: usize, const WRITABLE: bool> Mapping<LEN, WRITABLE> {
+impl<const LEN: usize> Mapping<LEN> {
     pub(crate) fn new(_file: impl AsFd, _offset: usize) -> io::Result<Self> {
         Ok(Mapping((0..LEN / 8).map(|_| AtomicU64::new(0)).collect()))
     }

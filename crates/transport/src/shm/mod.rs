@@ -1,10 +1,9 @@
-//! Links between one user's processes on one host.
+//! Paths between one user's processes on one host.
 //!
 //! An endpoint listens on an abstract Unix socket named after its address. The greetings on that socket
-//! pass two kinds of sealed memory file: the **pair**, with a small ring for each direction, and each
-//! side's **segment**, with its doorbell and its pool for bulk data. After that the socket only wakes a
-//! sleeper and, by hanging up, tells of death. Nothing has a name in a file system, so nothing is left
-//! behind.
+//! pass two kinds of sealed memory file: the **pair**, with a small ring and a pool for each direction, and
+//! each side's **segment**, with its doorbell. After that the socket only wakes a sleeper and, by hanging up,
+//! tells of death. Nothing has a name in a file system, so nothing is left behind.
 
 mod bell;
 mod copier;
@@ -14,13 +13,14 @@ mod mapping;
 #[cfg(all(test, loom))]
 mod models;
 mod path;
+mod pool;
 mod predictor;
 mod ring;
 mod run;
 mod segment;
 mod socket;
 
-pub use path::{EARLY_MAX, Path, early_cost};
+pub use path::{EARLY_MAX, Path};
 pub use ring::NextSlots;
 pub use segment::LocalSegment;
 pub use socket::{connect, listen};

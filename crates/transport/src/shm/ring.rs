@@ -22,7 +22,7 @@ const HALF_LINES: usize = PAIR_LEN / 2 / LINE;
 
 // The words before the slots. `CONSUMED` changes often, so it is two lines from the others.
 const CONSUMED: usize = 0;
-/// 0 before the link is accepted, then one of the `WATCHED` values, or one more than the doorbell bit to ring.
+/// 0 before the link is accepted, then a `WATCHED` value or one more than the doorbell bit, and at last `CLOSED`.
 const ATTENTION: usize = 2 * LINE_WORDS;
 const WANTS_ROOM: usize = ATTENTION + 1;
 const GOODBYE: usize = ATTENTION + 2;
@@ -36,6 +36,7 @@ pub(crate) const SLOTS: usize = HALF_LINES - CONTROL_LINES;
 const PLACE: usize = HEADER_END / 8;
 const WATCHED: u64 = u64::MAX;
 const WATCHED_LOOSELY: u64 = u64::MAX - 1;
+const CLOSED: u64 = u64::MAX - 2;
 
 /// How many slots ahead each side prefetches. The producer reaches further, so that a consumer which
 /// has caught up does not take those lines back.
@@ -75,6 +76,8 @@ pub(crate) enum Attention {
     Doorbell(usize),
     /// It has not said yet.
     Unknown,
+    /// It will read no more.
+    Closed,
 }
 
 /// A place in one of the pair's two rings. Slots go by the number of their line in the pair.
@@ -329,8 +332,14 @@ impl Producer {
         match attention.load(Relaxed) {
             WATCHED | WATCHED_LOOSELY => Attention::Watching,
             0 => Attention::Unknown,
+            CLOSED => Attention::Closed,
             bit => Attention::Doorbell(bit as usize - 1),
         }
+    }
+
+    pub(crate) fn has_closed(&self, pair: &Pair) -> bool {
+        // Acquire: pairs with the release in `Consumer::close`, so that its last count is seen.
+        self.at.control(pair, ATTENTION).load(Acquire) == CLOSED
     }
 
     /// Asks to be told when the consumer moves on. Returns `false` if it already has.
@@ -488,6 +497,11 @@ impl Consumer {
     pub(crate) fn look_away(&self, pair: &Pair, bit: usize) {
         self.at.control(pair, ATTENTION).store(bit as u64 + 1, Relaxed);
         fence(SeqCst);
+    }
+
+    pub(crate) fn close(&self, pair: &Pair) {
+        self.commit(pair);
+        self.at.control(pair, ATTENTION).store(CLOSED, Release);
     }
 
     pub(crate) fn heard_goodbye(&self, pair: &Pair) -> bool {

@@ -2,8 +2,8 @@
 
 use ripstop_memory::Span;
 
+use super::pool::Pool;
 use super::ring::{Consumer, Pair};
-use super::segment::PeerSegment;
 use crate::Header;
 use crate::record::Kind;
 
@@ -16,14 +16,14 @@ const BYTES_PER_FRAME: usize = 256;
 pub(super) struct Run<'a> {
     consumer: &'a mut Consumer,
     pair: &'a Pair,
-    pool: Option<&'a PeerSegment>,
+    pool: &'a Pool,
     pub taken: usize,
     most: usize,
 }
 
 impl<'a> Run<'a> {
     #[inline(always)]
-    pub(super) fn new(consumer: &'a mut Consumer, pair: &'a Pair, pool: Option<&'a PeerSegment>) -> Self {
+    pub(super) fn new(consumer: &'a mut Consumer, pair: &'a Pair, pool: &'a Pool) -> Self {
         Run { consumer, pair, pool, taken: 0, most: FRAMES_MAX }
     }
 }
@@ -43,12 +43,11 @@ impl<'a> Iterator for Run<'a> {
         }
         std::hint::cold_path();
         let record = self.consumer.peek_record(self.pair).ok()?.filter(|it| it.prefix.kind == Kind::Frame)?;
-        let payload = match self.pool {
-            Some(pool) if record.prefix.pooled => {
-                pool.prefetch_after(record.place, record.prefix.len);
-                pool.payload(record.place, record.prefix.len).ok()?
-            }
-            _ => self.pair.span(record.place, record.prefix.len),
+        let payload = if record.prefix.pooled {
+            self.pool.prefetch_after(record.place, record.prefix.len);
+            self.pool.payload(record.place, record.prefix.len).ok()?
+        } else {
+            self.pair.span(record.place, record.prefix.len)
         };
         self.consumer.pass_in_run(self.pair, &record);
         self.taken += 1;

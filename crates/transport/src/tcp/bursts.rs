@@ -24,6 +24,12 @@ impl Bursts {
         self.posts <= PROMPT_POSTS || self.coalescing == 0
     }
 
+    /// Whether the next post will wait.
+    #[inline]
+    pub(super) fn is_coalescing(&self) -> bool {
+        self.posts >= PROMPT_POSTS && self.coalescing > 0
+    }
+
     #[inline]
     pub(super) fn polled(&mut self) {
         match std::mem::take(&mut self.posts) {

@@ -64,7 +64,8 @@ impl Wire {
     /// An outbox that the signal interrupted may be half-written. The peer then finds the link lost.
     fn deliver_at_exit(&self, unread: Unread) {
         self.wait_at_exit(unread, || {
-            self.outbox.lock_at_exit().map_or(0, |mut outbox| self.debt(&mut outbox))
+            let outbox = self.outbox.lock_at_exit().filter(|outbox| self.is_alive(outbox));
+            outbox.map_or(0, |mut outbox| self.debt(&mut outbox))
         });
     }
 

@@ -3,6 +3,7 @@
 //! It touches only sockets and outboxes, never an engine or a caller's memory.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -75,8 +76,8 @@ impl Flusher {
                 let busy = std::mem::replace(seen, outbox.deferrals) != outbox.deferrals;
                 needed |= !busy && outbox.len() > 0;
                 let drained = outbox.flush(&wire.socket);
-                outbox.listed = busy || !drained;
-                let listed = outbox.listed;
+                let listed = busy || !drained;
+                wire.listed.store(listed, Relaxed);
                 drop(outbox);
                 if !drained {
                     blocked.push(wire);

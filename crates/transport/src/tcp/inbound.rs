@@ -55,7 +55,15 @@ fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result<usize, Clo
         _ if wire.discarding.load(Acquire) => Ok(0),
         Ok(len @ 1..) => Ok(len),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        _ => Err(Closed::Lost),
+        // A write takes the socket's error with it, and leaves only the end of the stream.
+        _ => Err(match result.err().or_else(|| wire.outbox().error) {
+            Some(Errno::CONNRESET) => Closed::Reset,
+            Some(Errno::CONNABORTED) => Closed::Failed,
+            Some(Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN) => {
+                Closed::TimedOut
+            }
+            _ => Closed::Lost,
+        }),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Links over non-blocking TCP sockets.
+//! Paths over non-blocking TCP sockets.
 //!
 //! A system call costs as much as fifty short messages, so frames collect in an outbox and leave
 //! together. Long chunks go straight between the caller's memory and the kernel.
@@ -13,5 +13,5 @@ mod socket;
 mod wire;
 
 pub use inbound::Staging;
-pub use path::{Health, Path, Relay};
-pub use socket::{bind, listen, local_address};
+pub use path::{Path, Relay};
+pub use socket::{Patience, bind, listen, local_address, share_port};

@@ -1,4 +1,4 @@
-//! A link over one socket, and the policy for when its outbox is written.
+//! A path over one socket, and the policy for when its outbox is written.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,7 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use ripstop_engine::Unreadable;
+use ripstop_link::Health;
 use ripstop_memory::Span;
+use ripstop_os::poller::has_hung_up;
 use ripstop_os::process::{self, Fd};
 use ripstop_os::sys;
 use rustix::io::Errno;
@@ -16,7 +19,7 @@ use super::bursts::Bursts;
 use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
 use super::piggyback::Piggyback;
-use super::socket;
+use super::socket::{self, Patience};
 use super::wire::{Outbox, Through, Wire};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver};
@@ -29,22 +32,18 @@ const COPIED_CHUNK_MAX: usize = 44 << 10;
 const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk.
 const CHUNK_MAX: usize = 512 << 10;
+/// No peer can close and be replaced in less time than this.
+const RESTART_MIN: Duration = Duration::from_micros(50);
 
-/// What the kernel knows of a link that has been written to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
-    /// All has been acknowledged. The kernel's own probes watch it from here.
-    Idle,
-    /// Bytes are in flight or waiting for the peer to read, and its host answers.
-    Busy,
-    /// The peer's host has not answered for the whole timeout.
-    Silent,
-}
-
-/// One end of a link.
+/// One end of a path.
 pub struct Path {
     wire: Arc<Wire>,
     inbound: Inbound,
+    /// How reading ended.
+    closed: Option<Closed>,
+    said_goodbye: bool,
+    /// When a post last asked whether the peer is still there.
+    checked: Instant,
     /// The length of the stream so far, kept here so that [`Path::owe`] needs no lock.
     end: u64,
     bursts: Bursts,
@@ -55,13 +54,16 @@ pub struct Path {
 }
 
 impl Path {
-    fn new(socket: Fd, peer: SocketAddr, timeout: Duration) -> Self {
-        socket::tune(&socket, peer, timeout);
-        let wire = Arc::new(Wire::new(socket, timeout));
+    fn new(socket: Fd, peer: SocketAddr, patience: Patience) -> Self {
+        socket::tune(&socket, peer, patience);
+        let wire = Arc::new(Wire::new(socket, patience.timeout));
         process::at_exit(Arc::downgrade(&wire) as _);
         Path {
             wire,
             inbound: Inbound::default(),
+            closed: None,
+            said_goodbye: false,
+            checked: Instant::now(),
             end: 0,
             bursts: Bursts::default(),
             pushed: false,
@@ -70,15 +72,14 @@ impl Path {
         }
     }
 
-    /// Starts to connect, from `source` if there is one. The path takes greetings and frames at once. `timeout`
-    /// is how long the peer's host may stay silent.
-    pub fn dial(address: SocketAddr, source: Option<SocketAddr>, timeout: Duration) -> io::Result<Self> {
-        Ok(Path::new(socket::connect(address, source)?, address, timeout))
+    /// Starts to connect, from `source` if there is one. The path takes greetings and frames at once.
+    pub fn dial(address: SocketAddr, source: Option<SocketAddr>, patience: Patience) -> io::Result<Self> {
+        Ok(Path::new(socket::connect(address, source)?, address, patience))
     }
 
     /// Takes over a socket whose handshake is done.
-    pub fn accept(socket: Fd, peer: SocketAddr, timeout: Duration) -> Self {
-        Path::new(socket, peer, timeout)
+    pub fn accept(socket: Fd, peer: SocketAddr, patience: Patience) -> Self {
+        Path::new(socket, peer, patience)
     }
 
     /// Queues a greeting. Like frames, it needs a flush.
@@ -109,9 +110,8 @@ impl Path {
         taken
     }
 
-    /// Takes the start of `bytes` as a chunk, and returns how much, or `None` if they cannot be read. A flush
-    /// must follow, as for frames.
-    pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> Option<usize> {
+    /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow, as for frames.
+    pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
         let bytes = bytes.take(CHUNK_MAX);
         // The kernel's copies are twice as fast when the stream and the memory are aligned alike.
         let lead = (bytes.as_ptr().addr() % LINE) as u8;
@@ -124,9 +124,12 @@ impl Path {
             let outcome =
                 if outbox.blocked { Through::NoRoom } else { outbox.write_through(socket, prefix, bytes) };
             self.end = outbox.end();
-            (outcome != Through::Unreadable).then_some(outcome == Through::Taken)?
+            if let Through::Unreadable { filler } = outcome {
+                return Err(Unreadable { filler });
+            }
+            outcome == Through::Taken
         };
-        Some(if taken { bytes.len() } else { 0 })
+        Ok(if taken { bytes.len() } else { 0 })
     }
 
     /// All that the link has taken must arrive, even if the caller closes, exits or never calls again.
@@ -135,11 +138,11 @@ impl Path {
         self.wire.owed.store(self.end, Relaxed);
     }
 
-    /// After a poll has written to it, in place of a flush. A lone short frame may wait for a reply, so
-    /// a flush must follow as soon as the link no longer [`Path::awaits_reply`].
+    /// After a poll has written to it, in place of a flush. A short frame, and its link's
+    /// acknowledgement, may wait for a reply. So a flush must follow as soon as the link no longer [`Path::awaits_reply`].
     pub fn answered(&mut self) {
         let mut outbox = self.wire.outbox();
-        if outbox.len() == LINE && !outbox.blocked && !self.pushed {
+        if (LINE..=2 * LINE).contains(&outbox.len()) && !outbox.blocked && !self.pushed {
             self.bursts.polled();
             if self.piggyback.pays() || !outbox.flush(&self.wire.socket) {
                 defer(&self.wire, &mut outbox, &mut self.flusher);
@@ -188,7 +191,19 @@ impl Path {
 
     /// Delivers what has arrived, and returns whether anything had.
     pub fn poll(&mut self, staging: &mut Staging, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        self.inbound.poll(&self.wire, staging, receiver)
+        self.closed.map_or(Ok(()), Err)?;
+        self.inbound.poll(&self.wire, staging, receiver).inspect_err(|&closed| self.closed = Some(closed))
+    }
+
+    /// Before a post: whether the peer has hung up, which writing would not show. Posts that follow closely
+    /// on each other, or share a system call, do not ask again.
+    #[inline]
+    pub fn has_ended(&mut self) -> bool {
+        if self.bursts.is_coalescing() && self.wire.is_listed() {
+            return false;
+        }
+        let now = Instant::now();
+        now - std::mem::replace(&mut self.checked, now) > RESTART_MIN && has_hung_up(&self.wire.socket)
     }
 
     /// Whether the kernel has taken any byte, which it does only once the connection is made.
@@ -196,9 +211,12 @@ impl Path {
         self.wire.outbox().written > 0
     }
 
-    /// Ends the link at both ends, for want of memory for a frame that cannot wait.
-    pub fn abort(&mut self) {
-        self.wire.outbox().fail(&self.wire.socket, Errno::NOMEM);
+    /// Resets the connection now, although another thread may have the socket. Returns whether anything had left.
+    pub fn abort(self) -> bool {
+        let mut outbox = self.wire.outbox();
+        let _ = rustix::net::connect_unspec(&self.wire.socket);
+        outbox.fail(&self.wire.socket, Errno::CONNABORTED);
+        outbox.written > 0
     }
 
     /// Why writing failed. A write takes the socket's error with it, so a read may not see it.
@@ -207,18 +225,29 @@ impl Path {
     }
 
     /// Tells a silent host from a slow peer: a stopped process's kernel still answers window probes.
-    pub fn check_health(&mut self) -> Health {
+    pub fn health(&mut self) -> Health {
+        // We may have been away while the connection was made.
+        if !self.has_connected() && !self.resume() {
+            return Health::Connecting;
+        }
         let mut outbox = self.wire.outbox();
-        if outbox.len() == 0 && sys::unacknowledged(self.as_fd()).is_ok_and(|bytes| bytes == 0) {
+        if self.wire.acknowledged(&outbox) == outbox.end() {
             outbox.trim();
             self.inbound.trim();
             return Health::Idle;
         }
-        let silent = sys::tcp_info(self.as_fd()).is_ok_and(|info| {
-            let quiet = Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
-            quiet >= self.wire.patience && (info.tcpi_retransmits > 0 || info.tcpi_probes > 1)
-        });
-        if silent { Health::Silent } else { Health::Busy }
+        match sys::tcp_info(self.as_fd()) {
+            Ok(info) if info.tcpi_retransmits > 0 || info.tcpi_probes > 1 => Health::Silent(
+                Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()),
+            ),
+            _ => Health::Busy,
+        }
+    }
+
+    /// The bytes that the peer's kernel has still to take.
+    pub fn backlog(&self) -> u64 {
+        let outbox = self.wire.outbox();
+        outbox.end() - self.wire.acknowledged(&outbox)
     }
 
     /// Flushes, and returns how many owed bytes the peer's kernel has still to take.
@@ -240,6 +269,9 @@ impl Path {
 
     /// Makes the coming hang-up a goodbye, if the socket has room to say so.
     pub fn say_goodbye(&mut self) {
+        if std::mem::replace(&mut self.said_goodbye, true) {
+            return;
+        }
         let mut outbox = self.wire.outbox();
         if !outbox.append(Prefix::new(Kind::Goodbye, 0), &[0; 4], Span::EMPTY)
             && outbox.flush(&self.wire.socket)
@@ -292,13 +324,13 @@ impl AsFd for Relay {
 #[inline]
 fn defer(wire: &Arc<Wire>, outbox: &mut Outbox, flusher: &mut Option<Arc<Flusher>>) {
     outbox.deferrals += 1;
-    if outbox.listed {
+    if wire.is_listed() {
         return;
     }
     *flusher = flusher.take().or_else(|| Flusher::get().ok());
     match flusher {
         Some(flusher) => {
-            outbox.listed = true;
+            wire.listed.store(true, Relaxed);
             flusher.enlist(wire);
         }
         None => drop(outbox.flush(&wire.socket)),

@@ -32,6 +32,11 @@ pub fn listen(socket: &Fd) -> io::Result<()> {
     Ok(rustix::net::listen(socket, i32::MAX)?)
 }
 
+/// Lets a dial leave from the port that a socket holds.
+pub fn share_port(socket: &Fd) -> io::Result<()> {
+    Ok(sockopt::set_socket_reuseaddr(socket, true)?)
+}
+
 /// The address that a socket is bound to.
 pub fn local_address(socket: &Fd) -> io::Result<SocketAddr> {
     Ok(rustix::net::getsockname(socket)?.try_into()?)
@@ -41,10 +46,9 @@ pub(super) fn connect(address: SocketAddr, source: Option<SocketAddr>) -> io::Re
     let socket = open(address)?;
     // Its port may have been a dead endpoint's, whose successor must be able to take it back.
     sockopt::set_socket_reuseaddr(&socket, true)?;
-    if let Some(mut source) = source {
-        // Otherwise each dial would take a port for itself, whatever its peer.
+    if let Some(source) = source {
+        // Otherwise each dial with no port of its own would take one for itself, whatever its peer.
         let _ = ripstop_os::sys::defer_port(socket.as_fd());
-        source.set_port(0);
         rustix::net::bind(&socket, &source)?;
     }
     match rustix::net::connect(&socket, &address) {
@@ -58,22 +62,29 @@ pub(super) fn connect(address: SocketAddr, source: Option<SocketAddr>) -> io::Re
     Ok(socket)
 }
 
+/// How long a silent host is waited for.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// In all.
+    pub timeout: Duration,
+    /// On a socket with nothing in flight. A link that can dial again needs time left for that.
+    pub idle: Duration,
+}
+
 /// None of this is needed for a link to work, so a kernel that lacks an option is no error.
-pub(super) fn tune(socket: &Fd, peer: SocketAddr, timeout: Duration) {
+pub(super) fn tune(socket: &Fd, peer: SocketAddr, Patience { timeout, idle }: Patience) {
     let _ = sockopt::set_tcp_nodelay(socket, true);
     // Pacing, as bbr does it, only slows a path with no network in it. Any user may choose reno.
     if peer.ip().is_loopback() || local_address(socket).is_ok_and(|local| local.ip() == peer.ip()) {
         let _ = sockopt::set_tcp_congestion(socket, "reno");
     }
-    // The peer's kernel answers probes even while its process is stopped. They time out an idle link;
-    // `Path::check_health` does it for one with data in flight.
-    let interval = (timeout.as_secs() / 15).max(1);
+    // The peer's kernel answers probes even while its process is stopped. They time out an idle path;
+    // `Path::health` tells of one with data in flight.
+    let interval = (idle.as_secs() / 15).max(1);
     let _ = sockopt::set_tcp_keepidle(socket, Duration::from_secs(interval));
     let _ = sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval));
-    let _ = sockopt::set_tcp_keepcnt(
-        socket,
-        (timeout.as_secs().div_ceil(interval) as u32).saturating_sub(1).max(1),
-    );
+    let _ =
+        sockopt::set_tcp_keepcnt(socket, (idle.as_secs().div_ceil(interval) as u32).saturating_sub(1).max(1));
     let _ = sockopt::set_socket_keepalive(socket, true);
     let _ = ripstop_os::sys::set_longest_retry(
         socket.as_fd(),

@@ -24,6 +24,8 @@ pub(crate) struct Wire {
     pub patience: Duration,
     /// The exit handler drops what arrives, so whatever another thread reads is no part of a stream.
     pub discarding: AtomicBool,
+    /// The flusher has it on its list. That changes only under the outbox's lock.
+    pub listed: AtomicBool,
 }
 
 /// What became of a chunk.
@@ -31,8 +33,10 @@ pub(crate) struct Wire {
 pub(super) enum Through {
     Taken,
     NoRoom,
-    /// Its memory cannot be read. The peer may get some of it, and zeros for the rest, but never its last byte.
-    Unreadable,
+    /// Its memory cannot be read. The peer gets nothing, or else some of it and zeros for all but its last byte.
+    Unreadable {
+        filler: usize,
+    },
 }
 
 #[derive(Default)]
@@ -46,8 +50,6 @@ pub(super) struct Outbox {
     pub blocked: bool,
     /// Why writing failed for good. Nothing more is taken, and the read side ends the link.
     pub error: Option<Errno>,
-    /// The flusher has this wire on its list.
-    pub listed: bool,
     /// How often the endpoint has left bytes to the flusher.
     pub deferrals: u64,
 }
@@ -136,7 +138,7 @@ impl Outbox {
         let (most, last) = (bytes.take(prefix.len), bytes.skip(prefix.len));
         // Anywhere else it is readable if the byte before it is.
         if last.as_ptr().addr().is_multiple_of(sys::PAGE_MIN) && !sys::is_readable(last) {
-            return Through::Unreadable;
+            return Through::Unreadable { filler: 0 };
         }
         let waiting = self.len();
         if !self.make_room(prefix.payload_offset()) {
@@ -152,7 +154,7 @@ impl Outbox {
         let sent = sys::send_parts(socket.as_fd(), parts);
         if sent == Err(Errno::FAULT) {
             self.bytes.truncate(self.head + waiting);
-            return Through::Unreadable;
+            return Through::Unreadable { filler: 0 };
         }
         let Some(taken) = self.taken(socket, sent, offered) else { return Through::NoRoom };
         if taken <= waiting {
@@ -173,7 +175,7 @@ impl Outbox {
         }
         if skipped < most.len() && !sys::is_readable(most.skip(skipped)) {
             self.bytes.resize(self.bytes.len() + rest - 2 * LINE, 0);
-            return Through::Unreadable;
+            return Through::Unreadable { filler: most.len() };
         }
         for part in [most, between.into(), last, PADDING[1..].into()] {
             part.skip(skipped).append_to(&mut self.bytes);
@@ -231,8 +233,13 @@ impl Outbox {
 
 impl Wire {
     pub(super) fn new(socket: Fd, patience: Duration) -> Self {
-        let (outbox, owed, discarding) = Default::default();
-        Wire { socket, outbox, owed, patience, discarding }
+        let (outbox, owed, discarding, listed) = Default::default();
+        Wire { socket, outbox, owed, patience, discarding, listed }
+    }
+
+    #[inline]
+    pub(super) fn is_listed(&self) -> bool {
+        self.listed.load(Relaxed)
     }
 
     #[inline]
@@ -240,18 +247,21 @@ impl Wire {
         self.outbox.lock()
     }
 
+    /// The bytes of the stream that the peer's kernel has taken.
+    pub(super) fn acknowledged(&self, outbox: &Outbox) -> u64 {
+        outbox.written.saturating_sub(sys::unacknowledged(self.socket.as_fd()).unwrap_or(0) as u64)
+    }
+
     /// Flushes, and returns how many owed bytes the peer's kernel has still to take. Closing a socket
-    /// before that lets one byte from the peer reset the link and drop them.
+    /// before that lets one byte from the peer reset it and drop them.
     pub(super) fn debt(&self, outbox: &mut Outbox) -> u64 {
-        const CLOSED: u8 = 7;
         outbox.flush(&self.socket);
-        let alive = outbox.error.is_none()
-            && sys::tcp_info(self.socket.as_fd()).is_ok_and(|info| info.tcpi_state != CLOSED);
-        let in_flight = sys::unacknowledged(self.socket.as_fd()).unwrap_or(0) as u64;
-        if alive {
-            self.owed.load(Relaxed).saturating_sub(outbox.written.saturating_sub(in_flight))
-        } else {
-            0
-        }
+        self.owed.load(Relaxed).saturating_sub(self.acknowledged(outbox))
+    }
+
+    pub(super) fn is_alive(&self, outbox: &Outbox) -> bool {
+        const CLOSED: u8 = 7;
+        outbox.error.is_none()
+            && sys::tcp_info(self.socket.as_fd()).is_ok_and(|info| info.tcpi_state != CLOSED)
     }
 }

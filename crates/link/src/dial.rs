@@ -1,0 +1,521 @@
+//! Dialling a link's paths: its first, those that replace one, and those on other networks.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use ripstop_engine::{Engine, Gap, LinkId, Reporter};
+
+use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
+use crate::context::{Context, backoff};
+use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
+use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Refusal, Secret, Terms};
+use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
+use crate::routes::{Address, Attempt};
+
+/// How long the address in a peer's name has to answer before its other one is dialled too.
+const FALLBACK_AFTER: Duration = Duration::from_millis(1500);
+/// An unanswered dial is then begun afresh, since the kernel's own retries grow minutes apart.
+const ATTEMPT_MAX: Duration = Duration::from_secs(4);
+/// How often a link that has a path tries a network that has failed.
+const REJOIN_AFTER: Duration = Duration::from_secs(5);
+/// A dial that fails sooner was turned away, by a firewall or for want of a route. A later failure is a silence.
+const REJECTION_MAX: Duration = Duration::from_millis(500);
+/// One rejection may be the end of a silence that another dial began.
+const REJECTIONS_MAX: u32 = 2;
+/// Programs that are not ripstop often answer a hello with a reset.
+const RESETS_MAX: u32 = 6;
+/// Descriptors that a stopped process has not taken count against our limit for as long as it likes. So when no
+/// local link at all has been made for this long, a local peer gets TCP.
+const LOCAL_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Link {
+    pub(crate) fn dial(
+        cx: &mut Context<'_, impl Driver>,
+        id: LinkId,
+        (peer, fallback): (SocketAddr, Option<IpAddr>),
+        serial: u64,
+    ) -> Self {
+        let (now, random) = (cx.driver.now(), cx.driver.random());
+        let [token, secret] =
+            [&random[..16], &random[16..]].map(|half| half.try_into().expect("half of 32 bytes"));
+        let (early_cost, exposed, resets, probe) = Default::default();
+        let (silence, local) = (Silence::since(now), cx.common.config.local);
+        let dial = FirstDial { silence, started: now, local, early_cost, exposed, resets, probe };
+        let name = LinkName { token: u128::from_le_bytes(token), serial };
+        let mut link = Link::new(id, peer, (name, Secret(secret)), State::Dialling(Box::new(dial)));
+        link.addresses = vec![Address::new(peer, now, true)];
+        link.learn_addresses(cx, fallback, now + FALLBACK_AFTER);
+        link.dial_where_due(cx);
+        link
+    }
+
+    fn learn_addresses(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        ips: impl IntoIterator<Item = IpAddr>,
+        next: Instant,
+    ) {
+        for address in ips.into_iter().map(|ip| SocketAddr::new(ip, self.peer.port())) {
+            let is_new = self.addresses.iter().all(|known| known.address != address);
+            if is_new && self.addresses.len() < NETWORKS_MAX && cx.driver.may_dial(address.ip()) {
+                self.addresses.push(Address::new(address, next, false));
+            }
+        }
+    }
+
+    /// What any greeting of this link says.
+    pub(crate) fn terms(&self, cx: &Context<'_, impl Driver>) -> Terms {
+        let lost = match self.is_established() {
+            true => self.tells_of_gap.then_some(self.incarnation),
+            false => cx.common.gaps.untold(self.peer),
+        };
+        let remembered_since = self.accepted.and_then(|accepted| accepted.remembered_since);
+        Terms {
+            lost,
+            instance: self.instance,
+            remembers: remembered_since.map(|since| cx.driver.now() - since),
+            ..cx.common.config.terms()
+        }
+    }
+
+    fn wants(&self, network: usize, bulk: bool) -> bool {
+        let better_answered = self.addresses[..network].iter().any(Address::is_answered);
+        match &self.state {
+            State::Dialling(dial) => network == 0 || !(dial.local || better_answered),
+            State::Resuming { .. } => !better_answered,
+            State::Open if !self.dialled || !self.busy || self.closing => false,
+            State::Open if self.kind == Kind::Striped && bulk => {
+                self.paths.iter().all(|path| path.network != network)
+            }
+            State::Open => network < self.paths[0].network,
+            State::Draining { .. } | State::Ended(_) => false,
+        }
+    }
+
+    /// Whether it has moved enough to be worth a path on every network.
+    pub(crate) fn is_bulky(&self, cx: &Context<'_, impl Driver>) -> bool {
+        self.outbound.end + self.inbound.received >= 2 * cx.common.config.sizes.stripe as u64
+    }
+
+    /// Starts the dials that are wanted and due, and arranges to come back for the rest.
+    pub(crate) fn dial_where_due(&mut self, cx: &mut Context<'_, impl Driver>) {
+        let (now, bulk) = (cx.driver.now(), self.is_bulky(cx));
+        for network in 0..self.addresses.len() {
+            let is_free =
+                |link: &Link| link.addresses[network].attempt.is_none() && link.wants(network, bulk);
+            while is_free(self) && self.addresses[network].next <= now {
+                self.start_attempt(cx, network, now);
+            }
+            if is_free(self) {
+                self.look_at(cx, self.addresses[network].next);
+            } else if self.addresses[network].attempt.as_ref().is_some_and(|attempt| !attempt.answered) {
+                self.look_at(cx, now + TICK);
+            }
+        }
+    }
+
+    fn start_attempt(&mut self, cx: &mut Context<'_, impl Driver>, network: usize, now: Instant) {
+        let address = self.addresses[network].address;
+        let (local, first) = match &self.state {
+            State::Dialling(dial) => (dial.local, network == 0 && dial.exposed.is_none()),
+            _ => (false, false),
+        };
+        if let Some(end) = cx.common.backoff_end(address).filter(|&end| first && !local && end > now) {
+            self.addresses[network].next = end;
+            return;
+        }
+        self.dials += 1;
+        let (number, job_key) = (2 * self.dials + u64::from(self.dialled), cx.common.config.key.as_ref());
+        let (purpose, key) = match self.is_established() {
+            false => (Purpose::Open { secret: self.secret, first }, job_key.cloned()),
+            true => (Purpose::Join { from_dialer: self.dialled }, Some(self.secret.key(job_key))),
+        };
+        let hello = Terms {
+            purpose,
+            link: self.name,
+            path: number,
+            to: Some(self.peer),
+            by_other_network: network > 0,
+            ..self.terms(cx)
+        };
+        let (me, nonce, mut dialer) = (cx.common.config.me, cx.driver.random(), None);
+        let path = cx.common.owners.insert(Some(self.id));
+        let route = if local { Route::Local(address) } else { Route::Remote { address, network } };
+        let opened = cx.driver.open(path, route, |offer| {
+            dialer.insert(Dialer::new(me, key, nonce, &Terms { offer, ..hello })).hello()
+        });
+        match (opened, dialer) {
+            (Ok(()), Some(dialer)) => {
+                let early = first.then_some(0);
+                let attempt = Attempt { path, number, dialer, started: now, local, early, answered: local };
+                self.addresses[network].attempt = Some(Box::new(attempt));
+                self.write_early(cx);
+            }
+            (opened, _) => {
+                cx.common.owners.remove(path);
+                self.on_fault(cx, network, opened.err().unwrap_or(Fault::Unusable), Duration::ZERO);
+            }
+        }
+    }
+
+    /// Gives a dial up. Unless it was `refused`, the peer may have taken it, and have read or written there.
+    fn abandon(&mut self, cx: &mut Context<'_, impl Driver>, network: usize, refused: bool) -> Duration {
+        let attempt = self.addresses[network].attempt.take().expect("a dial is under way");
+        if cx.abort(attempt.path) && !refused && !attempt.local {
+            self.note_dropped(cx, attempt.number);
+            if let (State::Dialling(dial), Some(1..)) = (&mut self.state, attempt.early) {
+                dial.exposed = Some(attempt.started);
+            }
+        }
+        cx.common.may_withhold |= self.is_withholding();
+        cx.driver.now() - attempt.started
+    }
+
+    /// Finds out which dials have been answered, and gives up those that have waited too long or are not needed.
+    pub(crate) fn review_attempts(&mut self, cx: &mut Context<'_, impl Driver>, now: Instant) {
+        let bulk = self.is_bulky(cx);
+        for network in 0..self.addresses.len() {
+            let wanted = self.wants(network, bulk);
+            let Some(attempt) = self.addresses[network].attempt.as_mut().filter(|it| !it.local) else {
+                continue;
+            };
+            let health = cx.driver.health(attempt.path);
+            attempt.answered = matches!(health, Health::Idle | Health::Busy);
+            self.reached |= health != Health::Connecting;
+            if let (Health::Silent(quiet), Some(silence)) = (health, self.state.silence()) {
+                silence.since =
+                    now.checked_sub(quiet).map_or(silence.since, |heard| heard.max(silence.since));
+            }
+            let overdue = now - attempt.started >= ATTEMPT_MAX;
+            let give_up = match health {
+                Health::Connecting => overdue || !wanted,
+                // The kernel goes on delivering early frames, even if the program never calls again.
+                Health::Silent(_) => overdue && (attempt.early.is_none() || self.incarnation != 0),
+                Health::Idle | Health::Busy => false,
+            };
+            if give_up {
+                self.abandon(cx, network, false);
+                let (address, is_open) = (&mut self.addresses[network], matches!(self.state, State::Open));
+                (address.next, address.rejections) = (if is_open { now + REJOIN_AFTER } else { now }, 0);
+            }
+        }
+    }
+
+    /// A dial's socket has something to say.
+    pub(crate) fn hear_acceptor<R: Reporter>(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        engine: &mut Engine<R>,
+        path: PathId,
+    ) {
+        if let State::Dialling(dial) = &mut self.state
+            && dial.probe == Some(path)
+        {
+            return self.hear_probe(cx, path);
+        }
+        if self.is_ended() && !self.is_established() {
+            return;
+        }
+        let is_it = |address: &Address| address.attempt.as_ref().is_some_and(|attempt| attempt.path == path);
+        let Some(network) = self.addresses.iter().position(is_it) else { return };
+        let attempt = self.addresses[network].attempt.as_mut().expect("it has just been found");
+        let greeting = match cx.driver.greeting(path) {
+            Ok(None) => return,
+            Ok(Some(greeting)) => greeting,
+            Err(fault) => {
+                let waited = self.abandon(cx, network, false);
+                self.on_fault(cx, network, fault, waited);
+                return self.dial_where_due(cx);
+            }
+        };
+        match attempt.dialer.receive(&greeting) {
+            Ok(Next::Send(proof)) => {
+                cx.driver.greet(path, &proof);
+                self.write_early(cx);
+                if self.closing {
+                    self.say_goodbye(cx);
+                }
+            }
+            Ok(Next::Open(welcome)) => self.on_welcome(cx, engine, network, &welcome),
+            Err(refusal) => {
+                self.abandon(cx, network, true);
+                self.on_refusal(cx, network, refusal, Introduction::of(&greeting));
+            }
+        }
+        self.dial_where_due(cx);
+    }
+
+    fn on_welcome<R: Reporter>(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        engine: &mut Engine<R>,
+        network: usize,
+        welcome: &Introduction,
+    ) {
+        let attempt = self.addresses[network].attempt.as_ref().expect("a dial is under way");
+        let (path, number, local, early) = (attempt.path, attempt.number, attempt.local, attempt.early);
+        let is_the_peer = match self.is_established() {
+            true => self.is_own(welcome) && self.kind != Kind::Plain,
+            false => network == 0 || welcome.identity.address == self.peer,
+        };
+        if !is_the_peer {
+            self.abandon(cx, network, true);
+            return self.retry_later(cx, network);
+        }
+        if let Err(fault) = cx.driver.welcomed(path, welcome) {
+            self.abandon(cx, network, false);
+            return if self.is_established() {
+                self.retry_later(cx, network)
+            } else {
+                self.fail_dial(cx, Reason::Failed(fault))
+            };
+        }
+        if early.is_none() && self.doubts(cx, &welcome.terms) {
+            self.abandon(cx, network, false);
+            return self.retry_later(cx, network);
+        }
+        if !self.is_established() {
+            self.establish(cx, engine, welcome, local);
+        }
+        if let Some(address) = self.addresses.get_mut(network) {
+            (address.attempt, address.trusted, self.reached) = (None, true, true);
+        }
+        let now = cx.driver.now();
+        self.attach(cx, Path::new(path, number, network, early.unwrap_or(0), now));
+    }
+
+    /// Whether a greeting is from the other end of this very link.
+    pub(crate) fn is_own(&self, theirs: &Introduction) -> bool {
+        (theirs.identity.incarnation, theirs.terms.instance) == (self.incarnation, self.instance)
+    }
+
+    /// Whether the peer, or an earlier holder of its address, may have had our first frames and forgotten them.
+    /// A greeting that was read late can only make that seem likelier, so it is asked a few times.
+    pub(crate) fn doubts(&mut self, cx: &mut Context<'_, impl Driver>, theirs: &Terms) -> bool {
+        let State::Dialling(dial) = &mut self.state else { return !self.is_established() };
+        let pending = self.addresses[0].attempt.as_ref().filter(|attempt| attempt.early > Some(0));
+        let exposed = dial.exposed.or(pending.map(|attempt| attempt.started));
+        let doubts = exposed
+            .zip(theirs.remembers)
+            .is_some_and(|(since, remembers)| cx.driver.now() - since > remembers);
+        dial.resets += u32::from(doubts);
+        if doubts && dial.resets >= RESETS_MAX {
+            self.end(cx, Reason::Uncertain);
+        }
+        doubts
+    }
+
+    /// The first handshake is done, on whichever path.
+    pub(crate) fn establish<R: Reporter>(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        engine: &mut Engine<R>,
+        theirs: &Introduction,
+        local: bool,
+    ) {
+        let (now, Introduction { identity, terms }) = (cx.driver.now(), theirs);
+        if let State::Dialling(dial) = &mut self.state {
+            dial.probe.take().into_iter().for_each(|probe| _ = cx.abort(probe));
+            self.state = State::Open;
+        }
+        let config = &cx.common.config;
+        self.incarnation = identity.incarnation;
+        if self.dialled {
+            self.instance = terms.instance;
+        }
+        self.kind = match () {
+            () if local || config.role == Role::Connected => Kind::Plain,
+            () if config.stripes && terms.stripes => Kind::Striped,
+            () => Kind::Numbered,
+        };
+        if self.kind == Kind::Plain {
+            (self.addresses, self.dropped) = (Vec::new(), None);
+        } else if !terms.others.is_empty() && identity.address.port() == self.peer.port() {
+            self.learn_addresses(
+                cx,
+                [identity.address.ip()].into_iter().chain(terms.others.iter().copied()),
+                now,
+            );
+        }
+        if local {
+            cx.common.last_local = now;
+        }
+        cx.common.forgive(self.peer);
+        self.report_gaps(cx, engine, terms.lost);
+        cx.driver.notify(Notice::Linked { peer: self.peer, note: terms.note.clone().unwrap_or_default() });
+    }
+
+    /// Before anything is delivered on a new link, both programs hear of what the last one may have lost.
+    fn report_gaps<R: Reporter>(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        engine: &mut Engine<R>,
+        lost: Option<u64>,
+    ) {
+        let (me, peer) = (cx.common.config.me, self.peer);
+        let loss = cx.common.gaps.take(peer, self.incarnation);
+        self.tells_of_gap = loss.is_some() && !self.dialled;
+        if loss.is_some_and(|loss| !loss.reported) {
+            log::error!(
+                "{} may have lost messages to {peer}, whose last link ended although it lives",
+                me.address
+            );
+            engine.reporter().gap(peer, Gap::Sent);
+        }
+        if lost == Some(me.incarnation) {
+            log::error!("{} may have missed messages from {peer}, which gave its last link up", me.address);
+            engine.reporter().gap(peer, Gap::Received);
+        }
+    }
+
+    fn retry_later(&mut self, cx: &mut Context<'_, impl Driver>, network: usize) {
+        let (address, now) = (&mut self.addresses[network], cx.driver.now());
+        address.failures += 1;
+        address.next =
+            now + if matches!(self.state, State::Open) { REJOIN_AFTER } else { backoff(address.failures) };
+    }
+
+    fn fail_dial(&mut self, cx: &mut Context<'_, impl Driver>, reason: Reason) {
+        let exposed = matches!(&self.state, State::Dialling(dial) if dial.exposed.is_some());
+        cx.common.back_off(self.peer, cx.driver.now());
+        let is_certain = !exposed || reason.ending() == ripstop_engine::Ending::Lost;
+        self.end(cx, if is_certain { reason } else { Reason::Vanished });
+    }
+
+    /// The first dial has had no answer for the whole timeout.
+    pub(crate) fn give_up_dial(&mut self, cx: &mut Context<'_, impl Driver>, fault: Fault) {
+        if self.addresses[0].attempt.is_some() {
+            self.abandon(cx, 0, false);
+        }
+        self.fail_dial(cx, Reason::Failed(fault));
+    }
+
+    fn on_fault(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        network: usize,
+        fault: Fault,
+        waited: Duration,
+    ) {
+        let now = cx.driver.now();
+        self.retry_later(cx, network);
+        let address = &mut self.addresses[network];
+        let rejected = fault != Fault::Reset && fault != Fault::Shortage && waited < REJECTION_MAX;
+        address.rejections = if rejected { address.rejections + 1 } else { 0 };
+        if matches!(fault, Fault::Shortage | Fault::Busy) {
+            address.next = address.next.max(now + RETRY);
+        }
+        // A reset is a sign of life, but a stranger that has taken the address might give them for ever.
+        if let Some(silence) =
+            self.state.silence().filter(|_| fault == Fault::Reset && address.failures < 8 * RESETS_MAX)
+        {
+            silence.since = now;
+        }
+        let is_gone = address.trusted && matches!(fault, Fault::Refused | Fault::HungUp);
+        match &mut self.state {
+            State::Dialling(dial) if dial.local => {
+                let patient = now - dial.started.max(cx.common.last_local) < LOCAL_PATIENCE;
+                dial.local =
+                    matches!(fault, Fault::Shortage | Fault::Busy) && (patient || !cx.common.config.remote);
+                if !dial.local {
+                    (address.next, address.failures, address.rejections) = (now, 0, 0);
+                } else if fault == Fault::Busy {
+                    dial.silence.since = now;
+                }
+            }
+            State::Dialling(dial) => {
+                dial.resets += u32::from(fault == Fault::Reset && network == 0);
+                // A second hello would be a second request to the passive endpoint's program.
+                let resets_max = if cx.common.config.role == Role::Connected { 1 } else { RESETS_MAX };
+                if is_gone || dial.resets >= resets_max {
+                    let reason =
+                        if fault == Fault::Reset && dial.exposed.is_none() { Fault::HungUp } else { fault };
+                    self.give_up_dial(cx, reason);
+                } else if self.addresses.iter().all(|address| address.rejections >= REJECTIONS_MAX) {
+                    self.give_up_dial(cx, Fault::Unreachable);
+                } else if network == 0 && fault == Fault::Unreachable {
+                    self.addresses[1..].iter_mut().filter(|it| it.failures == 0).for_each(|it| it.next = now);
+                }
+            }
+            State::Resuming { .. } if is_gone => self.end(cx, Reason::Vanished),
+            State::Resuming { may_be_dead, .. } if fault == Fault::Reset => *may_be_dead = false,
+            _ => {}
+        }
+        if !matches!(self.state, State::Open | State::Ended(_)) {
+            self.look_at(cx, now + TICK);
+        }
+    }
+
+    fn on_refusal(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        network: usize,
+        refusal: Refusal,
+        theirs: Option<Introduction>,
+    ) {
+        let now = cx.driver.now();
+        self.retry_later(cx, network);
+        let address = &mut self.addresses[network];
+        let is_the_peer = theirs.as_ref().is_some_and(|it| it.identity.incarnation == self.incarnation);
+        let has_its_name = theirs.as_ref().is_some_and(|it| it.identity.address == self.peer);
+        match (&mut self.state, refusal) {
+            (state, Refusal::Expired) => state.silence().into_iter().for_each(|silence| silence.since = now),
+            (State::Dialling(dial), Refusal::Path | Refusal::Stranger) if dial.local => {
+                (dial.local, address.next) = (false, now)
+            }
+            (State::Dialling(_), _) if !address.trusted && !has_its_name => {
+                address.rejections = REJECTIONS_MAX
+            }
+            (State::Dialling(_), _) => {
+                let note = theirs.and_then(|it| it.terms.note).unwrap_or_default();
+                let reason = if refusal == Refusal::Rejected {
+                    Reason::Rejected(note)
+                } else {
+                    Reason::Refused(refusal)
+                };
+                if self.addresses[0].attempt.is_some() {
+                    self.abandon(cx, 0, false);
+                }
+                self.fail_dial(cx, reason);
+            }
+            (State::Open | State::Resuming { .. }, Refusal::Unknown) if is_the_peer => {
+                self.end(cx, Reason::Forgotten)
+            }
+            (State::Resuming { .. }, _) if address.trusted && !is_the_peer => self.end(cx, Reason::Vanished),
+            _ => {}
+        }
+    }
+
+    /// A host whose listen queue is full drops dials, just as a silent one does. It still refuses other ports.
+    pub(crate) fn probe(&mut self, cx: &mut Context<'_, impl Driver>) {
+        let State::Dialling(dial) = &mut self.state else { return };
+        dial.probe.take().into_iter().for_each(|probe| _ = cx.abort(probe));
+        let path = cx.common.owners.insert(Some(self.id));
+        match cx.driver.open(path, Route::Probe(self.peer), |_| Vec::new()) {
+            Ok(()) => dial.probe = Some(path),
+            Err(fault) => {
+                cx.common.owners.remove(path);
+                self.on_probe(cx, fault);
+            }
+        }
+    }
+
+    fn hear_probe(&mut self, cx: &mut Context<'_, impl Driver>, path: PathId) {
+        let (State::Dialling(dial), Err(fault)) = (&mut self.state, cx.driver.greeting(path)) else { return };
+        dial.probe = None;
+        cx.abort(path);
+        self.on_probe(cx, fault);
+    }
+
+    fn on_probe(&mut self, cx: &mut Context<'_, impl Driver>, fault: Fault) {
+        /// A firewall that drops only the peer's port looks the same, and must not be waited for for ever.
+        const BUSY_MAX: Duration = Duration::from_secs(3600);
+        let now = cx.driver.now();
+        if let State::Dialling(dial) = &mut self.state
+            && fault == Fault::Refused
+            && now - dial.started < BUSY_MAX
+        {
+            dial.silence.since = now;
+        }
+    }
+}

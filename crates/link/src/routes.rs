@@ -1,0 +1,42 @@
+//! A peer's addresses, and the dial that is under way to each.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use crate::driver::PathId;
+use crate::handshake::Dialer;
+
+/// One of the peer's addresses. A link has them best first.
+pub(crate) struct Address {
+    pub address: SocketAddr,
+    pub attempt: Option<Box<Attempt>>,
+    /// When it may next be dialled.
+    pub next: Instant,
+    /// In a row, and how many of the last came too soon to be a silence.
+    pub failures: u32,
+    pub rejections: u32,
+    /// Whatever answers here is the peer, or has taken its place. Any other address may be another host's too.
+    pub trusted: bool,
+}
+
+pub(crate) struct Attempt {
+    pub path: PathId,
+    pub number: u64,
+    pub dialer: Dialer,
+    pub started: Instant,
+    pub local: bool,
+    /// If frames may follow its hello: the number up to which they have.
+    pub early: Option<u64>,
+    /// At the last look, the peer's host had taken it, and so only the peer's program was waited for.
+    pub answered: bool,
+}
+
+impl Address {
+    pub(crate) fn new(address: SocketAddr, next: Instant, trusted: bool) -> Self {
+        Address { address, attempt: None, next, failures: 0, rejections: 0, trusted }
+    }
+
+    pub(crate) fn is_answered(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|attempt| attempt.answered)
+    }
+}

@@ -1,0 +1,291 @@
+//! One host's side of the network: the driver of its links, and through them the sink of its engine.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use ripstop_engine::{Debt, Header, Held, Lane, LinkId, Loan, Sink, Unreadable};
+use ripstop_link::handshake::{Bytes, Introduction};
+use ripstop_link::{Closed, Driver, Fault, Health, Links, Notice, PathId, Receiver, Route};
+use ripstop_memory::Span;
+
+use crate::arena::Arena;
+use crate::connection::{Connection, End, Progress, Record};
+use crate::network::{Network, host_at};
+
+pub struct Paths<'a> {
+    pub network: &'a mut Network,
+    pub arena: &'a Arena,
+    pub host: usize,
+}
+
+pub struct Port<'a> {
+    pub links: &'a mut Links,
+    pub paths: Paths<'a>,
+}
+
+impl Paths<'_> {
+    fn find(&self, path: PathId) -> (usize, usize) {
+        self.network.hosts[self.host].paths[&path]
+    }
+
+    fn end(&mut self, path: PathId) -> &mut End {
+        let (connection, side) = self.find(path);
+        &mut self.network.connections[connection].ends[side]
+    }
+
+    /// Queues a record for the other end. One that is `optional` needs room.
+    fn write(&mut self, path: PathId, optional: bool, record: impl FnOnce() -> Record) -> bool {
+        let ((connection, side), capacity) = (self.find(path), self.network.shape.capacity);
+        let Connection { ends, network, .. } = &mut self.network.connections[connection];
+        let is_full = ends[side].failed.is_some()
+            || capacity
+                <= if network.is_none() { ends[1 - side].arrived.bytes } else { ends[side].sending.bytes };
+        if is_full && (optional || ends[side].failed.is_some()) {
+            ends[side].wants_room = true;
+            return false;
+        }
+        if network.is_none() { &mut ends[1 - side].arrived } else { &mut ends[side].sending }.push(record());
+        true
+    }
+
+    fn is_short(&mut self) -> bool {
+        self.network.shape.shortages && self.network.random.u8(..4) == 0
+    }
+}
+
+impl Driver for Paths<'_> {
+    fn now(&self) -> Instant {
+        self.network.now
+    }
+
+    fn wake_at(&mut self, time: Instant) {
+        let alarm = &mut self.network.hosts[self.host].alarm;
+        *alarm = Some(alarm.map_or(time, |alarm| alarm.min(time)));
+    }
+
+    fn random(&mut self) -> [u8; 32] {
+        std::array::from_fn(|_| self.network.random.u8(..))
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        if let Notice::Ended { peer, reason, .. } = notice {
+            self.network.endings.push(([self.host, host_at(peer)], reason));
+        }
+    }
+
+    fn may_dial(&mut self, _: IpAddr) -> bool {
+        true
+    }
+
+    fn open(
+        &mut self,
+        path: PathId,
+        route: Route,
+        hello: impl FnOnce(Option<Bytes>) -> Bytes,
+    ) -> Result<(), Fault> {
+        if self.is_short() {
+            return Err(Fault::Shortage);
+        }
+        let connection = self.network.connect(self.host, route)?;
+        self.network.hosts[self.host].paths.insert(path, (connection, 0));
+        log::info!("host {} dials {route:?}: connection {connection}", self.host);
+        self.greet(path, &hello(None));
+        Ok(())
+    }
+
+    fn greeting(&mut self, path: PathId) -> Result<Option<Bytes>, Fault> {
+        if self.network.connections[self.find(path).0].progress == Progress::Refused {
+            return Err(Fault::Refused);
+        }
+        let end = self.end(path);
+        match (end.arrived.pop(), end.failed) {
+            (Some(Record::Greeting(bytes)), _) => Ok(Some(bytes)),
+            (Some(Record::HangUp), _) | (None, Some(Closed::Lost)) => Err(Fault::HungUp),
+            // To a handshake, a record is a stranger's bytes.
+            (Some(_), _) => Ok(Some(vec![0])),
+            (None, Some(Closed::TimedOut)) => Err(Fault::Unreachable),
+            (None, Some(_)) => Err(Fault::Reset),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn greet(&mut self, path: PathId, greeting: &[u8]) {
+        self.write(path, false, || Record::Greeting(greeting.into()));
+        let (connection, _) = self.find(path);
+        // A refusal is followed at once by a close, which may be a reset.
+        if self.network.connections[connection].progress == Progress::Connected {
+            self.network.carry(connection);
+        }
+    }
+
+    fn accept(
+        &mut self,
+        path: PathId,
+        _: &Introduction,
+        welcome: impl FnOnce(Option<Bytes>) -> Bytes,
+    ) -> Result<(), Fault> {
+        if self.network.connections[self.find(path).0].network.is_none() && self.is_short() {
+            return Err(Fault::Shortage);
+        }
+        self.write(path, false, || Record::Greeting(welcome(None)));
+        Ok(())
+    }
+
+    fn welcomed(&mut self, _: PathId, _: &Introduction) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn start(&mut self, path: PathId, link: LinkId, _: SocketAddr) {
+        log::info!("host {} starts connection {} for {link:?}", self.host, self.find(path).0);
+        let is_first = self.network.hosts[self.host].started.insert(link);
+        self.network.later_paths += u64::from(!is_first);
+    }
+
+    fn send(&mut self, path: PathId, header: &Header, payload: Span<'_>) -> bool {
+        self.arena.check_live(payload);
+        self.write(path, true, || Record::Frame(*header, payload.to_vec()))
+    }
+
+    fn push(&mut self, path: PathId, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
+        let bytes = bytes.take(self.network.shape.chunk_max);
+        assert!(!bytes.is_empty(), "an empty chunk");
+        self.arena.check_live(bytes);
+        if self.arena.has_hole(bytes) {
+            // As on TCP, where a record that has begun is finished with zeros, but for its last byte.
+            let filler = bytes.len() - 1;
+            let begun = filler % 2 == 1 && self.write(path, true, || Record::Chunk(lane, vec![0; filler]));
+            return Err(Unreadable { filler: if begun { filler } else { 0 } });
+        }
+        Ok(if self.write(path, true, || Record::Chunk(lane, bytes.to_vec())) { bytes.len() } else { 0 })
+    }
+
+    fn is_readable(&self, bytes: Span<'_>) -> bool {
+        !self.arena.has_hole(bytes)
+    }
+
+    fn owe(&mut self, path: PathId) {
+        let end = self.end(path);
+        end.owed = end.sending.records.len();
+    }
+
+    fn debt(&mut self, path: PathId) -> u64 {
+        self.end(path).owed as u64
+    }
+
+    fn backlog(&mut self, path: PathId) -> u64 {
+        self.end(path).sending.bytes as u64
+    }
+
+    fn read(&mut self, path: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        let (arena, count) = (self.arena, self.network.random.usize(1..8));
+        let end = self.end(path);
+        end.ended.map_or(Ok(()), Err)?;
+        let had_any = !end.arrived.records.is_empty();
+        for _ in 0..count {
+            let closed = match end.arrived.pop() {
+                None => return end.failed.map_or(Ok(had_any), Err),
+                Some(Record::Frame(header, payload)) => {
+                    receiver.frame(&header, payload.as_slice().into()).err()
+                }
+                Some(Record::Chunk(lane, bytes)) => deliver(receiver, lane, &bytes, arena).err(),
+                Some(Record::Goodbye) => Some(Closed::Goodbye),
+                Some(Record::HangUp) => Some(Closed::Lost),
+                Some(Record::Greeting(_)) => panic!("a greeting after the handshake"),
+            };
+            if let Some(closed) = closed {
+                assert!(!matches!(closed, Closed::Broken(_)), "a correct peer is accused: {closed:?}");
+                (end.arrived, end.ended) = (Default::default(), Some(closed));
+                return Err(closed);
+            }
+        }
+        Ok(true)
+    }
+
+    fn health(&mut self, path: PathId) -> Health {
+        let (index, side) = self.find(path);
+        self.network.carry(index);
+        let connection = &self.network.connections[index];
+        match connection.progress {
+            Progress::Connecting | Progress::Refused => Health::Connecting,
+            _ if connection.ends[side].sending.records.is_empty() => Health::Idle,
+            _ if self.network.is_cut(index) => Health::Silent(self.network.now - connection.heard),
+            _ => Health::Busy,
+        }
+    }
+
+    fn has_hung_up(&mut self, path: PathId) -> bool {
+        let end = self.end(path);
+        end.failed.is_some() || matches!(end.arrived.records.back(), Some(Record::HangUp))
+    }
+
+    fn say_goodbye(&mut self, path: PathId) {
+        if self.network.hosts[self.host].goodbyes.insert(path) {
+            self.write(path, false, || Record::Goodbye);
+            self.network.carry(self.find(path).0);
+        }
+    }
+
+    fn close(&mut self, path: PathId) {
+        self.network.let_go(self.host, path, false);
+    }
+
+    fn abort(&mut self, path: PathId) -> bool {
+        let connected = self.network.connections[self.find(path).0].progress == Progress::Connected;
+        self.network.let_go(self.host, path, true);
+        connected
+    }
+}
+
+fn deliver(receiver: &mut impl Receiver, lane: u8, mut bytes: &[u8], arena: &Arena) -> Result<(), Closed> {
+    while !bytes.is_empty() {
+        let mut unwritable = false;
+        receiver.chunk(lane, |place| {
+            assert!(!place.is_empty(), "no place for a chunk");
+            arena.check_live(place.as_span());
+            unwritable = arena.has_hole(place.take(bytes.len()).as_span());
+            let copied = if unwritable { 0 } else { place.copy_from(bytes.into()) };
+            bytes = &bytes[copied..];
+            copied
+        })?;
+        if unwritable {
+            receiver.unwritable(lane)?;
+        }
+    }
+    Ok(())
+}
+
+impl Sink for Port<'_> {
+    fn dial(&mut self, link: LinkId, address: SocketAddr, fallback: Option<IpAddr>) {
+        self.links.dial(&mut self.paths, link, address, fallback);
+    }
+
+    fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        self.links.send(&mut self.paths, link, header, payload)
+    }
+
+    fn push(
+        &mut self,
+        link: LinkId,
+        lane: Lane,
+        bytes: Span<'_>,
+        loan: Option<Loan>,
+    ) -> Result<usize, Unreadable> {
+        self.links.push(&mut self.paths, link, lane, bytes, loan)
+    }
+
+    fn hold(&mut self, link: LinkId, send: Held) -> bool {
+        self.links.hold(&mut self.paths, link, send)
+    }
+
+    fn owe(&mut self, link: LinkId, debt: Debt) {
+        self.links.owe(&mut self.paths, link, debt);
+    }
+
+    fn eager_max(&self, _: LinkId) -> usize {
+        self.paths.network.shape.eager_max
+    }
+
+    fn hang_up(&mut self, link: LinkId) {
+        self.links.hang_up(&mut self.paths, link);
+    }
+}
