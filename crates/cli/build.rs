@@ -11,9 +11,11 @@ fn main() {
     let crates = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
     let (out, target, profile) =
         (PathBuf::from(variable("OUT_DIR")), variable("TARGET"), variable("PROFILE"));
-    for input in
-        ["abi", "engine", "memory", "ofi", "os", "runtime", "transport", "../Cargo.toml", "../Cargo.lock"]
-    {
+    // Every crate counts unless it is known not to, so that a new one cannot leave the library stale.
+    let every =
+        fs::read_dir(&crates).expect("the workspace is there").flatten().map(|entry| entry.file_name());
+    let inputs = every.filter(|name| !["cli", "hostile", "sim"].iter().any(|other| name == other));
+    for input in inputs.chain(["../Cargo.toml".into(), "../Cargo.lock".into()]) {
         println!("cargo:rerun-if-changed={}", crates.join(input).display());
     }
 

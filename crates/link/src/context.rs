@@ -34,6 +34,9 @@ pub(crate) struct Common {
     pub spares: Spares,
     /// When a local link was last made.
     pub last_local: Instant,
+    /// How many local dials in a row have lacked descriptors or memory, and when the next may be tried. The wait
+    /// is the endpoint's, since the retries of many dials would keep the host from the work that ends a shortage.
+    pub shortage: (u32, Instant),
     /// How often each address has lately failed, and when the wait after the last ends.
     backoffs: FxHashMap<SocketAddr, (u32, Instant)>,
     last_alarm: Option<Instant>,
@@ -49,7 +52,7 @@ impl Common {
     pub(crate) fn new(config: Config, now: Instant) -> Self {
         let (owners, timed, holding, ended, may_withhold, gaps, spares, backoffs, last_alarm) =
             Default::default();
-        let last_local = now;
+        let (last_local, shortage) = (now, (0, now));
         Common {
             config,
             owners,
@@ -60,6 +63,7 @@ impl Common {
             gaps,
             spares,
             last_local,
+            shortage,
             backoffs,
             last_alarm,
         }

@@ -120,7 +120,9 @@ impl Link {
             State::Dialling(dial) => (dial.local, network == 0 && dial.exposed.is_none()),
             _ => (false, false),
         };
-        if let Some(end) = cx.common.backoff_end(address).filter(|&end| first && !local && end > now) {
+        let wait =
+            if local { Some(cx.common.shortage.1) } else { cx.common.backoff_end(address).filter(|_| first) };
+        if let Some(end) = wait.filter(|&end| end > now) {
             self.addresses[network].next = end;
             return;
         }
@@ -144,6 +146,11 @@ impl Link {
         let opened = cx.driver.open(path, route, |offer| {
             dialer.insert(Dialer::new(me, key, nonce, &Terms { offer, ..hello })).hello()
         });
+        if local {
+            let failures = if opened == Err(Fault::Shortage) { cx.common.shortage.0 + 1 } else { 0 };
+            cx.common.shortage =
+                (failures, if failures > 0 { now + RETRY.max(backoff(failures)) } else { now });
+        }
         match (opened, dialer) {
             (Ok(()), Some(dialer)) => {
                 let early = first.then_some(0);
@@ -337,12 +344,16 @@ impl Link {
                 now,
             );
         }
+        // The address in the peer's name has had its start.
+        self.addresses.iter_mut().filter(|it| it.failures == 0).for_each(|it| it.next = it.next.min(now));
         if local {
             cx.common.last_local = now;
         }
         cx.common.forgive(self.peer);
         self.report_gaps(cx, engine, terms.lost);
-        cx.driver.notify(Notice::Linked { peer: self.peer, note: terms.note.clone().unwrap_or_default() });
+        // An acceptor's owner has had the dialer's note with the request.
+        let note = terms.note.clone().filter(|_| self.dialled).unwrap_or_default();
+        cx.driver.notify(Notice::Linked { peer: self.peer, note });
     }
 
     /// Before anything is delivered on a new link, both programs hear of what the last one may have lost.
@@ -419,7 +430,12 @@ impl Link {
                     matches!(fault, Fault::Shortage | Fault::Busy) && (patient || !cx.common.config.remote);
                 if !dial.local {
                     (address.next, address.failures, address.rejections) = (now, 0, 0);
-                } else if fault == Fault::Busy {
+                }
+                if !dial.local && fault == Fault::Shortage {
+                    let (me, peer) = (cx.common.config.me.address, self.peer);
+                    log::log!(cx.common.alarm_level(now), "{me} uses TCP for its local peer {peer}: {fault}");
+                }
+                if !dial.local || fault == Fault::Busy {
                     dial.silence.since = now;
                 }
             }

@@ -203,6 +203,9 @@ pub trait Driver {
     /// The same for all the bytes that the path has taken.
     fn backlog(&mut self, path: PathId) -> u64;
 
+    /// From now on the path takes nothing while about this much waits to leave.
+    fn limit_unsent(&mut self, path: PathId, bytes: usize);
+
     /// Delivers some of what has arrived, and returns whether anything had.
     fn read(&mut self, path: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed>;
 

@@ -254,6 +254,8 @@ impl Links {
     /// Does all that waited for a time.
     pub fn on_timer<R: Reporter>(&mut self, engine: &mut Engine<R>, driver: &mut impl Driver) {
         let now = driver.now();
+        // In a shortage, welcomes come before new dials.
+        self.tend_acceptor(engine, driver, now);
         for id in std::mem::take(&mut self.common.timed) {
             if self.table.get(id).is_none() {
                 continue;
@@ -268,7 +270,6 @@ impl Links {
                 None => {}
             }
         }
-        self.tend_acceptor(engine, driver, now);
         if self.common.timed.is_empty() {
             self.common.spares = Default::default();
         }

@@ -14,6 +14,9 @@ use crate::outbound::{Body, Record, frame_len};
 const COPY_MAX: usize = 1 << 20;
 /// No path lends so short a chunk to an adapter, so none keeps the span.
 const RESENT_MAX: usize = 128 << 10;
+/// A socket would take a whole transfer at once. Given out a few at a time, stripes follow the speed that each
+/// network shows meanwhile.
+const STRIPES_AHEAD: usize = 3;
 const LINE: usize = 64;
 
 impl Link {
@@ -168,7 +171,12 @@ impl Link {
 
     fn quickest_path(&mut self, cx: &mut Context<'_, impl Driver>, len: usize) -> usize {
         let now = cx.driver.now();
-        self.paths.iter_mut().for_each(|path| path.gauge.measure(now, cx.driver.backlog(path.id)));
+        for path in &mut self.paths {
+            if path.gauge.is_new() {
+                cx.driver.limit_unsent(path.id, STRIPES_AHEAD * cx.common.config.sizes.stripe);
+            }
+            path.gauge.measure(now, cx.driver.backlog(path.id));
+        }
         let guess = self.paths.iter().filter_map(|path| path.gauge.speed()).fold(1.0, f64::max);
         let finishes = self.paths.iter().map(|path| path.gauge.finish(len, guess)).enumerate();
         finishes.min_by(|(_, a), (_, b)| a.total_cmp(b)).map_or(0, |(index, _)| index)

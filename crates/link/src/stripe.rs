@@ -37,6 +37,10 @@ impl Gauge {
         }
     }
 
+    pub(crate) fn is_new(&self) -> bool {
+        self.last.is_none()
+    }
+
     /// In bytes a second.
     pub(crate) fn speed(&self) -> Option<f64> {
         (self.time >= EVIDENCE_MIN).then(|| (self.bytes + 1) as f64 / self.time.as_secs_f64())

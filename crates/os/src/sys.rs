@@ -124,6 +124,16 @@ pub fn defer_port(socket: BorrowedFd<'_>) -> io::Result<()> {
     set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)
 }
 
+/// Has a TCP socket count as full while it holds about this many bytes that it has not begun to send.
+pub fn limit_unsent(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<()> {
+    set_option(
+        socket,
+        libc::IPPROTO_TCP,
+        libc::TCP_NOTSENT_LOWAT,
+        bytes.try_into().unwrap_or(libc::c_int::MAX),
+    )
+}
+
 fn set_option(
     socket: BorrowedFd<'_>,
     level: libc::c_int,

@@ -176,6 +176,9 @@ impl Driver for Paths<'_> {
         self.end(path).sending.bytes as u64
     }
 
+    /// A modelled path already has little room.
+    fn limit_unsent(&mut self, _: PathId, _: usize) {}
+
     fn read(&mut self, path: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         let (arena, count) = (self.arena, self.network.random.usize(1..8));
         let end = self.end(path);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <malloc.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -82,7 +83,8 @@ struct node *open_node(struct setup setup) {
     struct fi_info *hints = hints_for(setup);
     char port[16];
     sprintf(port, "%d", setup.port);
-    MUST(fi_getinfo(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
+    if (setup.anywhere) MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &node->info));
+    else MUST(fi_getinfo(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
     fi_freeinfo(hints);
     /* The library needs no mode, and follows those that a program insists on. */
     if (!node->info->domain_attr->mr_mode) node->info->domain_attr->mr_mode = setup.mr_mode;
@@ -349,6 +351,16 @@ struct window borrow(struct node *me, struct peer *peer) {
     get(me, peer, &window, sizeof window);
     return window;
 }
+
+void shell(const char *command) { MUST(system(command)); }
+
+void leave_the_host(void) {
+    MUST(unshare(CLONE_NEWNET));
+    unsetenv("FI_TCP_IFACE");
+    shell("ip link set lo up");
+}
+
+void await_carriers(void) { shell("while ip link show up | grep -qE 'NO-CARRIER|state DOWN'; do sleep 0.1; done"); }
 
 void drop_privileges(void) {
     enum { NOBODY = 65534 };

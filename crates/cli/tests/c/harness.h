@@ -55,7 +55,8 @@ struct setup {
     enum fi_progress progress;
     enum fi_threading threading;
     enum fi_wait_obj wait;
-    bool selective, counters, shared_receives;
+    /* With `anywhere`, the library chooses the address. */
+    bool selective, counters, shared_receives, anywhere;
 };
 
 /* An operation's context. Ending twice fails the scenario. */
@@ -168,6 +169,10 @@ enum { ECHO_TAG = 0xec0, LENT = 64 * MIB };
 void check_echo(struct node *me, struct peer *peer, size_t length);
 struct window borrow(struct node *me, struct peer *peer);
 
+void shell(const char *command);
+/* Moves to a new network namespace that has only loopback. */
+void leave_the_host(void);
+void await_carriers(void);
 void drop_privileges(void);
 /* Sets the soft limit, as far as the hard one allows. */
 void limit_descriptors(size_t most);

@@ -100,11 +100,13 @@ enum { STRANGER, VERSION, KEY, EXPIRED };
 SCENARIO(strangers_are_dropped_and_delay_nobody) {
     struct node *me = open_node((struct setup){0});
     const unsigned char from_the_future[128] = {'r', 'i', 'p', 's', 't', 'o', 'p', 0, 200, 0, 201, 0, 1};
+    const unsigned char from_the_past[128] = {'r', 'i', 'p', 's', 't', 'o', 'p', 0, 1, 0, 1, 0, 1};
     int silent[300];
     for (size_t i = 0; i < COUNT(silent); i++) silent[i] = intrude(me, "ripst", i % 6);
     EXPECT(await_refusal(me, intrude(me, "GET / HTTP/1.0\r\n\r\n", 18)), STRANGER);
     EXPECT(await_refusal(me, intrude(me, patterned(4096, 1), 4096)), STRANGER);
     EXPECT(await_refusal(me, intrude(me, from_the_future, sizeof from_the_future)), VERSION);
+    EXPECT(await_refusal(me, intrude(me, from_the_past, sizeof from_the_past)), VERSION);
     struct peer peer = start(me, echo, (struct setup){0});
     check_echo(me, &peer, MIB);
     CHECK(!poll(&(struct pollfd){silent[COUNT(silent) - 1], POLLIN, 0}, 1, 0));

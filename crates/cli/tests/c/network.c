@@ -1,14 +1,5 @@
 /* Scenarios in network namespaces of their own. They need root, `ip` and `nft`. */
 #include "harness.h"
-#include <sched.h>
-
-static void shell(const char *command) { MUST(system(command)); }
-
-static void leave_the_host(void) {
-    MUST(unshare(CLONE_NEWNET));
-    unsetenv("FI_TCP_IFACE");
-    shell("ip link set lo up");
-}
 
 SCENARIO(tunnels_and_bridges_rank_last) {
     const char *expected[] = {"wire1", "wire0", "br0", "tun0", "lo"};
@@ -23,8 +14,8 @@ SCENARIO(tunnels_and_bridges_rank_last) {
     shell("set -e; ip link add tun0 type veth peer name spare; ip link add br0 type bridge;"
           "ip link add wire0 type veth peer name wire1; ip link set spare master br0; n=0;"
           "for link in tun0 br0 wire0 wire1; do n=$((n + 1)); ip addr add 198.18.$n.1/24 dev $link; ip link set $link up; done;"
-          "ip link set spare up; ip route add default dev wire1;"
-          "while ip link show up | grep -qE 'NO-CARRIER|state DOWN'; do sleep 0.1; done");
+          "ip link set spare up; ip route add default dev wire1");
+    await_carriers();
     hints->caps &= ~FI_REMOTE_COMM;
     MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list));
     struct fi_info *first = list;
@@ -86,8 +77,6 @@ static const char *offered(const char *setting) {
     }
     return fi_freeinfo(list), fi_freeinfo(hints), text;
 }
-
-static void await_carriers(void) { shell("while ip link show up | grep -qE 'NO-CARRIER|state DOWN'; do sleep 0.1; done"); }
 
 SCENARIO(interfaces_are_chosen_by_names_prefixes_and_subnets) {
     leave_the_host();

@@ -308,7 +308,7 @@ static void echo_with_no_room_to_map(struct node *me, struct peer *parent) {
     char in[8];
     FILE *status = fopen("/proc/self/statm", "r");
     CHECK(fscanf(status, "%ld", &pages_in_use) == 1);
-    rlim_t most = pages_in_use * getpagesize() + 4 * MIB;
+    rlim_t most = pages_in_use * getpagesize() + 768 * KIB;
     MUST(setrlimit(RLIMIT_AS, &(struct rlimit){most, most}));
     tell(parent);
     if (strcmp(paths, "shm")) receive_now(me, parent->addr, in, 8, ECHO_TAG), send_now(me, parent->addr, in, 8, ECHO_TAG);

@@ -34,6 +34,28 @@ fn mpich_keeps_each_senders_order_under_any_source() {
     }
 }
 
+/// Returns the job's log.
+fn break_networks(cases: &[&str]) -> Option<String> {
+    (MPICH_5.is_installed() && have(&["root", "ip", "nft", "ss", "tc"])).then(|| {
+        let mut script = command(source("../../../scripts/network-faults"));
+        let outcome = run(script.arg(RIPSTOP).args(cases).env("OUTAGE", "12")).success();
+        assert_eq!(outcome.stdout.matches("once and in order").count(), 2 * cases.len(), "{outcome:?}");
+        outcome.stderr
+    })
+}
+
+#[test]
+fn a_job_goes_on_through_resets_and_the_loss_of_a_network() {
+    break_networks(&["resets", "cut-0", "cut-1", "dead"]);
+}
+
+#[test]
+fn a_job_waits_out_an_outage_and_says_so() {
+    if let Some(log) = break_networks(&["outage"]) {
+        assert_eq!(log.matches("has heard nothing from").count(), 4, "{log}");
+    }
+}
+
 macro_rules! tests_of {
     ($($module:ident: $mpi:ident),*) => {$(
         mod $module {

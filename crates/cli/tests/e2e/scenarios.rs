@@ -123,7 +123,7 @@ macro_rules! scenarios {
 
         $(#[test]
         fn $apart() {
-            play(stringify!($apart), "mixed", &["root", "ip", "nft"]);
+            play(stringify!($apart), "mixed", &["root", "ip", "nft", "ss", "tc"]);
         })*
 
         #[test]
@@ -229,6 +229,7 @@ scenarios! {
         a_region_counts_the_writes_that_change_it
         a_closed_region_is_closed_on_every_endpoint
         a_child_gets_errors_from_its_parents_endpoint_and_leaves_it_unharmed
+        a_message_that_follows_a_restart_reaches_the_new_endpoint
     }
     once {
         getinfo_lists_ripstop_and_then_its_aliases
@@ -270,6 +271,7 @@ scenarios! {
         two_processes_that_exit_with_full_sockets_do_not_wait_for_each_other
         without_memfd_create_local_peers_use_tcp
         under_a_low_limit_on_file_sizes_local_peers_use_tcp
+        a_neighbour_takes_little_address_space
     }
     optimised {
         no_call_needs_more_than_4_kib_of_stack
@@ -281,6 +283,19 @@ scenarios! {
         interfaces_are_chosen_by_names_prefixes_and_subnets
         a_dial_leaves_from_the_address_that_the_program_chose
         a_silent_host_times_out_and_comes_back
+        every_kind_of_operation_goes_on_through_resets
+        memory_that_is_given_back_in_an_outage_is_not_sent_again
+        a_closing_endpoint_resumes_to_deliver_what_it_owes
+        both_ends_hear_of_messages_that_were_lost_with_a_link
+        a_busy_peer_whose_listen_queue_is_full_is_waited_for
+        a_peer_that_cannot_be_dialled_is_still_found_dead
+        a_link_moves_to_another_network_and_back
+        a_network_that_the_user_has_left_out_is_not_used
+        whoever_answers_on_another_network_must_be_the_peer
+        an_endpoint_behind_a_nat_is_reached_at_what_it_advertises
+        a_connection_leaves_from_the_port_that_the_program_chose
+        a_long_transfer_uses_every_network_that_the_user_has_named
+        ranks_with_few_descriptors_stay_on_shared_memory
     }
     with_a_device {
         a_short_message_is_one_request_and_no_registration

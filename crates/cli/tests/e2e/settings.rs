@@ -110,3 +110,14 @@ fn switches_and_lists_take_any_spelling() {
         assert_eq!(["shm", "tcp"].map(|path| outcome.summary(path)[0] > 0), [prints; 2], "{outcome:?}");
     }
 }
+
+#[test]
+fn an_advertised_address_takes_any_spelling_of_one_that_can_be_dialled() {
+    for text in ["192.0.2.7", " 192.0.2.7 : 7000\r", "'2001:DB8::7'", "[2001:db8::7]", "[2001:db8::7]:7000"] {
+        run(ripstop().arg("info").env("RIPSTOP_ADVERTISE", text)).success();
+    }
+    for text in ["0.0.0.0", "gateway", "192.0.2.7:70000", "192.0.2.0/24"] {
+        let outcome = run(ripstop().arg("info").env("RIPSTOP_ADVERTISE", text));
+        assert!(outcome.stderr.contains("is not an IP address that peers could dial"), "{outcome:?}");
+    }
+}

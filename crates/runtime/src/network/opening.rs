@@ -12,6 +12,7 @@ use ripstop_os::process::{Fd, is_shortage};
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::packet::PacketPath;
 use ripstop_transport::{shm, tcp};
+use rustix::io::Errno;
 
 use super::paths::{Channel, Entry, Paths};
 use super::remote::Remote;
@@ -38,7 +39,10 @@ impl Paths {
     pub(super) fn note_shortage(&mut self, problem: &io::Error) {
         let now = Instant::now();
         if self.last_shortage.replace(now).is_none_or(|last| now - last > SHORTAGE_MEMORY) {
-            log::error!("{} must make new links wait: {problem}", self.me.address);
+            // Too many descriptors are in flight whenever many ranks first meet, and that passes by itself.
+            let passes = Errno::from_io_error(problem) == Some(Errno::TOOMANYREFS);
+            let level = if passes { log::Level::Warn } else { log::Level::Error };
+            log::log!(level, "{} must make new links wait: {problem}", self.me.address);
         }
     }
 

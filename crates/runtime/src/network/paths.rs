@@ -306,6 +306,11 @@ impl Driver for Paths {
         self.table.remote(id).map_or(0, |remote| remote.tcp.backlog())
     }
 
+    fn limit_unsent(&mut self, id: PathId, bytes: usize) {
+        // Without it the stripes are only less even.
+        let _ = ripstop_os::sys::limit_unsent(self.table.live(id).channel.socket(&self.locals), bytes);
+    }
+
     #[inline]
     fn read(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         match self.table.live(id).channel {
