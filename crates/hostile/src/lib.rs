@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod handshake;
+mod link;
 mod ring;
 mod stream;
 mod victim;
@@ -16,6 +17,7 @@ use ripstop_os::process::Fd;
 use ripstop_transport::{greeter, shm, tcp};
 
 pub use handshake::handshake;
+pub use link::link;
 pub use ring::ring;
 pub use stream::stream;
 

@@ -1,13 +1,13 @@
 //! A live engine with one hostile link and one honest one, and the promises that it must keep.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use arbitrary::Arbitrary;
 use ripstop_engine::{
-    AtomicRequest, Completion, Ending, Engine, Header, Kind, Label, Lane, Level, LinkId, Options, Peek,
-    PeerId, Peers, Region, Remote, Reporter, Selector, Sink,
+    AtomicRequest, Completion, Debt, Ending, Engine, Header, Held, Kind, Label, Lane, Level, LinkId, Loan,
+    Options, Peek, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable,
 };
-use ripstop_link::{Closed, Receiver};
+use ripstop_link::{Closed, Inlet, Links, Receiver};
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Span, SpanMut};
 
 const MEMORY_LEN: usize = 1 << 20;
@@ -62,7 +62,7 @@ pub enum Post {
 }
 
 #[derive(Default)]
-struct Ledger {
+pub struct Ledger {
     /// By context: each operation's buffer, until it ends.
     open: Vec<Option<SpanMut<'static>>>,
     /// Memory that must not change, and what it holds.
@@ -96,39 +96,68 @@ impl Reporter for Ledger {
 }
 
 /// Takes what the engine writes, and keeps the headers, which hold the handles that an attacker needs.
-struct Overheard {
+#[derive(Default)]
+pub struct Overheard {
     headers: Vec<Header>,
     room: usize,
+    pub hello: Option<Vec<u8>>,
+    pub draws: usize,
 }
 
 impl Overheard {
     fn has_room(&mut self) -> bool {
         self.room.checked_sub(1).map(|room| self.room = room).is_some()
     }
-}
 
-impl Sink for Overheard {
-    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<std::net::IpAddr>) {
-        unreachable!("both links were accepted");
-    }
-
-    fn send(&mut self, _: LinkId, header: &Header, _: Span<'_>) -> bool {
+    pub fn take_frame(&mut self, header: &Header) -> bool {
         let sent = self.has_room();
         self.headers.extend(sent.then_some(header));
         sent
     }
 
-    fn push(
-        &mut self,
-        _: LinkId,
-        _: Lane,
-        bytes: Span<'_>,
-        _: Option<ripstop_engine::Loan>,
-    ) -> Result<usize, ripstop_engine::Unreadable> {
-        Ok(if self.has_room() { bytes.len().min(3000) } else { 0 })
+    pub fn take_chunk(&mut self, bytes: Span<'_>) -> usize {
+        if self.has_room() { bytes.len().min(3000) } else { 0 }
+    }
+}
+
+/// With no links, the engine writes straight to its paths, as it does on shared memory.
+struct Port {
+    links: Option<Links>,
+    paths: Overheard,
+}
+
+impl Sink for Port {
+    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<IpAddr>) {
+        unreachable!("both links were accepted");
     }
 
-    fn owe(&mut self, _: LinkId, _: ripstop_engine::Debt) {}
+    fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        match &mut self.links {
+            Some(links) => links.send(&mut self.paths, link, header, payload),
+            None => self.paths.take_frame(header),
+        }
+    }
+
+    fn push(
+        &mut self,
+        link: LinkId,
+        lane: Lane,
+        bytes: Span<'_>,
+        loan: Option<Loan>,
+    ) -> Result<usize, Unreadable> {
+        match &mut self.links {
+            Some(links) => links.push(&mut self.paths, link, lane, bytes, loan),
+            None => Ok(self.paths.take_chunk(bytes)),
+        }
+    }
+
+    fn hold(&mut self, link: LinkId, send: Held) -> bool {
+        self.links.as_mut().is_some_and(|links| links.hold(&mut self.paths, link, send))
+    }
+
+    fn owe(&mut self, link: LinkId, debt: Debt) {
+        self.links.iter_mut().for_each(|links| links.owe(&mut self.paths, link, debt));
+    }
 
     fn eager_max(&self, _: LinkId) -> usize {
         6000
@@ -141,7 +170,7 @@ impl Sink for Overheard {
 
 pub struct Victim {
     engine: Engine<Ledger>,
-    sink: Overheard,
+    sink: Port,
     attacker: PeerId,
     link: LinkId,
     spare: SpanMut<'static>,
@@ -151,14 +180,27 @@ pub struct Victim {
 
 impl Victim {
     pub fn new() -> Self {
+        Victim::with(None)
+    }
+
+    /// One whose links are real, as between hosts.
+    pub fn numbered() -> Self {
+        Victim::with(Some(crate::link::links(3)))
+    }
+
+    fn with(mut links: Option<Links>) -> Self {
         thread_local! {
             static MEMORY: SpanMut<'static> = vec![0; MEMORY_LEN].leak().into();
         }
         let mut engine = Engine::new(Ledger::default(), BUDGET);
         let [hostile, honest] = [1, 2].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
-        let [link, _] = [hostile, honest].map(|address| engine.accept(address, false));
+        let mut paths = Overheard { room: 1000, ..Overheard::default() };
+        let [link, _] = [hostile, honest].map(|address| match &mut links {
+            Some(links) => crate::link::accept(address.port(), links, &mut engine, &mut paths),
+            None => engine.accept(address, false),
+        });
         let [attacker, bystander] = [hostile, honest].map(|address| engine.hold_peer(address));
-        let sink = Overheard { headers: Vec::new(), room: 1000 };
+        let sink = Port { links, paths };
         let spare = MEMORY.with(|memory| *memory);
         let mut this = Victim { engine, sink, attacker, link, spare, region: None, claims: Vec::new() };
 
@@ -178,7 +220,7 @@ impl Victim {
 
     /// A header that the engine wrote, counting back from the newest.
     pub fn overheard(&self, age: u8) -> Header {
-        let headers = &self.sink.headers;
+        let headers = &self.sink.paths.headers;
         headers[headers.len() - 1 - usize::from(age) % headers.len()]
     }
 
@@ -191,8 +233,23 @@ impl Victim {
     }
 
     pub fn post(&mut self, post: Post) {
-        self.post_to(self.attacker, post);
-        self.transmit();
+        if self.is_linked() {
+            self.post_to(self.attacker, post);
+            self.transmit();
+        }
+    }
+
+    fn is_linked(&self) -> bool {
+        self.sink.links.as_ref().is_none_or(|links| links.list().any(|(id, ..)| id == self.link))
+    }
+
+    /// Of one that is numbered: has the hostile link's path deliver something, if it still has one.
+    pub fn receive(&mut self, deliver: impl FnOnce(&mut Inlet<'_, Ledger>) -> Result<(), Closed>) {
+        let Port { links: Some(links), paths } = &mut self.sink else { panic!("it is not numbered") };
+        if let Some(path) = links.first_path(self.link) {
+            links.receive(&mut self.engine, paths, path, |_, inlet| deliver(inlet).map(|()| true));
+            links.release_held(&mut self.engine, paths);
+        }
     }
 
     fn post_to(&mut self, peer: PeerId, post: Post) {
@@ -242,7 +299,7 @@ impl Victim {
                     Cancel { age } => {
                         _ = engine.cancel(newest.saturating_sub(age.into()).max(BYSTANDERS.end))
                     }
-                    Room(room) => sink.room = room.into(),
+                    Room(room) => sink.paths.room = room.into(),
                     _ => {
                         engine.revoke(OPEN_REGION);
                         self.region.take().into_iter().for_each(|region| engine.reporter().freeze(region));
@@ -261,7 +318,11 @@ impl Victim {
 
     /// Ends the hostile link, after which only receives may be open, and those can be cancelled.
     pub fn finish(mut self) {
-        self.engine.handle_ending(self.link, Ending::Lost);
+        match (self.is_linked(), &mut self.sink.links) {
+            (true, Some(links)) => links.cancel(&mut self.engine, &mut self.sink.paths, self.link),
+            (false, _) => {}
+            (_, None) => self.engine.handle_ending(self.link, Ending::Lost),
+        }
         let open = |engine: &mut Engine<Ledger>| engine.reporter().open.iter().flatten().count();
         assert_eq!(self.engine.usage().operations, open(&mut self.engine), "an operation was lost");
         for context in BYSTANDERS.end..self.engine.reporter().open.len() as u64 {

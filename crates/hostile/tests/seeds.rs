@@ -23,3 +23,8 @@ fn forged_frames() {
 fn scribbled_rings() {
     play(ripstop_hostile::ring, 1000);
 }
+
+#[test]
+fn false_numbers() {
+    play(ripstop_hostile::link, 20_000);
+}

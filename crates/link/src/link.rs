@@ -329,15 +329,14 @@ impl Link {
     /// A network that has fallen silent while another works would otherwise go unnoticed.
     pub(crate) fn log_dropped(&self, cx: &mut Context<'_, impl Driver>, index: usize) {
         let path = &self.paths[index];
+        let is_news =
+            path.silent && self.paths.iter().any(|other| !other.silent && other.opened <= path.heard);
         if let Some(address) =
-            self.addresses.get(path.network).filter(|_| path.silent && self.kind == Kind::Striped)
+            self.addresses.get(path.network).filter(|_| is_news && self.kind == Kind::Striped)
         {
             let (me, peer, by) = (cx.common.config.me.address, self.peer, address.address.ip());
             let level = cx.common.alarm_level(cx.driver.now());
-            log::log!(
-                level,
-                "{me} no longer reaches {peer} by way of {by}, and goes on by its other networks"
-            );
+            log::log!(level, "{me} no longer reaches {peer} by way of {by}, and turns to its other networks");
         }
     }
 

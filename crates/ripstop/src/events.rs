@@ -25,6 +25,9 @@ pub enum PeerEvent {
     /// There is a link again to one of the last 2,048 addresses that were lost or closed. The process there
     /// may be a new one.
     Returned(Address),
+    /// A link was given up while both ends lived, and messages to or from it that had been reported as sent may be
+    /// lost. The receiver hears of it before any later message.
+    Gap(Address),
     /// This many older events were dropped, because 4,096 were unread.
     Missed(u64),
 }

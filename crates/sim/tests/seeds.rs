@@ -10,7 +10,7 @@ fn play(seeds: &str) -> String {
 
 #[test]
 fn the_promises_hold_and_the_seeds_reach_every_ending() {
-    let tally = play("0..400");
+    let tally = play("0..2000");
     for operation in ["send", "receive", "read", "write", "atomic"] {
         for ending in ["succeeded", "Cancelled", "Reset", "Refused", "Unreachable", "discarded"] {
             assert!(
@@ -33,6 +33,9 @@ fn the_promises_hold_and_the_seeds_reach_every_ending() {
         "write BadBuffer",
         "read Denied(BadMemory)",
         "write Denied(BadMemory)",
+        "path after a link's first",
+        "link Silent",
+        "message lost, with both ends told",
     ];
     assert!(rarer.iter().all(|ending| tally.contains(ending)), "{tally}");
 }

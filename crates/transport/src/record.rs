@@ -3,7 +3,7 @@
 //! The first line holds a prefix word, a frame's header, and a payload of up to 24 bytes. A longer
 //! payload, and any chunk, starts on the second line.
 
-use crate::Closed;
+use crate::{Closed, Header};
 
 /// The longest payload of a frame.
 pub const PAYLOAD_MAX: usize = 4096;
@@ -70,6 +70,19 @@ impl Prefix {
             lane: (word >> 16) as u8,
             lead: (word >> 24) as u8,
         })
+    }
+
+    /// The bytes with which a record starts. A ring has them as atomic words instead.
+    #[inline]
+    pub(crate) fn head(self, &[a, b, c, d]: &Header) -> [u8; HEADER_END] {
+        zerocopy::transmute!([self.encode(), a, b, c, d].map(u64::to_le))
+    }
+
+    #[inline]
+    pub(crate) fn from_head(head: [u8; HEADER_END]) -> Result<(Self, Header), Closed> {
+        let words: [u64; HEADER_END / 8] = zerocopy::transmute!(head);
+        let [word, header @ ..] = words.map(u64::from_le);
+        Ok((Prefix::decode(word)?, header))
     }
 
     /// The length of the payload, if the record is a frame of one line and has this stamp.

@@ -59,7 +59,8 @@ SCENARIO(the_peer_timeout_is_ten_minutes_unless_set_in_any_unit) {
         struct node *me = open_node((struct setup){0});
         struct peer peer = start(me, echo, (struct setup){0});
         check_echo(me, &peer, 8);
-        EXPECT(seconds_of_probing(), cases[i].seconds);
+        /* The link then dials for the other half. */
+        EXPECT(seconds_of_probing(), cases[i].seconds / 2);
         /* A death is not waited for. */
         struct op op = {0};
         MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &op));

@@ -174,17 +174,18 @@ SCENARIO(little_lockable_memory_means_smaller_pools_or_tcp) {
     }
 }
 
-SCENARIO(a_failed_queue_pair_is_a_lost_peer_that_can_be_dialled_again) {
+SCENARIO(a_link_resumes_after_its_queue_pair_has_failed) {
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, echo, (struct setup){0});
     struct op op = {0};
     for (int i = 0; i < 20; i++) check_echo(me, &peer, 8);
     MUST(system("ip address del " DEVICE_HOST "/24 dev rdma0"));
     MUST(fi_tsendmsg(me->ep, &(struct fi_msg_tagged){.addr = peer.addr, .tag = 1, .context = &op}, FI_DELIVERY_COMPLETE));
-    int error = await(me, &op);
+    pump_ms(me, 1000);
+    CHECK(!op.endings);
     MUST(system("ip address add " DEVICE_HOST "/24 dev rdma0"));
-    EXPECT(error, FI_ECONNRESET);
     MUST(system("until grep -q ffff:c000:0201 /sys/class/infiniband/rxe0/ports/1/gids/1; do sleep 0.1; done"));
+    MUST(await(me, &op));
     for (int i = 0; i < 20; i++) check_echo(me, &peer, 64 * KIB);
     tell(&peer), finish(me, &peer), close_node(me);
 }

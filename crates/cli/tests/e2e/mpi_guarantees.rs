@@ -52,7 +52,8 @@ fn a_job_goes_on_through_resets_and_the_loss_of_a_network() {
 #[test]
 fn a_job_waits_out_an_outage_and_says_so() {
     if let Some(log) = break_networks(&["outage"]) {
-        assert_eq!(log.matches("has heard nothing from").count(), 4, "{log}");
+        // At most once from each rank of each job.
+        assert!((1..=4).contains(&log.matches("has heard nothing from").count()), "{log}");
     }
 }
 

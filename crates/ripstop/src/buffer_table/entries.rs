@@ -1,10 +1,13 @@
 //! The table that owns every lent buffer, and that the engine reports to.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-use ripstop_engine::{Cause, Completion, Failure, Kind, PeerId, Peers, Reporter};
+use ripstop_engine::{Cause, Completion, Failure, Gap, Kind, PeerId, Peers, Reporter};
 use ripstop_memory::{Scatter, SpanMut};
 
+use super::news::{Change, Inbox};
 use crate::buffer::Memory;
 use crate::{Address, Error};
 
@@ -16,6 +19,7 @@ pub(super) struct Entries<N> {
     pub free: Vec<Id>,
     /// Entries whose last engine operation has ended, in that order.
     pub ended: VecDeque<Id>,
+    pub inbox: Arc<Inbox>,
 }
 
 pub(super) struct Entry<N> {
@@ -47,7 +51,7 @@ pub(super) struct Entry<N> {
 
 impl<N> Default for Entries<N> {
     fn default() -> Self {
-        Entries { entries: Vec::new(), free: Vec::new(), ended: VecDeque::new() }
+        Entries { entries: Vec::new(), free: Vec::new(), ended: VecDeque::new(), inbox: Arc::default() }
     }
 }
 
@@ -140,6 +144,10 @@ impl<N> Reporter for Entries<N> {
         if entry.loans == 0 {
             self.ended.push_back(id);
         }
+    }
+
+    fn gap(&mut self, peer: SocketAddr, _: Gap) {
+        self.inbox.push(peer.into(), Change::Gap);
     }
 
     fn room_for(&mut self, context: u64, len: usize) -> Scatter {

@@ -60,7 +60,7 @@ impl<N: Default> BufferTable<N> {
             Runtime::bind(binding, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
         let address = Address::from(runtime.address());
         let recent = (address, runtime.hold_peer(address.into()));
-        let news = News::default();
+        let news = News::new(runtime.reporter().inbox.clone());
         runtime.observe(news.observer());
         Ok(BufferTable {
             runtime: Some(runtime),

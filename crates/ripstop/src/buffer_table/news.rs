@@ -17,7 +17,6 @@ use crate::{Address, PeerEvent};
 /// At least this many of the latest departures are remembered, and at most twice as many.
 const DEPARTURES_KEPT: usize = 2048;
 
-#[derive(Default)]
 pub(super) struct News {
     inbox: Arc<Inbox>,
     /// The newer half, and the older.
@@ -26,23 +25,35 @@ pub(super) struct News {
 
 /// The runtime's observer runs inside our own calls, so the lock is never contended.
 #[derive(Default)]
-struct Inbox {
+pub(super) struct Inbox {
     waiting: AtomicBool,
-    /// An ending, or else a new link.
-    changes: Mutex<VecDeque<(Address, Option<Ending>)>>,
+    changes: Mutex<VecDeque<(Address, Change)>>,
+}
+
+pub(super) enum Change {
+    Linked,
+    Ended(Ending),
+    Gap,
+}
+
+impl Inbox {
+    pub(super) fn push(&self, peer: Address, change: Change) {
+        lock(&self.changes).push_back((peer, change));
+        self.waiting.store(true, Relaxed);
+    }
 }
 
 impl News {
+    pub(super) fn new(inbox: Arc<Inbox>) -> Self {
+        News { inbox, departed: Default::default() }
+    }
+
     pub(super) fn observer(&self) -> Observer {
         let inbox = self.inbox.clone();
-        Box::new(move |event| {
-            let change = match event {
-                Event::Linked { peer, .. } => (peer.into(), None),
-                Event::Ended { peer, ending, .. } => (peer.into(), Some(ending)),
-                _ => return,
-            };
-            lock(&inbox.changes).push_back(change);
-            inbox.waiting.store(true, Relaxed);
+        Box::new(move |event| match event {
+            Event::Linked { peer, .. } => inbox.push(peer.into(), Change::Linked),
+            Event::Ended { peer, ending, .. } => inbox.push(peer.into(), Change::Ended(ending)),
+            Event::Request(_) => {}
         })
     }
 
@@ -69,9 +80,14 @@ impl<N: Default> BufferTable<N> {
     #[cold]
     fn take_event(&mut self) -> Option<PeerEvent> {
         loop {
-            let Some((peer, ending)) = lock(&self.news.inbox.changes).pop_front() else {
+            let Some((peer, change)) = lock(&self.news.inbox.changes).pop_front() else {
                 self.news.inbox.waiting.store(false, Relaxed);
                 return None;
+            };
+            let ending = match change {
+                Change::Linked => None,
+                Change::Ended(ending) => Some(ending),
+                Change::Gap => return Some(PeerEvent::Gap(peer)),
             };
             let had_departed = self.news.forget(peer);
             if ending.is_some() {

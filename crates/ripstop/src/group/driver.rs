@@ -3,9 +3,10 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use event_listener::{Event, EventListener};
 use ripstop_membership::Membership;
 use ripstop_runtime::lock;
 
@@ -17,14 +18,13 @@ use crate::{Address, Endpoint, Operation, Result};
 /// A packet that has waited this many periods for a stopped member is no longer news.
 const PACKET_PERIODS: u32 = 10;
 
-/// So many are woken for nothing, which forgets those that no longer wait.
-const WATCHERS_MAX: usize = 1024;
-
 pub(super) struct Shared {
     pub endpoint: Endpoint,
     pub tag: u64,
     period: Duration,
     state: Mutex<State>,
+    /// The view, the rank or the isolation has changed, or the group is over.
+    changed: Event,
 }
 
 pub(super) struct State {
@@ -33,18 +33,9 @@ pub(super) struct State {
     pub rank: usize,
     /// It has left, or its endpoint has closed.
     pub over: bool,
-    /// Who waits for the view, the rank or the isolation to change.
-    pub watchers: Vec<Waker>,
 }
 
 impl State {
-    /// Has this task woken at the next change.
-    pub fn watch(&mut self, context: &Context<'_>) {
-        if !self.watchers.iter().any(|watcher| watcher.will_wake(context.waker())) {
-            self.watchers.push(context.waker().clone());
-        }
-    }
-
     fn summary(&self) -> impl PartialEq + use<> {
         (self.membership.digest(), self.membership.rank(), self.membership.is_isolated(), self.over)
     }
@@ -57,7 +48,8 @@ impl Shared {
             endpoint,
             tag,
             period,
-            state: Mutex::new(State { membership, rank, over: false, watchers: Vec::new() }),
+            state: Mutex::new(State { membership, rank, over: false }),
+            changed: Event::new(),
         }
     }
 
@@ -65,24 +57,35 @@ impl Shared {
         lock(&self.state)
     }
 
+    /// Polls for `test` to give something, trying it again after each change.
+    pub fn poll_until<T>(
+        &self,
+        listener: &mut Option<EventListener>,
+        context: &mut Context<'_>,
+        mut test: impl FnMut(&State) -> Option<T>,
+    ) -> Poll<T> {
+        loop {
+            let change = listener.get_or_insert_with(|| self.changed.listen());
+            if let Some(found) = test(&self.lock()) {
+                return Poll::Ready(found);
+            }
+            ready!(Pin::new(change).poll(context));
+            *listener = None;
+        }
+    }
+
     /// Yields whether it has been given a rank, which is not so only if the endpoint has closed.
     pub fn welcomed(&self) -> impl Future<Output = bool> + Unpin {
-        poll_fn(|context| {
-            let mut state = self.lock();
-            state.watch(context);
-            if state.membership.rank().is_some() || state.over {
-                Poll::Ready(!state.over)
-            } else {
-                Poll::Pending
-            }
-        })
+        let mut listener = None;
+        let answer = |state: &State| (state.membership.rank().is_some() || state.over).then_some(!state.over);
+        poll_fn(move |context| self.poll_until(&mut listener, context, answer))
     }
 
     /// The group's thread.
     pub fn run(&self, mailbox: Mailbox) {
         never_poll_on_this_thread();
         let next_tick = || Sleep::until(self.endpoint.reactor(), Instant::now() + self.period);
-        let (mut tick, mut mail) = (next_tick(), Vec::new());
+        let (mut tick, mut mail, mut listener) = (next_tick(), Vec::new(), None);
         crate::block_on(poll_fn(|context| {
             let collected = mailbox.poll_collect(context, &mut mail);
             let ticked = Pin::new(&mut tick).poll(context).is_ready();
@@ -100,9 +103,7 @@ impl Shared {
             if ticked || collected.is_ready() {
                 context.waker().wake_by_ref();
             }
-            let mut state = self.lock();
-            state.watch(context);
-            if state.over { Poll::Ready(()) } else { Poll::Pending }
+            self.poll_until(&mut listener, context, |state| state.over.then_some(()))
         }));
     }
 
@@ -121,18 +122,16 @@ impl Shared {
         change(&mut state);
         state.rank = state.membership.rank().map_or(state.rank, |rank| rank as usize);
         let packets: Vec<_> = std::iter::from_fn(|| state.membership.next_packet()).collect();
-        let watchers = if state.summary() == before && state.watchers.len() < WATCHERS_MAX {
-            Vec::new()
-        } else {
-            std::mem::take(&mut state.watchers)
-        };
+        let has_changed = state.summary() != before;
         drop(state);
         let send = |(to, packet)| {
             let bytes = encode(&packet, Vec::new()).expect("records can be encoded");
             self.endpoint.send_own(to, self.tag, bytes).timeout(PACKET_PERIODS * self.period)
         };
         let sends = packets.into_iter().map(send).collect();
-        watchers.into_iter().for_each(Waker::wake);
+        if has_changed {
+            self.changed.notify(usize::MAX);
+        }
         sends
     }
 }

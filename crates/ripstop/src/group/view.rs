@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use event_listener::EventListener;
 use futures_util::Stream;
 use ripstop_membership::Membership;
 use serde::{Deserialize, Serialize};
@@ -74,12 +75,13 @@ pub struct Changes {
     view: View,
     isolated: bool,
     unread: VecDeque<Change>,
+    listener: Option<EventListener>,
 }
 
 impl Changes {
     pub(super) fn new(shared: Arc<Shared>) -> Changes {
         let view = View::of(&shared.lock().membership);
-        Changes { shared, view, isolated: false, unread: VecDeque::new() }
+        Changes { shared, view, isolated: false, unread: VecDeque::new(), listener: None }
     }
 
     /// The next change. Dropping the future loses none.
@@ -112,16 +114,19 @@ impl Stream for Changes {
     type Item = Change;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Change>> {
-        if self.unread.is_empty() {
-            let shared = self.shared.clone();
-            let mut state = shared.lock();
+        if let Some(change) = self.unread.pop_front() {
+            return Poll::Ready(Some(change));
+        }
+        let (shared, mut listener) = (self.shared.clone(), self.listener.take());
+        let next = shared.poll_until(&mut listener, context, |state| {
             if state.over {
-                return Poll::Ready(None);
+                return Some(None);
             }
             self.compare(&state.membership);
-            state.watch(context);
-        }
-        self.unread.pop_front().map_or(Poll::Pending, |change| Poll::Ready(Some(change)))
+            self.unread.pop_front().map(Some)
+        });
+        self.listener = listener;
+        next
     }
 }
 

@@ -5,7 +5,8 @@ use futures_util::future::join_all;
 use ripstop::{Address, Endpoint, Error, Outcome, PeerEvent, Pool, TAG_MAX, Tags, Transport};
 
 use crate::support::{
-    Child, LARGE, MIB, MOMENT, builder, endpoints, on_both_transports, pattern, play, until, vacant_address,
+    Child, LARGE, MIB, MOMENT, builder, command, endpoints, have, on_both_transports, pattern, play, run,
+    until, vacant_address,
 };
 
 on_both_transports! {
@@ -301,4 +302,44 @@ fn an_address_has_one_spelling() {
     assert_eq!(mapped, plain);
     assert_eq!(postcard::from_bytes::<Address>(&postcard::to_allocvec(&plain).unwrap()), Ok(plain));
     assert!("127.0.0.1".parse::<Address>().is_err());
+}
+
+#[test]
+fn both_ends_hear_of_a_gap() {
+    if ["unshare", "ip", "nft"].into_iter().all(have) {
+        let mut apart = command("unshare");
+        apart
+            .args(["--map-root-user", "--net"])
+            .arg(std::env::current_exe().unwrap())
+            .env("RIPSTOP_TEST_APART", "1");
+        let output = apart.args(["--ignored", "--exact", "messages::lose_a_message"]).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+}
+
+#[test]
+#[ignore = "it runs in a network namespace that `both_ends_hear_of_a_gap` makes"]
+fn lose_a_message() {
+    if std::env::var_os("RIPSTOP_TEST_APART").is_none() {
+        return;
+    }
+    let shell = |line| assert!(command("sh").args(["-c", line]).status().unwrap().success());
+    shell("ip link set lo up");
+    run(async {
+        let [sender, receiver] = [2, 600].map(|seconds| {
+            builder(Transport::Tcp).peer_timeout(Duration::from_secs(seconds)).bind().unwrap()
+        });
+        let (peer, [mut ours, mut theirs]) =
+            (sender.peer(receiver.address()), [sender.events(), receiver.events()]);
+        peer.send(1, "first").await.unwrap();
+        shell(
+            "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }'",
+        );
+        peer.send(2, "lost").await.unwrap();
+        while ours.next().await != Some(PeerEvent::Gap(receiver.address())) {}
+        shell("nft delete table inet cut");
+        peer.send(2, "later").await.unwrap();
+        while theirs.next().await != Some(PeerEvent::Gap(sender.address())) {}
+        assert_eq!(receiver.receive(2).await.unwrap().body, b"later");
+    });
 }

@@ -4,7 +4,7 @@ use ripstop_memory::{Span, SpanMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Token;
-use crate::record::{HEADER_END, Kind, Prefix};
+use crate::record::{Kind, Prefix};
 use crate::{Closed, Header};
 
 pub const HEADING_LEN: usize = size_of::<Heading>();
@@ -96,16 +96,15 @@ impl Note {
     }
 }
 
-pub fn write_record(place: SpanMut<'_>, prefix: Prefix, &[a, b, c, d]: &Header, payload: Span<'_>) {
-    place.copy_from([prefix.encode(), a, b, c, d].as_bytes().into());
+pub fn write_record(place: SpanMut<'_>, prefix: Prefix, header: &Header, payload: Span<'_>) {
+    place.copy_from(prefix.head(header).as_slice().into());
     place.skip(prefix.payload_offset()).copy_from(payload);
 }
 
 /// Splits off the first record.
 pub fn read_record<'a>(records: &mut Span<'a>) -> Result<(Prefix, Header, Span<'a>), Closed> {
     const MALFORMED: Closed = Closed::Broken("a malformed record");
-    let [word, header @ ..] = read::<[u64; HEADER_END / 8]>(*records).ok_or(MALFORMED)?;
-    let prefix = Prefix::decode(word)?;
+    let (prefix, header) = Prefix::from_head(read(*records).ok_or(MALFORMED)?)?;
     if prefix.pooled || prefix.size() > records.len() || matches!(prefix.kind, Kind::Wrap | Kind::Goodbye) {
         return Err(MALFORMED);
     }

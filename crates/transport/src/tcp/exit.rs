@@ -10,7 +10,7 @@ use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::wire::{PADDING, Wire};
-use crate::record::{LINE, Prefix};
+use crate::record::{HEADER_END, LINE, Prefix};
 
 const PAUSE: Duration = Duration::from_micros(200);
 /// A peer that takes nothing for this long may be exiting too, and waiting for us to read.
@@ -73,7 +73,7 @@ impl Wire {
     pub(super) fn write_at_exit(&self, prefix: Prefix, bytes: Span<'_>) {
         let Some(mut outbox) = self.outbox.lock_at_exit() else { return };
         let (mut head, end) = ([0; LINE], outbox.end() + prefix.size() as u64);
-        head[..8].copy_from_slice(&prefix.encode().to_le_bytes());
+        head[..HEADER_END].copy_from_slice(&prefix.head(&[0; 4]));
         self.owed.store(end, Relaxed);
         let written = self.wait_at_exit(Unread::Discard, || {
             if outbox.flush(&self.socket) && outbox.error.is_none() {

@@ -8,7 +8,7 @@ use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::wire::Wire;
-use crate::record::{HEADER_END, Kind, LINE, Prefix};
+use crate::record::{Kind, LINE, Prefix};
 use crate::{Closed, Receiver, deliver_chunk};
 
 const STAGING_LEN: usize = 64 << 10;
@@ -140,15 +140,13 @@ impl Inbound {
                 let [_, body, _] = [take(&mut self.lead), take(&mut self.left), take(&mut self.trail)];
                 deliver_chunk(receiver, self.lane, body.into())?;
             }
-            let Some(line) = bytes.first_chunk::<LINE>() else { break };
-            let (words, _) = line[..HEADER_END].as_chunks::<8>();
-            let word = |index: usize| u64::from_le_bytes(words[index]);
-            let prefix = Prefix::decode(word(0))?;
+            let Some(&head) = bytes.first_chunk().filter(|_| bytes.len() >= LINE) else { break };
+            let (prefix, header) = Prefix::from_head(head)?;
             match prefix.kind {
                 Kind::Frame if !prefix.pooled => {
                     let Some(record) = bytes.split_off(..prefix.size()) else { break };
                     let payload = Span::from(&record[prefix.payload_offset()..][..prefix.len]);
-                    receiver.frame(&[word(1), word(2), word(3), word(4)], payload)?;
+                    receiver.frame(&header, payload)?;
                 }
                 Kind::Chunk if !prefix.pooled => {
                     (self.lane, self.lead, self.left) = (prefix.lane, prefix.lead.into(), prefix.len);

@@ -112,8 +112,8 @@ impl Outbox {
     }
 
     #[inline]
-    fn append_head(&mut self, prefix: Prefix, &[a, b, c, d]: &Header) {
-        self.bytes.extend_from_slice([prefix.encode(), a, b, c, d].map(u64::to_le_bytes).as_flattened());
+    fn append_head(&mut self, prefix: Prefix, header: &Header) {
+        self.bytes.extend_from_slice(&prefix.head(header));
         self.bytes.resize(self.bytes.len() + prefix.payload_offset() - HEADER_END, 0);
     }
 
@@ -147,7 +147,7 @@ impl Outbox {
         self.append_head(prefix, &[0; 4]);
         let head = self.len();
         let mut lines = [0; 2 * LINE];
-        lines[LINE..][..8].copy_from_slice(&Prefix { len: 1, lead: 0, ..prefix }.encode().to_le_bytes());
+        lines[LINE..][..HEADER_END].copy_from_slice(&Prefix { len: 1, lead: 0, ..prefix }.head(&[0; 4]));
         let between = &lines[LINE - (prefix.size() - prefix.payload_offset() - prefix.len)..];
         let parts = [self.bytes[self.head..].into(), most, between.into(), last, PADDING[1..].into()];
         let offered = parts.iter().map(|part| part.len()).sum();

@@ -7,6 +7,7 @@ use std::{io, mem, ptr};
 
 use ripstop_abi::verbs::*;
 use ripstop_memory::{Span, SpanMut};
+use slab::Slab;
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -96,8 +97,7 @@ impl Cq {
 /// It owns the buffers that are posted to it, each under the number that its completion will give.
 pub struct Srq {
     srq: Owned<ibv_srq>,
-    posted: Vec<Option<Buffer>>,
-    free: Vec<usize>,
+    posted: Slab<Buffer>,
     device: Arc<Device>,
 }
 
@@ -114,25 +114,21 @@ impl Srq {
                 verbs.ibv_destroy_srq,
             )
         }?;
-        Ok(Srq { srq, posted: Vec::new(), free: Vec::new(), device: device.clone() })
+        Ok(Srq { srq, posted: Slab::new(), device: device.clone() })
     }
 
     pub fn post(&mut self, buffer: Buffer) -> io::Result<()> {
-        let number = self.free.pop().unwrap_or_else(|| {
-            self.posted.push(None);
-            self.posted.len() - 1
-        });
         let mut segment = segment(buffer.span().as_span(), buffer.key() as u32);
+        let number = self.posted.insert(buffer);
         let mut request =
             ibv_recv_wr { wr_id: number as u64, next: ptr::null_mut(), sg_list: &mut segment, num_sge: 1 };
-        self.posted[number] = Some(buffer);
         let post = self.device.ops.post_srq_recv.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the buffer is kept until its completion, or until the queue is gone.
         check("ibv_post_srq_recv", unsafe { post(self.srq.raw, &mut request, &mut ptr::null_mut()) })
     }
 
     pub fn take(&mut self, number: u64) -> Option<Buffer> {
-        self.posted.get_mut(number as usize)?.take().inspect(|_| self.free.push(number as usize))
+        self.posted.try_remove(number as usize)
     }
 }
 
