@@ -179,13 +179,26 @@ impl Links {
                 if link.index_of(path).is_none() {
                     link.hear_acceptor(&mut cx, engine, path);
                 }
-                if link.index_of(path).is_some() {
-                    return self.receive(engine, driver, path, |driver, inlet| driver.read(path, inlet));
+                let is_established = link.index_of(path).is_some();
+                if is_established && self.poll(engine, driver, path) {
+                    return true;
                 }
                 self.settle(engine, driver, id);
+                return !is_established;
             }
         }
         true
+    }
+
+    /// Reads a path that has given no sign, and so needs nothing else done if it has nothing.
+    #[inline]
+    pub fn poll<R: Reporter>(
+        &mut self,
+        engine: &mut Engine<R>,
+        driver: &mut impl Driver,
+        path: PathId,
+    ) -> bool {
+        self.receive(engine, driver, path, |driver, inlet| driver.read(path, inlet))
     }
 
     /// Has `read` deliver what an established path has, and returns whether it had anything.
@@ -206,14 +219,15 @@ impl Links {
                 link.mark_busy(&mut cx)
             }
             Ok(true) if !link.busy => link.outbound.trim(),
-            Ok(_) => {}
+            Ok(true) => {}
+            Ok(false) => return false,
             Err(closed) => link.detach(&mut cx, index, closed),
         }
-        if link.kind == Kind::Striped && link.paths.len() < link.addresses.len() && outcome != Ok(false) {
+        if link.kind == Kind::Striped && link.paths.len() < link.addresses.len() {
             link.dial_where_due(&mut cx);
         }
         self.settle(engine, driver, id);
-        outcome != Ok(false)
+        true
     }
 
     /// Reads all that a path has. Returns how it ended, if it did.
@@ -231,7 +245,6 @@ impl Links {
     }
 
     /// After anything has happened to a link.
-    #[inline]
     fn settle<R: Reporter>(&mut self, engine: &mut Engine<R>, driver: &mut impl Driver, id: LinkId) {
         loop {
             let (link, mut cx) = self.with(driver, id);

@@ -74,7 +74,7 @@ impl Outbound {
         self.frames.try_reserve(size_of::<Head>() + payload).is_ok()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep_frame(&mut self, &[a, b, c, d]: &Header, payload: Span<'_>) {
         self.frames.extend_from_slice([a, b, c, d, payload.len() as u64].as_bytes());
         payload.append_to(&mut self.frames);

@@ -34,7 +34,7 @@ impl<R: Reporter> Inlet<'_, R> {
         std::mem::replace(arriving, *arriving + len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver_frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed> {
         self.link.inbound.received += frame_len(payload.len());
         self.engine.handle_frame(self.link.id, header, payload).map_err(broken)
@@ -145,7 +145,7 @@ impl<R: Reporter> Inlet<'_, R> {
 }
 
 impl<R: Reporter> Receiver for Inlet<'_, R> {
-    #[inline]
+    #[inline(always)]
     fn frame(&mut self, header: &Header, payload: Span<'_>) -> Result<(), Closed> {
         if Control::is_marked(header) && self.link.kind != Kind::Plain {
             return self.control(Control::decode(header)?);

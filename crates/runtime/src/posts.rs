@@ -34,7 +34,7 @@ impl<R: Reporter> Endpoint<R> {
     pub fn try_send(&mut self, peer: PeerId, label: Label, payload: Span<'_>, options: Options) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
-            && self.engine.try_send(&mut Express(&mut self.network.paths), peer, label, payload, options)
+            && self.engine.try_send(&mut Express(&mut self.network), peer, label, payload, options)
     }
 
     /// See [`Engine::try_write`].
@@ -49,14 +49,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
-            && self.engine.try_write(
-                &mut Express(&mut self.network.paths),
-                peer,
-                remote,
-                payload,
-                data,
-                options,
-            )
+            && self.engine.try_write(&mut Express(&mut self.network), peer, remote, payload, data, options)
     }
 
     /// See [`Engine::try_receive`].

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, FrameWriter, Header, LinkId, Reporter};
+use ripstop_engine::{Engine, Header, LinkId, Reporter};
 use ripstop_link::{Closed, Driver, PathId, Receiver};
 use ripstop_memory::Span;
 use ripstop_os::process::with_stack;
@@ -95,16 +95,6 @@ impl Locals {
 
     pub(super) fn get(&self, index: usize) -> Option<&Local> {
         self.table.get(index)?.as_deref()
-    }
-}
-
-/// Takes only the frames for an established link on shared memory.
-pub(crate) struct Express<'a>(pub &'a mut Paths);
-
-impl FrameWriter for Express<'_> {
-    #[inline(always)]
-    fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, _owed: bool) -> bool {
-        self.0.send_local(id.index(), header, payload).unwrap_or(false)
     }
 }
 

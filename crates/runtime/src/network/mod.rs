@@ -20,7 +20,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use ripstop_engine::limits::BUFFERED_MAX;
-use ripstop_engine::{Debt, Engine, Header, Held, Lane, LinkId, Loan, Reporter, Sink, Unreadable};
+use ripstop_engine::{
+    Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Reporter, Sink, Unreadable,
+};
 use ripstop_link::handshake::Identity;
 use ripstop_link::{Config, Links, Role, Sizes};
 use ripstop_memory::Span;
@@ -29,7 +31,6 @@ use ripstop_os::process::{random, with_stack};
 pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request};
 use self::listeners::Listening;
-pub(crate) use self::local::Express;
 use self::local::Found;
 use self::paths::Paths;
 pub use self::ports::{Binding, OtherNetworks};
@@ -171,9 +172,37 @@ impl Network {
         self.links.send(&mut self.paths, id, &header, payload)
     }
 
+    /// A whole post, if it only has to join those that are waiting to share a system call.
+    #[inline(never)]
+    fn join_burst(&mut self, id: LinkId, header: Header, payload: Span<'_>, owed: bool) -> bool {
+        let remote = self.links.first_path(id).and_then(|path| self.paths.table.get_remote(path));
+        let taken = matches!(remote, Some(Remote { tcp, packet: None, started: true, .. }) if tcp.is_in_burst())
+            && self.links.send(&mut self.paths, id, &header, payload);
+        if taken && owed {
+            self.links.owe(&mut self.paths, id, Debt::Message);
+        }
+        if taken {
+            self.paths.posted(false);
+        }
+        taken
+    }
+
     #[inline(never)]
     fn owe_by_link(&mut self, id: LinkId, debt: Debt) {
         self.links.owe(&mut self.paths, id, debt);
+    }
+}
+
+/// Takes only the frames that need nothing else of their post: on shared memory, or in a burst on TCP.
+pub(crate) struct Express<'a>(pub &'a mut Network);
+
+impl FrameWriter for Express<'_> {
+    #[inline(always)]
+    fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
+        self.0.paths.send_local(id.index(), header, payload).unwrap_or_else(|| {
+            std::hint::cold_path();
+            self.0.join_burst(id, *header, payload, owed)
+        })
     }
 }
 

@@ -115,7 +115,7 @@ impl Network {
         }
         let found = match paths.remotes.hot.direct() {
             Some(id) if same_tick && paths.schedule.polls < POLLS_PER_OTHERS && !found_local => {
-                self.on_socket(engine, id)
+                self.links.poll(engine, paths, id)
             }
             _ => self.ask_poller(engine),
         };

@@ -25,9 +25,6 @@ pub(super) struct Flusher {
     signal: Signal,
 }
 
-/// A wire on the thread's list, and its count of deferrals at the last look.
-struct Entry(Weak<Wire>, u64);
-
 impl Flusher {
     /// The process's flusher, started now if there is none.
     #[cold]
@@ -57,7 +54,7 @@ impl Flusher {
     }
 
     fn run(&self) {
-        let mut entries: Vec<Entry> = Vec::new();
+        let mut entries: Vec<Weak<Wire>> = Vec::new();
         let mut blocked: Vec<Arc<Wire>> = Vec::new();
         let mut tick = TICK_MIN;
         loop {
@@ -68,12 +65,12 @@ impl Flusher {
             blocked.clear();
             std::thread::sleep(tick);
             self.signal.clear();
-            entries.extend(lock(&self.arrivals).drain(..).map(|wire| Entry(wire, 0)));
+            entries.append(&mut lock(&self.arrivals));
             let mut needed = false;
-            entries.retain_mut(|Entry(wire, seen)| {
+            entries.retain(|wire| {
                 let Some(wire) = wire.upgrade() else { return false };
                 let mut outbox = wire.outbox();
-                let busy = std::mem::replace(seen, outbox.deferrals) != outbox.deferrals;
+                let busy = wire.deferred.swap(false, Relaxed);
                 needed |= !busy && outbox.len() > 0;
                 let drained = outbox.flush(&wire.socket);
                 let listed = busy || !drained;

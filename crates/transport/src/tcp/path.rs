@@ -157,10 +157,19 @@ impl Path {
     }
 
     /// After a post: writes now, or leaves it to the next flush or, failing that, to the flusher.
-    #[inline]
+    #[inline(always)]
     pub fn posted(&mut self, more_follow: bool) {
+        let is_prompt = !more_follow && self.bursts.post_is_prompt();
+        // The post has had the lock, and the flusher flushes under it before it takes a wire off its list.
+        if !is_prompt && self.wire.is_listed() {
+            return self.wire.deferred.store(true, Relaxed);
+        }
+        self.write_or_defer(is_prompt);
+    }
+
+    fn write_or_defer(&mut self, is_prompt: bool) {
         let mut outbox = self.wire.outbox();
-        if !more_follow && self.bursts.post_is_prompt() && !outbox.blocked {
+        if is_prompt && !outbox.blocked {
             outbox.flush(&self.wire.socket);
         }
         if outbox.len() > 0 {
@@ -195,11 +204,17 @@ impl Path {
         self.inbound.poll(&self.wire, staging, receiver).inspect_err(|&closed| self.closed = Some(closed))
     }
 
+    /// Whether the next post will wait with others for one system call.
+    #[inline]
+    pub fn is_in_burst(&self) -> bool {
+        self.bursts.is_coalescing() && self.wire.is_listed()
+    }
+
     /// Before a post: whether the peer has hung up, which writing would not show. Posts that follow closely
     /// on each other, or share a system call, do not ask again.
     #[inline]
     pub fn has_ended(&mut self) -> bool {
-        if self.bursts.is_coalescing() && self.wire.is_listed() {
+        if self.is_in_burst() {
             return false;
         }
         let now = Instant::now();
@@ -323,7 +338,7 @@ impl AsFd for Relay {
 /// Leaves an outbox to the flusher. With no thread to be had, it is written now.
 #[inline]
 fn defer(wire: &Arc<Wire>, outbox: &mut Outbox, flusher: &mut Option<Arc<Flusher>>) {
-    outbox.deferrals += 1;
+    wire.deferred.store(true, Relaxed);
     if wire.is_listed() {
         return;
     }

@@ -26,6 +26,8 @@ pub(crate) struct Wire {
     pub discarding: AtomicBool,
     /// The flusher has it on its list. That changes only under the outbox's lock.
     pub listed: AtomicBool,
+    /// The endpoint has left bytes to the flusher since that last looked.
+    pub deferred: AtomicBool,
 }
 
 /// What became of a chunk.
@@ -50,8 +52,6 @@ pub(super) struct Outbox {
     pub blocked: bool,
     /// Why writing failed for good. Nothing more is taken, and the read side ends the link.
     pub error: Option<Errno>,
-    /// How often the endpoint has left bytes to the flusher.
-    pub deferrals: u64,
 }
 
 impl Outbox {
@@ -78,13 +78,15 @@ impl Outbox {
     /// Returns `false` if there is no memory for the record, or writing has failed.
     #[inline]
     pub(super) fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
-        if !self.make_room(prefix.size()) {
+        if !self.make_room(prefix.size() + LINE) {
             return false;
         }
         let start = self.bytes.len();
         self.append_head(prefix, header);
         payload.append_to(&mut self.bytes);
-        self.bytes.resize(start + prefix.size(), 0);
+        // Padding of a fixed length needs no call to `memset`.
+        self.bytes.extend_from_slice(&PADDING);
+        self.bytes.truncate(start + prefix.size());
         true
     }
 
@@ -233,8 +235,8 @@ impl Outbox {
 
 impl Wire {
     pub(super) fn new(socket: Fd, patience: Duration) -> Self {
-        let (outbox, owed, discarding, listed) = Default::default();
-        Wire { socket, outbox, owed, patience, discarding, listed }
+        let (outbox, owed, discarding, listed, deferred) = Default::default();
+        Wire { socket, outbox, owed, patience, discarding, listed, deferred }
     }
 
     #[inline]
