@@ -159,6 +159,36 @@ impl<R: Reporter> Receiver for Inlet<'_, R> {
         if number > received { self.keep_copy(number, Ok(*header), payload) } else { Ok(()) }
     }
 
+    fn frames<'a>(&mut self, frames: &mut impl Iterator<Item = (Header, Span<'a>)>) -> Result<(), Closed> {
+        let mut next = frames.next();
+        while let Some((header, payload)) = next.take() {
+            self.frame(&header, payload)?;
+            if self.advance(0) != self.link.inbound.received || self.link.inbound.has_early() {
+                next = frames.next();
+                continue;
+            }
+            // Up to the next control frame, all are in turn.
+            let mut len = 0;
+            let mut run = std::iter::from_fn(
+                #[inline(always)]
+                || {
+                    let (header, payload) = frames.next()?;
+                    if Control::is_marked(&header) {
+                        next = Some((header, payload));
+                        return None;
+                    }
+                    len += frame_len(payload.len());
+                    Some((header, payload))
+                },
+            );
+            let handled = self.engine.handle_frames(self.link.id, &mut run);
+            self.advance(len);
+            self.link.inbound.received += len;
+            handled.map_err(broken)?;
+        }
+        Ok(())
+    }
+
     #[inline]
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
         if self.advance(0) != self.link.inbound.received {

@@ -45,6 +45,14 @@ impl Queue {
         self.records.pop_front().inspect(|record| self.bytes -= record.cost())
     }
 
+    pub fn pop_frame(&mut self) -> Option<(Header, Vec<u8>)> {
+        match self.pop()? {
+            Record::Frame(header, payload) => return Some((header, payload)),
+            other => self.put_back(other),
+        }
+        None
+    }
+
     pub fn put_back(&mut self, record: Record) {
         self.bytes += record.cost();
         self.records.push_front(record);

@@ -187,6 +187,11 @@ impl Driver for Paths<'_> {
         for _ in 0..count {
             let closed = match end.arrived.pop() {
                 None => return end.failed.map_or(Ok(had_any), Err),
+                Some(Record::Frame(header, payload)) if count % 2 == 0 => {
+                    let mut run = vec![(header, payload)];
+                    run.extend(std::iter::from_fn(|| end.arrived.pop_frame()).take(count));
+                    receiver.frames(&mut run.iter().map(|(header, it)| (*header, it.as_slice().into()))).err()
+                }
                 Some(Record::Frame(header, payload)) => {
                     receiver.frame(&header, payload.as_slice().into()).err()
                 }

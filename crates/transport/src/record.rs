@@ -36,6 +36,13 @@ pub(crate) struct Prefix {
     pub lead: u8,
 }
 
+/// The prefix and the header with which a record starts.
+#[inline(always)]
+pub(crate) fn head_words(head: [u8; HEADER_END]) -> [u64; HEADER_END / 8] {
+    let words: [u64; HEADER_END / 8] = zerocopy::transmute!(head);
+    words.map(u64::from_le)
+}
+
 impl Prefix {
     #[inline]
     pub(crate) fn new(kind: Kind, len: usize) -> Self {
@@ -80,8 +87,7 @@ impl Prefix {
 
     #[inline]
     pub(crate) fn from_head(head: [u8; HEADER_END]) -> Result<(Self, Header), Closed> {
-        let words: [u64; HEADER_END / 8] = zerocopy::transmute!(head);
-        let [word, header @ ..] = words.map(u64::from_le);
+        let [word, header @ ..] = head_words(head);
         Ok((Prefix::decode(word)?, header))
     }
 

@@ -8,8 +8,8 @@ use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::wire::Wire;
-use crate::record::{Kind, LINE, Prefix};
-use crate::{Closed, Receiver, deliver_chunk};
+use crate::record::{HEADER_END, Kind, LINE, Prefix, head_words};
+use crate::{Closed, Header, Receiver, deliver_chunk};
 
 const STAGING_LEN: usize = 64 << 10;
 /// The first read may meet a long chunk, whose bytes are then copied twice. Up to here that is cheaper
@@ -19,6 +19,8 @@ const FIRST_READ_MAX: usize = 36 << 10;
 const DIRECT_MIN: usize = 2048;
 /// How far a direct read goes past its chunk: enough for its last byte, and the records that open the next.
 const LOOKAHEAD: usize = 8 * LINE;
+/// With fewer bytes than this left, frames are delivered one by one.
+const RUN_MIN: usize = 4 * LINE;
 /// Reads per poll, so that one busy link cannot starve the others.
 const READS_MAX: usize = 16;
 
@@ -48,6 +50,22 @@ pub(super) struct Inbound {
     left: usize,
     trail: usize,
     lane: u8,
+}
+
+/// The frames of one line each that start these bytes.
+struct ShortFrames<'a>(&'a [u8]);
+
+impl<'a> Iterator for ShortFrames<'a> {
+    type Item = (Header, Span<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (line, rest) = self.0.split_first_chunk::<LINE>()?;
+        let [word, header @ ..] = head_words(*line.first_chunk()?);
+        let len = Prefix::short_frame_len(word, 0)?;
+        self.0 = rest;
+        Some((header, Span::from(&line[HEADER_END..][..len])))
+    }
 }
 
 fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result<usize, Closed> {
@@ -143,6 +161,11 @@ impl Inbound {
             let Some(&head) = bytes.first_chunk().filter(|_| bytes.len() >= LINE) else { break };
             let (prefix, header) = Prefix::from_head(head)?;
             match prefix.kind {
+                Kind::Frame if bytes.len() >= RUN_MIN && ShortFrames(bytes).next().is_some() => {
+                    let mut run = ShortFrames(bytes);
+                    receiver.frames(&mut run)?;
+                    bytes = run.0;
+                }
                 Kind::Frame if !prefix.pooled => {
                     let Some(record) = bytes.split_off(..prefix.size()) else { break };
                     let payload = Span::from(&record[prefix.payload_offset()..][..prefix.len]);

@@ -42,7 +42,7 @@ pub struct Path {
     /// How reading ended.
     closed: Option<Closed>,
     said_goodbye: bool,
-    /// When a post last asked whether the peer is still there.
+    /// The time of the last post, or of a read that found the peer still there.
     checked: Instant,
     /// The length of the stream so far, kept here so that [`Path::owe`] needs no lock.
     end: u64,
@@ -201,7 +201,14 @@ impl Path {
     /// Delivers what has arrived, and returns whether anything had.
     pub fn poll(&mut self, staging: &mut Staging, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         self.closed.map_or(Ok(()), Err)?;
-        self.inbound.poll(&self.wire, staging, receiver).inspect_err(|&closed| self.closed = Some(closed))
+        let now = Instant::now();
+        let outcome = self.inbound.poll(&self.wire, staging, receiver);
+        match outcome {
+            Ok(true) => {}
+            Ok(false) => self.checked = now,
+            Err(closed) => self.closed = Some(closed),
+        }
+        outcome
     }
 
     /// Whether the next post will wait with others for one system call.
@@ -211,7 +218,7 @@ impl Path {
     }
 
     /// Before a post: whether the peer has hung up, which writing would not show. Posts that follow closely
-    /// on each other, or share a system call, do not ask again.
+    /// on another or on an empty read, or that share a system call, do not ask again.
     #[inline]
     pub fn has_ended(&mut self) -> bool {
         if self.is_in_burst() {
