@@ -10,14 +10,12 @@ use crate::context::{Context, backoff};
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
 use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Refusal, Secret, Terms};
 use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
-use crate::routes::{Address, Attempt};
+use crate::routes::{Address, Attempt, REJOIN_AFTER};
 
 /// How long the address in a peer's name has to answer before its other one is dialled too.
 const FALLBACK_AFTER: Duration = Duration::from_millis(1500);
 /// An unanswered dial is then begun afresh, since the kernel's own retries grow minutes apart.
 const ATTEMPT_MAX: Duration = Duration::from_secs(4);
-/// How often a link that has a path tries a network that has failed.
-const REJOIN_AFTER: Duration = Duration::from_secs(5);
 /// A dial that fails sooner was turned away, by a firewall or for want of a route. A later failure is a silence.
 const REJECTION_MAX: Duration = Duration::from_millis(500);
 /// One rejection may be the end of a silence that another dial began.
@@ -283,12 +281,22 @@ impl Link {
         }
         if !self.is_established() {
             self.establish(cx, engine, welcome, local);
+            self.log_fallback(cx, network);
         }
         if let Some(address) = self.addresses.get_mut(network) {
             (address.attempt, address.trusted, self.reached) = (None, true, true);
         }
         let now = cx.driver.now();
         self.attach(cx, Path::new(path, number, network, early.unwrap_or(0), now));
+    }
+
+    /// A job would otherwise run on a slower network unnoticed.
+    fn log_fallback(&self, cx: &mut Context<'_, impl Driver>, network: usize) {
+        if let Some(address) = self.addresses.get(network).filter(|_| network > 0) {
+            let (me, peer, by) = (cx.common.config.me.address, self.peer, address.address.ip());
+            let level = cx.common.alarm_level(cx.driver.now());
+            log::log!(level, "{me} has no answer from {peer} at that address, and reaches it by way of {by}");
+        }
     }
 
     /// Whether a greeting is from the other end of this very link.

@@ -392,6 +392,10 @@ impl Link {
         if let Some(address) = self.addresses.get_mut(path.network) {
             address.failures = if now - path.opened < SHORT_LIFE { address.failures + 1 } else { 0 };
             address.next = if address.failures > 1 { now + backoff(address.failures) } else { now };
+            let mut working = self.paths.iter().filter(|other| !other.silent).peekable();
+            if working.peek().is_some() && working.all(|other| other.network != path.network) {
+                address.leave(path.opened, now);
+            }
         }
         match self.state {
             State::Draining { .. } if self.paths.is_empty() => self.end(cx, Reason::Vanished),

@@ -100,11 +100,19 @@ pub fn interface(report: &mut Report, settings: &Settings) -> Option<IpAddr> {
     others.sort_unstable();
     others.dedup();
     let chosen = format!("endpoints listen on {}, at {}", best.name, best.address);
+    let absent = interfaces::absent_entries(settings, &usable);
     if !best.running {
         report.problem(
             "interface",
             format!("{chosen}, which has no carrier"),
             "check its cable, or unset FI_TCP_IFACE",
+        );
+    } else if !absent.is_empty() {
+        let problem = format!("{chosen}, and this host has no {}", absent.join(", "));
+        report.warning(
+            "interface",
+            problem,
+            "check the spelling in FI_TCP_IFACE, unless only other hosts have that",
         );
     } else if best.address.is_loopback() {
         let remedy =
@@ -112,6 +120,8 @@ pub fn interface(report: &mut Report, settings: &Settings) -> Option<IpAddr> {
         report.warning("interface", format!("{chosen}, where no other host can reach them"), remedy);
     } else if others.is_empty() {
         report.ok("interface", chosen);
+    } else if settings.network.interface.is_some() {
+        report.ok("interface", format!("{chosen}, and also use {}", others.join(", ")));
     } else {
         report.ok("interface", format!("{chosen}; FI_TCP_IFACE can choose {}", others.join(", ")));
     }

@@ -169,13 +169,20 @@ SCENARIO(a_peer_that_cannot_be_dialled_is_still_found_dead) {
 
 /* The other host has .2 on each network, and takes whatever address is offered first. */
 static body *far_body;
+static const char *addresses = "198.18.$n.%d/24";
+
+static void raise_networks(int host) {
+    char address[40], command[200];
+    sprintf(address, addresses, host);
+    sprintf(command, "set -e; ip link set lo up; for n in 0 1; do ip addr add %s dev eth$n; ip link set eth$n up; done", address);
+    shell(command);
+}
 
 static void be_the_other_host(struct node *none, struct peer *parent) {
     (void)none;
     MUST(unshare(CLONE_NEWNET));
     tell(parent), hear(NULL, parent);
-    shell("set -e; ip link set lo up; for n in 0 1; do ip addr add 198.18.$n.2/24 dev eth$n; ip link set eth$n up; done");
-    await_carriers();
+    raise_networks(2), await_carriers();
     struct node *me = open_node((struct setup){.anywhere = true});
     swap_names(me, parent), far_body(me, parent), close_node(me);
 }
@@ -184,9 +191,8 @@ static struct node *two_hosts(struct peer *peer, body *far) {
     char command[200];
     far_body = far, *peer = start(NULL, be_the_other_host, (struct setup){0});
     hear(NULL, peer);
-    sprintf(command, "set -e; for n in 0 1; do ip link add eth$n type veth peer name eth$n netns %d;"
-                     "ip addr add 198.18.$n.1/24 dev eth$n; ip link set eth$n up; done", peer->pid);
-    shell(command), tell(peer), await_carriers();
+    sprintf(command, "set -e; for n in 0 1; do ip link add eth$n type veth peer name eth$n netns %d; done", peer->pid);
+    shell(command), raise_networks(1), tell(peer), await_carriers();
     struct node *me = open_node((struct setup){.anywhere = true});
     return swap_names(me, peer), me;
 }
@@ -211,6 +217,46 @@ SCENARIO(a_link_moves_to_another_network_and_back) {
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
+SCENARIO(a_link_moves_between_networks_that_have_only_ipv6) {
+    on_tcp_alone();
+    addresses = "fd00:$n::%d/64 nodad";
+    struct peer peer;
+    struct node *me = two_hosts(&peer, echo);
+    check_echo(me, &peer, 8), cut_first_network(), check_echo(me, &peer, LARGE);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
+SCENARIO(a_link_stays_off_a_network_that_passes_only_handshakes) {
+    on_tcp_alone();
+    struct peer peer;
+    struct node *me = two_hosts(&peer, echo);
+    check_echo(me, &peer, 8);
+    shell("nft 'add table inet cut; add counter inet cut dials; add chain inet cut in { type filter hook input priority 0; };"
+          "add rule inet cut in iifname eth0 meta length gt 1000 drop;"
+          "add rule inet cut in iifname eth0 tcp flags syn,ack / syn,ack counter name dials'");
+    check_echo(me, &peer, LARGE);
+    for (int i = 0; i < 10; i++) check_echo(me, &peer, 8), pause_ms(100);
+    shell("nft list counter inet cut dials | grep -q 'packets 0 '");
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
+/* As while a firewall is reloaded. Its refusal of a dial is no sign that the peer has died. */
+SCENARIO(a_link_waits_out_a_firewall_that_rejects_everything) {
+    on_tcp_alone();
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, echo, (struct setup){0});
+    struct op echoed = {0};
+    char in[8];
+    check_echo(me, &peer, 8);
+    shell("nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; }; add rule inet cut in meta l4proto tcp reject'");
+    MUST(fi_trecv(me->ep, in, sizeof in, NULL, peer.addr, ECHO_TAG, 0, &echoed));
+    send_now(me, peer.addr, "through", 8, ECHO_TAG), reset_all();
+    for (int i = 0; i < 100; i++) pause_ms(10), pump(me);
+    mend();
+    CHECK(!await(me, &echoed) && !strcmp(in, "through") && !me->anonymous.endings);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 SCENARIO(a_network_that_the_user_has_left_out_is_not_used) {
     on_tcp_alone();
     setenv("FI_TCP_IFACE", "eth0", 1), setenv("RIPSTOP_PEER_TIMEOUT", "5", 1);
@@ -226,7 +272,7 @@ SCENARIO(a_network_that_the_user_has_left_out_is_not_used) {
 
 SCENARIO(a_long_transfer_uses_every_network_that_the_user_has_named) {
     on_tcp_alone();
-    setenv("FI_TCP_IFACE", "eth0,eth1", 1);
+    setenv("FI_TCP_IFACE", "ETH0; \"eth1\"", 1);
     struct peer peer;
     struct node *me = two_hosts(&peer, echo);
     shell("for n in 0 1; do tc qdisc add dev eth$n root tbf rate 200mbit burst 64k latency 20ms; done");

@@ -64,6 +64,8 @@ fn faults_of_the_host_are_named() {
         ("FI_LOG_LEVEL", "loud", "warning settings", "correct FI_LOG_LEVEL"),
         ("FI_PROVIDER", "psm2", "problem library", "unset FI_PROVIDER"),
         ("FI_TCP_IFACE", "eth99", "problem interface", "no such interface"),
+        ("RIPSTOP_ADVERTISE", "224.0.0.1", "problem settings", "correct RIPSTOP_ADVERTISE"),
+        ("FI_TCP_IFACE", "lo,eht1", "warning interface", "has no eht1"),
         ("RIPSTOP_VERBS_DEVICE", "none0", "problem verbs", "names no active port"),
     ];
     for (name, value, start, part) in cases {

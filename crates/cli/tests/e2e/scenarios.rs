@@ -290,6 +290,9 @@ scenarios! {
         a_busy_peer_whose_listen_queue_is_full_is_waited_for
         a_peer_that_cannot_be_dialled_is_still_found_dead
         a_link_moves_to_another_network_and_back
+        a_link_moves_between_networks_that_have_only_ipv6
+        a_link_stays_off_a_network_that_passes_only_handshakes
+        a_link_waits_out_a_firewall_that_rejects_everything
         a_network_that_the_user_has_left_out_is_not_used
         whoever_answers_on_another_network_must_be_the_peer
         an_endpoint_behind_a_nat_is_reached_at_what_it_advertises

@@ -130,7 +130,7 @@ pub unsafe extern "C" fn open_with_flags(
         let source = array(parts.info.src_addr.cast::<u8>(), parts.info.src_addrlen).unwrap_or_default();
         let others = match domain.format {
             Format::Text => OtherNetworks::Never,
-            format if fallback::of(format, source).is_some() => OtherNetworks::Any,
+            format if fallback::is_offered(format, source) => OtherNetworks::Any,
             _ => others,
         };
         let (connectable, handle) = (endpoint_type == FI_EP_MSG, parts.info.handle);

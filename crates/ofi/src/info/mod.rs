@@ -306,7 +306,7 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     let everywhere = place.wildcard && !provider.needs_device() && provider.format == Format::Socket;
     let wildcard = (interfaces::wildcard_like(place.source.ip()), place.source.port()).into();
     let source = provider.format.encode(if everywhere { wildcard } else { place.source });
-    let mut source = fallback::add(provider.format, source, place.fallback);
+    let mut source = fallback::offer(provider.format, source, place.fallback);
     (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());
     let mut destination = place.destination.map(|address| provider.format.encode(address));
     if let Some(bytes) = &mut destination {

@@ -82,7 +82,7 @@ impl Ends {
         // SAFETY: our caller promises that the address is as long as the hints say.
         let source = unsafe { array(hints.src_addr.cast::<u8>(), hints.src_addrlen) }.unwrap_or_default();
         // Programs give an entry back as their hints, and so choose nothing.
-        let is_ours = sources.is_none() && fallback::of(format, source).is_some();
+        let is_ours = sources.is_none() && fallback::is_offered(format, source);
         Ok(Ends {
             chosen: !is_ours && (names_network || sources.is_some() || !source.is_empty()),
             sources: sources
@@ -177,7 +177,9 @@ impl Ends {
 }
 
 fn other_network(usable: &[Interface], own: &Interface) -> Option<IpAddr> {
-    let is_other = |it: &&Interface| it.name != own.name && it.address.is_ipv4() && !it.address.is_loopback();
+    let is_other = |it: &&Interface| {
+        it.name != own.name && it.address.is_ipv4() == own.address.is_ipv4() && !it.address.is_loopback()
+    };
     usable.iter().find(is_other).map(|it| it.address).filter(|_| !own.address.is_loopback())
 }
 

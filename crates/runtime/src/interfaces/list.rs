@@ -10,12 +10,16 @@ pub(super) fn is_listed(interface: &Interface, list: &str) -> bool {
 
 /// Which entry is the first that stands for this address.
 pub(super) fn position(interface: &Interface, list: &str) -> Option<usize> {
-    let mut entries = list.split([',', ' ']).filter(|entry| !entry.is_empty());
-    entries.position(|entry| names(entry, &interface.name) || is_in_subnet(interface.address, entry))
+    entries(list).position(|entry| names(entry, &interface.name) || is_in_subnet(interface.address, entry))
+}
+
+pub(super) fn entries(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|it: char| it.is_whitespace() || ",;\"'".contains(it)).filter(|entry| !entry.is_empty())
 }
 
 /// `ib` and `ib*` stand for `ib0`. `eth1` does not stand for `eth10`, nor `lo` for `lowpan0`.
 fn names(entry: &str, name: &str) -> bool {
+    let (entry, name) = (&*entry.to_ascii_lowercase(), &*name.to_ascii_lowercase());
     match entry.strip_suffix('*') {
         Some(start) => name.starts_with(start),
         None if entry == "lo" || entry == "loopback" => name == "lo",

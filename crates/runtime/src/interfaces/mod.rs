@@ -20,7 +20,7 @@ use crate::Settings;
 pub enum InterfaceError {
     #[error("cannot list the network interfaces: {0}")]
     List(#[from] std::io::Error),
-    #[error("{variable}={name}: no such interface is up and has an address; there are: {}", .known.join(", "))]
+    #[error("{variable}={name}: no such interface is up and has an address; there are: {} (an entry is a name, the start of one, an address or a subnet)", .known.join(", "))]
     Unknown { variable: &'static str, name: String, known: Vec<String> },
     #[error("no network interface is up, not even loopback; try `ip link set lo up`")]
     AllDown,
@@ -67,6 +67,11 @@ fn choice<'a>(settings: &'a Settings, all: &[Interface]) -> Result<Option<&'a st
     static WARNED: AtomicBool = AtomicBool::new(false);
     let Some((variable, chosen)) = &settings.network.interface else { return Ok(None) };
     if all.iter().any(|interface| list::is_listed(interface, chosen)) {
+        let absent = absent_entries(settings, all);
+        // Hosts may differ, so it is no error. A slip would cost the second network unnoticed, though.
+        if !absent.is_empty() && !WARNED.swap(true, Relaxed) {
+            log::warn!("{variable} names {}, which this host does not have", absent.join(", "));
+        }
         return Ok(Some(chosen));
     }
     let known = all.iter().map(|interface| interface.name.clone()).collect::<BTreeSet<_>>();
@@ -78,6 +83,12 @@ fn choice<'a>(settings: &'a Settings, all: &[Interface]) -> Result<Option<&'a st
         log::error!("{error}; this rank takes the best of them");
     }
     Ok(None)
+}
+
+/// The entries in the user's list that stand for none of `interfaces`.
+pub fn absent_entries<'a>(settings: &'a Settings, interfaces: &[Interface]) -> Vec<&'a str> {
+    let entries = settings.network.interface.iter().flat_map(|(_, chosen)| list::entries(chosen));
+    entries.filter(|entry| !interfaces.iter().any(|it| list::is_listed(it, entry))).collect()
 }
 
 /// The networks that an endpoint has besides its first.

@@ -172,7 +172,9 @@ impl Paths {
             Err(error) => {
                 let written = self.table.remote(id).and_then(|remote| remote.tcp.write_error());
                 let error = written.filter(|_| error.kind() == ErrorKind::UnexpectedEof).unwrap_or(error);
-                Err(self.fault_of(&error))
+                let is_rejected = error.kind() == ErrorKind::ConnectionRefused
+                    && self.table.remote(id).is_some_and(|remote| remote.tcp.was_rejected());
+                Err(if is_rejected { Fault::Unreachable } else { self.fault_of(&error) })
             }
         }
     }

@@ -104,7 +104,7 @@ pub(super) fn advertised(text: &str) -> Result<std::net::SocketAddr, String> {
     let text = text.replace(char::is_whitespace, "");
     let bare = || text.trim_matches(['[', ']']).parse().map(|ip| std::net::SocketAddr::new(ip, 0));
     match text.parse().or_else(|_| bare()) {
-        Ok(address) if !address.ip().is_unspecified() => {
+        Ok(address) if !address.ip().is_unspecified() && !address.ip().is_multicast() => {
             Ok((address.ip().to_canonical(), address.port()).into())
         }
         _ => Err("is not an IP address that peers could dial, such as 192.0.2.7 or 192.0.2.7:7000".into()),

@@ -246,6 +246,11 @@ impl Path {
         self.wire.outbox().error.map(Into::into)
     }
 
+    /// After a refused dial: whether that came by ICMP, as a firewall's does. A host refuses with a reset.
+    pub fn was_rejected(&self) -> bool {
+        rustix::net::recv(&self.wire.socket, &mut [0; 1], rustix::net::RecvFlags::ERRQUEUE).is_ok()
+    }
+
     /// Tells a silent host from a slow peer: a stopped process's kernel still answers window probes.
     pub fn health(&mut self) -> Health {
         // We may have been away while the connection was made.
