@@ -59,6 +59,7 @@ pub struct Engine<R> {
     /// Gathers short messages, and swallows chunks that nobody wants any more.
     pub(crate) scratch: Vec<u8>,
     pub(crate) datagrams: bool,
+    pub(crate) is_closing: bool,
     pub(crate) orders_after_reads: bool,
     pub(crate) limits: Limits,
     /// The limits that it has ever reached.
@@ -103,6 +104,7 @@ impl<R: Reporter> Engine<R> {
             hungry: BTreeSet::new(),
             scratch: Vec::new(),
             datagrams: false,
+            is_closing: false,
             orders_after_reads: false,
             limits,
             reached: Vec::new(),

@@ -15,8 +15,9 @@ pub(crate) enum Control {
     Resend { received: u64, path: u64 },
     /// The next record on this path has this number.
     Seek { number: u64 },
-    /// It stands for bytes of a lane whose memory has been given back, or cannot be read.
-    Void { lane: u8, len: u64, unreadable: bool },
+    /// It stands for bytes of a lane whose memory has been given back, or cannot be read. Sent again in place of
+    /// a chunk, it overtakes the engine's news that it is `closing`.
+    Void { lane: u8, len: u64, unreadable: bool, closing: bool },
     /// Before a goodbye: all before this number must have arrived, by one path or another.
     Final { owed: u64 },
 }
@@ -33,7 +34,9 @@ impl Control {
             Control::Ack { received } => (0, received, 0),
             Control::Resend { received, path } => (1, received, path),
             Control::Seek { number } => (2, number, 0),
-            Control::Void { lane, len, unreadable } => (3, len, u64::from(unreadable) << 8 | u64::from(lane)),
+            Control::Void { lane, len, unreadable, closing } => {
+                (3, len, u64::from(closing) << 9 | u64::from(unreadable) << 8 | u64::from(lane))
+            }
             Control::Final { owed } => (4, owed, 0),
         };
         [kind << 8 | u64::from(MARK), first, second, 0]
@@ -44,7 +47,12 @@ impl Control {
             0 => Control::Ack { received: first },
             1 => Control::Resend { received: first, path: second },
             2 => Control::Seek { number: first },
-            3 => Control::Void { lane: second as u8, len: first, unreadable: second >> 8 != 0 },
+            3 => Control::Void {
+                lane: second as u8,
+                len: first,
+                unreadable: second & 1 << 8 != 0,
+                closing: second & 1 << 9 != 0,
+            },
             4 => Control::Final { owed: first },
             _ => return Err(Closed::Broken("a frame of an unknown kind")),
         })

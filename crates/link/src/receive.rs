@@ -126,7 +126,7 @@ impl<R: Reporter> Inlet<'_, R> {
                 }
                 link.paths[self.path].arriving = number;
             }
-            Control::Void { lane, len, unreadable } => {
+            Control::Void { lane, len, unreadable, closing } => {
                 let (id, received) = (link.id, link.inbound.received);
                 if len > 2 * window || link.paths[self.path].arriving > received {
                     return Err(Closed::Broken("a void out of turn"));
@@ -134,6 +134,9 @@ impl<R: Reporter> Inlet<'_, R> {
                 let new = (self.advance(len) + len).saturating_sub(received);
                 let lane = Lane::try_from(lane).map_err(broken)?;
                 let denial = if unreadable { Denial::BadMemory } else { Denial::Interrupted };
+                if closing {
+                    self.engine.handle_closing(id);
+                }
                 self.engine.handle_void(id, lane, new as usize, denial).map_err(broken)?;
                 self.link.inbound.received += new;
                 self.catch_up()?;

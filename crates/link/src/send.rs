@@ -307,7 +307,12 @@ impl Link {
                         Body::Lent(loan) => (engine.lent(loan), Some(loan)),
                         Body::Void => (None, None),
                     };
-                    let void = Control::Void { lane, len: left as u64, unreadable: loan.is_none() };
+                    let void = Control::Void {
+                        lane,
+                        len: left as u64,
+                        unreadable: loan.is_none(),
+                        closing: engine.is_closing(),
+                    };
                     match bytes.map(|bytes| bytes.skip(skip).take(left.min(RESENT_MAX))) {
                         None => u64::from(cx.driver.send(path, &void.encode(), Span::EMPTY)) * left as u64,
                         // Filler will not do here, since another path may yet bring the bytes that complete it.

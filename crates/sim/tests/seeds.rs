@@ -44,3 +44,11 @@ fn the_promises_hold_and_the_seeds_reach_every_ending() {
 fn a_seed_replays_exactly() {
     assert_eq!(play("1000..1020"), play("1000..1020"));
 }
+
+/// In these a peer closes, and then resumes a link whose last chunks it can send only as voids.
+#[test]
+fn a_receive_fails_when_a_closing_peer_cannot_send_its_message_again() {
+    for seeds in ["57045..57046", "57368..57369"] {
+        assert!(play(seeds).contains(" receive Reset\n"));
+    }
+}

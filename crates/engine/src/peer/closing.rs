@@ -5,7 +5,7 @@ use crate::completion::{Cause, Reporter};
 use crate::engine::Engine;
 use crate::operations::Operations;
 use crate::peer::credit::CreditKind;
-use crate::peer::link::Standing;
+use crate::peer::link::{LinkId, Standing};
 use crate::recv::inbox::{Holder, Inbox};
 use crate::recv::matching::Posted;
 use crate::wire::Frame;
@@ -24,9 +24,20 @@ impl<R: Reporter> Engine<R> {
         self.operations.copies.owed
     }
 
+    /// Whether it has given up the memory of its operations, by [`Engine::wind_down`] or [`Engine::close`].
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    /// A link has learnt that its peer is closing, ahead of the frame that says so.
+    pub fn handle_closing(&mut self, id: LinkId) {
+        self.links[id].peer_is_closing = true;
+    }
+
     /// Discards every operation but the owed injects, and gives up the memory that was lent to them. The
     /// driver then carries on until none is owed, and calls [`Engine::close`].
     pub fn wind_down(&mut self) {
+        self.is_closing = true;
         // Otherwise two closing peers would each wait for the other to receive.
         for id in self.links.keys().collect::<Vec<_>>() {
             self.queue_control(id, Frame::Closing);
@@ -51,6 +62,7 @@ impl<R: Reporter> Engine<R> {
     /// [`Engine::backlog`] after [`Engine::transmit`] is acknowledgements that peers are owed.
     /// From here on the driver may not send or accept, and what arrives is dropped.
     pub fn close(&mut self) {
+        self.is_closing = true;
         self.operations = Operations::default();
         self.posted = Posted::new();
         self.inbox = Inbox::new(0);
