@@ -55,6 +55,10 @@ impl Acceptor {
         if link.outbound.acked == 0 {
             self.remembers_since = now;
         }
+        // A dialer may have left its frames behind the hello on one network, and a bare hello on another.
+        if link.inbound.received == 0 && matches!(link.state, State::Ended(Reason::Vanished)) {
+            return;
+        }
         if self.ended.len() == ENDED_MAX {
             self.ended.pop_front();
         }
