@@ -214,6 +214,7 @@ impl Links {
         if link.doubts(&mut cx, &hello.terms) {
             return Err(Refusal::Expired);
         } else if !link.is_established() {
+            link.withdraw_early_frames(&mut cx, None);
             link.establish(&mut cx, engine, hello, false);
         }
         let terms = link.terms(&cx);

@@ -280,6 +280,7 @@ impl Link {
             return self.retry_later(cx, network);
         }
         if !self.is_established() {
+            self.withdraw_early_frames(cx, Some(path));
             self.establish(cx, engine, welcome, local);
             self.log_fallback(cx, network);
         }
@@ -288,6 +289,19 @@ impl Link {
         }
         let now = cx.driver.now();
         self.attach(cx, Path::new(path, number, network, early.unwrap_or(0), now));
+    }
+
+    /// The first handshake is done on a path other than the one that has frames behind its hello. If that dial got
+    /// through late, and to the peer's successor, both would have those frames.
+    pub(crate) fn withdraw_early_frames(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        welcomed: Option<PathId>,
+    ) {
+        let attempt = self.addresses[0].attempt.as_ref();
+        if attempt.is_some_and(|it| it.early > Some(0) && Some(it.path) != welcomed) {
+            self.abandon(cx, 0, false);
+        }
     }
 
     /// A job would otherwise run on a slower network unnoticed.

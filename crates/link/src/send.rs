@@ -244,7 +244,10 @@ impl Link {
             return 0;
         }
         let paths = self.paths.iter().map(|path| path.id).chain(self.early_path());
-        let withheld = if self.is_withholding() { self.owed - self.outbound.acked } else { 0 };
+        // A dialer whose first hello never came may turn our welcome down, and all that follows it.
+        let is_doubted =
+            self.outbound.acked == 0 && self.accepted.is_some_and(|it| it.remembered_since.is_some());
+        let withheld = if self.is_withholding() || is_doubted { self.owed - self.outbound.acked } else { 0 };
         withheld + paths.map(|path| driver.debt(path)).sum::<u64>()
     }
 

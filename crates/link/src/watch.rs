@@ -20,6 +20,13 @@ const AWAY: Duration = Duration::from_secs(2);
 
 impl Link {
     pub(crate) fn look(&mut self, cx: &mut Context<'_, impl Driver>, due: Instant, now: Instant) {
+        // While our program was away and no dial was under way, the peer's host was not even asked.
+        if let State::Resuming { silence, .. } = &mut self.state
+            && now - due > AWAY
+            && self.addresses.iter().all(|address| address.attempt.is_none())
+        {
+            silence.since = now.min(silence.since + (now - due));
+        }
         self.check_paths(cx, now);
         self.review_attempts(cx, now);
         match self.state {
