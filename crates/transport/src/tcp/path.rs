@@ -34,6 +34,8 @@ const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
 const CHUNK_MAX: usize = 512 << 10;
 /// No peer can close and be replaced in less time than this.
 const RESTART_MIN: Duration = Duration::from_micros(50);
+/// Reading the clock for every read would slow a round trip by a hundredth.
+const READS_PER_CLOCK: u8 = 8;
 
 /// One end of a path.
 pub struct Path {
@@ -44,6 +46,7 @@ pub struct Path {
     said_goodbye: bool,
     /// The time of the last post, or of a read that found the peer still there.
     checked: Instant,
+    reads: u8,
     /// The length of the stream so far, kept here so that [`Path::owe`] needs no lock.
     end: u64,
     bursts: Bursts,
@@ -64,6 +67,7 @@ impl Path {
             closed: None,
             said_goodbye: false,
             checked: Instant::now(),
+            reads: 0,
             end: 0,
             bursts: Bursts::default(),
             pushed: false,
@@ -201,11 +205,12 @@ impl Path {
     /// Delivers what has arrived, and returns whether anything had.
     pub fn poll(&mut self, staging: &mut Staging, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         self.closed.map_or(Ok(()), Err)?;
-        let now = Instant::now();
+        self.reads = self.reads.wrapping_add(1);
+        let now = self.reads.is_multiple_of(READS_PER_CLOCK).then(Instant::now);
         let outcome = self.inbound.poll(&self.wire, staging, receiver);
         match outcome {
             Ok(true) => {}
-            Ok(false) => self.checked = now,
+            Ok(false) => self.checked = now.unwrap_or(self.checked),
             Err(closed) => self.closed = Some(closed),
         }
         outcome
