@@ -258,7 +258,13 @@ impl Links {
         link.instance = instance;
         link.establish(&mut cx, engine, hello, origin == Origin::Local);
         link.adopt(&mut cx, (path, origin), hello);
+        let untold = link.tells_of_gap.then_some(link.incarnation);
         self.insert(link);
+        for &other in engine.peers().links(peer) {
+            if let State::Dialling(dial) = &mut self.with(driver, other).0.state {
+                dial.untold = untold.or(dial.untold);
+            }
+        }
         Ok(true)
     }
 

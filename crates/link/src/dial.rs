@@ -36,9 +36,9 @@ impl Link {
         let (now, random) = (cx.driver.now(), cx.driver.random());
         let [token, secret] =
             [&random[..16], &random[16..]].map(|half| half.try_into().expect("half of 32 bytes"));
-        let (early_cost, exposed, resets, probe) = Default::default();
+        let (early_cost, exposed, resets, probe, untold) = Default::default();
         let (silence, local) = (Silence::since(now), cx.common.config.local);
-        let dial = FirstDial { silence, started: now, local, early_cost, exposed, resets, probe };
+        let dial = FirstDial { silence, started: now, local, early_cost, exposed, resets, probe, untold };
         let name = LinkName { token: u128::from_le_bytes(token), serial };
         let mut link = Link::new(id, peer, (name, Secret(secret)), State::Dialling(Box::new(dial)));
         link.addresses = vec![Address::new(peer, now, true)];
@@ -63,9 +63,9 @@ impl Link {
 
     /// What any greeting of this link says.
     pub(crate) fn terms(&self, cx: &Context<'_, impl Driver>) -> Terms {
-        let lost = match self.is_established() {
-            true => self.tells_of_gap.then_some(self.incarnation),
-            false => cx.common.gaps.untold(self.peer),
+        let lost = match &self.state {
+            State::Dialling(dial) => cx.common.gaps.untold(self.peer).or(dial.untold),
+            _ => self.tells_of_gap.then_some(self.incarnation),
         };
         let remembered_since = self.accepted.and_then(|accepted| accepted.remembered_since);
         Terms {

@@ -123,6 +123,8 @@ pub(crate) struct FirstDial {
     pub exposed: Option<Instant>,
     pub resets: u32,
     pub probe: Option<PathId>,
+    /// The incarnation that an accepted link is telling of a gap. This one may get there first.
+    pub untold: Option<u64>,
 }
 
 #[derive(Clone, Copy)]

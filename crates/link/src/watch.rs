@@ -21,7 +21,7 @@ const AWAY: Duration = Duration::from_secs(2);
 impl Link {
     pub(crate) fn look(&mut self, cx: &mut Context<'_, impl Driver>, due: Instant, now: Instant) {
         // While our program was away and no dial was under way, the peer's host was not even asked.
-        if let State::Resuming { silence, .. } = &mut self.state
+        if let Some(silence) = self.state.silence()
             && now - due > AWAY
             && self.addresses.iter().all(|address| address.attempt.is_none())
         {
@@ -62,6 +62,9 @@ impl Link {
         match self.state {
             State::Open if !answers => {
                 let since = self.paths.iter().map(|path| path.heard).max().unwrap_or(now);
+                // If our program was away, the other networks were not asked meanwhile.
+                let unasked = now.checked_sub(patience + AWAY).filter(|_| self.addresses.len() > 1);
+                let since = unasked.map_or(since, |unasked| since.max(unasked));
                 self.start_resuming(cx, since, (self.paths[0].network, true), false);
             }
             State::Resuming { silence, .. } if answers => {
