@@ -131,7 +131,7 @@ pub trait Receiver {
 pub fn deliver_chunk(receiver: &mut impl Receiver, lane: u8, mut bytes: Span<'_>) -> Result<(), Closed> {
     while !bytes.is_empty() {
         receiver.chunk(lane, |place| {
-            let copied = place.copy_from(bytes);
+            let copied = place.copy_cold_from(bytes);
             bytes = bytes.skip(copied);
             copied
         })?;

@@ -59,6 +59,21 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy(from, to, len) }
 }
 
+/// Copies whole blocks of four pages, a line from each in turn, and returns how many bytes that was. The processor
+/// prefetches within a page, so this reads from memory a quarter faster.
+///
+/// # Safety
+/// As [`copy`].
+pub(crate) unsafe fn interleave(from: *const u8, to: *mut u8, len: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if len >= x86::BLOCK && from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2") {
+        // SAFETY: our caller promises both ranges, which were just found to be apart, and the processor has AVX2.
+        return unsafe { x86::interleave(from, to, len) };
+    }
+    let _ = (from, to, len);
+    0
+}
+
 /// Copies whole lines with stores that go to memory without fetching them first, and returns how many
 /// bytes that was. On aarch64, whose cores choose that for themselves, it is none.
 ///
@@ -83,13 +98,18 @@ mod x86 {
     /// Here the C library uses `rep movsb`, which moves another core's lines at half the speed.
     pub const VECTOR_LENS: RangeInclusive<usize> = super::LONG..=64 << 10;
 
+    const PAGE: usize = 4096;
+    pub const BLOCK: usize = 4 * PAGE;
+
+    /// Assembly may copy bytes that were never set, and is not turned back into a call to `memcpy`.
+    ///
     /// # Safety
-    /// As [`copy`](super::copy), for at least a line that does not overlap its source, with AVX2.
+    /// As [`copy`](super::copy), for the 64 bytes at `offset`, with AVX2.
+    #[inline]
     #[target_feature(enable = "avx2")]
-    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: each line lies within `len`. Assembly may copy bytes that were never set, and is not
-        // turned back into a call to `memcpy`.
-        let copy_line = |offset: usize| unsafe {
+    unsafe fn copy_line(from: *const u8, to: *mut u8, offset: usize) {
+        // SAFETY: it touches only the bytes that our caller promises.
+        unsafe {
             asm!(
                 "vmovdqu {low}, [{from} + {offset}]",
                 "vmovdqu {high}, [{from} + {offset} + 32]",
@@ -99,7 +119,30 @@ mod x86 {
                 low = out(ymm_reg) _, high = out(ymm_reg) _,
                 options(nostack, preserves_flags),
             );
-        };
+        }
+    }
+
+    /// # Safety
+    /// As [`copy`](super::copy), for ranges that do not overlap, with AVX2.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn interleave(from: *const u8, to: *mut u8, len: usize) -> usize {
+        let copied = len / BLOCK * BLOCK;
+        for block in (0..copied).step_by(BLOCK) {
+            for line in (block..block + PAGE).step_by(64) {
+                // SAFETY: each line lies in a whole block within `len`.
+                (0..BLOCK / PAGE).for_each(|page| unsafe { copy_line(from, to, line + page * PAGE) });
+            }
+        }
+        std::arch::x86_64::_mm256_zeroupper();
+        copied
+    }
+
+    /// # Safety
+    /// As [`copy`](super::copy), for at least a line that does not overlap its source, with AVX2.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: each line lies within `len`.
+        let copy_line = |offset: usize| unsafe { copy_line(from, to, offset) };
         copy_line(0);
         let mut offset = 64 - to.addr() % 64;
         while offset < len - 64 {

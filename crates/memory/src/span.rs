@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr;
 
-use crate::copy::{copy, stream};
+use crate::copy::{copy, interleave, stream};
 
 /// Bytes that may be read.
 #[derive(Clone, Copy, Debug)]
@@ -138,6 +138,13 @@ impl<'a> SpanMut<'a> {
         // SAFETY: both spans cover at least `len` bytes.
         unsafe { copy(source.start, self.start, len) };
         len
+    }
+
+    /// The same, for a source that is probably not in this core's cache.
+    pub fn copy_cold_from(self, source: Span<'_>) -> usize {
+        // SAFETY: both spans cover that length.
+        let fetched = unsafe { interleave(source.start, self.start, self.len.min(source.len)) };
+        fetched + self.skip(fetched).copy_from(source.skip(fetched))
     }
 
     /// The same, bypassing the cache where the processor needs to be told.

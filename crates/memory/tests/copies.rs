@@ -12,7 +12,7 @@ fn lens() -> impl Iterator<Item = usize> {
 
 #[test]
 fn a_copy_moves_just_what_fits() {
-    for copy in [SpanMut::copy_from, SpanMut::copy_uncached_from] {
+    for copy in [SpanMut::copy_from, SpanMut::copy_cold_from, SpanMut::copy_uncached_from] {
         for (source, room) in lens().map(|len| (pattern(3 + len), len)).chain([(pattern(200), 150)]) {
             let whole = SpanMut::from(vec![0; room + 128].leak());
             for offset in 0..64 {
@@ -29,9 +29,10 @@ fn a_copy_moves_just_what_fits() {
 #[test]
 fn a_copy_may_overlap_its_source() {
     for (len, (from, to)) in lens().flat_map(|len| [(len, (0, 5)), (len, (5, 0))]) {
+        let copy = if len % 2 == 0 { SpanMut::copy_cold_from } else { SpanMut::copy_from };
         let (mut memory, mut expected) = (pattern(len + 5), pattern(len + 5));
         let whole = SpanMut::from(&mut memory[..]);
-        whole.skip(to).copy_from(whole.as_span().skip(from).take(len));
+        copy(whole.skip(to), whole.as_span().skip(from).take(len));
         expected.copy_within(from..from + len, to);
         assert_eq!(memory, expected);
     }
