@@ -2,9 +2,14 @@
 //!
 //! Idleness is the thread's, not a queue's: a program may poll an idle queue beside a busy one.
 
+mod manner;
+
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use ripstop_os::sys::preemptions;
+
+use self::manner::{Action, Manner};
 
 /// Idleness is counted in empty polls of shared memory, about 10 ns each. A system call is this many.
 pub(crate) const SYSTEM_CALL: u32 = 24;
@@ -17,8 +22,12 @@ const CROWDED_INTERVAL: u32 = 16;
 /// ones to forget, up to a limit. A thread that forgot too soon would spin, and so put the others in debt.
 const MEMORY_PER_SWITCH: u32 = 32;
 const MEMORY_MAX: u32 = 4096;
+const NAP: Duration = Duration::from_micros(50);
 
 struct Pace {
+    manner: Cell<Manner>,
+    /// The polls that have found something since the thread last gave way.
+    found: Cell<u32>,
     idleness: Cell<u32>,
     yielded_at: Cell<u32>,
     /// How many more quick yields to make before asking whether they ran anybody.
@@ -29,7 +38,10 @@ struct Pace {
 
 thread_local! {
     static PACE: Pace = const {
-        Pace { idleness: Cell::new(0), yielded_at: Cell::new(0), crowded: Cell::new(0), preemptions: Cell::new(0) }
+        Pace {
+manner: Cell::new(Manner::NEW),
+found: Cell::new(0),
+idleness: Cell::new(0), yielded_at: Cell::new(0), crowded: Cell::new(0), preemptions: Cell::new(0) }
     };
 }
 
@@ -51,6 +63,7 @@ pub fn polled(found: bool) {
         if found {
             pace.idleness.set(0);
             pace.yielded_at.set(0);
+            pace.found.set(pace.found.get().wrapping_add(1));
             return;
         }
         let idleness = pace.idleness.get().saturating_add(1);
@@ -65,13 +78,22 @@ pub fn polled(found: bool) {
 impl Pace {
     #[cold]
     fn give_way(&self) {
-        std::thread::yield_now();
-        self.crowded.set(match self.crowded.get() {
-            // Those switches may be from long ago, so they earn only a trial.
-            0 => self.earned(MEMORY_PER_SWITCH),
-            1 => self.earned(MEMORY_MAX),
-            left => left - 1,
-        });
+        let (mut manner, now) = (self.manner.get(), Instant::now());
+        match manner.choose(self.found.take(), now) {
+            Action::Spin => {}
+            Action::Nap => std::thread::sleep(NAP),
+            Action::Yield => {
+                std::thread::yield_now();
+                self.crowded.set(match self.crowded.get() {
+                    _ if !manner.yielded(now.elapsed()) => 0,
+                    // Those switches may be from long ago, so they earn only a trial.
+                    0 => self.earned(MEMORY_PER_SWITCH),
+                    1 => self.earned(MEMORY_MAX),
+                    left => left - 1,
+                });
+            }
+        }
+        self.manner.set(manner);
         self.idleness.set(self.idleness.get().min(u32::MAX / 2));
         self.yielded_at.set(self.idleness.get());
     }
