@@ -1,4 +1,5 @@
 /* The short operations on shared memory, each in a function of its own for callgrind to count.
+ * The initiator asks for FI_THREAD_SAFE, which must cost one thread nothing.
  * It uses the scenarios' harness; bench/instructions builds and runs it. */
 #include "harness.h"
 
@@ -21,7 +22,8 @@ STEP(end_write) { READ(initiator, 1); }
 
 SCENARIO(short_operations) {
     struct window window;
-    initiator = open_node((struct setup){0}), target = open_node((struct setup){0});
+    struct setup setup = {.threading = FI_THREAD_SAFE};
+    initiator = open_node(setup), target = open_node((struct setup){0});
     to = insert(initiator, target->name);
     expose(target, &in, sizeof in, FI_REMOTE_WRITE, &window), key = window.key;
     for (int round = 0; round < WARM_UP; round++) {

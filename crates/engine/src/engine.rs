@@ -167,6 +167,24 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
+    /// Whether any send, read, write or atomic is unfinished.
+    #[inline]
+    pub fn has_open_transmits(&self) -> bool {
+        self.operations.transmits.len() > 0
+    }
+
+    /// A quick test for whether [`Engine::awaits`] may hold of any link.
+    #[inline]
+    pub fn may_await_peers(&self) -> bool {
+        self.has_open_transmits() || !self.inbox.messages.is_empty() || !self.active.is_empty()
+    }
+
+    /// Whether anything may be waiting for the peer to read what this link has sent.
+    pub fn awaits(&self, id: LinkId) -> bool {
+        let waits = |link: &Link| link.active || link.transmit_count() > 0 || !link.announcements.is_empty();
+        self.links.get(id).is_some_and(waits)
+    }
+
     /// The links that had more to write when [`Engine::transmit`] last returned.
     #[inline]
     pub fn backlog(&self) -> &[LinkId] {

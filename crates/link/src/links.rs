@@ -59,8 +59,21 @@ impl Links {
 
     #[inline]
     pub fn send(&mut self, driver: &mut impl Driver, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        self.send_then(driver, id, header, payload, |_| {})
+    }
+
+    /// The same. `written` is called as soon as a path has the frame, which can thus leave before it is kept.
+    #[inline]
+    pub fn send_then<D: Driver>(
+        &mut self,
+        driver: &mut D,
+        id: LinkId,
+        header: &Header,
+        payload: Span<'_>,
+        written: impl FnOnce(&mut D),
+    ) -> bool {
         let (link, mut cx) = self.with(driver, id);
-        link.send(&mut cx, header, payload)
+        link.send(&mut cx, header, payload, written)
     }
 
     pub fn push(
@@ -191,18 +204,24 @@ impl Links {
     }
 
     /// Reads a path that has given no sign, and so needs nothing else done if it has nothing.
-    #[inline]
+    #[inline(always)]
     pub fn poll<R: Reporter>(
         &mut self,
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
         path: PathId,
     ) -> bool {
-        self.receive(engine, driver, path, |driver, inlet| driver.read(path, inlet))
+        self.receive(
+            engine,
+            driver,
+            path,
+            #[inline(always)]
+            |driver, inlet| driver.read(path, inlet),
+        )
     }
 
     /// Has `read` deliver what an established path has, and returns whether it had anything.
-    #[inline]
+    #[inline(always)]
     pub fn receive<R: Reporter, D: Driver>(
         &mut self,
         engine: &mut Engine<R>,

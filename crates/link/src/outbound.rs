@@ -132,8 +132,8 @@ impl Outbound {
             return Ok(());
         }
         let (chunks, frames) = self.locate(received);
-        for chunk in self.chunks.drain(..chunks) {
-            if let Body::Copied(bytes) = chunk.body {
+        for _ in 0..chunks {
+            if let Some(Chunk { body: Body::Copied(bytes), .. }) = self.chunks.pop_front() {
                 spares.give(bytes);
             }
         }

@@ -37,16 +37,17 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn send(
+    pub(crate) fn send<D: Driver>(
         &mut self,
-        cx: &mut Context<'_, impl Driver>,
+        cx: &mut Context<'_, D>,
         header: &Header,
         payload: Span<'_>,
+        written: impl FnOnce(&mut D),
     ) -> bool {
         let sizes = &cx.common.config.sizes;
         if self.kind == Kind::Plain || !self.is_writable(sizes.window) {
             std::hint::cold_path();
-            return self.send_unnumbered(cx, *header, payload);
+            return self.send_unnumbered(cx, *header, payload).then(|| written(cx.driver)).is_some();
         }
         if self.inbound.unacknowledged() >= sizes.piggyback {
             self.acknowledge(cx);
@@ -56,6 +57,7 @@ impl Link {
             && self.seek(cx.driver, 0, self.outbound.end)
             && cx.driver.send(self.paths[0].id, header, payload);
         if sent {
+            written(cx.driver);
             self.outbound.keep_frame(header, payload);
             (self.outbound.next, self.paths[0].sending) = (self.outbound.end, self.outbound.end);
         }

@@ -36,9 +36,9 @@ const CHILD_PATIENCE: Duration = Duration::from_secs(1);
 /// How an object expects to be used. Either way, uses that overlap take turns.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Locking {
-    /// By several threads, so every use takes the mutex.
+    /// By a thread of ours as well as the program's, so every use takes the mutex.
     Always,
-    /// By one thread at a time, as under `FI_THREAD_DOMAIN` with no thread of ours.
+    /// Mostly by one thread, as in most programs that ask for `FI_THREAD_SAFE`.
     Biased,
 }
 
@@ -53,6 +53,8 @@ pub struct Guarded<T> {
     mutex: Mutex<Run>,
     /// The thread that holds the mutex, or 0.
     holder: AtomicUsize,
+    /// How many threads are waiting for the mutex.
+    waiting: AtomicUsize,
     may_bias: bool,
     birth: Birth,
     /// See [`Guarded::abandon`].
@@ -101,7 +103,7 @@ impl Drop for Held<'_> {
 
 impl<T> Guarded<T> {
     pub fn new(state: T, locking: Locking) -> Self {
-        let (bias, slots, mutex, holder, abandoned) = Default::default();
+        let (bias, slots, mutex, holder, waiting, abandoned) = Default::default();
         let may_bias = locking == Locking::Biased
             && membarrier_query().contains_command(MembarrierCommand::PrivateExpedited);
         let this = Guarded {
@@ -110,6 +112,7 @@ impl<T> Guarded<T> {
             slots,
             mutex,
             holder,
+            waiting,
             may_bias,
             birth: Birth::here(),
             abandoned,
@@ -218,8 +221,15 @@ impl<T> Guarded<T> {
         let run = match attempt() {
             Some(run) => run,
             None if self.is_in_use_by_this_thread() => return None,
-            None if deadline.is_some() => until(deadline, attempt)?,
-            None => ripstop_runtime::lock(&self.mutex),
+            None => {
+                self.waiting.fetch_add(1, Relaxed);
+                let run = match deadline {
+                    Some(_) => until(deadline, attempt),
+                    None => Some(ripstop_runtime::lock(&self.mutex)),
+                };
+                self.waiting.fetch_sub(1, Relaxed);
+                run?
+            }
         };
         self.holder.store(this_thread(), Relaxed);
         Some(Held { run, holder: &self.holder })
@@ -262,18 +272,36 @@ impl<T> Guarded<T> {
         word.map(|word| if word == PANICKED { Health::Panicked } else { Health::Sound })
     }
 
-    /// Looks at the state between two uses, and leaves the bias where it was. It gives up at the deadline,
+    /// Uses the state between two other uses, and leaves the bias where it was. It gives up at the deadline,
     /// and on a state that has failed.
-    pub fn borrow_until<U>(&self, deadline: Instant, look: impl FnOnce(&mut T) -> U) -> Option<U> {
+    pub fn use_until<U>(&self, deadline: Instant, work: impl FnOnce(&mut T) -> U) -> Option<U> {
         let _held = self.lock(Some(deadline))?;
         let bias = self.bias.load(Relaxed);
         let Health::Sound = self.revoke_bias(Some(deadline))? else { return None };
         // SAFETY: this thread is alone with the mutex until it gives the bias back.
-        let look = AssertUnwindSafe(|| look(unsafe { &mut *self.state.get() }));
-        // A fault in looking is no reason for the endpoint to fail.
-        let outcome = catch_unwind(look).ok();
+        let outcome = work(unsafe { &mut *self.state.get() });
         self.bias.store(bias, Release);
-        outcome
+        Some(outcome)
+    }
+
+    /// The same, only to look. A panic in that is no reason for the state to fail.
+    pub fn borrow_until<U>(&self, deadline: Instant, look: impl FnOnce(&mut T) -> U) -> Option<U> {
+        self.use_until(deadline, |state| catch_unwind(AssertUnwindSafe(|| look(state))).ok())?
+    }
+
+    /// Whether another thread is waiting for the use under way to end.
+    pub fn is_wanted(&self) -> bool {
+        self.waiting.load(Relaxed) > 0
+    }
+
+    /// A guess, which interrupts no other thread.
+    pub fn seems_in_use(&self) -> bool {
+        self.holder.load(Relaxed) != 0 || self.slots[self.bias.load(Relaxed)].load(Relaxed) & INSIDE != 0
+    }
+
+    /// Whether a panic has left the state half-changed.
+    pub fn has_failed(&self) -> bool {
+        self.mutex.is_poisoned() || self.slots[self.bias.load(Relaxed)].load(Relaxed) == PANICKED
     }
 
     /// Makes every later use fail at once, whatever has become of the one under way.
@@ -325,6 +353,11 @@ fn this_thread() -> usize {
         std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
     }
     pointer
+}
+
+/// Does now what would make the first use by another thread take milliseconds.
+pub fn prepare_to_borrow() {
+    let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
 }
 
 /// Has every running thread of the process pass a full memory fence.

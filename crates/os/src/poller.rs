@@ -26,6 +26,8 @@ pub enum Interest {
     Read,
     /// That, or room to write.
     ReadWrite,
+    /// As `Read`, but after one event it must be watched anew.
+    ReadOnce,
 }
 
 impl Interest {
@@ -33,6 +35,7 @@ impl Interest {
         match self {
             Interest::Read => EventFlags::IN,
             Interest::ReadWrite => EventFlags::IN | EventFlags::OUT,
+            Interest::ReadOnce => EventFlags::IN | EventFlags::ONESHOT,
         }
     }
 }

@@ -163,3 +163,18 @@ pub fn preemptions() -> u64 {
         usage.ru_nivcsw as u64
     }
 }
+
+/// Lets this thread run as soon as it wakes, on a core that another keeps busy. Its share of the core is the same.
+/// Kernels before 6.12 ignore the request.
+pub fn ask_for_short_slices() {
+    const SLICE_NANOSECONDS: u64 = 100_000;
+    // SAFETY: the structure is plain numbers, and the kernel is told its size.
+    unsafe {
+        let mut attr = mem::zeroed::<libc::sched_attr>();
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0;
+        if known && attr.sched_policy == libc::SCHED_OTHER as u32 {
+            attr.sched_runtime = SLICE_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}

@@ -163,12 +163,17 @@ impl<R: Reporter> Endpoint<R> {
             moved |= self.transmit();
         }
         if moved {
-            if self.share.is_some() {
-                self.draw();
-            }
-            self.wake_sleepers(reader);
+            self.after_moving(reader);
         }
         moved
+    }
+
+    #[inline(always)]
+    pub(crate) fn after_moving(&mut self, reader: Option<&Waiter>) {
+        if self.share.is_some() {
+            self.draw();
+        }
+        self.wake_sleepers(reader);
     }
 
     #[inline(always)]
@@ -181,7 +186,11 @@ impl<R: Reporter> Endpoint<R> {
     /// Makes an attached waiter readable as soon as there is work, or another thread changes anything.
     /// Returns `false` if there is work already.
     pub fn arm(&mut self, waiter: &Arc<Waiter>) -> bool {
-        self.arm_for(Sleeper::Waiter(waiter.clone()), Some(waiter))
+        let quiet = self.arm_for(Sleeper::Waiter(waiter.clone()), Some(waiter));
+        if quiet {
+            self.network.leave_to_sleeper();
+        }
+        quiet
     }
 
     pub(crate) fn arm_for(&mut self, sleeper: Sleeper, reader: Option<&Waiter>) -> bool {
@@ -193,7 +202,7 @@ impl<R: Reporter> Endpoint<R> {
             self.sleepers.push(sleeper);
         }
         self.network.paths.history.note_poll(self.engine.sequence());
-        self.network.fall_asleep(self.engine.backlog())
+        self.network.fall_asleep(&self.engine)
     }
 
     /// Keeps going until `debt` is 0, or has not fallen for the peer timeout. Returns whether it is 0.
@@ -234,7 +243,7 @@ impl<R: Reporter> Drop for Endpoint<R> {
         if self.birth.is_inherited() {
             return;
         }
-        self.network.paths.observer = None;
+        (self.network.paths.observer, self.network.paths.attendance) = (None, None);
         self.network.stop_accepting();
         // Each wait begins only if the last has not given up, so that all share one deadline.
         let delivered = self.deliver_injects();

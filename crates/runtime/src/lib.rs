@@ -17,10 +17,12 @@ mod parking;
 mod posts;
 pub mod settings;
 mod shared;
+mod standby;
 mod summary;
 pub mod usage;
 pub mod view;
 mod wait;
+mod watchdog;
 
 pub use endpoint::{BindError, Endpoint};
 pub use network::{Binding, Event, Observer, OtherNetworks, Request};
@@ -31,9 +33,11 @@ pub use ripstop_os::process::{
     AtExit, Birth, Global, InChild, at_exit, at_fork, exit_began, lock, lock_or_give_up, random, spawn,
     with_stack, write_stderr,
 };
+pub use ripstop_os::sys::ask_for_short_slices;
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
-pub use settings::Settings;
+pub use settings::{Progress, Settings};
 pub use wait::{Unmet, Waiter};
+pub use watchdog::{Alarm, Alarms, Watchdog};
 
 const _: () = assert!(ripstop_engine::limits::FRAME_PAYLOAD_MAX <= ripstop_transport::PAYLOAD_MAX);
 const _: () = assert!(ripstop_link::EARLY_MAX <= ripstop_transport::shm::EARLY_MAX);

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use ripstop_engine::limits::BUFFERED_MAX;
 use ripstop_engine::{
     AtomicRequest, Cause, Engine, Label, Limit, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
 };
@@ -23,6 +24,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.post(
             peer,
+            body.len(),
             options,
             #[inline(always)]
             |engine, sink| engine.send(sink, peer, label, body, options),
@@ -34,7 +36,13 @@ impl<R: Reporter> Endpoint<R> {
     pub fn try_send(&mut self, peer: PeerId, label: Label, payload: Span<'_>, options: Options) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
-            && self.engine.try_send(&mut Express(&mut self.network), peer, label, payload, options)
+            && self.engine.try_send(
+                &mut Express { network: &mut self.network, more: options.more },
+                peer,
+                label,
+                payload,
+                options,
+            )
     }
 
     /// See [`Engine::try_write`].
@@ -49,7 +57,14 @@ impl<R: Reporter> Endpoint<R> {
     ) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
-            && self.engine.try_write(&mut Express(&mut self.network), peer, remote, payload, data, options)
+            && self.engine.try_write(
+                &mut Express { network: &mut self.network, more: options.more },
+                peer,
+                remote,
+                payload,
+                data,
+                options,
+            )
     }
 
     /// See [`Engine::try_receive`].
@@ -72,6 +87,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.post(
             peer,
+            body.len(),
             options,
             #[inline(always)]
             |engine, sink| engine.write(sink, peer, remote, body, data, options),
@@ -89,6 +105,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.post(
             peer,
+            result.len(),
             options,
             #[inline(always)]
             |engine, sink| engine.read(sink, peer, remote, result, options),
@@ -106,6 +123,7 @@ impl<R: Reporter> Endpoint<R> {
     ) -> Result<(), PostError> {
         self.post(
             peer,
+            0,
             options,
             #[inline(always)]
             |engine, sink| engine.atomic(sink, peer, remote, request, options),
@@ -201,11 +219,12 @@ impl<R: Reporter> Endpoint<R> {
         self.engine.has_claim(context)
     }
 
-    /// Makes a post that may write to a link.
+    /// Makes a post that may write to a link, and moves about `len` bytes.
     #[inline(always)]
     fn post(
         &mut self,
         peer: PeerId,
+        len: usize,
         options: Options,
         post: impl FnOnce(&mut Engine<R>, &mut Network) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
@@ -218,6 +237,12 @@ impl<R: Reporter> Endpoint<R> {
         let queued = self.engine.queued_injects();
         let posted = post(&mut self.engine, &mut self.network);
         self.network.posted(options.more);
+        if self.engine.has_open_transmits() {
+            self.network.left_work();
+            if len > BUFFERED_MAX {
+                self.network.posted_long_transfer();
+            }
+        }
         self.wake_sleepers(None);
         // A caller that only retries, or only injects, must still get there.
         if posted == Err(PostError::Full) || self.engine.queued_injects() > queued {

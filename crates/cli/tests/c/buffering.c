@@ -44,6 +44,7 @@ SCENARIO(queued_injects_arrive_whatever_their_sender_does_next) {
     /* With the small budget most of them are only announced. */
     for (int round = 0; round < 6; round++) {
         setenv("RIPSTOP_RECEIVE_BUDGET", round < 3 ? "64M" : "1M", 1);
+        setenv("RIPSTOP_PROGRESS", round % 2 ? "standby" : "manual", 1);
         struct node *me = open_node((struct setup){0});
         struct peer peer = start(me, senders[round % 3], (struct setup){0});
         hear(NULL, &peer);
@@ -60,6 +61,7 @@ static void inject_one_and_wait(struct node *me, struct peer *parent) { inject_n
 /* With a key, nothing can leave until the sender has answered a challenge. */
 SCENARIO(an_inject_arrives_though_its_sender_never_calls_to_finish_the_handshake) {
     struct setup setup = {.key = "secret"};
+    progress_only_in_calls();
     for (int waits = 0; waits < 2; waits++) {
         struct node *me = open_node(setup);
         struct peer peer = start(me, waits ? inject_one_and_wait : inject_one_and_exit, setup);

@@ -108,6 +108,7 @@ static void access_until_refused(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_region_closes_under_a_transfer) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, access_until_refused, (struct setup){0});
     for (int write = 0; write < 2; write++) {

@@ -152,6 +152,7 @@ static void step(struct node *me, struct peer *peer) {
 }
 
 SCENARIO(either_side_dies_at_each_step_of_a_rendezvous) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     for (int steps = 0; steps < 7; steps++) {
         struct op sent = {0}, received = {0}, reply = {0};
@@ -273,6 +274,7 @@ SCENARIO(a_few_last_injects_survive_an_exit_that_runs_no_handler) {
 }
 
 SCENARIO(a_burst_arrives_though_its_sender_never_calls_again) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, burst_and_go_quiet, (struct setup){0});
     greet(me, &peer);

@@ -103,6 +103,7 @@ SCENARIO(an_endpoint_takes_the_name_that_it_is_given) {
 }
 
 SCENARIO(a_post_that_promises_more_arrives_though_none_follows) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, echo, (struct setup){0});
     check_echo(me, &peer, 8);

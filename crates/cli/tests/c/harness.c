@@ -41,6 +41,8 @@ int scaled(int repeats) {
 
 void pause_ms(int milliseconds) { poll(NULL, 0, milliseconds); }
 
+void progress_only_in_calls(void) { setenv("RIPSTOP_PROGRESS", "manual", 1); }
+
 struct fi_info *hints_for(struct setup setup) {
     struct fi_info *hints = fi_allocinfo();
     hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV | setup.more_caps;

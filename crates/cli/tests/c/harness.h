@@ -103,6 +103,8 @@ double now(void);
 /* A count of repeats, divided by RIPSTOP_TEST_DIVISOR where endpoints are slow to open. */
 int scaled(int repeats);
 void pause_ms(int milliseconds);
+/* For nodes that are opened from now on, so that a scenario can hold a peer at one step. */
+void progress_only_in_calls(void);
 
 struct fi_info *hints_for(struct setup setup);
 struct node *open_node(struct setup setup);

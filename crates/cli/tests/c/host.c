@@ -178,6 +178,7 @@ static void dial_and_doze(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_peer_that_stalls_in_the_handshake_is_not_condemned) {
+    progress_only_in_calls();
     struct setup setup = {.key = "the job's own secret"};
     struct node *me = open_node(setup);
     struct peer peer = start(me, dial_and_doze, setup);

@@ -25,6 +25,7 @@ static char *match(struct node *me, struct peer *peer, fi_addr_t from, struct op
 }
 
 SCENARIO(a_matched_receive_finishes_and_keeps_its_place) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, send_two, (struct setup){0});
     struct op first = {0};
@@ -38,6 +39,7 @@ SCENARIO(a_matched_receive_finishes_and_keeps_its_place) {
 }
 
 SCENARIO(a_matched_receive_ends_when_its_sender_is_lost_or_removed) {
+    progress_only_in_calls();
     for (int how = 0; how < 3; how++) {
         struct node *me = open_node((struct setup){0});
         struct peer peer = start(me, send_two, (struct setup){0});
@@ -65,6 +67,7 @@ SCENARIO(a_matched_receive_ends_when_its_sender_is_lost_or_removed) {
 
 /* Mercury removes a client's address whenever it has no call of that client's in hand. */
 SCENARIO(removing_an_address_spares_a_receive_from_anybody) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, send_two, (struct setup){0});
     struct op op = {0};
@@ -84,6 +87,7 @@ static void reply_and_stop_calling(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_reply_needs_no_second_call_of_its_sender) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, reply_and_stop_calling, (struct setup){0});
     struct op op = {0};

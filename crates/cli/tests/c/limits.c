@@ -96,6 +96,7 @@ SCENARIO(unread_completions_hold_back_a_shared_receive_context) {
 }
 
 SCENARIO(unread_completions_close_a_multi_receive_buffer) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){.counters = true});
     fi_addr_t self = insert(me, me->name);
     struct op buffer = {0};

@@ -17,6 +17,7 @@ static void serve_twice(struct node *first, struct peer *parent) {
 }
 
 SCENARIO(a_message_that_follows_a_restart_reaches_the_new_endpoint) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, serve_twice, (struct setup){0});
     struct op sent[3] = {0};
@@ -127,6 +128,7 @@ SCENARIO(both_ends_hear_of_messages_that_were_lost_with_a_link) {
 }
 
 SCENARIO(a_busy_peer_whose_listen_queue_is_full_is_waited_for) {
+    progress_only_in_calls();
     enum { DIALERS = 12 };
     on_tcp_alone();
     shell("echo 4 >/proc/sys/net/core/somaxconn");

@@ -184,6 +184,7 @@ static void receive_on_cue(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(completion_levels_wait_for_what_they_name) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){.selective = true, .counters = true});
     struct peer peer = start(me, receive_on_cue, (struct setup){0});
     greet(me, &peer), hear(me, &peer);
@@ -225,6 +226,7 @@ static void reply_to_all_but_the_last(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(delivery_is_acknowledged_though_the_usual_reply_never_comes) {
+    progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, reply_to_all_but_the_last, (struct setup){0});
     for (int turn = 0, got; turn <= DIALOGUE; turn++) {

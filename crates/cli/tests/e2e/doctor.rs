@@ -139,7 +139,7 @@ fn a_running_endpoint_answers_and_is_not_disturbed() {
 
 #[test]
 fn an_address_that_does_not_answer_is_explained() {
-    let Some(hung) = Hung::start("computes", &[]) else { return };
+    let Some(hung) = Hung::start("computes", &[("RIPSTOP_PROGRESS", "manual")]) else { return };
     expect(
         &findings(doctor().args([&hung.addresses[0], "--timeout", "1"])),
         "problem endpoint",

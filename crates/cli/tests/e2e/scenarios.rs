@@ -200,6 +200,9 @@ scenarios! {
         the_wait_descriptor_is_ready_just_when_there_is_work
         another_thread_can_end_a_wait
         automatic_progress_serves_a_passive_target
+        a_computing_target_serves_handshakes_reads_writes_and_atomics
+        long_messages_move_while_both_programs_compute
+        a_program_that_computes_with_no_traffic_is_never_woken
         threads_share_every_object
         data_calls_that_overlap_take_turns
         control_calls_reach_an_endpoint_that_another_thread_polls
@@ -272,6 +275,8 @@ scenarios! {
         without_memfd_create_local_peers_use_tcp
         under_a_low_limit_on_file_sizes_local_peers_use_tcp
         a_neighbour_takes_little_address_space
+        manual_progress_leaves_a_computing_program_alone
+        nothing_is_served_once_the_program_has_exited
     }
     optimised {
         no_call_needs_more_than_4_kib_of_stack

@@ -110,13 +110,23 @@ fn it_tells_what_a_hung_job_waits_for_however_it_waits() {
 
 #[test]
 fn rma_and_a_lack_of_credit_are_told_apart_in_a_bounded_list() {
-    let Some(hung) = Hung::start("floods", &[]) else { return };
+    let Some(hung) = Hung::start("floods", &[("RIPSTOP_PROGRESS", "manual")]) else { return };
     let (waiting, peer) = (&hung.look()["endpoints"][0]["waiting"], &hung.addresses[1]);
     let listed = items(waiting);
     assert_eq!(listed[2], json!(["read", peer, null, 0, null, 10, "the peer's answer"]));
     assert!(listed[3][0] == "write" && listed[3][6] == "the peer's answer", "{}", listed[3]);
     assert_eq!(listed[1000], json!(["send", peer, 3, 0, null, 1 << 20, "credit from the peer"]));
     assert!(waiting["count"] == 2004 && listed[1001].is_null());
+}
+
+#[test]
+fn a_program_whose_peers_are_served_for_it_has_still_not_polled() {
+    let Some(hung) = Hung::start("computes", &[]) else { return };
+    let left = Instant::now();
+    std::thread::sleep(Duration::from_millis(200));
+    run(ripstop().args(["doctor", &hung.addresses[0]])).success();
+    let (least, process) = (left.elapsed().as_secs_f64(), hung.look());
+    assert!(process["endpoints"][0]["unpolled"].as_f64().unwrap() > least - 0.02, "{process:#}");
 }
 
 #[test]
@@ -155,9 +165,8 @@ fn the_text_names_peers_and_says_when_a_process_is_stopped() {
 
 #[test]
 fn a_process_can_stay_hidden() {
-    let Some(hung) = Hung::start("computes", &[("RIPSTOP_TOP", "0"), ("RIPSTOP_TRANSPORTS", "shm")]) else {
-        return;
-    };
+    let settings = [("RIPSTOP_TOP", "0"), ("RIPSTOP_TRANSPORTS", "shm"), ("RIPSTOP_PROGRESS", "manual")];
+    let Some(hung) = Hung::start("computes", &settings) else { return };
     assert!(run(&mut hung.top()).stderr.contains("is not one of this user's"));
     assert_eq!(std::fs::read_dir(format!("/proc/{}/task", hung.pid)).unwrap().count(), 1);
 }

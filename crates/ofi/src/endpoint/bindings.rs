@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use ripstop_abi::*;
-use ripstop_runtime::lock;
+use ripstop_runtime::{Progress, lock};
 
 use crate::call::{Result, check_flags, complain, invalid};
 use crate::calls::cm;
 use crate::completion::members::Members;
 use crate::completion::router::{COUNTED, Side};
 use crate::endpoint::shared::SharedReceives;
+use crate::endpoint::standby::Standby;
 use crate::endpoint::{Core, Endpoint, State};
 use crate::objects::av::Av;
 use crate::objects::counter::Counter;
@@ -104,6 +105,10 @@ impl Endpoint {
         let Some(bindings) = this.core.with(|state| Endpoint::check_bindings(this, state))? else {
             return Ok(());
         };
+        let stands_by = this.domain.progress.is_none() && this.domain.settings.progress == Progress::Standby;
+        if stands_by && this.standby.get().is_none() {
+            Standby::new(&this.core)?.into_iter().for_each(|standby| drop(this.standby.set(standby)));
+        }
         bindings.av.iter().for_each(|av| lock(&av.endpoints).push(this.core.clone()));
         if this.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
             lock(&this.domain.exposure).add_endpoint(&this.core)?;

@@ -4,6 +4,7 @@ pub mod backlog;
 pub mod bindings;
 pub mod passive;
 pub mod shared;
+mod standby;
 pub mod state;
 
 use std::ffi::c_int;
@@ -19,6 +20,7 @@ use crate::address::{Format, fallback, names};
 use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, unsupported_table};
 use crate::calls::{atomic, cm, message, options, rma};
 use crate::completion::router::CompletionRouter;
+use crate::endpoint::standby::Standby;
 pub use crate::endpoint::state::{Core, State};
 use crate::guarded::Locking;
 use crate::info::alloc::{Layout, Parts};
@@ -34,6 +36,8 @@ pub struct Endpoint {
     caps: u64,
     /// What a connected endpoint's events call it, once it is enabled.
     subject: OnceLock<Subject>,
+    /// Once it is enabled, unless its domain has a thread of its own.
+    standby: OnceLock<Standby>,
     _shown: Option<Shown>,
 }
 
@@ -159,8 +163,9 @@ pub unsafe extern "C" fn open_with_flags(
         // An event queue is no part of the domain, so a thread that reads one is outside its serialisation.
         let core = Core::new(state, if connectable { Locking::Always } else { domain.locking });
         let _shown = settings.top.then(|| core.clone().show()).flatten();
+        let (subject, standby) = Default::default();
         let endpoint =
-            Endpoint { core, domain: domain.share(), endpoint_type, caps, subject: OnceLock::new(), _shown };
+            Endpoint { core, domain: domain.share(), endpoint_type, caps, subject, standby, _shown };
         let header = |fid| fid_ep {
             fid,
             ops: &options::OPS,

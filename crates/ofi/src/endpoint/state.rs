@@ -201,6 +201,20 @@ impl Core {
         self.state.borrow_until(deadline, |state| work(state.as_deref_mut()))
     }
 
+    /// The same, as [`Guarded::use_until`].
+    pub(crate) fn use_until<T>(
+        &self,
+        deadline: Instant,
+        work: impl FnOnce(Option<&mut State>) -> T,
+    ) -> Option<T> {
+        self.state.use_until(deadline, |state| work(state.as_deref_mut()))
+    }
+
+    /// For what can be asked of the lock without taking it.
+    pub(crate) fn guard(&self) -> &Guarded<Option<Box<State>>> {
+        &self.state
+    }
+
     pub(crate) fn take(&self) -> Option<Box<State>> {
         let state = self.state.salvage();
         self.mark_closed();

@@ -10,9 +10,9 @@ use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 
 use ripstop_abi::*;
-use ripstop_runtime::Settings;
 use ripstop_runtime::interfaces::{self, Interface};
 use ripstop_runtime::usage::{self, Use};
+use ripstop_runtime::{Progress, Settings};
 
 use self::alloc::{Layout, Parts};
 use self::offer::Mismatch;
@@ -89,7 +89,7 @@ pub unsafe fn list(
         } else {
             let (node, service) = (text(node), text(service));
             let arguments = Arguments { node: node.as_deref(), service: service.as_deref(), flags };
-            let found = offer::negotiate(&hints, api_version, settings.auto_progress)
+            let found = offer::negotiate(&hints, api_version, settings.progress == Progress::Auto)
                 .and_then(|offers| entries(&hints, &offers, candidates, arguments));
             found.map_err(offers_nothing)?
         };

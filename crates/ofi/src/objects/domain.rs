@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use ripstop_abi::*;
 use ripstop_runtime::interfaces::scope;
-use ripstop_runtime::{JobKey, Settings, lock};
+use ripstop_runtime::{JobKey, Progress, Settings, lock};
 
 use crate::address::Format;
 use crate::call::{
@@ -160,7 +160,8 @@ pub unsafe extern "C" fn open_with_flags(
         let (attr, format) = (&parts.domain, fabric.provider.format);
         let settings = keyed_settings(&fabric.settings, attr.auth_key, attr.auth_key_size)?;
         let connects_alone = parts.ep.r#type == FI_EP_MSG && attr.control_progress == FI_PROGRESS_AUTO;
-        let automatic = attr.data_progress == FI_PROGRESS_AUTO || connects_alone || settings.auto_progress;
+        let automatic =
+            attr.data_progress == FI_PROGRESS_AUTO || connects_alone || settings.progress == Progress::Auto;
         let address = interface_address(&parts, format, &settings)?;
         let domain = Domain {
             address,
@@ -168,11 +169,7 @@ pub unsafe extern "C" fn open_with_flags(
             fabric: fabric.share(),
             settings,
             format,
-            locking: if attr.threading == FI_THREAD_DOMAIN && !automatic {
-                Locking::Biased
-            } else {
-                Locking::Always
-            },
+            locking: if automatic { Locking::Always } else { Locking::Biased },
             virtual_addresses: attr.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0,
             chooses_keys: attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0,
             exposure: Mutex::default(),

@@ -39,17 +39,26 @@ thread_local! {
 const UNKNOWN: (usize, usize) = (0, 0);
 
 /// Runs `work` where it has plenty of stack, at a cost of a few hundred bytes of the caller's.
-#[inline]
+///
+/// It adds no frame of its own where it can help it: with the kernel's guards against speculation, each return that
+/// follows a system call is mispredicted.
+#[inline(never)]
 pub fn with_stack<T>(work: impl FnOnce() -> T) -> T {
-    let (mut work, mut outcome) = (Some(work), None);
-    run(&mut || outcome = work.take().map(|work| work()));
-    outcome.expect("the work has run")
+    if has_plenty() { run(work) } else { with_spare(work) }
 }
 
 /// Never inlined, so that the frame of `work` is not merged into its caller's.
 #[inline(never)]
-fn run(work: &mut dyn FnMut()) {
-    if has_plenty() { work() } else { run_elsewhere(work) }
+fn run<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+#[cold]
+#[inline(never)]
+fn with_spare<T>(work: impl FnOnce() -> T) -> T {
+    let (mut work, mut outcome) = (Some(work), None);
+    run_elsewhere(&mut || outcome = work.take().map(run));
+    outcome.expect("the work has run")
 }
 
 #[inline(always)]

@@ -40,7 +40,7 @@ pub(super) struct Locals {
     /// The links that are polled without being rung for, by index.
     watched: Vec<usize>,
     /// The endpoint has slept. From then on it watches no link loosely, so waking never needs a timer.
-    sleeps: bool,
+    pub sleeps: bool,
     second_looks: VecDeque<(Instant, usize)>,
     /// The next slots of the link that was last written to.
     next_slots: NextSlots,
@@ -95,6 +95,19 @@ impl Locals {
 
     pub(super) fn get(&self, index: usize) -> Option<&Local> {
         self.table.get(index)?.as_deref()
+    }
+
+    /// At least how many there are.
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// The paths of the links that the engine is waiting on.
+    pub(super) fn awaited<R: Reporter>(
+        &mut self,
+        engine: &Engine<R>,
+    ) -> impl Iterator<Item = &mut shm::Path> {
+        self.table.iter_mut().flatten().filter(|local| engine.awaits(local.link)).map(|local| &mut local.path)
     }
 }
 
@@ -183,6 +196,7 @@ impl Paths {
         let path = &mut self.locals.at(index)?.path;
         let taken = path.push(lane, bytes);
         self.summary.shm.sent.add(taken);
+        self.schedule.copied(taken);
         Some(if taken > 0 && path.notify() { taken } else { 0 })
     }
 
@@ -240,13 +254,16 @@ impl Paths {
         }
     }
 
-    /// Returns `false` if a link has news.
-    pub(super) fn look_away_from_all(&mut self) -> bool {
+    /// Has peers wake us for any record, and for room on the `backlog` links. Returns `false` if there is news.
+    pub(super) fn arm_rings(&mut self, backlog: &[LinkId]) -> bool {
         while let Some(index) = self.locals.watched.pop() {
             self.stop_watching(index);
         }
-        self.locals.sleeps = true;
-        self.segment.as_ref().is_none_or(LocalSegment::fall_asleep)
+        let mut quiet = self.segment.as_ref().is_none_or(LocalSegment::fall_asleep);
+        for id in backlog {
+            quiet &= self.locals.at(id.index()).is_none_or(|local| local.path.want_room());
+        }
+        quiet
     }
 
     /// Every few milliseconds of polling: makes room among the watched links.

@@ -1,5 +1,6 @@
 //! An endpoint's links and the real paths under them, and the engine's way into both.
 
+mod absence;
 mod connection;
 mod delivery;
 mod hot_path;
@@ -24,7 +25,7 @@ use ripstop_engine::{
     Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Reporter, Sink, Unreadable,
 };
 use ripstop_link::handshake::Identity;
-use ripstop_link::{Config, Links, Role, Sizes};
+use ripstop_link::{Config, Driver, Links, Role, Sizes};
 use ripstop_memory::Span;
 use ripstop_os::process::{random, with_stack};
 
@@ -103,7 +104,10 @@ impl Network {
         if self.paths.schedule.is_due(found, &self.paths.remotes) {
             std::hint::cold_path();
 
-            with_stack(|| self.poll_sockets(engine, found)) | found
+            with_stack(
+                #[inline(always)]
+                move || self.poll_sockets(engine, found),
+            ) | found
         } else {
             found
         }
@@ -145,21 +149,24 @@ impl Network {
         remote.is_some_and(|remote| remote.started && remote.tcp.has_ended())
     }
 
-    /// Arranges for the poller to become readable on any news, including room on the `backlog` links.
+    /// Arranges for the poller to become readable on any news, including room on the links that have a backlog.
     /// Returns `false` if there is some already.
-    pub(crate) fn fall_asleep(&mut self, backlog: &[LinkId]) -> bool {
+    pub(crate) fn fall_asleep<R: Reporter>(&mut self, engine: &Engine<R>) -> bool {
+        self.wake_awaited_peers(engine);
+        let quiet = self.arm_sockets() && self.paths.arm_rings(engine.backlog());
+        self.paths.locals.sleeps |= quiet;
+        quiet
+    }
+
+    /// The same, for all but shared memory.
+    fn arm_sockets(&mut self) -> bool {
         let paths = &mut self.paths;
-        paths.schedule.hurry();
+        paths.schedule.review_next_poll();
         paths.flush_every_path();
-        let mut quiet = !self.links.has_failures()
+        !self.links.has_failures()
             && !self.links.is_holding()
             && paths.watch_hot_path()
-            && paths.look_away_from_all()
-            && paths.arm_carrier();
-        for id in backlog {
-            quiet &= paths.locals.at(id.index()).is_none_or(|local| local.path.want_room());
-        }
-        quiet
+            && paths.arm_carrier()
     }
 
     /// See [`Links::say_goodbye`].
@@ -172,17 +179,22 @@ impl Network {
         self.links.send(&mut self.paths, id, &header, payload)
     }
 
-    /// A whole post, if it only has to join those that are waiting to share a system call.
+    /// A whole post, if its link is on plain TCP.
     #[inline(never)]
-    fn join_burst(&mut self, id: LinkId, header: Header, payload: Span<'_>, owed: bool) -> bool {
-        let remote = self.links.first_path(id).and_then(|path| self.paths.table.get_remote(path));
-        let taken = matches!(remote, Some(Remote { tcp, packet: None, started: true, .. }) if tcp.is_in_burst())
-            && self.links.send(&mut self.paths, id, &header, payload);
+    fn post_remote(&mut self, id: LinkId, header: Header, payload: Span<'_>, owed: bool, more: bool) -> bool {
+        let Some(path) = self.links.first_path(id) else { return false };
+        let Some(Remote { tcp, packet: None, started: true, .. }) = self.paths.table.remote(path) else {
+            return false;
+        };
+        let written = |paths: &mut Paths| {
+            if owed {
+                paths.owe(path);
+            }
+            paths.posted(more);
+        };
+        let taken = !tcp.has_ended() && self.links.send_then(&mut self.paths, id, &header, payload, written);
         if taken && owed {
             self.links.owe(&mut self.paths, id, Debt::Message);
-        }
-        if taken {
-            self.paths.posted(false);
         }
         taken
     }
@@ -193,15 +205,19 @@ impl Network {
     }
 }
 
-/// Takes only the frames that need nothing else of their post: on shared memory, or in a burst on TCP.
-pub(crate) struct Express<'a>(pub &'a mut Network);
+/// Takes only the frames that need nothing else of their post: on shared memory or plain TCP.
+pub(crate) struct Express<'a> {
+    pub network: &'a mut Network,
+    /// See [`Options::more`](ripstop_engine::Options::more).
+    pub more: bool,
+}
 
 impl FrameWriter for Express<'_> {
     #[inline(always)]
     fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
-        self.0.paths.send_local(id.index(), header, payload).unwrap_or_else(|| {
+        self.network.paths.send_local(id.index(), header, payload).unwrap_or_else(|| {
             std::hint::cold_path();
-            self.0.join_burst(id, *header, payload, owed)
+            self.network.post_remote(id, *header, payload, owed, self.more)
         })
     }
 }

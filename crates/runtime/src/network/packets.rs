@@ -294,6 +294,9 @@ impl Network {
             path.answered();
         }
         self.flush();
+        if !engine.backlog().is_empty() {
+            self.left_work();
+        }
         if engine.is_holding_back() {
             self.watch_for_stall();
         }

@@ -25,6 +25,7 @@ use super::sockets::{Schedule, Token};
 use crate::Settings;
 use crate::summary::Summary;
 use crate::view::history::History;
+use crate::watchdog::Attendance;
 
 pub(crate) struct Paths {
     pub(super) me: Identity,
@@ -46,6 +47,8 @@ pub(crate) struct Paths {
     pub(super) poller: Poller,
     pub(super) timer: Timer,
     pub(super) schedule: Schedule,
+    /// If a standby thread watches over the endpoint.
+    pub attendance: Option<Attendance>,
     pub summary: Arc<Summary>,
     pub history: History,
 }
@@ -148,6 +151,7 @@ impl Paths {
             poller,
             timer,
             schedule: Schedule::default(),
+            attendance: None,
             history: History::new(),
         })
     }
@@ -311,7 +315,7 @@ impl Driver for Paths {
         let _ = ripstop_os::sys::limit_unsent(self.table.live(id).channel.socket(&self.locals), bytes);
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         match self.table.live(id).channel {
             Channel::Local(index) => self.read_local(index, receiver),

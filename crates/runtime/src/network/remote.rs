@@ -195,7 +195,7 @@ impl Paths {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_remote(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         let outcome = match self.table.remote(id) {
             Some(Remote { tcp, packet: None, .. }) => tcp.poll(

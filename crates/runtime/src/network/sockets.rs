@@ -22,6 +22,9 @@ const POLLS_PER_IDLE_LOOK: u32 = 256;
 const TURN: u32 = 8;
 /// While one path is read directly, other sockets get one poll in this many.
 const POLLS_PER_OTHERS: u32 = 8;
+/// An empty poll takes about as long as copying this much.
+const BYTES_PER_POLL: usize = 128;
+const BYTES_PER_REVIEW: u64 = 128 << 10;
 
 /// Peers that are held back for this long are stalled, which is logged.
 const STALL: Duration = Duration::from_secs(1);
@@ -69,6 +72,11 @@ pub(super) struct Schedule {
     pub alarm: Option<Instant>,
     /// When to look whether peers are still held back.
     stall_due: Option<Instant>,
+    /// When the watchdog is next told of a poll, and when absent peers are next looked for.
+    pub review_due: Option<Instant>,
+    pub nudge_due: Option<Instant>,
+    /// How much TCP had carried at the last of those.
+    reviewed_bytes: u64,
     /// Kept to spare an allocation.
     pub events: Vec<u64>,
 }
@@ -77,6 +85,17 @@ impl Schedule {
     /// Makes the next poll ask the poller.
     pub(super) fn hurry(&mut self) {
         self.polls = POLLS_PER_LOOK;
+    }
+
+    /// The same, and has it tell the watchdog.
+    pub(super) fn review_next_poll(&mut self) {
+        self.hurry();
+        self.review_due = None;
+    }
+
+    /// Counts a copy as the polls that would take as long, so that a stream does not seem to be an absence.
+    pub(super) fn copied(&mut self, bytes: usize) {
+        self.polls = POLLS_PER_LOOK.min(self.polls + (bytes / BYTES_PER_POLL) as u32);
     }
 
     #[inline(always)]
@@ -99,7 +118,7 @@ impl Schedule {
 }
 
 impl Network {
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn poll_sockets<R: Reporter>(&mut self, engine: &mut Engine<R>, found_local: bool) -> bool {
         pace::spend(pace::SYSTEM_CALL);
         let paths = &mut self.paths;
@@ -113,11 +132,10 @@ impl Network {
             paths.history.note_poll(engine.sequence());
             paths.review_local();
         }
-        let found = match paths.remotes.hot.direct() {
-            Some(id) if same_tick && paths.schedule.polls < POLLS_PER_OTHERS && !found_local => {
-                self.links.poll(engine, paths, id)
-            }
-            _ => self.ask_poller(engine),
+        let may_skip_poller = same_tick && paths.schedule.polls < POLLS_PER_OTHERS && !found_local;
+        let (found, has_asked) = match paths.remotes.hot.direct() {
+            Some(id) if may_skip_poller => (self.links.poll(engine, paths, id), false),
+            _ => (self.ask_poller(engine), true),
         };
         let is_holding = self.links.is_holding();
         if is_holding {
@@ -127,6 +145,13 @@ impl Network {
         // The engine's answers can share a packet with the links' own.
         if engine.backlog().is_empty() {
             self.flush();
+        }
+        // It reads the clock, which a poll that has only read the hot path does without, unless much has moved.
+        let (tally, schedule) = (&self.paths.summary.tcp, &mut self.paths.schedule);
+        let moved = tally.sent.get() + tally.received.get();
+        if has_asked || moved - schedule.reviewed_bytes > BYTES_PER_REVIEW {
+            schedule.reviewed_bytes = moved;
+            self.review_absence(engine);
         }
         found || is_holding
     }

@@ -49,7 +49,7 @@ pub struct Settings {
     pub top: bool,
     pub peer_timeout: Duration,
     pub receive_budget: usize,
-    pub auto_progress: bool,
+    pub progress: Progress,
     pub key: Option<JobKey>,
     /// With port 0, each endpoint keeps its own.
     pub advertise: Option<SocketAddr>,
@@ -114,6 +114,17 @@ impl NetworkSettings {
     }
 }
 
+/// What is done outside the calls of a C program that has not asked for automatic progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// Only injects leave.
+    Manual,
+    /// Peers that would be kept waiting are served, and transfers go on.
+    Standby,
+    /// Everything, as if it had asked.
+    Auto,
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Settings {
@@ -122,7 +133,7 @@ impl Default for Settings {
             top: true,
             peer_timeout: Duration::from_secs(600),
             receive_budget: RECEIVE_BUDGET_DEFAULT,
-            auto_progress: false,
+            progress: Progress::Standby,
             key: None,
             advertise: None,
             verbs_device: None,
@@ -205,10 +216,12 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "RIPSTOP_PROGRESS",
-        default: "manual",
-        help: "auto makes progress in a thread even if the program did not ask for that",
+        default: "standby",
+        help: "When a thread makes progress: standby (when a peer is kept waiting), auto (always) or manual (never)",
         apply: |settings, text| {
-            choice(text, &[("manual", false), ("auto", true)]).map(|value| settings.auto_progress = value)
+            let choices =
+                [("standby", Progress::Standby), ("manual", Progress::Manual), ("auto", Progress::Auto)];
+            choice(text, &choices).map(|value| settings.progress = value)
         },
     },
     Variable {

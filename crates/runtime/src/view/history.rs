@@ -25,6 +25,8 @@ pub(crate) struct History {
     /// In order. The first is of the opening.
     notes: Vec<Note>,
     polled: u64,
+    /// The polls are the standby thread's, and so say nothing of the program.
+    pub is_standby: bool,
     pub failed_links: u64,
     pub last_failed_peer: Option<SocketAddr>,
 }
@@ -37,7 +39,7 @@ impl History {
     pub(crate) fn new() -> Self {
         let tick = coarse_tick();
         let notes = vec![Note { tick, sequence: Sequence::default() }];
-        History { notes, polled: tick, failed_links: 0, last_failed_peer: None }
+        History { notes, polled: tick, is_standby: false, failed_links: 0, last_failed_peer: None }
     }
 
     pub(crate) fn note_failure(&mut self, peer: SocketAddr) {
@@ -48,7 +50,9 @@ impl History {
     #[cold]
     pub(crate) fn note_poll(&mut self, sequence: Sequence) {
         self.mark(sequence);
-        self.polled = self.now();
+        if !self.is_standby {
+            self.polled = self.now();
+        }
     }
 
     pub(super) fn mark(&mut self, sequence: Sequence) {

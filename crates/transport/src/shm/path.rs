@@ -35,6 +35,9 @@ pub struct Path {
     bell: Option<Bell>,
     copier: Copier,
     predictor: BatchPredictor,
+    /// How much we had written at the last [`Path::wake_if_stuck`], and the peer had read when it was last woken.
+    reviewed: u64,
+    woken_at: Option<u64>,
     socket: Fd,
     birth: Birth,
 }
@@ -48,8 +51,21 @@ impl Path {
             Err(error) => return Err((socket, error)),
         };
         let (producer, consumer) = (Producer::new(half), Consumer::new(1 - half));
-        let (bell, copier, predictor) = Default::default();
-        Ok(Path { pair, producer, consumer, pool, bell, copier, predictor, socket, birth: Birth::here() })
+        let (bell, copier, predictor, reviewed, woken_at) = Default::default();
+        let birth = Birth::here();
+        Ok(Path {
+            pair,
+            producer,
+            consumer,
+            pool,
+            bell,
+            copier,
+            predictor,
+            reviewed,
+            woken_at,
+            socket,
+            birth,
+        })
     }
 
     /// Makes the pair and sends it with `hello`. The path takes frames at once.
@@ -193,6 +209,25 @@ impl Path {
     #[inline]
     pub fn has_closed(&self) -> bool {
         self.producer.has_closed(&self.pair)
+    }
+
+    /// Wakes the peer if it has not read all that had been written at the last call, and so is not polling.
+    pub fn wake_if_stuck(&mut self) {
+        let written = std::mem::replace(&mut self.reviewed, self.producer.produced());
+        self.wake_if_short_of(written);
+    }
+
+    /// Wakes the peer if it has anything to read.
+    pub fn wake_if_behind(&mut self) {
+        self.wake_if_short_of(self.producer.produced());
+    }
+
+    /// One wake-up will do until the peer has read something.
+    fn wake_if_short_of(&mut self, written: u64) {
+        let read = self.producer.refresh(&self.pair);
+        if read < written && self.woken_at.replace(read) != Some(read) {
+            self.wake();
+        }
     }
 
     #[cold]

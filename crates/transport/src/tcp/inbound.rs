@@ -68,6 +68,7 @@ impl<'a> Iterator for ShortFrames<'a> {
     }
 }
 
+#[inline(always)]
 fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result<usize, Closed> {
     match result {
         _ if wire.discarding.load(Acquire) => Ok(0),
@@ -161,7 +162,7 @@ impl Inbound {
             let Some(&head) = bytes.first_chunk().filter(|_| bytes.len() >= LINE) else { break };
             let (prefix, header) = Prefix::from_head(head)?;
             match prefix.kind {
-                Kind::Frame if bytes.len() >= RUN_MIN && ShortFrames(bytes).next().is_some() => {
+                Kind::Frame if bytes.len() >= RUN_MIN && ShortFrames(bytes).nth(1).is_some() => {
                     let mut run = ShortFrames(bytes);
                     receiver.frames(&mut run)?;
                     bytes = run.0;

@@ -30,8 +30,9 @@ const OUTBOX_MAX: usize = 124 << 10;
 const COPIED_CHUNK_MAX: usize = 44 << 10;
 /// The same for the first chunk since a flush, which is likely to have a call to itself anyway.
 const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
-/// The most that other frames wait behind, and that the outbox may have to keep of a chunk.
-const CHUNK_MAX: usize = 512 << 10;
+/// The most that other frames wait behind, and that the outbox may have to keep of a chunk. Half of it would
+/// cost a stream a tenth of its rate.
+const CHUNK_MAX: usize = 1 << 20;
 /// No peer can close and be replaced in less time than this.
 const RESTART_MIN: Duration = Duration::from_micros(50);
 /// Reading the clock for every read would slow a round trip by a hundredth.
@@ -203,6 +204,7 @@ impl Path {
     }
 
     /// Delivers what has arrived, and returns whether anything had.
+    #[inline(always)]
     pub fn poll(&mut self, staging: &mut Staging, receiver: &mut impl Receiver) -> Result<bool, Closed> {
         self.closed.map_or(Ok(()), Err)?;
         self.reads = self.reads.wrapping_add(1);
@@ -218,7 +220,7 @@ impl Path {
 
     /// Whether the next post will wait with others for one system call.
     #[inline]
-    pub fn is_in_burst(&self) -> bool {
+    fn is_in_burst(&self) -> bool {
         self.bursts.is_coalescing() && self.wire.is_listed()
     }
 
@@ -230,7 +232,11 @@ impl Path {
             return false;
         }
         let now = Instant::now();
-        now - std::mem::replace(&mut self.checked, now) > RESTART_MIN && has_hung_up(&self.wire.socket)
+        let has_ended = now > self.checked + RESTART_MIN && has_hung_up(&self.wire.socket);
+        if !has_ended {
+            self.checked = now;
+        }
+        has_ended
     }
 
     /// Whether the kernel has taken any byte, which it does only once the connection is made.
