@@ -27,6 +27,11 @@ pub trait Reporter {
         true
     }
 
+    /// How many reports the program has yet to read.
+    fn unread(&self) -> usize {
+        0
+    }
+
     /// Whether memory may be spent on holding messages. A driver says no when it is nearly out, to keep the
     /// rest for allocations that cannot fail.
     fn has_memory(&self) -> bool {

@@ -7,7 +7,7 @@ use ripstop_memory::Span;
 use slotmap::SlotMap;
 
 use crate::completion::Reporter;
-use crate::limits::{Limit, Limits, STEPS_PER_TURN};
+use crate::limits::{Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
 use crate::operations::{Operations, ReceiveId};
 use crate::peer::credit::{CreditBudget, CreditKind, Each, ReceiveCredit};
 use crate::peer::link::{Link, LinkId};
@@ -171,6 +171,12 @@ impl<R: Reporter> Engine<R> {
     #[inline]
     pub fn has_open_transmits(&self) -> bool {
         self.operations.transmits.len() > 0
+    }
+
+    /// Whether so much waits for the program that taking more on its behalf could bring it to a limit.
+    pub fn is_ahead_of_program(&self) -> bool {
+        self.inbox.unexpected_bytes > self.limits.receive_budget / 8
+            || self.reporter.unread() > UNREAD_AHEAD_MAX
     }
 
     /// A quick test for whether [`Engine::awaits`] may hold of any link.

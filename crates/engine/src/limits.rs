@@ -36,6 +36,9 @@ pub(crate) const ANNOUNCEMENTS_STEADY: usize = 4096;
 pub(crate) const ANSWER_WINDOW: usize = 128 << 10;
 pub(crate) const ANSWER_OVERHEAD: usize = 64;
 
+/// How many completions are made for a program that is away: far fewer than its queue holds.
+pub(crate) const UNREAD_AHEAD_MAX: usize = 1 << 16;
+
 /// How many frames or chunks one link may write before the next link has its turn.
 pub(crate) const STEPS_PER_TURN: usize = 256;
 

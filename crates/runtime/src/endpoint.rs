@@ -208,6 +208,7 @@ impl<R: Reporter> Endpoint<R> {
     /// Keeps going until `debt` is 0, or has not fallen for the peer timeout. Returns whether it is 0.
     pub(crate) fn linger(&mut self, debt: impl Fn(&mut Self) -> u64) -> bool {
         let (mut least, mut since) = (u64::MAX, Instant::now());
+        let mut heard = since;
         loop {
             self.transmit();
             let debt = debt(self);
@@ -218,7 +219,12 @@ impl<R: Reporter> Endpoint<R> {
             } else if self.gives_up(since) {
                 return false;
             }
-            if !self.network.poll_all(&mut self.engine) {
+            // A peer that asks for its messages one by one must not wait out a sleep for each.
+            if self.network.poll_all(&mut self.engine) {
+                heard = Instant::now();
+            } else if heard.elapsed() < LINGER_STEP {
+                std::thread::yield_now();
+            } else {
                 std::thread::sleep(LINGER_STEP);
             }
         }

@@ -23,29 +23,54 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Answers an alarm: makes progress until there is no more to make, or the program `wants_in`.
     pub fn serve(&mut self, wants_in: impl Fn() -> bool) {
-        // These polls are not the program's, and must not count as such.
-        let Some(mut attendance) = self.network.paths.attendance.take() else { return };
+        self.without_program(|this, attendance| {
+            attendance.into_iter().for_each(|attendance| this.take_turn(attendance, &wants_in))
+        });
+    }
+
+    /// [`Endpoint::progress_fully`], for another thread of the library's.
+    pub fn progress_for_program(&mut self) -> bool {
+        let moved = self.without_program(|this, _| this.progress_fully());
+        if moved {
+            // Its polls may have left paths unwatched.
+            self.network.left_work();
+        }
+        moved
+    }
+
+    /// Runs `work`, whose polls must not count as the program's.
+    fn without_program<T>(&mut self, work: impl FnOnce(&mut Self, Option<&mut Attendance>) -> T) -> T {
+        let mut attendance = self.network.paths.attendance.take();
         self.network.paths.history.is_standby = true;
+        let outcome = work(self, attendance.as_mut());
+        (self.network.paths.attendance, self.network.paths.history.is_standby) = (attendance, false);
+        self.network.review_next_poll();
+        outcome
+    }
+
+    fn take_turn(&mut self, attendance: &mut Attendance, wants_in: impl Fn() -> bool) {
         let start = Instant::now();
-        let (mut is_exchanging, mut last_moved) = (false, start);
-        loop {
+        let mut is_exchanging = false;
+        let mut last_moved = start;
+        // Peers that flood are better held back by their paths than by the engine's limits.
+        while !self.engine.is_ahead_of_program() {
             self.network.hurry();
             let arrived = self.network.poll(&mut self.engine);
             let (wrote, now) = (self.transmit(), Instant::now());
-            is_exchanging |= wrote;
+            if wrote {
+                is_exchanging = true;
+                attendance.served(now);
+            }
             if arrived || wrote {
                 self.after_moving(None);
                 last_moved = now;
             } else if (!is_exchanging || now - last_moved > SPIN) && self.network.await_events(&self.engine) {
-                break attendance.listen(self.network.poller());
+                return attendance.listen(self.network.poller());
             }
             if wants_in() || now - start > TURN {
-                break attendance.interrupted(wants_in());
+                return attendance.interrupted(wants_in());
             }
         }
-        if is_exchanging {
-            attendance.served(last_moved);
-        }
-        (self.network.paths.attendance, self.network.paths.history.is_standby) = (Some(attendance), false);
+        attendance.stand_down(self.network.poller());
     }
 }

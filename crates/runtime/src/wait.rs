@@ -115,7 +115,8 @@ impl Waiter {
             // Work that does not end the wait, such as serving a peer's reads, is a reason to stay awake.
             if waited >= SPIN && crate::pace::idleness() > 0 {
                 if turn.is_some_and(|turn| self.take_turn(turn, left, &mut arm) == Woken::ByHandler) {
-                    return Err(Unmet::Interrupted);
+                    // That also shows the standby thread that the sleep is over.
+                    return attempt().ok_or(Unmet::Interrupted);
                 }
                 turn = Some(self.turn.load(SeqCst));
             }

@@ -103,6 +103,11 @@ impl Watchdog {
         }
     }
 
+    /// The thread will not answer any more, although an endpoint that has failed may keep its timer.
+    pub fn retire(&self) {
+        self.alarms.0.forget(&self.timer);
+    }
+
     fn start_timer(&self, state: &mut State, now: Instant, delay: Duration) {
         self.timer.set(Some(delay));
         state.expiry = Some(now + delay);
@@ -260,6 +265,12 @@ impl Attendance {
     /// Nothing more can be done before the poller has an event.
     pub(crate) fn listen(&mut self, poller: &Poller) {
         self.timing_since = (!self.watchdog.listen(poller)).then(Instant::now);
+    }
+
+    /// The thread does no more until the program has called.
+    pub(crate) fn stand_down(&mut self, poller: &Poller) {
+        self.timing_since = None;
+        self.watchdog.set_listening(&mut lock(&self.watchdog.state), poller, false);
     }
 
     /// The thread stops with work left: to let the program in, or else to give other endpoints a turn.

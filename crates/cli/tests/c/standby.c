@@ -1,6 +1,7 @@
 /* Programs that stop calling the library, and peers that must not notice. */
 #include "harness.h"
 #include <glob.h>
+#include <sys/time.h>
 
 enum { TAG = 1 };
 
@@ -82,6 +83,85 @@ SCENARIO(long_messages_move_while_both_programs_compute) {
     close_node(me);
 }
 
+static void do_nothing(int number) { (void)number; }
+
+static void wait_in_vain_and_compute(struct node *me, struct peer *parent) {
+    struct window window;
+    struct fi_cq_tagged_entry entry;
+    struct fid_mr *mr = expose(me, patterned(8, 1), 8, FI_REMOTE_READ, &window);
+    EXPECT(fi_cq_sread(me->cq, &entry, 1, NULL, 50), -FI_EAGAIN);
+    put(parent, &window, sizeof window), hear(NULL, parent);
+    signal(SIGALRM, do_nothing);
+    MUST(setitimer(ITIMER_REAL, &(struct itimerval){{0, 50000}, {0, 50000}}, NULL));
+    EXPECT(fi_cq_sread(me->cq, &entry, 1, NULL, -1), -FI_EINTR);
+    MUST(setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL));
+    put(parent, &window, sizeof window), hear(NULL, parent);
+    MUST(fi_close(&mr->fid));
+}
+
+SCENARIO(a_program_is_served_after_a_timeout_or_a_signal_has_ended_its_wait) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, wait_in_vain_and_compute, (struct setup){.wait = FI_WAIT_UNSPEC});
+    for (int round = 0; round < 2; round++) {
+        struct op read = {0};
+        char in[8] = "";
+        MUST(fi_read(me->ep, in, sizeof in, NULL, peer.addr, 0, borrow(me, &peer).key, &read));
+        CHECK(!await(me, &read) && has_pattern(in, sizeof in, 1));
+        tell(&peer);
+    }
+    finish(me, &peer), close_node(me);
+}
+
+enum { FLOOD = 1100000 };
+static long written;
+
+static void count_write(const struct fi_cq_err_entry *entry) { EXPECT(entry->err, 0), written++; }
+
+/* There are more than a queue holds. */
+static void write_with_data(struct node *me, struct peer *parent) {
+    uint64_t key = borrow(me, parent).key;
+    for (int i = 0; i < FLOOD; i++) MUST(fi_inject_writedata(me->ep, &i, sizeof i, i, parent->addr, 0, key));
+    for (uint64_t ended = -1; ended != fi_cntr_read(me->local); pump_ms(me, 1000)) ended = fi_cntr_read(me->local);
+    tell(parent), hear(me, parent);
+    EXPECT(me->anonymous.endings, 0);
+}
+
+SCENARIO(a_flood_of_writes_with_data_waits_for_a_computing_program) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, write_with_data, (struct setup){.counters = true});
+    struct window window;
+    struct fid_mr *mr = expose(me, pages(8), 8, FI_REMOTE_WRITE, &window);
+    put(&peer, &window, sizeof window), hear(NULL, &peer);
+    me->watcher = count_write;
+    UNTIL(me, written == FLOOD);
+    tell(&peer), finish(me, &peer);
+    MUST(fi_close(&mr->fid));
+    close_node(me);
+}
+
+enum { MESSAGES = 1000, LENGTH = 64 * KIB };
+
+static void send_many(struct node *me, struct peer *parent) {
+    static struct op sent[MESSAGES];
+    char *out = patterned(LENGTH, 1);
+    greet(me, parent);
+    for (int i = 0; i < MESSAGES; i++) MUST(fi_tsend(me->ep, out, LENGTH, NULL, parent->addr, TAG, &sent[i]));
+    pump_ms(me, 1000), tell(parent);
+    for (int i = 0; i < MESSAGES; i++) MUST(await(me, &sent[i]));
+}
+
+SCENARIO(a_flood_of_messages_takes_little_of_a_computing_programs_memory) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, send_many, (struct setup){0});
+    char *in = pages(LENGTH);
+    greet(me, &peer);
+    size_t before = heap_in_use();
+    hear(NULL, &peer);
+    CHECK(heap_in_use() < before + 16 * MIB);
+    for (int i = 0; i < MESSAGES; i++) CHECK(receive_now(me, peer.addr, in, LENGTH, TAG) && has_pattern(in, LENGTH, 1));
+    finish(me, &peer), close_node(me);
+}
+
 /* A link acknowledges what it has received within a few seconds, and then has nothing left to do. */
 SCENARIO(a_program_that_computes_with_no_traffic_is_never_woken) {
     struct node *me = open_node((struct setup){0});
@@ -90,6 +170,8 @@ SCENARIO(a_program_that_computes_with_no_traffic_is_never_woken) {
     check_echo(me, &peer, MIB);
     MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, TAG, 0, &waiting));
     stop_peer(&peer);
+    /* More than a ring takes, so that they stay queued. */
+    for (int i = 0; i < 1000; i++) MUST(fi_tinject(me->ep, NULL, 0, peer.addr, TAG));
     double limit = now() + patience;
     for (long before = -2; before != standby_sleeps(); pause_ms(2000)) CHECK(now() < limit), before = standby_sleeps();
     CHECK(standby_sleeps() > 0);

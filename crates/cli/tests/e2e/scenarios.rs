@@ -202,6 +202,8 @@ scenarios! {
         automatic_progress_serves_a_passive_target
         a_computing_target_serves_handshakes_reads_writes_and_atomics
         long_messages_move_while_both_programs_compute
+        a_program_is_served_after_a_timeout_or_a_signal_has_ended_its_wait
+        a_flood_of_messages_takes_little_of_a_computing_programs_memory
         a_program_that_computes_with_no_traffic_is_never_woken
         threads_share_every_object
         data_calls_that_overlap_take_turns
@@ -275,6 +277,7 @@ scenarios! {
         without_memfd_create_local_peers_use_tcp
         under_a_low_limit_on_file_sizes_local_peers_use_tcp
         a_neighbour_takes_little_address_space
+        a_flood_of_writes_with_data_waits_for_a_computing_program
         manual_progress_leaves_a_computing_program_alone
         nothing_is_served_once_the_program_has_exited
     }

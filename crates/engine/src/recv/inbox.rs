@@ -105,6 +105,8 @@ pub(crate) struct Inbox {
     pub no_more_messages: Option<Cause>,
     pub spares: Spares,
     unexpected: Unexpected<MessageId>,
+    /// The memory that those take.
+    pub unexpected_bytes: usize,
     pub arrivals: u64,
 }
 
@@ -117,6 +119,7 @@ impl Inbox {
             no_more_messages: None,
             spares: Spares::new(receive_budget),
             unexpected: Unexpected::new(),
+            unexpected_bytes: 0,
             arrivals: 0,
         }
     }
@@ -148,10 +151,14 @@ impl Inbox {
     /// Keeps the index of unexpected messages in step with who holds one.
     pub(crate) fn hand(&mut self, id: MessageId, holder: Holder) {
         let message = &mut self.messages[id];
+        let is_elsewhere = matches!(message.content, Content::Announced { .. });
+        let bytes = MESSAGE_OVERHEAD + if is_elsewhere { 0 } else { message.envelope.len };
         if std::mem::replace(&mut message.holder, holder) == Holder::Waiting {
+            self.unexpected_bytes -= bytes;
             self.unexpected.remove(id, &message.envelope);
         }
         if holder == Holder::Waiting {
+            self.unexpected_bytes += bytes;
             self.unexpected.insert(id, &message.envelope, message.order);
             if let Some(unoffered) = &mut self.unoffered {
                 unoffered.push(id);

@@ -223,6 +223,10 @@ impl Reporter for CompletionRouter {
         self.surely_has_room() || self.entries.iter().all(Entries::has_room)
     }
 
+    fn unread(&self) -> usize {
+        self.entries.iter().map(Entries::len).sum()
+    }
+
     fn has_memory(&self) -> bool {
         heap::has_reserve()
     }

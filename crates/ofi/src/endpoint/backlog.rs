@@ -131,7 +131,7 @@ fn run(signals: &Signals) {
 
 fn advance(state: &mut State, last_moved: &mut Instant) -> Visit {
     let unattended = !std::mem::take(&mut state.polled);
-    let moved = unattended && state.runtime.progress_fully();
+    let moved = unattended && state.runtime.progress_for_program();
     if moved || !unattended {
         *last_moved = Instant::now();
     }

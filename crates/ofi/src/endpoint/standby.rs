@@ -58,7 +58,11 @@ impl Standby {
 
 impl Drop for Standby {
     fn drop(&mut self) {
-        REGISTRY.lock().iter_mut().for_each(|registry| drop(registry.endpoints.remove(&self.0)));
+        let mut registry = REGISTRY.lock();
+        let own = registry.as_mut().filter(|it| !it.birth.is_inherited());
+        if let Some((_, watchdog)) = own.and_then(|it| it.endpoints.remove(&self.0)) {
+            watchdog.retire();
+        }
     }
 }
 

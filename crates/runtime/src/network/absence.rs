@@ -37,6 +37,10 @@ impl Network {
         }
     }
 
+    pub(crate) fn review_next_poll(&mut self) {
+        self.paths.schedule.review_next_poll();
+    }
+
     /// The program will sleep on the poller, and so needs no other thread to.
     pub(crate) fn leave_to_sleeper(&mut self) {
         if let Some(attendance) = &mut self.paths.attendance {

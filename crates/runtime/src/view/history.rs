@@ -25,7 +25,7 @@ pub(crate) struct History {
     /// In order. The first is of the opening.
     notes: Vec<Note>,
     polled: u64,
-    /// The polls are the standby thread's, and so say nothing of the program.
+    /// The polls are those of a thread of ours, and so say nothing of the program.
     pub is_standby: bool,
     pub failed_links: u64,
     pub last_failed_peer: Option<SocketAddr>,
