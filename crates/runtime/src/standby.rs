@@ -52,11 +52,13 @@ impl<R: Reporter> Endpoint<R> {
         let start = Instant::now();
         let mut is_exchanging = false;
         let mut last_moved = start;
-        // Peers that flood are better held back by their paths than by the engine's limits.
-        while !self.engine.is_ahead_of_program() {
+        loop {
             self.network.hurry();
             let arrived = self.network.poll(&mut self.engine);
-            let (wrote, now) = (self.transmit(), Instant::now());
+            // With no credit and no answers a flood waits, short of any limit. What it has sent is still taken,
+            // since its sender may be closing.
+            let wrote = !self.engine.is_ahead_of_program() && self.transmit();
+            let now = Instant::now();
             if wrote {
                 is_exchanging = true;
                 attendance.served(now);
@@ -71,6 +73,5 @@ impl<R: Reporter> Endpoint<R> {
                 return attendance.interrupted(wants_in());
             }
         }
-        attendance.stand_down(self.network.poller());
     }
 }

@@ -267,12 +267,6 @@ impl Attendance {
         self.timing_since = (!self.watchdog.listen(poller)).then(Instant::now);
     }
 
-    /// The thread does no more until the program has called.
-    pub(crate) fn stand_down(&mut self, poller: &Poller) {
-        self.timing_since = None;
-        self.watchdog.set_listening(&mut lock(&self.watchdog.state), poller, false);
-    }
-
     /// The thread stops with work left: to let the program in, or else to give other endpoints a turn.
     pub(crate) fn interrupted(&mut self, by_program: bool) {
         self.call_after(if by_program { SHORT_DELAY } else { SOON });

@@ -157,9 +157,35 @@ SCENARIO(a_flood_of_messages_takes_little_of_a_computing_programs_memory) {
     greet(me, &peer);
     size_t before = heap_in_use();
     hear(NULL, &peer);
-    CHECK(heap_in_use() < before + 16 * MIB);
+    CHECK(heap_in_use() < before + 24 * MIB);
     for (int i = 0; i < MESSAGES; i++) CHECK(receive_now(me, peer.addr, in, LENGTH, TAG) && has_pattern(in, LENGTH, 1));
     finish(me, &peer), close_node(me);
+}
+
+static void send_and_close(struct node *me, struct peer *parent) {
+    char *out = patterned(LENGTH, 1);
+    int sent = 0;
+    /* Earns all the credit that a busy link gets. */
+    for (int i = 0; i < MESSAGES; i++) send_now(me, parent->addr, out, LENGTH, TAG);
+    for (hear(me, parent); sent < MESSAGES; sent++) {
+        struct op op = {0};
+        MUST(fi_tsend(me->ep, out, LENGTH, NULL, parent->addr, TAG, &op));
+        for (double limit = now() + 1; !op.endings && now() < limit;) pump(me);
+        if (!op.endings) break;
+    }
+    close_node(me), put(parent, &sent, sizeof sent), exit(0);
+}
+
+SCENARIO(a_computing_program_takes_all_that_a_closing_peer_has_sent) {
+    setenv("RIPSTOP_PEER_TIMEOUT", "5", 1);
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, send_and_close, (struct setup){0});
+    char *in = pages(LENGTH);
+    int sent;
+    for (int i = 0; i < MESSAGES; i++) receive_now(me, peer.addr, in, LENGTH, TAG);
+    tell(&peer), get(NULL, &peer, &sent, sizeof sent), finish(NULL, &peer);
+    for (int i = 0; i < sent; i++) CHECK(receive_now(me, FI_ADDR_UNSPEC, in, LENGTH, TAG) && has_pattern(in, LENGTH, 1));
+    close_node(me);
 }
 
 /* A link acknowledges what it has received within a few seconds, and then has nothing left to do. */

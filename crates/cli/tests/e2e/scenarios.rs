@@ -204,6 +204,7 @@ scenarios! {
         long_messages_move_while_both_programs_compute
         a_program_is_served_after_a_timeout_or_a_signal_has_ended_its_wait
         a_flood_of_messages_takes_little_of_a_computing_programs_memory
+        a_computing_program_takes_all_that_a_closing_peer_has_sent
         a_program_that_computes_with_no_traffic_is_never_woken
         threads_share_every_object
         data_calls_that_overlap_take_turns
