@@ -86,7 +86,7 @@ fn an_empty_poll_takes_no_more_instructions_with_more_endpoints() {
 }
 
 macro_rules! scenarios {
-    (on_every_path { $($each:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
+    (on_every_path { $($each:ident)* } with_standby { $($served:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
         $(mod $each {
             #[test]
             fn shm() {
@@ -110,6 +110,13 @@ macro_rules! scenarios {
         })*
 
         $(#[test]
+        fn $served() {
+            for paths in ["shm", "tcp"] {
+                play(stringify!($served), paths, &[]);
+            }
+        })*
+
+        $(#[test]
         fn $once() {
             play(stringify!($once), "mixed", &[]);
         })*
@@ -129,7 +136,7 @@ macro_rules! scenarios {
         #[test]
         fn none_is_left_out() {
             if have(&["cc", HEADERS]) {
-                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
+                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($served),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
                 // For scripts/rdma-tests.
                 let in_guest = [$(stringify!($each),)* $(stringify!($verbs),)*].join("\n");
                 artifact("scenarios-for-verbs", |out| fs::write(out, in_guest).unwrap());
@@ -200,12 +207,6 @@ scenarios! {
         the_wait_descriptor_is_ready_just_when_there_is_work
         another_thread_can_end_a_wait
         automatic_progress_serves_a_passive_target
-        a_computing_target_serves_handshakes_reads_writes_and_atomics
-        long_messages_move_while_both_programs_compute
-        a_program_is_served_after_a_timeout_or_a_signal_has_ended_its_wait
-        a_flood_of_messages_takes_little_of_a_computing_programs_memory
-        a_computing_program_takes_all_that_a_closing_peer_has_sent
-        a_program_that_computes_with_no_traffic_is_never_woken
         threads_share_every_object
         data_calls_that_overlap_take_turns
         control_calls_reach_an_endpoint_that_another_thread_polls
@@ -236,6 +237,14 @@ scenarios! {
         a_closed_region_is_closed_on_every_endpoint
         a_child_gets_errors_from_its_parents_endpoint_and_leaves_it_unharmed
         a_message_that_follows_a_restart_reaches_the_new_endpoint
+    }
+    with_standby {
+        a_computing_target_serves_handshakes_reads_writes_and_atomics
+        long_messages_move_while_both_programs_compute
+        a_program_is_served_after_a_timeout_or_a_signal_has_ended_its_wait
+        a_flood_of_messages_takes_little_of_a_computing_programs_memory
+        a_computing_program_takes_all_that_a_closing_peer_has_sent
+        a_program_that_computes_with_no_traffic_is_never_woken
     }
     once {
         getinfo_lists_ripstop_and_then_its_aliases

@@ -105,7 +105,11 @@ impl Endpoint {
         let Some(bindings) = this.core.with(|state| Endpoint::check_bindings(this, state))? else {
             return Ok(());
         };
-        let stands_by = this.domain.progress.is_none() && this.domain.settings.progress == Progress::Standby;
+        let settings = &this.domain.settings;
+        // Vendors' libraries have crashed when one thread polled an endpoint while another closed its neighbour.
+        let stands_by = this.domain.progress.is_none()
+            && settings.progress == Progress::Standby
+            && settings.bridge_provider.is_none();
         if stands_by && this.standby.get().is_none() {
             Standby::new(&this.core)?.into_iter().for_each(|standby| drop(this.standby.set(standby)));
         }
