@@ -32,6 +32,7 @@ impl<R: Reporter> Engine<R> {
 
     fn end_oldest(&mut self, context: u64, end_receive: impl FnOnce(&mut Self, ReceiveId)) -> bool {
         let newest = self.operations.posts;
+        self.index_recent(newest);
         let transmit = self.operations.transmits.with_context(context, newest);
         match (transmit, self.operations.receives.with_context(context, newest)) {
             (Some((op, order)), receive) if receive.is_none_or(|(_, other)| order < other) => {
@@ -54,6 +55,7 @@ impl<R: Reporter> Engine<R> {
     /// No more messages will come. Receives fail from now on, unless they match one that is waiting.
     pub fn fail_receives(&mut self, cause: Cause) {
         self.inbox.no_more_messages = Some(cause);
+        self.index_recent(u64::MAX);
         while let Some(whole) = self.operations.receives.select(|it| !matches!(it.role, Role::Part { .. })) {
             self.abort_receives(whole, cause);
         }

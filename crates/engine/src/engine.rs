@@ -10,7 +10,7 @@ use crate::completion::Reporter;
 use crate::limits::{Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
 use crate::operations::{Operations, ReceiveId};
 use crate::peer::credit::{CreditBudget, CreditKind, Each, ReceiveCredit};
-use crate::peer::link::{Link, LinkId};
+use crate::peer::link::{Due, Link, LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::recv::inbox::Inbox;
 use crate::recv::matching::Posted;
@@ -157,7 +157,7 @@ impl<R: Reporter> Engine<R> {
     /// What the engine holds now.
     pub fn usage(&self) -> Usage {
         Usage {
-            operations: self.operations.transmits.len() + self.operations.receives.len(),
+            operations: self.operations.transmits.len() + self.operations.receive_count(),
             messages: self.inbox.messages.len(),
             peers: self.peers.len(),
             links: self.links.len(),
@@ -214,7 +214,9 @@ impl<R: Reporter> Engine<R> {
             self.active.swap_remove(index);
             if let Some(link) = self.links.get_mut(id) {
                 link.active = false;
-                self.retire_if_drained(sink, id);
+                if link.standing != Standing::Established {
+                    self.retire_if_drained(sink, id);
+                }
             }
         }
         advanced
@@ -222,27 +224,33 @@ impl<R: Reporter> Engine<R> {
 
     /// Writes on one link, control frames first and then the lanes in rotation.
     pub(crate) fn take_turn(&mut self, sink: &mut impl Sink, id: LinkId, advanced: &mut bool) -> Step {
+        let mut due = self.links[id].due();
         for _ in 0..STEPS_PER_TURN {
-            if self.write_control(sink, id, advanced) == Step::Blocked {
+            if due.control && self.write_control(sink, id, advanced) == Step::Blocked {
                 return Step::Blocked;
             }
-            let steps =
-                [self.write_answer(sink, id), self.write_request(sink, id), self.write_pulled(sink, id)];
+            let steps = [
+                if due.answers { self.write_answer(sink, id) } else { Step::Idle },
+                if due.requests { self.write_request(sink, id) } else { Step::Idle },
+                if due.pulled { self.write_pulled(sink, id) } else { Step::Idle },
+            ];
+            let link = &self.links[id];
             if steps.contains(&Step::Advanced) {
                 *advanced = true;
-                if self.links[id].has_nothing_to_write() {
-                    return Step::Idle;
-                }
             } else if steps.contains(&Step::Blocked) {
                 return Step::Blocked;
-            } else if !self.links[id].has_control() {
+            } else if !link.has_control() {
+                return Step::Idle;
+            }
+            due = link.due();
+            if due == Due::NOTHING {
                 return Step::Idle;
             }
         }
         Step::Advanced
     }
 
-    #[inline]
+    #[inline(never)]
     fn write_control(&mut self, sink: &mut impl Sink, id: LinkId, advanced: &mut bool) -> Step {
         let link = &mut self.links[id];
         while let Some(&frame) = link.control.front() {

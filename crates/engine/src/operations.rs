@@ -6,6 +6,7 @@
 use ripstop_memory::{Atomic, Gather, Scatter, Span};
 use smallvec::SmallVec;
 
+use crate::collections::fifo::Fifo;
 use crate::collections::handle::handles;
 use crate::collections::table::Table;
 use crate::completion::{Completion, Failure, Kind, Reporter};
@@ -14,6 +15,7 @@ use crate::peer::link::LinkId;
 use crate::peer::peers::Peers;
 use crate::recv::inbox::MessageId;
 use crate::recv::matching::Filter;
+use crate::recv::recent::Recent;
 use crate::rma::regions::Remote;
 use crate::send::injects::Copies;
 use crate::send::post::{Level, Options};
@@ -46,6 +48,12 @@ impl Ticket {
     pub(crate) fn new(kind: Kind, Options { context, silent, inject, .. }: Options) -> Self {
         // An inject call has no context to be cancelled by.
         Ticket { context, kind, silent, cancellable: !(inject && silent) }
+    }
+
+    /// Leaves a spent one in its place.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Ticket::SPENT)
     }
 
     /// For one message in the multi-receive buffer that this ticket is for.
@@ -88,6 +96,8 @@ impl Ticket {
 pub(crate) struct Operations {
     pub transmits: Table<TransmitId, Transmit>,
     pub receives: Table<ReceiveId, Receive>,
+    /// The receives that have no entry yet. The table has room reserved for them.
+    pub recent: Fifo<Recent>,
     /// How many of the receives are parts of multi-receive buffers, which peers make.
     pub parts: usize,
     pub copies: Copies,
@@ -96,6 +106,11 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
+    #[inline(always)]
+    pub(crate) fn receive_count(&self) -> usize {
+        self.receives.len() + self.recent.len()
+    }
+
     /// The next place in posting order.
     #[inline(always)]
     pub(crate) fn next_order(&mut self) -> u64 {
@@ -194,6 +209,15 @@ pub(crate) struct Receive {
     pub taking: Option<MessageId>,
 }
 
+impl Receive {
+    /// For a slot's new occupant.
+    #[inline(always)]
+    pub(crate) fn set(&mut self, filter: Filter, buffer: Scatter, role: Role) {
+        (self.filter, self.role, self.taking) = (filter, role, None);
+        self.buffer = buffer;
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) enum Role {
     /// It is among the posted receives, unless it is taking a message.
@@ -216,15 +240,17 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     pub(crate) fn reserve_transmit(&mut self) -> bool {
         let Operations { transmits, receives, .. } = &mut self.operations;
-        transmits.reserve(|slots| self.reporter.reserve(slots + receives.reserved()))
+        transmits.reserve(0, |slots| self.reporter.reserve(slots + receives.reserved()))
     }
 
     /// The same for a receive.
     #[inline(always)]
     pub(crate) fn reserve_receive(&mut self) -> bool {
-        let Operations { transmits, receives, .. } = &mut self.operations;
-        receives.reserve(|slots| {
-            self.posted.reserve(slots) && self.reporter.reserve(slots + transmits.reserved())
+        let Operations { transmits, receives, recent, .. } = &mut self.operations;
+        receives.reserve(recent.len(), |slots| {
+            recent.reserve(slots)
+                && self.posted.reserve(slots)
+                && self.reporter.reserve(slots + transmits.reserved())
         })
     }
 

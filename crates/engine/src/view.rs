@@ -10,6 +10,7 @@ use crate::operations::{ReceiveId, Request, Role, Stage, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::LinkId;
 use crate::recv::inbox::{Content, Holder, Message};
+use crate::recv::matching::Filter;
 
 /// How many operations have been posted and how many messages have been kept. Each has its number in
 /// one of these sequences, so a driver that notes them now and then can tell its age.
@@ -77,10 +78,14 @@ impl<R: Reporter> Engine<R> {
     pub fn waiting(&self, most: usize) -> Vec<Item> {
         let transmits = self.operations.transmits.select(|_| true).unwrap_or_default().into_iter().take(most);
         let receives = self.operations.receives.select(|_| true).unwrap_or_default().into_iter().take(most);
-        let mut items: Vec<Item> = transmits
-            .map(|id| self.transmit_item(id))
-            .chain(receives.map(|id| self.receive_item(id)))
+        let recent = self.operations.recent.iter().take(most);
+        let mut items: Vec<Item> = receives
+            .map(|id| self.receive_item(id))
+            .chain(recent.map(|it| self.posted_item(it.order, &it.filter, it.buffer.len())))
             .collect();
+        items.sort_unstable_by_key(|item| item.number);
+        items.truncate(most);
+        items.extend(transmits.map(|id| self.transmit_item(id)));
         items.sort_unstable_by_key(|item| item.number);
         items
     }
@@ -133,22 +138,27 @@ impl<R: Reporter> Engine<R> {
 
     fn receive_item(&self, id: ReceiveId) -> Item {
         let receive = &self.operations.receives[id];
-        let selector = receive.filter.selector();
+        let number = self.operations.receives.order(id);
         let item = match receive.taking.and_then(|message| self.inbox.messages.get(message)) {
             Some(message) => Item { awaits: "the rest of its message".into(), ..self.message_item(message) },
-            None => Item {
-                number: 0,
-                kind: String::new(),
-                peer: selector.source.and_then(|peer| self.peers.address(peer)),
-                tag: selector.tag,
-                ignore: selector.ignore,
-                data: None,
-                bytes: Some(receive.buffer.len()),
-                awaits: "a matching message".into(),
-            },
+            None => self.posted_item(number, &receive.filter, receive.buffer.len()),
         };
         let kind = if matches!(receive.role, Role::Multi { .. }) { "multi-receive" } else { "receive" };
-        Item { number: self.operations.receives.order(id), kind: kind.into(), ..item }
+        Item { number, kind: kind.into(), ..item }
+    }
+
+    fn posted_item(&self, number: u64, filter: &Filter, room: usize) -> Item {
+        let selector = filter.selector();
+        Item {
+            number,
+            kind: "receive".into(),
+            peer: selector.source.and_then(|peer| self.peers.address(peer)),
+            tag: selector.tag,
+            ignore: selector.ignore,
+            data: None,
+            bytes: Some(room),
+            awaits: "a matching message".into(),
+        }
     }
 
     fn message_item(&self, message: &Message) -> Item {

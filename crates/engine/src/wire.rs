@@ -192,14 +192,21 @@ impl Frame {
     }
 
     #[inline(always)]
-    pub(crate) fn len(header: &Header) -> usize {
+    fn len(header: &Header) -> usize {
         (header[0] >> LEN_SHIFT) as usize
     }
 
-    /// The label of the commonest frame, a message that wants no answer.
+    /// The word for a message's tag. Our own frames have 0 there if there is none.
     #[inline(always)]
-    pub(crate) fn decode_plain_message(header: &Header) -> Option<Label> {
-        (header[0] & (0xff | CONFIRM) == kind::MESSAGE.into()).then(|| Frame::label(header))
+    pub(crate) fn tag(header: &Header) -> u64 {
+        header[1]
+    }
+
+    /// The label of the commonest frame: a message of `len` bytes that wants no answer.
+    #[inline(always)]
+    pub(crate) fn decode_whole_message(header: &Header, len: usize) -> Option<Label> {
+        let plain = u64::from(kind::MESSAGE) | (len as u64) << LEN_SHIFT;
+        (header[0] & !(HAS_TAG | HAS_DATA) == plain).then(|| Frame::label(header))
     }
 
     #[inline(always)]

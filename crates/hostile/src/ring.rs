@@ -5,9 +5,9 @@ use ripstop_engine::Header;
 use ripstop_link::handshake::Refusal;
 use ripstop_link::{Closed, Receiver};
 use ripstop_memory::{Span, SpanMut};
-use ripstop_transport::PAYLOAD_MAX;
 use ripstop_transport::greeter::Greeter;
 use ripstop_transport::shm::{LocalSegment, Path};
+use ripstop_transport::{Count, PAYLOAD_MAX};
 
 use crate::stream::{FILLER, Forgery, STEPS_MAX};
 use crate::victim::{LEN_MAX, Post, Victim};
@@ -84,7 +84,7 @@ pub fn ring(input: &[u8]) {
     let mut link = Path::accept(theirs, &greeter.descriptors, &segment).expect("the files are sound");
     let pair = &greeter.descriptors[0];
 
-    let mut victim = Victim::new();
+    let (mut victim, bytes) = (Victim::new(), Count::default());
     for step in Unstructured::new(input).arbitrary_iter().into_iter().flatten().flatten().take(STEPS_MAX) {
         match step {
             Step::Post(post) => victim.post(post),
@@ -104,9 +104,9 @@ pub fn ring(input: &[u8]) {
                 _ = rustix::io::pwrite(pair, bytes, u64::from(offset) % RINGS_LEN)
             }
             Step::ScribbleOnBell { offset, bytes } => _ = rustix::io::pwrite(&segment, bytes, offset.into()),
-            Step::Drain => _ = attacker.poll(&mut Drain, false),
+            Step::Drain => _ = attacker.poll(&mut Drain, false, &bytes),
             Step::Poll { just_one } => {
-                if link.check_socket().and_then(|()| link.poll(&mut victim, just_one)).is_err() {
+                if link.check_socket().and_then(|()| link.poll(&mut victim, just_one, &bytes)).is_err() {
                     break;
                 }
                 victim.transmit();

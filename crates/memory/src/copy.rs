@@ -15,17 +15,22 @@ const LONG: usize = 1024;
 /// `len` bytes must be readable at `from` and writable at `to`.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: our caller promises both ranges, and each arm's length is one to two of its words.
+    // SAFETY: our caller promises both ranges, and each branch's length is one to two of its words.
     unsafe {
-        match len {
-            8..=16 => copy_ends::<8>(from, to, len),
-            17..=INLINE_COPY_MAX => copy_ends::<16>(from, to, len),
-            4..8 => copy_ends::<4>(from, to, len),
-            2..4 => copy_ends::<2>(from, to, len),
-            1 => copy_ends::<1>(from, to, len),
-            0 => {}
-            _ if len < LONG => ptr::copy(from, to, len),
-            _ => copy_long(from, to, len),
+        if (8..=16).contains(&len) {
+            copy_ends::<8>(from, to, len)
+        } else if len > INLINE_COPY_MAX {
+            // So that what must be kept across the call is set aside only here.
+            std::hint::cold_path();
+            if len < LONG { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
+        } else if len > 16 {
+            copy_ends::<16>(from, to, len)
+        } else if len >= 4 {
+            copy_ends::<4>(from, to, len)
+        } else if len >= 2 {
+            copy_ends::<2>(from, to, len)
+        } else if len == 1 {
+            copy_ends::<1>(from, to, len)
         }
     }
 }

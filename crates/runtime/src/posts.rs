@@ -33,11 +33,17 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::try_send`]. The `try_` posts do only the commonest case, which keeps them short.
     #[inline(always)]
-    pub fn try_send(&mut self, peer: PeerId, label: Label, payload: Span<'_>, options: Options) -> bool {
+    pub fn try_send<const SHORT: bool>(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        payload: Span<'_>,
+        options: Options,
+    ) -> bool {
         self.network.anticipate();
         self.sleepers.is_empty()
             && self.engine.try_send(
-                &mut Express { network: &mut self.network, more: options.more },
+                &mut Express::<SHORT> { network: &mut self.network, more: options.more },
                 peer,
                 label,
                 payload,
@@ -47,7 +53,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::try_write`].
     #[inline(always)]
-    pub fn try_write(
+    pub fn try_write<const SHORT: bool>(
         &mut self,
         peer: PeerId,
         remote: Remote,
@@ -58,7 +64,7 @@ impl<R: Reporter> Endpoint<R> {
         self.network.anticipate();
         self.sleepers.is_empty()
             && self.engine.try_write(
-                &mut Express { network: &mut self.network, more: options.more },
+                &mut Express::<SHORT> { network: &mut self.network, more: options.more },
                 peer,
                 remote,
                 payload,

@@ -9,9 +9,9 @@ const NIL: u32 = u32::MAX;
 const BUCKETS_MIN: usize = 16;
 
 pub(crate) struct Chains<K> {
-    /// The first and last node of each chain. There are at least twice as many as entries, so a chain is
+    /// The first node of each chain. There are at least twice as many as entries, so a chain is
     /// nearly always the entries of one hash.
-    buckets: Vec<[u32; 2]>,
+    buckets: Vec<u32>,
     /// By the slot of the entry's key.
     nodes: Vec<Node<K>>,
     len: usize,
@@ -24,6 +24,7 @@ struct Node<K> {
     key: K,
     order: u64,
     hash: u32,
+    /// That of a chain's first node is its last.
     previous: u32,
     next: u32,
 }
@@ -37,7 +38,7 @@ pub(crate) fn hash(a: u64, b: u64) -> u32 {
 impl<K> Default for Chains<K> {
     fn default() -> Self {
         Chains {
-            buckets: vec![[NIL; 2]; BUCKETS_MIN],
+            buckets: vec![NIL; BUCKETS_MIN],
             nodes: Vec::new(),
             len: 0,
             shift: u32::BITS - BUCKETS_MIN.ilog2(),
@@ -49,7 +50,7 @@ impl<K: Handle> Chains<K> {
     /// For entries that all have the hash 0, and so make one list.
     pub(crate) fn list() -> Self {
         // An odd number of buckets is never twice the entries, so they never grow.
-        Chains { buckets: vec![[NIL; 2]], ..Chains::default() }
+        Chains { buckets: vec![NIL], ..Chains::default() }
     }
 
     /// Indexes entries in that many slots, each given as key, hash and order, lowest order first. Gives
@@ -91,7 +92,7 @@ impl<K: Handle> Chains<K> {
 
     /// Every entry and its order, in no order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (K, u64)> {
-        self.buckets.iter().flat_map(|&[first, _]| self.nodes_from(first)).map(|node| (node.key, node.order))
+        self.buckets.iter().flat_map(|&first| self.nodes_from(first)).map(|node| (node.key, node.order))
     }
 
     fn nodes_from(&self, first: u32) -> impl Iterator<Item = &Node<K>> {
@@ -100,7 +101,7 @@ impl<K: Handle> Chains<K> {
 
     /// The entries with this hash and their orders, lowest first.
     pub(crate) fn chain(&self, hash: u32) -> impl Iterator<Item = (K, u64)> {
-        let nodes = self.nodes_from(self.buckets[self.bucket(hash)][0]);
+        let nodes = self.nodes_from(self.buckets[self.bucket(hash)]);
         nodes.filter(move |node| node.hash == hash).map(|node| (node.key, node.order))
     }
 
@@ -120,13 +121,23 @@ impl<K: Handle> Chains<K> {
         let Node { key: found, hash, previous, next, .. } = self.nodes[key.slot()];
         debug_assert!(found == key);
         self.len -= 1;
-        self.join(hash, previous, next, next, previous);
+        let bucket = self.bucket(hash);
+        let first = &mut self.buckets[bucket];
+        if *first == key.slot() as u32 {
+            *first = next;
+        } else {
+            self.nodes[previous as usize].next = next;
+        }
+        if *first != NIL {
+            let follower = if next == NIL { *first } else { next };
+            self.nodes[follower as usize].previous = previous;
+        }
     }
 
     /// The entry of lowest order with this hash that `accept` takes, and its order.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u32, mut accept: impl FnMut(K) -> bool) -> Option<(K, u64)> {
-        let mut index = self.buckets[self.bucket(hash)][0];
+        let mut index = self.buckets[self.bucket(hash)];
         while let Some(node) = self.nodes.get(index as usize) {
             // The same key, but one whose slot is known before the node has been loaded.
             let key = Handle::from_word(node.key.to_word() & !u64::from(u32::MAX) | u64::from(index));
@@ -145,36 +156,30 @@ impl<K: Handle> Chains<K> {
 
     #[inline(always)]
     fn link(&mut self, key: K, hash: u32, order: u64) {
-        let (mut previous, mut next) = (self.buckets[self.bucket(hash)][1], NIL);
-        if self.nodes.get(previous as usize).is_some_and(|last| last.order > order) {
-            (previous, next) = self.place_of(hash, order);
+        let (index, bucket) = (key.slot() as u32, self.bucket(hash));
+        self.nodes[key.slot()] = Node { key, order, hash, previous: index, next: NIL };
+        match &mut self.buckets[bucket] {
+            first @ &mut NIL => *first = index,
+            _ => self.join(bucket, index),
         }
-        let index = key.slot() as u32;
-        self.nodes[index as usize] = Node { key, order, hash, previous, next };
-        self.join(hash, previous, index, next, index);
     }
 
-    /// The neighbours of an entry that is not the newest of its chain. Such a one is mostly near the front.
-    #[cold]
-    fn place_of(&self, hash: u32, order: u64) -> (u32, u32) {
-        let mut next = self.buckets[self.bucket(hash)][0];
-        while self.nodes[next as usize].order < order {
-            next = self.nodes[next as usize].next;
+    /// Puts a node in a chain that has others. One that is not the newest is mostly near the front.
+    #[inline(never)]
+    fn join(&mut self, bucket: usize, index: u32) {
+        let (nodes, first) = (&mut self.nodes, self.buckets[bucket]);
+        let (order, last) = (nodes[index as usize].order, nodes[first as usize].previous);
+        let mut next = if nodes[last as usize].order > order { first } else { NIL };
+        while let Some(older) = nodes.get(next as usize).filter(|node| node.order < order) {
+            next = older.next;
         }
-        (self.nodes[next as usize].previous, next)
-    }
-
-    /// Makes `forward` follow `previous`, and `backward` precede `next`.
-    #[inline(always)]
-    fn join(&mut self, hash: u32, previous: u32, forward: u32, next: u32, backward: u32) {
-        let bucket = self.bucket(hash);
-        match self.nodes.get_mut(previous as usize) {
-            Some(node) => node.next = forward,
-            None => self.buckets[bucket][0] = forward,
-        }
-        match self.nodes.get_mut(next as usize) {
-            Some(node) => node.previous = backward,
-            None => self.buckets[bucket][1] = backward,
+        let follower = if next == NIL { first } else { next };
+        let previous = std::mem::replace(&mut nodes[follower as usize].previous, index);
+        (nodes[index as usize].previous, nodes[index as usize].next) = (previous, next);
+        if next == first {
+            self.buckets[bucket] = index;
+        } else {
+            nodes[previous as usize].next = index;
         }
     }
 
@@ -187,9 +192,9 @@ impl<K: Handle> Chains<K> {
         // With no memory for more buckets, the chains only get longer.
         let mut doubled = Vec::new();
         if 2 * self.len == self.buckets.len() && doubled.try_reserve_exact(4 * self.len).is_ok() {
-            doubled.resize(4 * self.len, [NIL; 2]);
+            doubled.resize(4 * self.len, NIL);
             self.shift -= 1;
-            for [mut index, _] in std::mem::replace(&mut self.buckets, doubled) {
+            for mut index in std::mem::replace(&mut self.buckets, doubled) {
                 while let Some(&node) = self.nodes.get(index as usize) {
                     self.link(node.key, node.hash, node.order);
                     index = node.next;

@@ -12,7 +12,7 @@ impl<T> Default for Fifo<T> {
     }
 }
 
-impl<T: Copy> Fifo<T> {
+impl<T> Fifo<T> {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.head == self.items.len()
@@ -29,6 +29,12 @@ impl<T: Copy> Fifo<T> {
         self.items.get(self.head)
     }
 
+    #[inline(always)]
+    pub(crate) fn front_mut(&mut self) -> Option<&mut T> {
+        self.items.get_mut(self.head)
+    }
+
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.items.len() - self.head
     }
@@ -59,14 +65,13 @@ impl<T: Copy> Fifo<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn pop_front(&mut self) -> Option<T> {
-        let item = *self.front()?;
+    pub(crate) fn drop_front(&mut self) {
+        debug_assert!(!self.is_empty());
         self.head += 1;
         if self.is_empty() {
             self.items.clear();
             self.head = 0;
         }
-        Some(item)
     }
 }
 
@@ -88,8 +93,9 @@ mod tests {
                 if push {
                     fifo.push_back(item);
                     model.push_back(item);
-                } else {
-                    prop_assert_eq!(fifo.pop_front(), model.pop_front());
+                } else if let Some(first) = model.pop_front() {
+                    prop_assert_eq!(fifo.front(), Some(&first));
+                    fifo.drop_front();
                 }
                 longest = longest.max(model.len());
                 prop_assert!(fifo.iter().eq(&model) && fifo.items.capacity() <= 4 * longest + 4);

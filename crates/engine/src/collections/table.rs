@@ -36,7 +36,7 @@ impl<K: Handle, T> Slot<K, T> {
     fn release(&mut self, free: &mut K) -> (Ticket, &T) {
         let successor = K::from_word(std::mem::take(&mut self.key).to_word().wrapping_add(2 * ODD));
         self.next_free = std::mem::replace(free, successor);
-        (std::mem::replace(&mut self.ticket, Ticket::SPENT), &self.work)
+        (self.ticket.take(), &self.work)
     }
 }
 
@@ -58,11 +58,11 @@ impl<K: Handle, T: Default> Table<K, T> {
         self.free.slot() < self.slots.len() && !self.by_context.is_kept()
     }
 
-    /// Makes sure that one more `occupy` needs no memory. If the table must grow, `others` is asked to make
+    /// Makes sure that one more `occupy` needs no memory, after those that are `promised`. If the table must grow, `others` is asked to make
     /// room for as many operations as it will then have slots.
     #[inline(always)]
-    pub(crate) fn reserve(&mut self, others: impl FnOnce(usize) -> bool) -> bool {
-        self.len < self.reserved || self.grow(others)
+    pub(crate) fn reserve(&mut self, promised: usize, others: impl FnOnce(usize) -> bool) -> bool {
+        self.len + promised < self.reserved || self.grow(others)
     }
 
     #[cold]
@@ -76,6 +76,7 @@ impl<K: Handle, T: Default> Table<K, T> {
     }
 
     /// How many operations it has room for.
+    #[inline(always)]
     pub(crate) fn reserved(&self) -> usize {
         self.reserved
     }
@@ -108,17 +109,6 @@ impl<K: Handle, T: Default> Table<K, T> {
     pub(crate) fn vacate(&mut self, key: K) -> Option<(Ticket, &T)> {
         let slot = self.slots.get_mut(key.slot()).filter(|slot| slot.key == key)?;
         self.by_context.remove(key);
-        self.len -= 1;
-        Some(slot.release(&mut self.free))
-    }
-
-    /// The same, if `wanted` agrees and there is no index to keep.
-    #[inline(always)]
-    pub(crate) fn try_vacate(&mut self, key: K, wanted: impl FnOnce(&T) -> bool) -> Option<(Ticket, &T)> {
-        let slot = self.slots.get_mut(key.slot())?;
-        if slot.key != key || self.by_context.is_kept() || !wanted(&slot.work) {
-            return None;
-        }
         self.len -= 1;
         Some(slot.release(&mut self.free))
     }

@@ -1,6 +1,5 @@
 //! Closing an engine: first the injects that it has accepted must leave, and then the answers that it owes.
 
-use crate::collections::table::Table;
 use crate::completion::{Cause, Reporter};
 use crate::engine::Engine;
 use crate::operations::Operations;
@@ -48,7 +47,7 @@ impl<R: Reporter> Engine<R> {
                 self.operations.transmits.vacate(op);
             }
         }
-        (self.operations.receives, self.operations.parts) = (Table::default(), 0);
+        (self.operations.receives, self.operations.recent, self.operations.parts) = Default::default();
         self.posted = Posted::new();
         for message in self.inbox.messages.values_mut() {
             if let Holder::Receive(_) = message.holder {

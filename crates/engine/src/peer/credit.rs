@@ -122,6 +122,8 @@ pub(crate) struct ReceiveCredit {
     shortage: usize,
     /// The sender waits to hear whether it gets anything.
     unanswered: bool,
+    /// With this much freed, the sender must be told something. It follows from the fields above.
+    news_at: usize,
 }
 
 impl ReceiveCredit {
@@ -136,31 +138,39 @@ impl ReceiveCredit {
     #[inline]
     pub(crate) fn free(&mut self, cost: usize) -> bool {
         self.freed += cost;
-        self.is_due()
+        self.has_news()
     }
 
-    /// Whether a message may arrive and be gone again with no grant falling due.
+    /// How much may arrive and be gone again with no grant falling due.
     #[inline(always)]
-    pub(crate) fn is_quiet_after(&self, cost: usize) -> bool {
-        cost <= self.unspent && self.shortage == 0 && self.freed + cost < self.window / 4
+    pub(crate) fn quiet_allowance(&self) -> usize {
+        self.news_at.saturating_sub(self.freed + 1).min(self.unspent)
     }
 
-    /// Counts a message that has arrived and is gone again.
+    /// Counts messages that have arrived and are gone again.
     #[inline(always)]
     pub(crate) fn pass(&mut self, cost: usize) {
         self.unspent -= cost;
         self.freed += cost;
     }
 
-    #[inline]
-    pub(crate) fn is_due(&self) -> bool {
-        self.freed > 0 && (self.shortage > 0 || self.freed >= self.window / 4)
+    /// Whether the sender must be told something: a grant, or that none is to be had.
+    #[inline(always)]
+    pub(crate) fn has_news(&self) -> bool {
+        self.freed >= self.news_at
     }
 
-    /// Whether the sender must be told something: a grant, or that none is to be had.
-    #[inline]
-    pub(crate) fn has_news(&self) -> bool {
-        self.unanswered || self.is_due()
+    fn set_state(&mut self, window: usize, shortage: usize, unanswered: bool) {
+        (self.window, self.shortage, self.unanswered) = (window, shortage, unanswered);
+        self.news_at = match (unanswered, shortage) {
+            (true, _) => 0,
+            (false, 1..) => 1,
+            (false, 0) => window / 4,
+        };
+    }
+
+    fn set_window(&mut self, window: usize) {
+        self.set_state(window, self.shortage, self.unanswered);
     }
 
     /// The sender is waiting, and there is nothing to grant.
@@ -176,12 +186,12 @@ impl ReceiveCredit {
     /// The grant has left.
     pub(crate) fn granted(&mut self) {
         self.unspent += std::mem::take(&mut self.freed);
-        (self.shortage, self.unanswered) = (0, false);
+        self.set_state(self.window, 0, false);
     }
 
     /// The sender has been told that there is nothing to grant.
     pub(crate) fn refused(&mut self) {
-        self.unanswered = false;
+        self.set_state(self.window, self.shortage, false);
     }
 }
 
@@ -218,7 +228,14 @@ impl CreditBudget {
     pub(crate) fn open(&mut self) -> ReceiveCredit {
         let window = self.kind.initial();
         self.receive_credit += 1;
-        ReceiveCredit { window, unspent: window, freed: 0, shortage: 0, unanswered: false }
+        ReceiveCredit {
+            window,
+            unspent: window,
+            freed: 0,
+            shortage: 0,
+            unanswered: false,
+            news_at: window / 4,
+        }
     }
 
     pub(crate) fn close(&mut self, credit: &ReceiveCredit) {
@@ -233,7 +250,7 @@ impl CreditBudget {
 
     /// The sender could not pay `amount`, and waits for an answer.
     pub(crate) fn relieve(&mut self, credit: &mut ReceiveCredit, amount: usize) {
-        (credit.shortage, credit.unanswered) = (amount.max(1), true);
+        credit.set_state(credit.window, amount.max(1), true);
         self.reconsider(credit);
     }
 
@@ -253,7 +270,7 @@ impl CreditBudget {
             0 => credit.window.saturating_sub(due).min(credit.freed),
             _ => 0,
         };
-        credit.window -= excess;
+        credit.set_window(credit.window - excess);
         credit.freed -= excess;
         self.lent -= excess;
         excess > 0
@@ -267,7 +284,7 @@ impl CreditBudget {
             self.lacked_memory = true;
             return;
         }
-        credit.window += growth;
+        credit.set_window(credit.window + growth);
         credit.freed += growth;
         self.lent += growth;
     }

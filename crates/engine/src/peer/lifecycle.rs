@@ -44,10 +44,10 @@ impl<R: Reporter> Engine<R> {
     /// The link for requests to a peer, dialled if there is none.
     #[inline]
     pub(crate) fn route(&mut self, sink: &mut impl Sink, peer: PeerId) -> LinkId {
-        self.peers[peer].route.unwrap_or_else(|| {
+        self.peers.route(peer).unwrap_or_else(|| {
             self.peers.hold(peer);
             let id = self.add_link(peer, Standing::Unheard);
-            self.peers[peer].route = Some(id);
+            self.peers.set_route(peer, Some(id));
             sink.dial(id, self.peers[peer].address, self.peers[peer].fallback);
             id
         })
@@ -58,7 +58,8 @@ impl<R: Reporter> Engine<R> {
     pub fn accept(&mut self, address: SocketAddr, preferred: bool) -> LinkId {
         let peer = self.peers.hold_address(address);
         let id = self.add_link(peer, Standing::Established);
-        let route = *self.peers[peer].route.get_or_insert(id);
+        let route = self.peers.route(peer).unwrap_or(id);
+        self.peers.set_route(peer, Some(route));
         if route != id && preferred {
             self.links[route].standing = Standing::Retiring { successor: id, synced: false };
             self.activate(route);
@@ -101,7 +102,7 @@ impl<R: Reporter> Engine<R> {
         let peer = link.peer;
         if self.links.contains_key(successor) {
             self.handle_ending(id, Ending::Goodbye);
-            self.peers[peer].route = Some(successor);
+            self.peers.set_route(peer, Some(successor));
             sink.hang_up(id);
         } else {
             self.links[id].standing = Standing::Established;
@@ -146,18 +147,20 @@ impl<R: Reporter> Engine<R> {
         }
         self.feed_hungry();
         self.drop_excess_orphans();
-        let entry = &mut self.peers[peer];
-        entry.links.retain(|other| *other != id);
-        if entry.route == Some(id) {
-            entry.route = entry.links.last().copied();
+        let links = &mut self.peers[peer].links;
+        links.retain(|other| *other != id);
+        let other = links.last().copied();
+        if self.peers.route(peer) == Some(id) {
+            self.peers.set_route(peer, other);
         }
-        if entry.links.is_empty() && ending != Ending::Goodbye {
+        if other.is_none() && ending != Ending::Goodbye {
             self.fail_directed(peer, cause);
         }
         self.peers.release(peer);
     }
 
     fn fail_directed(&mut self, peer: PeerId, cause: Cause) {
+        self.index_recent(u64::MAX);
         loop {
             let (receives, newest) = (&self.operations.receives, self.operations.posts);
             let named = self.posted.directed_at(peer, newest, |id| &receives[id].filter);

@@ -95,6 +95,19 @@ pub(crate) enum Standing {
     Closing,
 }
 
+/// What a link may have to write, so that a turn passes over the rest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Due {
+    pub control: bool,
+    pub answers: bool,
+    pub requests: bool,
+    pub pulled: bool,
+}
+
+impl Due {
+    pub(crate) const NOTHING: Due = Due { control: false, answers: false, requests: false, pulled: false };
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Outflow {
     pub op: TransmitId,
@@ -183,15 +196,14 @@ impl Link {
         !self.control.is_empty() || self.send_credit.iter().any(|credit| credit.unsent_ask.is_some())
     }
 
-    /// A quick test that spares a turn its last, empty round. It may say no although nothing can be written.
     #[inline(always)]
-    pub(crate) fn has_nothing_to_write(&self) -> bool {
-        self.standing == Standing::Established
-            && self.answers.is_empty()
-            && self.is_clear()
-            && self.pulled.is_empty()
-            && !self.has_control()
-            && !self.receive_credit.iter().any(ReceiveCredit::has_news)
+    pub(crate) fn due(&self) -> Due {
+        Due {
+            control: self.has_control() || self.receive_credit.iter().any(ReceiveCredit::has_news),
+            answers: !self.answers.is_empty(),
+            requests: !self.is_clear() || self.standing != Standing::Established,
+            pulled: !self.pulled.is_empty(),
+        }
     }
 
     /// About how many of our operations are unfinished: one that was cancelled may still count.

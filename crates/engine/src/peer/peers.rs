@@ -4,9 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
-use slotmap::SlotMap;
+use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
+use crate::collections::handle::Handle;
 use crate::peer::link::LinkId;
 
 slotmap::new_key_type! {
@@ -18,6 +19,9 @@ slotmap::new_key_type! {
 #[derive(Default)]
 pub struct Peers {
     entries: SlotMap<PeerId, Peer>,
+    /// By slot: the one link that our requests take, so that they keep their order, or the null key. Every post
+    /// reads this, so it is apart from the rest.
+    routes: Vec<LinkId>,
     by_address: FxHashMap<SocketAddr, PeerId>,
 }
 
@@ -25,8 +29,6 @@ pub struct Peers {
 pub struct Peer {
     pub(crate) address: SocketAddr,
     pub(crate) fallback: Option<IpAddr>,
-    /// The one link that our requests take, so that they keep their order.
-    pub(crate) route: Option<LinkId>,
     /// Two when both sides dialled at once, until one is retired.
     pub(crate) links: SmallVec<[LinkId; 2]>,
     /// The driver's handles, links and messages.
@@ -47,7 +49,17 @@ impl Peers {
     /// The link that a request to a peer would take, if it has one.
     #[inline]
     pub fn route(&self, peer: PeerId) -> Option<LinkId> {
-        self[peer].route
+        Some(self.route_or_null(peer)).filter(|id| !id.is_null())
+    }
+
+    #[inline(always)]
+    pub(crate) fn route_or_null(&self, peer: PeerId) -> LinkId {
+        debug_assert!(self.entries.contains_key(peer));
+        self.routes[peer.slot()]
+    }
+
+    pub(crate) fn set_route(&mut self, peer: PeerId, route: Option<LinkId>) {
+        self.routes[peer.slot()] = route.unwrap_or_default();
     }
 
     /// The peer at an address, if anything refers to it.
@@ -60,16 +72,9 @@ impl Peers {
     }
 
     pub(crate) fn hold_address(&mut self, address: SocketAddr) -> PeerId {
-        let new = || {
-            self.entries.insert(Peer {
-                address,
-                fallback: None,
-                route: None,
-                links: SmallVec::new(),
-                holds: 0,
-            })
-        };
+        let new = || self.entries.insert(Peer { address, fallback: None, links: SmallVec::new(), holds: 0 });
         let peer = *self.by_address.entry(address).or_insert_with(new);
+        self.routes.resize(self.routes.len().max(peer.slot() + 1), LinkId::null());
         self.hold(peer);
         peer
     }

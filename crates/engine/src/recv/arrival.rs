@@ -5,7 +5,6 @@ use ripstop_memory::{Span, SpanMut};
 use crate::completion::{Denial, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD};
-use crate::operations::{ReceiveId, Role};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::recv::inbox::{Content, Holder, Message, MessageId};
@@ -54,9 +53,9 @@ impl<R: Reporter> Engine<R> {
         id: LinkId,
         frames: &mut impl Iterator<Item = (Header, Span<'a>)>,
     ) -> Result<(), Violation> {
-        let mut next = match self.posted.has_hashed() {
-            false => self.take_expected_run::<false>(id, frames),
-            true => self.take_expected_run::<true>(id, frames),
+        let mut next = match self.posted.is_empty() {
+            true => self.take_expected_run::<false>(id, frames),
+            false => self.take_expected_run::<true>(id, frames),
         };
         while let Some((header, payload)) = next {
             self.handle_frame(id, &header, payload)?;
@@ -198,63 +197,18 @@ impl<R: Reporter> Engine<R> {
         Ok(())
     }
 
-    #[inline(always)]
     fn on_short_message(
         &mut self,
         id: LinkId,
         label: Label,
         payload: Span<'_>,
     ) -> Result<Outcome, Violation> {
-        let (link, receives) = (&mut self.links[id], &mut self.operations.receives);
-        let (credit, cost) = (&mut link.receive_credit[CreditKind::Bytes], payload.len() + MESSAGE_OVERHEAD);
-        credit.charge(cost)?;
+        let (link, cost) = (&mut self.links[id], payload.len() + MESSAGE_OVERHEAD);
+        link.receive_credit[CreditKind::Bytes].charge(cost)?;
         let envelope = Envelope { source: link.peer, label, len: payload.len() };
-        let taken = self.posted.take(
-            &envelope,
-            #[inline(always)]
-            |id| &receives[id].filter,
-        );
-        match taken.filter(|&id| matches!(receives[id].role, Role::Single)).and_then(|id| receives.vacate(id))
-        {
-            Some((ticket, receive)) => {
-                ticket.redeem(
-                    &mut self.reporter,
-                    &self.peers,
-                    #[inline(always)]
-                    |completion| receive.fill(completion, &envelope, payload),
-                );
-                if credit.free(cost) {
-                    std::hint::cold_path();
-
-                    self.activate(id);
-                }
-                Ok(Ok(()))
-            }
-            None => {
-                std::hint::cold_path();
-                self.place_message(id, taken, label.tag, label.data, payload)
-            }
-        }
-    }
-
-    /// For a short message that matched a multi-receive buffer, or nothing. The label comes in parts:
-    /// passed whole, it would live on the stack on the fast path too.
-    #[inline(never)]
-    fn place_message(
-        &mut self,
-        id: LinkId,
-        taken: Option<ReceiveId>,
-        tag: Option<u64>,
-        data: Option<u64>,
-        payload: Span<'_>,
-    ) -> Result<Outcome, Violation> {
-        let envelope =
-            Envelope { source: self.links[id].peer, label: Label { tag, data }, len: payload.len() };
-        if let Some(receive) =
-            taken.and_then(|buffer| self.carve(buffer, envelope.len).or_else(|| self.match_posted(&envelope)))
-        {
+        if let Some(receive) = self.match_posted(&envelope) {
             self.deliver(receive, &envelope, payload);
-            self.free_credit(id, CreditKind::Bytes, envelope.len + MESSAGE_OVERHEAD);
+            self.free_credit(id, CreditKind::Bytes, cost);
             return Ok(Ok(()));
         }
         let (content, outcome) = match self.inbox.spares.take(payload.len(), &self.reporter) {

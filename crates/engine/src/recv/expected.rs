@@ -2,86 +2,116 @@
 
 use ripstop_memory::{INLINE_COPY_MAX, Span, SpanMut};
 
-use crate::collections::table::Table;
 use crate::completion::Reporter;
 use crate::engine::Engine;
 use crate::limits::MESSAGE_OVERHEAD;
-use crate::operations::{Receive, ReceiveId, Role};
-use crate::peer::credit::{CreditKind, ReceiveCredit};
+use crate::operations::{Operations, Receive, ReceiveId, Role, Ticket};
+use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
-use crate::recv::matching::{Envelope, Posted};
+use crate::recv::matching::{Envelope, Mark, Posted};
 use crate::recv::receive::describe;
-use crate::wire::{Frame, Header};
+use crate::wire::{Frame, Header, Label};
 
 /// All that taking such messages from one link needs, looked up once for a run of them.
 struct Expecting<'a, R> {
     source: PeerId,
-    credit: &'a mut ReceiveCredit,
+    /// What is left of the link's quiet allowance.
+    allowance: usize,
     posted: &'a mut Posted<ReceiveId>,
-    receives: &'a mut Table<ReceiveId, Receive>,
+    operations: &'a mut Operations,
     reporter: &'a mut R,
     peers: &'a Peers,
 }
 
 impl<R: Reporter> Expecting<'_, R> {
-    /// `HASHED` is as for [`Posted::likeliest`]. If this returns `false`, nothing has happened.
+    /// `HASHED` may be `false` only while [`Posted::is_empty`]. If this returns `false`, nothing has happened.
     #[inline(always)]
     fn take<const HASHED: bool>(&mut self, header: &Header, payload: Span<'_>) -> bool {
-        let Some(label) = Frame::decode_plain_message(header) else { return false };
-        let (len, cost) = (payload.len(), payload.len() + MESSAGE_OVERHEAD);
-        if Frame::len(header) != len || !self.credit.is_quiet_after(cost) {
+        let len = payload.len();
+        let Some(label) = Frame::decode_whole_message(header, len) else { return false };
+        let Some(allowance) = self.allowance.checked_sub(len + MESSAGE_OVERHEAD) else { return false };
+        // The tag as it came, which spares choosing between it and 0.
+        let (tag, is_tagged) = (Frame::tag(header), label.tag.is_some());
+        let mark = Mark::new(self.source, is_tagged, tag);
+        let envelope = Envelope { source: self.source, label: Label { tag: Some(tag), ..label }, len };
+        let Operations { receives, recent, .. } = self.operations;
+        if HASHED && let Some(likeliest) = self.posted.likeliest(mark) {
+            let Some(place) =
+                receives.get(likeliest.receive).and_then(|receive| receive.place_for(mark, len))
+            else {
+                return false;
+            };
+            let Some((ticket, receive)) = receives.vacate(likeliest.receive) else { return false };
+            deliver(self.reporter, self.peers, ticket, &envelope, (place, payload));
+            self.posted.take_likeliest(likeliest, &receive.filter);
+        } else if let Some(oldest) =
+            recent.front_mut().filter(|it| it.filter.takes(mark) && it.buffer.len() >= len)
+        {
+            let (ticket, place) = (oldest.ticket.take(), oldest.buffer);
+            recent.drop_front();
+            deliver(self.reporter, self.peers, ticket, &envelope, (place, payload));
+        } else {
             return false;
         }
-        let envelope = Envelope { source: self.source, label, len };
-        let Some(likeliest) = self.posted.likeliest::<HASHED>(&envelope) else { return false };
-        let mut place = SpanMut::EMPTY;
-        let Some((ticket, _)) = self.receives.try_vacate(
-            likeliest.receive,
-            #[inline(always)]
-            |receive| {
-                receive.filter.takes(&envelope)
-                    && matches!(receive.role, Role::Single)
-                    && receive
-                        .buffer
-                        .contiguous()
-                        .inspect(|&buffer| place = buffer)
-                        .is_some_and(|buffer| buffer.len() >= len)
-            },
-        ) else {
-            return false;
-        };
-        self.credit.pass(cost);
-        self.posted.take_likeliest(likeliest);
-        place.copy_from(payload);
-        ticket.redeem(
-            self.reporter,
-            self.peers,
-            #[inline(always)]
-            |completion| describe(completion, &envelope),
-        );
+        self.allowance = allowance;
         true
     }
 }
 
-impl<R: Reporter> Engine<R> {
+#[inline(always)]
+fn deliver(
+    reporter: &mut impl Reporter,
+    peers: &Peers,
+    ticket: Ticket,
+    envelope: &Envelope,
+    (place, payload): (SpanMut<'_>, Span<'_>),
+) {
+    place.copy_from(payload);
+    ticket.redeem(
+        reporter,
+        peers,
+        #[inline(always)]
+        |completion| describe(completion, envelope),
+    );
+}
+
+impl Receive {
+    /// Its buffer, if it takes a message whole and into one segment.
     #[inline(always)]
-    fn expecting(&mut self, id: LinkId) -> Option<Expecting<'_, R>> {
+    fn place_for(&self, mark: Mark, len: usize) -> Option<SpanMut<'static>> {
+        let takes = self.filter.takes(mark) && matches!(self.role, Role::Single);
+        self.buffer.contiguous().filter(|buffer| takes && buffer.len() >= len)
+    }
+}
+
+impl<R: Reporter> Engine<R> {
+    /// Gives `None` unless the link is in the usual state.
+    #[inline(always)]
+    fn expect<T>(&mut self, id: LinkId, work: impl FnOnce(&mut Expecting<'_, R>) -> T) -> Option<T> {
         let link = &mut self.links[id];
-        (link.standing == Standing::Established && link.inflow.is_none()).then_some(Expecting {
+        if link.standing != Standing::Established || link.inflow.is_some() {
+            return None;
+        }
+        let credit = &mut link.receive_credit[CreditKind::Bytes];
+        let allowance = credit.quiet_allowance();
+        let mut expecting = Expecting {
             source: link.peer,
-            credit: &mut link.receive_credit[CreditKind::Bytes],
+            allowance,
             posted: &mut self.posted,
-            receives: &mut self.operations.receives,
+            operations: &mut self.operations,
             reporter: &mut self.reporter,
             peers: &self.peers,
-        })
+        };
+        let outcome = work(&mut expecting);
+        credit.pass(allowance - expecting.allowance);
+        Some(outcome)
     }
 
     /// If this returns `false`, nothing has happened.
     #[inline(always)]
     pub(crate) fn take_expected(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
-        match (self.posted.has_hashed(), payload.len() <= INLINE_COPY_MAX) {
+        match (!self.posted.is_empty(), payload.len() <= INLINE_COPY_MAX) {
             (false, true) => self.take_one::<false, true>(id, header, payload),
             (true, true) => self.take_one::<true, true>(id, header, payload),
             (_, false) => self.take_one::<true, false>(id, header, payload),
@@ -97,7 +127,11 @@ impl<R: Reporter> Engine<R> {
         payload: Span<'_>,
     ) -> bool {
         (!SHORT || payload.len() <= INLINE_COPY_MAX)
-            && self.expecting(id).is_some_and(|mut it| it.take::<HASHED>(header, payload))
+            && self.expect(
+                id,
+                #[inline(always)]
+                |it| it.take::<HASHED>(header, payload),
+            ) == Some(true)
     }
 
     /// Takes as many as come, and returns the frame that was not one.
@@ -107,12 +141,16 @@ impl<R: Reporter> Engine<R> {
         id: LinkId,
         frames: &mut impl Iterator<Item = (Header, Span<'a>)>,
     ) -> Option<(Header, Span<'a>)> {
-        let Some(mut expecting) = self.expecting(id) else { return frames.next() };
-        loop {
-            let (header, payload) = frames.next()?;
-            if !expecting.take::<HASHED>(&header, payload) {
-                return Some((header, payload));
-            }
-        }
+        let rest = self.expect(
+            id,
+            #[inline(always)]
+            |expecting| loop {
+                let (header, payload) = frames.next()?;
+                if !expecting.take::<HASHED>(&header, payload) {
+                    return Some((header, payload));
+                }
+            },
+        );
+        rest.unwrap_or_else(|| frames.next())
     }
 }

@@ -12,10 +12,9 @@ impl<R: Reporter> Engine<R> {
     /// Like [`Engine::receive`], into whatever [`Reporter::room_for`] gives once the length is known.
     pub fn receive_fitted(&mut self, selector: Selector, options: Options) -> Result<(), PostError> {
         let ticket = Ticket::new(Kind::receive(selector.tag), options);
-        let (id, order) = self.accept_receive(ticket, selector, Scatter::EMPTY, Role::Fitted)?;
-        if !(self.inbox.needs_a_look() && self.end_at_once(id)) {
-            self.posted.push(id, order, &selector.into());
-        }
+        let id = self.accept_receive(ticket, selector, Scatter::EMPTY, Role::Fitted)?;
+        let waiting = self.inbox.find(&selector.into());
+        self.start_receive(id, waiting);
         Ok(())
     }
 

@@ -5,7 +5,6 @@
 
 use crate::collections::batch::batch;
 use crate::collections::chains::{Chains, hash};
-use crate::collections::fifo::Fifo;
 use crate::collections::handle::{Handle, ODD};
 use crate::collections::search::LazyIndex;
 use crate::peer::peers::PeerId;
@@ -35,21 +34,29 @@ const TAGGED: u64 = ODD;
 
 /// A source, and whether there is a tag, as one word.
 #[inline(always)]
-fn origin(source: Option<PeerId>, tag: Option<u64>) -> u64 {
-    source.map_or(TAGGED, Handle::to_word) ^ (u64::from(tag.is_none()) * TAGGED)
+fn origin(source: Option<PeerId>, is_tagged: bool) -> u64 {
+    source.map_or(TAGGED, Handle::to_word) ^ (u64::from(!is_tagged) * TAGGED)
 }
 
 /// The words of an envelope that matching looks at.
 #[derive(Clone, Copy)]
-struct Mark {
+pub(crate) struct Mark {
     tag: u64,
     origin: u64,
 }
 
-impl Envelope {
+impl Mark {
+    /// An untagged message has the tag 0.
     #[inline(always)]
-    fn mark(&self) -> Mark {
-        Mark { tag: self.label.tag.unwrap_or(0), origin: origin(Some(self.source), self.label.tag) }
+    pub(crate) fn new(source: PeerId, is_tagged: bool, tag: u64) -> Self {
+        Mark { tag, origin: origin(Some(source), is_tagged) }
+    }
+}
+
+impl From<&Envelope> for Mark {
+    #[inline(always)]
+    fn from(Envelope { source, label, .. }: &Envelope) -> Mark {
+        Mark::new(*source, label.tag.is_some(), label.tag.unwrap_or(0))
     }
 }
 
@@ -68,8 +75,8 @@ impl Class {
     }
 
     #[inline(always)]
-    pub(crate) fn hash_of(self, envelope: &Envelope) -> u32 {
-        let (tag, origin) = self.view(envelope.mark());
+    pub(crate) fn hash_of(self, message: impl Into<Mark>) -> u32 {
+        let (tag, origin) = self.view(message.into());
         hash(tag, origin)
     }
 }
@@ -86,7 +93,7 @@ impl From<Selector> for Filter {
     #[inline(always)]
     fn from(Selector { source, tag, ignore }: Selector) -> Self {
         let class = Class { ignore, origin_mask: if source.is_some() { u64::MAX } else { TAGGED } };
-        Filter { class, tag: tag.unwrap_or(0), origin: origin(source, tag) }
+        Filter { class, tag: tag.unwrap_or(0), origin: origin(source, tag.is_some()) }
     }
 }
 
@@ -101,8 +108,9 @@ impl Filter {
     }
 
     #[inline(always)]
-    pub(crate) fn takes(&self, envelope: &Envelope) -> bool {
-        self.class.view(envelope.mark()) == (self.tag | self.class.ignore, self.origin)
+    pub(crate) fn takes(&self, message: impl Into<Mark>) -> bool {
+        let Mark { tag, origin } = message.into();
+        (tag ^ self.tag) & !self.class.ignore == 0 && origin & self.class.origin_mask == self.origin
     }
 
     pub(crate) fn is_directed(&self) -> bool {
@@ -128,17 +136,14 @@ impl Filter {
     }
 }
 
-/// The receives that wait for a message. Each call is given the way to look up a receive's filter.
+/// An index of receives that wait for a message. Each call is given the way to look up a receive's filter.
 pub(crate) struct Posted<K> {
-    /// The newest, in posting order. Messages mostly come in that order too, so one of these is hashed
-    /// only when a message passes it by, or while they are `scrambled`.
-    recent: Fifo<(K, u64)>,
     hashed: Chains<K>,
-    /// The hashed again, for when peers are lost.
+    /// The same again, for when peers are lost.
     by_source: LazyIndex<K>,
-    /// Each class among the hashed, and how many receives it has.
+    /// Each class among them, and how many receives it has.
     classes: Vec<(Class, usize)>,
-    /// The order of the last hashed receive to be taken, and whether it was older than the one before.
+    /// The order of the last receive to be taken, and whether it was older than the one before.
     last_taken: u64,
     scrambled: bool,
 }
@@ -146,13 +151,12 @@ pub(crate) struct Posted<K> {
 /// A posted receive that has been found, and not yet taken out.
 pub(crate) struct Likeliest<K> {
     pub receive: K,
-    hashed_order: Option<u64>,
+    order: u64,
 }
 
 impl<K: Handle> Posted<K> {
     pub(crate) fn new() -> Self {
         Posted {
-            recent: Fifo::default(),
             hashed: Chains::default(),
             by_source: LazyIndex::default(),
             classes: Vec::new(),
@@ -163,73 +167,43 @@ impl<K: Handle> Posted<K> {
 
     /// Makes room for the receives in that many slots, and returns whether there was the memory.
     pub(crate) fn reserve(&mut self, slots: usize) -> bool {
-        self.recent.reserve(slots) && self.hashed.reserve(slots)
-    }
-
-    /// Whether a push is unlikely to allocate.
-    #[inline(always)]
-    pub(crate) fn has_spare(&self) -> bool {
-        self.recent.has_spare()
+        self.hashed.reserve(slots)
     }
 
     #[inline(always)]
-    pub(crate) fn has_hashed(&self) -> bool {
-        !self.classes.is_empty()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.classes.is_empty()
     }
 
-    /// A receive that is the oldest to take the message if it takes it at all. `HASHED` may be
-    /// `false` only if [`Posted::has_hashed`] is.
+    /// Whether messages have lately come against posting order, so that a new receive is likely to end up here.
     #[inline(always)]
-    pub(crate) fn likeliest<const HASHED: bool>(&self, envelope: &Envelope) -> Option<Likeliest<K>> {
-        let hashed = match self.classes[..] {
-            _ if !HASHED => None,
-            [] => None,
-            [(only, _)] => self.hashed.find(only.hash_of(envelope), |_| true),
-            _ => return None,
+    pub(crate) fn is_scrambled(&self) -> bool {
+        self.scrambled
+    }
+
+    /// A receive that is the oldest to take the message, if it takes it at all. With `None`, none does.
+    #[inline(always)]
+    pub(crate) fn likeliest(&self, mark: Mark) -> Option<Likeliest<K>> {
+        let found = match self.classes[..] {
+            [(only, _)] => self.hashed.find(only.hash_of(mark), |_| true),
+            _ => self.oldest(mark, |_| true),
         };
-        match hashed {
-            Some((receive, order)) => Some(Likeliest { receive, hashed_order: Some(order) }),
-            None => Some(Likeliest { receive: self.recent.front()?.0, hashed_order: None }),
-        }
+        found.map(|(receive, order)| Likeliest { receive, order })
     }
 
-    /// Takes out the receive that [`Posted::likeliest`] named.
-    #[inline(always)]
-    pub(crate) fn take_likeliest(&mut self, Likeliest { receive, hashed_order }: Likeliest<K>) {
-        match hashed_order {
-            Some(order) => self.take_out(receive, order, 0),
-            None => _ = self.recent.pop_front(),
-        }
-    }
-
-    /// Adds a receive that is newer than all others.
-    #[inline(always)]
-    pub(crate) fn push(&mut self, receive: K, order: u64, filter: &Filter) {
-        if self.scrambled && self.recent.is_empty() {
-            self.hash_new(receive, order, filter);
-        } else {
-            self.recent.push_back((receive, order));
-        }
-    }
-
+    /// The oldest receive of any class that has a message's hash and is accepted, and its order.
     #[inline(never)]
-    fn hash_new(&mut self, receive: K, order: u64, filter: &Filter) {
-        self.hash(receive, order, filter);
+    fn oldest(&self, mark: Mark, accepts: impl Fn(K) -> bool + Copy) -> Option<(K, u64)> {
+        let found =
+            self.classes.iter().filter_map(|(class, _)| self.hashed.find(class.hash_of(mark), accepts));
+        found.min_by_key(|&(_, order)| order)
     }
 
-    /// Adds a receive of any age.
-    pub(crate) fn insert<'a>(&mut self, receive: K, order: u64, filter: impl Fn(K) -> &'a Filter + Copy) {
-        self.hash_recent(order, filter);
-        self.hash(receive, order, filter(receive));
-    }
-
-    /// Hashes the recent receives up to this order.
-    #[inline(never)]
-    fn hash_recent<'a>(&mut self, last: u64, filter: impl Fn(K) -> &'a Filter) {
-        while let Some(&(receive, order)) = self.recent.front().filter(|&&(_, order)| order <= last) {
-            self.recent.pop_front();
-            self.hash(receive, order, filter(receive));
-        }
+    /// Takes out a receive that has matched.
+    #[inline(always)]
+    pub(crate) fn take_likeliest(&mut self, Likeliest { receive, order }: Likeliest<K>, filter: &Filter) {
+        self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
+        self.remove(receive, filter);
     }
 
     /// A [`batch`] of the receives that name a peer, oldest first. `newest` is the highest order so far.
@@ -239,7 +213,6 @@ impl<K: Handle> Posted<K> {
         newest: u64,
         filter: impl Fn(K) -> &'a Filter + Copy,
     ) -> Vec<(K, u64)> {
-        self.hash_recent(u64::MAX, filter);
         if !self.classes.iter().any(|(class, _)| class.origin_mask == u64::MAX) {
             return Vec::new();
         }
@@ -251,69 +224,44 @@ impl<K: Handle> Posted<K> {
         }
     }
 
+    /// Adds a receive of any age.
     #[inline(always)]
-    fn hash(&mut self, receive: K, order: u64, filter: &Filter) {
+    pub(crate) fn insert(&mut self, receive: K, order: u64, filter: &Filter) {
         self.hashed.insert(receive, filter.hash(), order);
         self.by_source.insert(receive, || filter.source_hash(), order);
-        match self.classes.iter_mut().find(|(class, _)| *class == filter.class) {
-            Some((_, count)) => *count += 1,
-            None => self.classes.push((filter.class, 1)),
+        match &mut self.classes[..] {
+            [(only, count)] if *only == filter.class => *count += 1,
+            _ => self.count(filter.class, 1),
         }
     }
 
-    pub(crate) fn remove<'a>(&mut self, receive: K, order: u64, filter: impl Fn(K) -> &'a Filter) {
-        let class = filter(receive).class;
-        self.hash_recent(order, filter);
-        let index = self.classes.iter().position(|(known, _)| *known == class);
-        self.unhash(receive, index.expect("a posted receive's class is in use"));
-    }
-
     #[inline(always)]
-    fn unhash(&mut self, receive: K, class: usize) {
+    pub(crate) fn remove(&mut self, receive: K, filter: &Filter) {
         self.hashed.remove(receive);
         self.by_source.remove(receive);
-        self.classes[class].1 -= 1;
-        if self.classes[class].1 == 0 {
-            self.classes.swap_remove(class);
+        match &mut self.classes[..] {
+            [(_, count @ 2..)] => *count -= 1,
+            _ => self.count(filter.class, -1),
+        }
+    }
+
+    #[inline(never)]
+    fn count(&mut self, class: Class, change: isize) {
+        let index = self.classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
+            self.classes.push((class, 0));
+            self.classes.len() - 1
+        });
+        let count = &mut self.classes[index].1;
+        *count = count.checked_add_signed(change).expect("a posted receive's class is in use");
+        if *count == 0 {
+            self.classes.swap_remove(index);
         }
     }
 
     /// Takes out the oldest receive that accepts the message.
-    #[inline(always)]
-    pub(crate) fn take<'a>(
-        &mut self,
-        envelope: &Envelope,
-        filter: impl Fn(K) -> &'a Filter + Copy,
-    ) -> Option<K> {
-        if self.has_hashed()
-            && let found @ Some(_) = self.take_hashed(envelope, filter)
-        {
-            return found;
-        }
-        loop {
-            let (oldest, order) = self.recent.pop_front()?;
-            if filter(oldest).takes(envelope) {
-                return Some(oldest);
-            }
-            std::hint::cold_path();
-            self.hash_new(oldest, order, filter(oldest));
-        }
-    }
-
-    fn take_hashed<'a>(&mut self, envelope: &Envelope, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
-        let found = self.classes.iter().enumerate().filter_map(|(index, &(class, _))| {
-            // A colliding receive of another class would be counted against the wrong one.
-            let accepts = |receive| filter(receive).class == class && filter(receive).takes(envelope);
-            Some((self.hashed.find(class.hash_of(envelope), accepts)?, index))
-        });
-        let ((receive, order), index) = found.min_by_key(|&((_, order), _)| order)?;
-        self.take_out(receive, order, index);
+    pub(crate) fn take<'a>(&mut self, envelope: &Envelope, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
+        let (receive, order) = self.oldest(envelope.into(), |receive| filter(receive).takes(envelope))?;
+        self.take_likeliest(Likeliest { receive, order }, filter(receive));
         Some(receive)
-    }
-
-    #[inline(always)]
-    fn take_out(&mut self, receive: K, order: u64, class: usize) {
-        self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
-        self.unhash(receive, class);
     }
 }

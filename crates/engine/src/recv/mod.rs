@@ -9,5 +9,6 @@ pub(crate) mod multi;
 pub(crate) mod peek;
 pub(crate) mod pool;
 pub(crate) mod receive;
+pub(crate) mod recent;
 pub(crate) mod stash;
 pub(crate) mod unexpected;

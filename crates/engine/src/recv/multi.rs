@@ -22,9 +22,9 @@ impl<R: Reporter> Engine<R> {
     ) -> Result<(), PostError> {
         let selector = Selector { source, ..Selector::default() };
         let role = Role::Multi { used: 0, min_free: min_free.max(1), parts: 0, open: true };
-        let (id, order) =
+        let id =
             self.accept_receive(Ticket::new(Kind::MultiReceive, options), selector, buffer.into(), role)?;
-        self.posted.push(id, order, &selector.into());
+        self.repost(id);
         // No other posted receive takes a waiting message, so each one offered comes to this buffer.
         while let Some(Receive { role: Role::Multi { open: true, .. }, .. }) =
             self.operations.receives.get(id)

@@ -64,7 +64,7 @@ impl<R: Reporter> Engine<R> {
         let (message, envelope) = self.claimed(options.context)?;
         let selector = Selector { tag: envelope.label.tag, ..Selector::default() };
         let ticket = Ticket::new(Kind::receive(selector.tag), options);
-        let (id, _) = self.accept_receive(ticket, selector, buffer, Role::Claim)?;
+        let id = self.accept_receive(ticket, selector, buffer, Role::Claim)?;
         self.inbox.claims.remove(&options.context);
         self.take(id, message);
         Ok(())

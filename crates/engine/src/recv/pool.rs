@@ -53,20 +53,20 @@ impl Pool {
         if self.receives.len() >= RECEIVES_MAX {
             return Err(PostError::Full);
         }
-        if !self.receives.reserve(|slots| self.posted.reserve(slots)) {
+        if !self.receives.reserve(0, |slots| self.posted.reserve(slots)) {
             return Err(PostError::NoMemory);
         }
         self.posts += 1;
         let filter = Selector { source: None, tag, ignore }.into();
         let (id, pooled) = self.receives.occupy(Ticket::new(Kind::receive(tag), options), self.posts);
         *pooled = Pooled { buffer, filter };
-        self.posted.push(id, self.posts, &filter);
+        self.posted.insert(id, self.posts, &filter);
         self.newest = id;
         Ok(())
     }
 
     fn unpost(&mut self, id: PooledId) {
-        self.posted.remove(id, self.receives.order(id), |id| &self.receives[id].filter);
+        self.posted.remove(id, &self.receives[id].filter);
     }
 }
 

@@ -5,7 +5,7 @@ use ripstop_memory::{Scatter, Span, SpanMut};
 use crate::completion::{Cause, Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::limits::Limit;
-use crate::operations::{Operations, Receive, ReceiveId, Role, Ticket};
+use crate::operations::{Receive, ReceiveId, Role, Ticket};
 use crate::recv::inbox::{Content, Holder, MessageId};
 use crate::recv::matching::{Envelope, Filter, Selector};
 use crate::send::post::{Options, PostError};
@@ -43,11 +43,17 @@ impl<R: Reporter> Engine<R> {
         buffer: Scatter,
         options: Options,
     ) -> Result<(), PostError> {
-        let ticket = Ticket::new(Kind::receive(selector.tag), options);
-        let needs_a_look = self.inbox.needs_a_look();
-        let (id, order) = self.accept_receive(ticket, selector, buffer, Role::Single)?;
-        if !(needs_a_look && self.end_at_once(id)) {
-            self.posted.push(id, order, &selector.into());
+        self.admit_receive()?;
+        let (ticket, filter) = (Ticket::new(Kind::receive(selector.tag), options), selector.into());
+        let waiting = self.inbox.find(&filter);
+        match buffer.contiguous() {
+            Some(buffer) if waiting.is_none() && self.inbox.no_more_messages.is_none() => {
+                self.post_receive(ticket, filter, buffer)
+            }
+            _ => {
+                let (id, _) = self.add_receive(ticket, filter, buffer, Role::Single);
+                self.start_receive(id, waiting);
+            }
         }
         Ok(())
     }
@@ -55,31 +61,31 @@ impl<R: Reporter> Engine<R> {
     /// [`Engine::receive`], if that takes no search and no allocation. If not, nothing happens.
     #[inline(always)]
     pub fn try_receive(&mut self, selector: Selector, buffer: SpanMut<'static>, options: Options) -> bool {
-        let Operations { receives, posts, .. } = &mut self.operations;
-        if self.inbox.needs_a_look()
-            || !receives.has_spare()
-            || !self.posted.has_spare()
-            || receives.len() >= self.limits.receives
-        {
+        let count = self.operations.receive_count();
+        let has_room = count < self.operations.receives.reserved() && count < self.limits.receives;
+        if self.inbox.needs_a_look() || !has_room || !self.operations.recent.has_spare() {
             return false;
         }
-        *posts += 1;
-        let (id, receive) = receives.occupy(Ticket::new(Kind::receive(selector.tag), options), *posts);
-        (receive.filter, receive.role, receive.taking) = (selector.into(), Role::Single, None);
-        let _freed_last = std::mem::replace(&mut receive.buffer, buffer.into());
-        self.posted.push(id, *posts, &receive.filter);
+        self.post_receive(Ticket::new(Kind::receive(selector.tag), options), selector.into(), buffer);
         true
     }
 
-    /// Finds a new receive a waiting message, or fails it if none can come. Returns whether it did either.
-    #[cold]
-    pub(crate) fn end_at_once(&mut self, id: ReceiveId) -> bool {
-        self.take_waiting(id)
-            || self
-                .inbox
-                .no_more_messages
-                .inspect(|&cause| self.fail_receive(id, Failure::certain(cause)))
-                .is_some()
+    /// Gives a new receive the message that was `waiting` for it, fails it if none can come, or else posts it.
+    #[inline(never)]
+    pub(crate) fn start_receive(&mut self, id: ReceiveId, waiting: Option<MessageId>) {
+        match (waiting, self.inbox.no_more_messages) {
+            (Some(message), _) => self.fit_and_take(id, message),
+            (None, Some(cause)) => self.fail_receive(id, Failure::certain(cause)),
+            (None, None) => self.repost(id),
+        }
+    }
+
+    #[inline(always)]
+    fn admit_receive(&mut self) -> Result<(), PostError> {
+        if self.is_full_of_receives() {
+            return Err(self.reach(Limit::Receives));
+        }
+        if self.reserve_receive() { Ok(()) } else { Err(self.reach(Limit::Memory)) }
     }
 
     #[inline(always)]
@@ -89,20 +95,15 @@ impl<R: Reporter> Engine<R> {
         selector: Selector,
         buffer: Scatter,
         role: Role,
-    ) -> Result<(ReceiveId, u64), PostError> {
-        if self.is_full_of_receives() {
-            return Err(self.reach(Limit::Receives));
-        }
-        if !self.reserve_receive() {
-            return Err(self.reach(Limit::Memory));
-        }
-        Ok(self.add_receive(ticket, selector.into(), buffer, role))
+    ) -> Result<ReceiveId, PostError> {
+        self.admit_receive()?;
+        Ok(self.add_receive(ticket, selector.into(), buffer, role).0)
     }
 
     /// Parts do not count, or a peer could fill the table with messages that it announces and never sends.
     #[inline(always)]
     pub(crate) fn is_full_of_receives(&self) -> bool {
-        self.operations.receives.len() - self.operations.parts >= self.limits.receives
+        self.operations.receive_count() - self.operations.parts >= self.limits.receives
     }
 
     /// Returns its id and its order. Room must have been reserved for it.
@@ -116,17 +117,15 @@ impl<R: Reporter> Engine<R> {
     ) -> (ReceiveId, u64) {
         let order = self.operations.next_order();
         let (id, receive) = self.operations.receives.occupy(ticket, order);
-        (receive.filter, receive.role, receive.taking) = (filter, role, None);
-        receive.buffer = buffer;
+        receive.set(filter, buffer, role);
         (id, order)
     }
 
     /// The receive for a message, no longer posted. Of a multi-receive buffer it is a new part.
     pub(crate) fn match_posted(&mut self, envelope: &Envelope) -> Option<ReceiveId> {
         loop {
-            let receives = &self.operations.receives;
-            let id = self.posted.take(envelope, |id| &receives[id].filter)?;
-            if let Role::Single = receives[id].role {
+            let id = self.take_posted(envelope)?;
+            if let Role::Single = self.operations.receives[id].role {
                 return Some(id);
             }
             if let part @ Some(_) = self.carve(id, envelope.len) {
@@ -135,10 +134,11 @@ impl<R: Reporter> Engine<R> {
         }
     }
 
-    /// Puts a receive back in its place among the posted ones.
+    /// Puts a receive in its place among the posted ones.
     pub(crate) fn repost(&mut self, id: ReceiveId) {
-        let receives = &self.operations.receives;
-        self.posted.insert(id, receives.order(id), |id| &receives[id].filter);
+        let order = self.operations.receives.order(id);
+        self.index_recent(order);
+        self.posted.insert(id, order, &self.operations.receives[id].filter);
     }
 
     /// Takes a receive out of the posted ones, if it is among them.
@@ -150,8 +150,7 @@ impl<R: Reporter> Engine<R> {
             Role::Claim | Role::Part { .. } => false,
         };
         if posted {
-            let receives = &self.operations.receives;
-            self.posted.remove(id, receives.order(id), |id| &receives[id].filter);
+            self.posted.remove(id, &self.operations.receives[id].filter);
         }
     }
 
@@ -168,10 +167,12 @@ impl<R: Reporter> Engine<R> {
     #[cold]
     pub(crate) fn take_waiting(&mut self, receive: ReceiveId) -> bool {
         let found = self.inbox.find(&self.operations.receives[receive].filter);
-        let Some(message) = found else { return false };
+        found.inspect(|&message| self.fit_and_take(receive, message)).is_some()
+    }
+
+    fn fit_and_take(&mut self, receive: ReceiveId, message: MessageId) {
         self.fit(receive, self.inbox.messages[message].envelope.len);
         self.take(receive, message);
-        true
     }
 
     /// Pairs a receive that is not posted with a message.

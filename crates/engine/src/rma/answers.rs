@@ -58,7 +58,7 @@ impl Link {
         if len.is_some_and(|len| len != awaited.len) {
             return Err(Violation("an answer of the wrong length"));
         }
-        self.awaiting.pop_front();
+        self.awaiting.drop_front();
         self.answered += 1;
         self.answer_landed = 0;
         self.answer_window += awaited.cost();

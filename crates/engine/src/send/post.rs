@@ -85,8 +85,8 @@ fn clear_link<'a>(
     peer: PeerId,
     options: Options,
 ) -> Option<(LinkId, &'a mut Link)> {
-    let id = peers[peer].route?;
-    let link = &mut links[id];
+    let id = peers.route_or_null(peer);
+    let link = links.get_mut(id)?;
     (link.standing == Standing::Established && link.is_clear() && !options.fence).then_some((id, link))
 }
 
@@ -306,7 +306,7 @@ impl<R: Reporter> Engine<R> {
 
     /// How many more sends, RMA and atomics would be accepted for a peer now.
     pub fn room_for_transmits(&self, peer: PeerId) -> usize {
-        let held = self.peers[peer].route.map_or(0, |id| self.links[id].transmit_count());
+        let held = self.peers.route(peer).map_or(0, |id| self.links[id].transmit_count());
         self.limits.transmits.room(held, self.operations.transmits.len())
     }
 

@@ -65,7 +65,7 @@ fn payload<'a>(body: &'a Body, scratch: &'a mut Vec<u8>) -> Span<'a> {
 
 impl<R: Reporter> Engine<R> {
     /// Writes one frame or chunk of the lane.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn write_request(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
         let link = &mut self.links[id];
         if let Some(outflow) = link.outflow {

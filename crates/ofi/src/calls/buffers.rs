@@ -53,6 +53,12 @@ impl Buffer {
         }
     }
 
+    /// Whether it is one segment that fits a slot of a ring.
+    #[inline(always)]
+    pub fn is_short(self) -> bool {
+        matches!(self, Buffer::One(_, len) if len <= 24)
+    }
+
     /// The bytes, if they are one sound segment.
     ///
     /// # Safety
@@ -67,9 +73,12 @@ impl Buffer {
             },
             Buffer::Many(..) => return None,
         };
-        let sound = !start.is_null() && len <= SEGMENT_MAX;
+        if start.is_null() || len > SEGMENT_MAX {
+            std::hint::cold_path();
+            return None;
+        }
         // SAFETY: it was just found not to be null, and our caller lends it until the operation ends.
-        sound.then(|| unsafe { SpanMut::from_raw(start.cast_mut().cast(), len) })
+        Some(unsafe { SpanMut::from_raw(start.cast_mut().cast(), len) })
     }
 
     #[inline(always)]

@@ -24,7 +24,27 @@ unsafe fn send(
     // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
     // operation ends.
     unsafe {
-        let posted = try_post(
+        let posted = (buffer.is_short() && try_send::<true>(ep, buffer, to, tag, data, flags, context))
+            || try_send::<false>(ep, buffer, to, tag, data, flags, context);
+        if posted { Ok(()) } else { send_any(ep, buffer, to, tag, data, flags, context) }
+    }
+}
+
+/// `SHORT` is as for [`ripstop_runtime::Endpoint::try_send`].
+#[inline(always)]
+unsafe fn try_send<const SHORT: bool>(
+    ep: Ep,
+    buffer: Buffer,
+    to: fi_addr_t,
+    tag: Option<u64>,
+    data: u64,
+    flags: Flags,
+    context: Opaque,
+) -> bool {
+    // SAFETY: the call came through the table of an open endpoint, whose caller lends the buffers until the
+    // operation ends.
+    unsafe {
+        try_post(
             ep,
             (Side::Transmit, FI_FENCE | FI_MATCH_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE),
             flags,
@@ -32,10 +52,9 @@ unsafe fn send(
             #[inline(always)]
             |state, post| {
                 let (payload, label) = (buffer.single()?.as_span(), Label { tag, data: post.data(data) });
-                Some(state.runtime.try_send(state.known_peer(to)?, label, payload, post.options()))
+                Some(state.runtime.try_send::<SHORT>(state.known_peer(to)?, label, payload, post.options()))
             },
-        );
-        if posted { Ok(()) } else { send_any(ep, buffer, to, tag, data, flags, context) }
+        )
     }
 }
 
@@ -86,16 +105,14 @@ unsafe fn receive(
             context,
             #[inline(always)]
             |state, post| {
-                let source = if state.directed && from != FI_ADDR_UNSPEC {
-                    Some(state.known_peer(from)?)
+                let (buffer, any) = (buffer.single()?, Selector { source: None, tag, ignore });
+                // A call for each case lets the compiler work out most of the receive's filter.
+                Some(if from != FI_ADDR_UNSPEC && state.directed {
+                    let source = Some(state.known_peer(from)?);
+                    state.runtime.try_receive(Selector { source, ..any }, buffer, post.options())
                 } else {
-                    None
-                };
-                Some(state.runtime.try_receive(
-                    Selector { source, tag, ignore },
-                    buffer.single()?,
-                    post.options(),
-                ))
+                    state.runtime.try_receive(any, buffer, post.options())
+                })
             },
         );
         if posted { Ok(()) } else { receive_any(ep, buffer, from, tag, ignore, flags, context) }

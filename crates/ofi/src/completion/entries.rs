@@ -44,6 +44,8 @@ pub struct Entries {
     reserved: usize,
     /// With this many entries, no more operations are accepted. It is beyond `tail` until memory runs out.
     limit: usize,
+    /// `slots` is within that limit, so it cannot be reached before they grow.
+    is_small: bool,
     /// The sender of each entry that has the error `FI_EADDRNOTAVAIL`.
     pub strangers: VecDeque<SocketAddr>,
     /// How many failures have been added, and how many read.
@@ -60,6 +62,7 @@ impl Default for Entries {
             tail: 0,
             reserved: 0,
             limit: 0,
+            is_small: false,
             strangers: VecDeque::new(),
             failures: (0, 0),
             cancelled: FxHashMap::default(),
@@ -82,9 +85,10 @@ impl Entries {
 
     #[inline(always)]
     pub fn surely_has_room(&self) -> bool {
-        self.tail < self.limit
+        self.is_small
     }
 
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.len() < self.limit
     }
@@ -106,6 +110,7 @@ impl Entries {
 
     fn set_limit(&mut self) {
         self.limit = (self.slots.capacity() - self.reserved - 1).min(UNREAD_MAX);
+        self.is_small = self.slots.len() <= self.limit;
     }
 
     /// Adds an entry. `fill` is given whatever an earlier one left.

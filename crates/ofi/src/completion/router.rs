@@ -5,10 +5,11 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::ptr;
 use std::sync::Arc;
 
 use ripstop_abi::*;
-use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind, Peers, Reporter};
+use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind, PeerId, Peers, Reporter};
 
 use crate::completion::entries::{Entries, Entry};
 use crate::diagnostics::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
@@ -37,12 +38,16 @@ struct Route {
     flags: u64,
     counter: u8,
     entries: u8,
+    /// There is a counter to add to, or a source to name.
+    has_extras: bool,
 }
 
 #[derive(Default)]
 pub struct CompletionRouter {
     /// By [`Side`].
-    pub cqs: [Option<Shared<Cq>>; 2],
+    cqs: [Option<Shared<Cq>>; 2],
+    /// The address of the first of those, by which a read finds its entries.
+    first_cq: usize,
     /// The entries for each of `cqs`. If those are one queue, the first has them all, in order.
     entries: [Entries; 2],
     /// By [`Kind`].
@@ -57,6 +62,18 @@ pub struct CompletionRouter {
 }
 
 impl CompletionRouter {
+    /// By [`Side`].
+    pub fn cqs(&self) -> &[Option<Shared<Cq>>; 2] {
+        &self.cqs
+    }
+
+    pub fn bind(&mut self, side: Side, cq: Shared<Cq>) {
+        if let Side::Transmit = side {
+            self.first_cq = ptr::from_ref::<Cq>(&cq).addr();
+        }
+        self.cqs[side as usize] = Some(cq);
+    }
+
     /// Works out the routes, once the bindings are final.
     pub fn enable(&mut self) {
         let shared = matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b));
@@ -70,20 +87,28 @@ impl CompletionRouter {
             let entries = self.cqs[side].as_ref().map(|_| if shared { 0 } else { side });
             let [counter, entries] =
                 [counter, entries].map(|index| index.map_or(u8::MAX, |index| index as u8));
-            Route { flags, counter, entries }
+            Route { flags, counter, entries, has_extras: counter != u8::MAX || self.sources.is_some() }
         });
     }
 
     /// The entries for one of this endpoint's queues.
     #[inline(always)]
     pub fn entries_for(&mut self, cq: &Cq) -> &mut Entries {
-        let transmits = self.cqs[0].as_deref().is_some_and(|own| std::ptr::eq::<Cq>(&**own, cq));
-        &mut self.entries[usize::from(!transmits)]
+        &mut self.entries[usize::from(self.first_cq != ptr::from_ref(cq).addr())]
     }
 
-    #[inline(always)]
-    pub fn surely_has_room(&self) -> bool {
-        self.entries[0].surely_has_room() && self.entries[1].surely_has_room()
+    /// `source` is given only if the completion is to have an entry.
+    #[cold]
+    fn report_extras(&mut self, kind: Kind, succeeded: bool, source: Option<PeerId>, peers: &Peers) {
+        let Route { counter, entries, .. } = self.routes[kind as usize];
+        if let (Some(av), Some(source), Some(entries)) =
+            (&self.sources, source, self.entries.get_mut(usize::from(entries)))
+        {
+            name_source(entries, av, peers.address(source), self.reports_strangers);
+        }
+        if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
+            counter.count(succeeded);
+        }
     }
 
     /// See [`Entries::mark_cancelled`].
@@ -147,7 +172,6 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
     (error, if failure.outcome_unknown { OUTCOME_UNKNOWN } else { NEVER_LEFT })
 }
 
-#[cold]
 fn name_source(entries: &mut Entries, av: &Av, source: Option<SocketAddr>, report_stranger: bool) {
     let (entry, Some(source)) = (entries.newest(), source) else { return };
     entry.source = av.index(source);
@@ -174,29 +198,24 @@ fn describe(entry: &mut Entry, completion: &Completion, flags: u64) {
 impl Reporter for CompletionRouter {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
-        let Route { flags, counter, entries } = self.routes[completion.kind as usize];
+        let route @ &Route { flags, entries, .. } = &self.routes[completion.kind as usize];
         let succeeded = completion.failure.is_none();
-        if let Some(entries) = self.entries.get_mut(usize::from(entries))
-            && !(completion.silent && succeeded)
-        {
+        let has_entry = !(completion.silent && succeeded);
+        if has_entry && let Some(entries) = self.entries.get_mut(usize::from(entries)) {
             entries.push(
                 #[inline(always)]
                 |entry| describe(entry, completion, flags),
             );
-            if let (Some(av), Some(source)) = (&self.sources, completion.source) {
-                name_source(entries, av, peers.address(source), self.reports_strangers);
-            }
         }
-        if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
-            std::hint::cold_path();
-            counter.count(succeeded);
+        if route.has_extras {
+            self.report_extras(completion.kind, succeeded, completion.source.filter(|_| has_entry), peers);
         }
     }
 
     /// No operation is left to fail, so the entry has no context, like that of an inject which fails.
     fn gap(&mut self, peer: SocketAddr, gap: Gap) {
         let kind = if gap == Gap::Sent { Kind::Send } else { Kind::Receive };
-        let Route { flags, counter, entries } = self.routes[kind as usize];
+        let Route { flags, counter, entries, .. } = self.routes[kind as usize];
         if let Some(entries) = self.entries.get_mut(usize::from(entries)) {
             let source = self.sources.as_ref().map_or(FI_ADDR_NOTAVAIL, |av| av.index(peer));
             let (error, prov_errno) = (FI_ECONNRESET, OUTCOME_UNKNOWN);
@@ -220,7 +239,11 @@ impl Reporter for CompletionRouter {
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        self.surely_has_room() || self.entries.iter().all(Entries::has_room)
+        let [first, second] = &self.entries;
+        first.surely_has_room() & second.surely_has_room() || {
+            std::hint::cold_path();
+            first.has_room() && second.has_room()
+        }
     }
 
     fn unread(&self) -> usize {

@@ -33,7 +33,7 @@ impl Bindings {
     fn of(state: &mut State) -> Self {
         let router = state.runtime.reporter();
         Bindings {
-            cqs: router.cqs.clone(),
+            cqs: router.cqs().clone(),
             counters: router.counters.clone(),
             av: state.av.clone(),
             eq: state.eq.clone().filter(|_| state.connectable),
@@ -77,12 +77,13 @@ impl Endpoint {
         check_flags(flags, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)?;
         let sides = [(FI_TRANSMIT, Side::Transmit), (FI_RECV, Side::Receive)].into_iter();
         let sides: Vec<Side> = sides.filter(|(flag, _)| flags & flag != 0).map(|(_, side)| side).collect();
-        if sides.is_empty() || sides.iter().any(|&side| state.runtime.reporter().cqs[side as usize].is_some())
+        if sides.is_empty()
+            || sides.iter().any(|&side| state.runtime.reporter().cqs()[side as usize].is_some())
         {
             return Err(invalid("a queue is bound for FI_TRANSMIT, FI_RECV or both, and each of them once"));
         }
         for side in sides {
-            state.runtime.reporter().cqs[side as usize] = Some(cq.share());
+            state.runtime.reporter().bind(side, cq.share());
             state.sides[side as usize].implied =
                 if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
         }
@@ -128,10 +129,10 @@ impl Endpoint {
             return Ok(None);
         }
         let router = state.runtime.reporter();
-        if router.cqs.iter().all(Option::is_none) && router.counters.iter().all(Option::is_none) {
+        if router.cqs().iter().all(Option::is_none) && router.counters.iter().all(Option::is_none) {
             return Err(complain(FI_ENOCQ, "fi_enable: bind a completion queue first"));
         }
-        if router.cqs.iter().flatten().any(|cq| cq.is_clogged()) {
+        if router.cqs().iter().flatten().any(|cq| cq.is_clogged()) {
             return Err(complain(FI_EAGAIN, "fi_enable: the completion queue is full"));
         }
         if state.connectable {

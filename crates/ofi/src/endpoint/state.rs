@@ -357,7 +357,7 @@ pub unsafe fn try_post(
             let own = &state.sides[side as usize];
             let post = Post::new(flags, own.defaults, own.implied, context);
             let usual = own.open && post.flags & (REFUSED_FLAGS | unusual) == 0;
-            if usual && state.runtime.reporter().surely_has_room() { work(state, post) } else { None }
+            if usual && state.runtime.reporter().has_room() { work(state, post) } else { None }
         },
     );
     posted == Some(true)

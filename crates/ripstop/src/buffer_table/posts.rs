@@ -75,7 +75,7 @@ impl<N: Default> BufferTable<N> {
         // SAFETY: the engine keeps no span of an inject beyond the post.
         let body = unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) };
         let options = Options { context: u64::MAX, inject: true, silent: true, more, ..Options::default() };
-        if runtime.try_send(peer, label(tag), body, options) {
+        if runtime.try_send::<false>(peer, label(tag), body, options) {
             return Ok(());
         }
         let options = Options { unqueued: true, ..options };

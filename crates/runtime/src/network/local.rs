@@ -13,7 +13,7 @@ use ripstop_transport::shm::{self, LocalSegment, NextSlots};
 use rustix::io::Errno;
 
 use super::Network;
-use super::delivery::{Counted, Direct};
+use super::delivery::Direct;
 use super::paths::Paths;
 use crate::Settings;
 
@@ -135,9 +135,8 @@ impl Network {
             let awaited = local.path.expects_just_one(after_post);
             local.lively = true;
             found = if awaited && watched.len() == 1 { Found::Awaited } else { Found::Backlog };
-            let mut receiver =
-                Counted { receiver: &mut Direct { engine, link: local.link }, bytes: &summary.shm.received };
-            if let Err(closed) = local.path.poll(&mut receiver, awaited) {
+            let receiver = &mut Direct { engine, link: local.link };
+            if let Err(closed) = local.path.poll(receiver, awaited, &summary.shm.received) {
                 self.end_local(engine, index, closed);
             }
         }
@@ -179,14 +178,18 @@ impl Network {
 }
 
 impl Paths {
-    /// Gives `None` if the link with this index is not on shared memory.
+    /// Gives `None` if the link with this index is not on shared memory. `SHORT` is as for [`Express`](super::Express).
     #[inline(always)]
-    pub(super) fn send_local(&mut self, index: usize, header: &Header, payload: Span<'_>) -> Option<bool> {
+    pub(super) fn send_local<const SHORT: bool>(
+        &mut self,
+        index: usize,
+        header: &Header,
+        payload: Span<'_>,
+    ) -> Option<bool> {
         let path = &mut self.locals.table.get_mut(index)?.as_deref_mut()?.path;
-        if !path.send(header, payload) {
-            return Some(false);
-        }
-        self.locals.next_slots = path.next_slots();
+        let next = if SHORT { path.send_short(header, payload) } else { path.send(header, payload) };
+        let Some(next) = next else { return Some(false) };
+        self.locals.next_slots = next;
         self.summary.shm.sent.add(payload.len());
         Some(path.notify())
     }
@@ -210,7 +213,8 @@ impl Paths {
             local.path.watch(!*sleeps);
             watched.push(index);
         }
-        let found = local.path.poll(&mut Counted { receiver, bytes: &self.summary.shm.received }, false)?;
+        let found = local.path.is_ready();
+        local.path.poll(receiver, false, &self.summary.shm.received)?;
         if !watched.contains(&index) {
             self.look_away(index);
         }

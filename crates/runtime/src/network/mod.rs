@@ -205,19 +205,20 @@ impl Network {
     }
 }
 
-/// Takes only the frames that need nothing else of their post: on shared memory or plain TCP.
-pub(crate) struct Express<'a> {
+/// Takes only the frames that need nothing else of their post: on shared memory or plain TCP. If `SHORT`, only those
+/// that fill one slot of a ring, which takes no call.
+pub(crate) struct Express<'a, const SHORT: bool> {
     pub network: &'a mut Network,
     /// See [`Options::more`](ripstop_engine::Options::more).
     pub more: bool,
 }
 
-impl FrameWriter for Express<'_> {
+impl<const SHORT: bool> FrameWriter for Express<'_, SHORT> {
     #[inline(always)]
     fn take(&mut self, id: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
-        self.network.paths.send_local(id.index(), header, payload).unwrap_or_else(|| {
+        self.network.paths.send_local::<SHORT>(id.index(), header, payload).unwrap_or_else(|| {
             std::hint::cold_path();
-            self.network.post_remote(id, *header, payload, owed, self.more)
+            !SHORT && self.network.post_remote(id, *header, payload, owed, self.more)
         })
     }
 }
@@ -229,7 +230,7 @@ impl Sink for Network {
 
     #[inline(always)]
     fn send(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
-        match self.paths.send_local(id.index(), header, payload) {
+        match self.paths.send_local::<false>(id.index(), header, payload) {
             Some(sent) => sent,
             None => self.send_by_link(id, *header, payload),
         }

@@ -279,7 +279,7 @@ impl Driver for Paths {
             return sent;
         }
         std::hint::cold_path();
-        let sent = self.shm(id).is_some_and(|path| path.send(header, payload) && path.notify());
+        let sent = self.shm(id).is_some_and(|path| path.send(header, payload).is_some() && path.notify());
         self.summary.shm.sent.add(if sent { payload.len() } else { 0 });
         sent
     }

@@ -4,6 +4,7 @@ use std::arch::asm;
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 
 use ripstop_memory::{Span, SpanMut};
@@ -28,10 +29,19 @@ pub(crate) fn create(name: &str, len: usize) -> io::Result<Fd> {
 }
 
 /// `LEN` bytes of a memory file. It is reached through atomics and spans, never through references.
-pub(crate) struct Mapping<const LEN: usize>(NonNull<u8>);
+pub(crate) struct Mapping<const LEN: usize> {
+    start: NonNull<u8>,
+    area: Arc<Area>,
+}
 
 // SAFETY: a mapping belongs to the process, not to a thread.
 unsafe impl<const LEN: usize> Send for Mapping<LEN> {}
+
+/// What one call has mapped, which several mappings may share.
+struct Area {
+    address: usize,
+    len: usize,
+}
 
 impl<const LEN: usize> Mapping<LEN> {
     pub(crate) fn new(file: impl AsFd, offset: usize) -> io::Result<Self> {
@@ -45,34 +55,42 @@ impl<const LEN: usize> Mapping<LEN> {
         let start = unsafe {
             rustix::mm::mmap(ptr::null_mut(), LEN, protection, MapFlags::SHARED, file, offset as u64)
         }?;
-        Ok(Mapping(NonNull::new(start.cast()).expect("a mapping is never at zero")))
+        let area = Arc::new(Area { address: start.expose_provenance(), len: LEN });
+        Ok(Mapping { start: NonNull::new(start.cast()).expect("a mapping is never at zero"), area })
+    }
+
+    /// The `PART` bytes that start at word number `index`.
+    pub(crate) fn part<const PART: usize>(&self, index: usize) -> Mapping<PART> {
+        assert!(index <= (LEN - PART) / 8);
+        // SAFETY: that word was just found to lie within the mapping.
+        Mapping { start: unsafe { self.start.add(8 * index) }, area: self.area.clone() }
     }
 
     /// The cache line of a word.
     #[inline(always)]
     pub(crate) fn line(&self, index: usize) -> CacheLine {
-        CacheLine(self.0.as_ptr().addr() + 8 * index)
+        CacheLine(self.start.as_ptr().addr() + 8 * index)
     }
 
     /// Those of the `len` bytes at `offset` that lie within the mapping.
     #[inline]
     pub(crate) fn span(&self, offset: usize, len: usize) -> Span<'_> {
         // SAFETY: the whole mapping is readable while it is borrowed.
-        unsafe { Span::from_raw(self.0.as_ptr(), LEN) }.skip(offset).take(len)
+        unsafe { Span::from_raw(self.start.as_ptr(), LEN) }.skip(offset).take(len)
     }
 
     #[inline]
     pub(crate) fn span_mut(&self, offset: usize, len: usize) -> SpanMut<'_> {
         // SAFETY: the whole mapping is writable while it is borrowed.
-        unsafe { SpanMut::from_raw(self.0.as_ptr(), LEN) }.skip(offset).take(len)
+        unsafe { SpanMut::from_raw(self.start.as_ptr(), LEN) }.skip(offset).take(len)
     }
 
     /// The `N` words that start at word number `index`.
     #[inline]
     pub(crate) fn words<const N: usize>(&self, index: usize) -> &[AtomicU64; N] {
         assert!(index <= LEN / 8 - N);
-        // SAFETY: they lie within the mapping, which is page-aligned, and any bits are a valid value.
-        unsafe { self.0.cast::<AtomicU64>().add(index).cast().as_ref() }
+        // SAFETY: they lie within the mapping, which starts at a word, and any bits are a valid value.
+        unsafe { self.start.cast::<AtomicU64>().add(index).cast().as_ref() }
     }
 
     #[inline]
@@ -81,10 +99,10 @@ impl<const LEN: usize> Mapping<LEN> {
     }
 }
 
-impl<const LEN: usize> Drop for Mapping<LEN> {
+impl Drop for Area {
     fn drop(&mut self) {
-        // SAFETY: nothing borrows the mapping any more.
-        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), LEN) };
+        // SAFETY: the last mapping of the area is gone, so nothing borrows it.
+        let _ = unsafe { rustix::mm::munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
     }
 }
 
@@ -100,6 +118,11 @@ pub(crate) fn bytes_of(words: &[AtomicU64]) -> SpanMut<'_> {
 pub(crate) struct CacheLine(usize);
 
 impl CacheLine {
+    #[inline(always)]
+    pub(crate) fn of(words: &[AtomicU64]) -> Self {
+        CacheLine(words.as_ptr().addr())
+    }
+
     #[inline(always)]
     pub(crate) fn after(self, lines: usize) -> Self {
         CacheLine(self.0 + lines * crate::record::LINE)

@@ -16,7 +16,6 @@ mod path;
 mod pool;
 mod predictor;
 mod ring;
-mod run;
 mod segment;
 mod socket;
 

@@ -13,11 +13,10 @@ use super::copier::Copier;
 use super::mapping::{self, Mapping};
 use super::pool::{CHUNK_LEN, FILE_LEN, Pool};
 use super::predictor::BatchPredictor;
-use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, Pair, Producer, Record, SLOTS};
-use super::run::Run;
+use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, Pair, Producer, SLOTS};
 use super::segment::LocalSegment;
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
-use crate::{Closed, Header, Receiver, deliver_chunk, greeter};
+use crate::{Closed, Count, Header, Receiver, deliver_chunk, greeter};
 
 /// A link may keep this many chunks that may have been read, before it looks.
 const LENT_UNCHECKED: usize = 4;
@@ -27,7 +26,6 @@ pub const EARLY_MAX: usize = (SLOTS - 1) * LINE;
 
 /// One end of a path.
 pub struct Path {
-    pair: Pair,
     producer: Producer,
     consumer: Consumer,
     pool: Pool,
@@ -45,27 +43,15 @@ pub struct Path {
 impl Path {
     /// Gives the socket back on failure.
     fn map(socket: Fd, file: &Fd, half: usize, segment: &LocalSegment) -> Result<Self, (Fd, io::Error)> {
-        let mapped = || Ok((Mapping::new(file, 0)?, Pool::map(file, half, segment.budget.clone())?));
+        let mapped = || Ok((Pair::new(file, 0)?, Pool::map(file, half, segment.budget.clone())?));
         let (pair, pool) = match mapped() {
             Ok(mapped) => mapped,
             Err(error) => return Err((socket, error)),
         };
-        let (producer, consumer) = (Producer::new(half), Consumer::new(1 - half));
+        let (producer, consumer) = (Producer::new(&pair, half), Consumer::new(&pair, 1 - half));
         let (bell, copier, predictor, reviewed, woken_at) = Default::default();
         let birth = Birth::here();
-        Ok(Path {
-            pair,
-            producer,
-            consumer,
-            pool,
-            bell,
-            copier,
-            predictor,
-            reviewed,
-            woken_at,
-            socket,
-            birth,
-        })
+        Ok(Path { producer, consumer, pool, bell, copier, predictor, reviewed, woken_at, socket, birth })
     }
 
     /// Makes the pair and sends it with `hello`. The path takes frames at once.
@@ -89,17 +75,24 @@ impl Path {
         Ok(path)
     }
 
-    /// Writes a frame, if there is room. [`Path::notify`] must follow.
+    /// Writes a frame if there is room, and returns where the next will go. [`Path::notify`] must follow.
     #[inline(always)]
-    pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
+    pub fn send(&mut self, header: &Header, payload: Span<'_>) -> Option<NextSlots> {
+        self.send_short(header, payload).or_else(|| self.send_long(*header, payload))
+    }
+
+    /// The same, if that takes one slot and no more than the writing.
+    #[inline(always)]
+    pub fn send_short(&mut self, header: &Header, payload: Span<'_>) -> Option<NextSlots> {
         // In an exchange the peer's record is there already.
-        self.consumer.fetch_next(&self.pair);
-        self.producer.try_write(&self.pair, header, payload) || self.send_long(*header, payload)
+        self.consumer.fetch_next();
+        self.producer.try_write(header, payload)
     }
 
     #[inline(never)]
-    fn send_long(&mut self, header: Header, payload: Span<'_>) -> bool {
-        self.producer.try_write_long(&self.pair, &header, payload) || self.send_any(header, payload)
+    fn send_long(&mut self, header: Header, payload: Span<'_>) -> Option<NextSlots> {
+        let sent = self.producer.try_write_long(&header, payload) || self.send_any(header, payload);
+        sent.then(|| self.producer.next_slots())
     }
 
     #[inline(never)]
@@ -107,8 +100,7 @@ impl Path {
         assert!(payload.len() <= PAYLOAD_MAX);
         let prefix = Prefix::new(Kind::Frame, payload.len());
         // A ring that is filling up is kept for headers, so that a peer which is busy holds up few injects.
-        let pooled =
-            payload.len() > IN_RING_MAX || (payload.len() > LINE && self.producer.is_filling(&self.pair));
+        let pooled = payload.len() > IN_RING_MAX || (payload.len() > LINE && self.producer.is_filling());
         if pooled && self.may_borrow(payload.len()) {
             return self.write_pooled(prefix, &header, payload);
         }
@@ -133,36 +125,30 @@ impl Path {
 
     #[inline(always)]
     fn write_in_ring(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
-        let room = self.producer.reserve(&self.pair, prefix.size() / LINE);
+        let room = self.producer.reserve(prefix.size() / LINE);
         if room {
-            self.producer.write(&self.pair, prefix, header, payload, 0);
+            self.producer.write(prefix, header, payload, 0);
         }
         room
     }
 
     fn may_borrow(&mut self, len: usize) -> bool {
         if !self.pool.has_room(len) {
-            self.pool.reclaim(self.producer.refresh(&self.pair));
+            self.pool.reclaim(self.producer.refresh());
         }
         self.pool.has_room(len)
     }
 
     fn write_pooled(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
-        if !self.producer.reserve(&self.pair, 1) {
+        if !self.producer.reserve(1) {
             return false;
         }
         let (offset, place) = self.pool.lend(payload.len(), self.producer.produced() + 1);
         self.copier.copy(place, payload);
-        self.producer.write(
-            &self.pair,
-            Prefix { pooled: true, ..prefix },
-            header,
-            Span::EMPTY,
-            offset as u64,
-        );
+        self.producer.write(Prefix { pooled: true, ..prefix }, header, Span::EMPTY, offset as u64);
         // Now rather than before the next copy, where its cache miss would delay that message.
         if self.pool.lent() >= LENT_UNCHECKED && !self.pool.has_recycled() {
-            self.pool.reclaim(self.producer.refresh(&self.pair));
+            self.pool.reclaim(self.producer.refresh());
         }
         true
     }
@@ -177,17 +163,11 @@ impl Path {
         }
     }
 
-    /// Where the next record will go.
-    #[inline(always)]
-    pub fn next_slots(&self) -> NextSlots {
-        self.producer.next_slots(&self.pair)
-    }
-
     /// Tells the peer of what has been written, unless it is watching. Returns `false` if it has closed
     /// without reading that.
     #[inline(always)]
     pub fn notify(&mut self) -> bool {
-        match self.producer.attention(&self.pair) {
+        match self.producer.attention() {
             Attention::Watching => true,
             attention => self.alert(attention),
         }
@@ -197,7 +177,7 @@ impl Path {
     fn alert(&mut self, attention: Attention) -> bool {
         match (attention, &self.bell) {
             (Attention::Closed, _) if self.has_closed() => {
-                return self.producer.refresh(&self.pair) == self.producer.produced();
+                return self.producer.refresh() == self.producer.produced();
             }
             (Attention::Doorbell(bit), Some(bell)) if !bell.ring(bit) => {}
             _ => self.wake(),
@@ -208,7 +188,7 @@ impl Path {
     /// Whether the peer has closed its end. One that has died shows only on the socket.
     #[inline]
     pub fn has_closed(&self) -> bool {
-        self.producer.has_closed(&self.pair)
+        self.producer.has_closed()
     }
 
     /// Wakes the peer if it has not read all that had been written at the last call, and so is not polling.
@@ -224,7 +204,7 @@ impl Path {
 
     /// One wake-up will do until the peer has read something.
     fn wake_if_short_of(&mut self, written: u64) {
-        let read = self.producer.refresh(&self.pair);
+        let read = self.producer.refresh();
         if read < written && self.woken_at.replace(read) != Some(read) {
             self.wake();
         }
@@ -239,13 +219,13 @@ impl Path {
     /// Whether a poll would do anything.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.consumer.is_ready(&self.pair)
+        self.consumer.is_ready()
     }
 
     /// The same, for a link that is polled all the time.
     #[inline(always)]
     pub fn look(&mut self) -> bool {
-        self.consumer.await_similar(&self.pair);
+        self.consumer.await_similar();
         self.is_ready()
     }
 
@@ -255,65 +235,63 @@ impl Path {
         self.predictor.is_lone(after_post)
     }
 
-    /// Delivers up to a ring's worth of records, or `just_one`, and returns whether there were any.
+    /// Delivers up to a ring's worth of records, or `just_one`, and adds their payloads to `bytes`.
     #[inline(always)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver, just_one: bool) -> Result<bool, Closed> {
-        let found = self.is_ready();
+    pub fn poll(
+        &mut self,
+        receiver: &mut impl Receiver,
+        just_one: bool,
+        bytes: &Count,
+    ) -> Result<(), Closed> {
         if !just_one {
-            self.deliver_backlog(receiver)?;
-        } else if let Some((header, payload)) = self.consumer.next_short(&self.pair) {
+            self.deliver_backlog(receiver, bytes)?;
+        } else if let Some((header, payload)) = self.consumer.next_short() {
+            bytes.add(payload.len());
             receiver.frame(&header, payload)?;
         } else {
-            self.deliver_long(receiver)?;
+            self.deliver_long(receiver, bytes)?;
         }
-        self.consumer.commit(&self.pair);
+        self.consumer.commit();
         self.grant_wish();
-        Ok(found)
+        Ok(())
     }
 
     #[inline(never)]
-    fn deliver_backlog(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
+    fn deliver_backlog(&mut self, receiver: &mut impl Receiver, bytes: &Count) -> Result<(), Closed> {
         let (start, mut records) = (self.consumer.consumed(), 0);
         // Counted too, since a peer could take a record back each time that it was seen.
         for _ in 0..SLOTS {
             if !self.is_ready() || self.consumer.consumed() - start >= SLOTS as u64 {
                 break;
             }
-            let mut run = Run::new(&mut self.consumer, &self.pair, &self.pool);
-            receiver.frames(&mut run)?;
-            records += run.taken.max(1);
-            if run.taken == 0 {
-                self.deliver_long(receiver)?;
+            let frames = self.consumer.deliver_run(&self.pool, receiver, bytes)?;
+            records += frames.max(1);
+            if frames == 0 {
+                self.deliver_long(receiver, bytes)?;
             }
-            self.consumer.commit(&self.pair);
+            self.consumer.commit();
         }
         self.predictor.took_all(records > 1);
         Ok(())
     }
 
     #[inline(never)]
-    fn deliver_long(&mut self, receiver: &mut impl Receiver) -> Result<(), Closed> {
-        let Some(Record { prefix, header, place, .. }) = self.consumer.next(&self.pair)? else {
-            return Ok(());
-        };
-        let payload = if prefix.pooled {
-            self.pool.payload(place, prefix.len)?
-        } else {
-            self.pair.span(place, prefix.len)
-        };
-        match prefix.kind {
-            Kind::Frame => receiver.frame(&header, payload)?,
-            Kind::Chunk => deliver_chunk(receiver, prefix.lane, payload)?,
-            Kind::Wrap => {}
-            Kind::Goodbye | Kind::Note => return Err(Closed::Broken("a malformed record")),
+    fn deliver_long(&mut self, receiver: &mut impl Receiver, bytes: &Count) -> Result<(), Closed> {
+        let Some(record) = self.consumer.next()? else { return Ok(()) };
+        let payload = self.consumer.payload(&record, &self.pool)?;
+        bytes.add(payload.len());
+        match record.prefix.kind {
+            Kind::Frame => receiver.frame(&record.header, payload),
+            Kind::Chunk => deliver_chunk(receiver, record.prefix.lane, payload),
+            Kind::Wrap => Ok(()),
+            Kind::Goodbye | Kind::Note => Err(Closed::Broken("a malformed record")),
         }
-        Ok(())
     }
 
     /// Wakes a peer that sleeps until we have made room. A poll that finds nothing must still do this.
     #[inline]
     fn grant_wish(&self) {
-        if self.consumer.take_wish(&self.pair) {
+        if self.consumer.take_wish() {
             self.wake();
         }
     }
@@ -324,19 +302,19 @@ impl Path {
     /// line in turn. The price is that a record still in its store buffer when we look away rings no
     /// bell, so the ring must be looked at again once that has surely drained.
     pub fn watch(&self, loosely: bool) {
-        self.consumer.watch(&self.pair, loosely);
+        self.consumer.watch(loosely);
     }
 
     /// From now on the peer rings `bit` of our doorbell. Returns `false` if records came in before that.
     pub fn look_away(&self, bit: usize) -> bool {
-        self.consumer.look_away(&self.pair, bit);
+        self.consumer.look_away(bit);
         self.grant_wish();
         !self.is_ready()
     }
 
     /// Asks the peer to wake us when it has made room. Returns `false` if it already has made some.
     pub fn want_room(&mut self) -> bool {
-        self.producer.want_room(&self.pair)
+        self.producer.want_room()
     }
 
     /// For when the socket is readable: takes the wake-ups, and says if the peer is gone. The ring must
@@ -345,14 +323,14 @@ impl Path {
         let read = rustix::io::read(&self.socket, &mut [0; 256]);
         match !matches!(read, Ok(1..) | Err(Errno::AGAIN | Errno::INTR)) || self.has_closed() {
             false => Ok(()),
-            true if self.consumer.heard_goodbye(&self.pair) => Err(Closed::Goodbye),
+            true if self.consumer.heard_goodbye() => Err(Closed::Goodbye),
             true => Err(Closed::Lost),
         }
     }
 
     /// Makes the coming hang-up a goodbye.
     pub fn say_goodbye(&self) {
-        self.producer.say_goodbye(&self.pair);
+        self.producer.say_goodbye();
     }
 
     /// Says goodbye now. The link ends when the peer hangs up.
@@ -367,7 +345,7 @@ impl Drop for Path {
     fn drop(&mut self) {
         // A forked child's copy must not speak for its parent.
         if !self.birth.is_inherited() {
-            self.consumer.close(&self.pair);
+            self.consumer.close();
         }
     }
 }
