@@ -140,7 +140,7 @@ impl<'a> SpanMut<'a> {
         len
     }
 
-    /// The same, for a source that is probably not in this core's cache.
+    /// The same, where one side is probably not in this core's cache.
     pub fn copy_cold_from(self, source: Span<'_>) -> usize {
         // SAFETY: both spans cover that length.
         let fetched = unsafe { interleave(source.start, self.start, self.len.min(source.len)) };

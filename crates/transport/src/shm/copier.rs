@@ -18,7 +18,9 @@ const BYPASSED_MIN: u32 = 1024;
 const BYPASSED_MAX: u32 = 1 << 16;
 /// The last so many of those are timed.
 const TIMED: u32 = 32;
-/// The guess at such a copy until one has been timed, about 16 GB/s.
+/// While the cache is winning, so many copies follow each timed one. Reading the clock waits for the copy before.
+const UNTIMED: u32 = 6;
+/// The guess at a copy past the cache until one has been timed, about 16 GB/s.
 const GUESS_NANOSECONDS: u32 = CHUNK_LEN as u32 / 16;
 
 pub(crate) struct Copier {
@@ -30,6 +32,7 @@ pub(crate) struct Copier {
     /// Of the present trial: its copies, and the excess of slow ones.
     tried: u32,
     slow: u32,
+    untimed: u32,
 }
 
 impl Default for Copier {
@@ -40,6 +43,7 @@ impl Default for Copier {
             next_bypass: BYPASSED_MIN,
             tried: 0,
             slow: 0,
+            untimed: 0,
         }
     }
 }
@@ -55,9 +59,16 @@ impl Copier {
         } else if self.bypassing > TIMED {
             self.bypassing -= 1;
             place.copy_uncached_from(bytes);
+        } else if self.untimed > 0 {
+            self.untimed -= 1;
+            place.copy_cold_from(bytes);
         } else {
             let start = Instant::now();
-            _ = if self.is_bypassing() { place.copy_uncached_from(bytes) } else { place.copy_from(bytes) };
+            _ = if self.is_bypassing() {
+                place.copy_uncached_from(bytes)
+            } else {
+                place.copy_cold_from(bytes)
+            };
             self.learn(start.elapsed().subsec_nanos());
         }
     }
@@ -72,7 +83,8 @@ impl Copier {
         // After a bypass the reader sets the pace, and takes about half as long again.
         self.slow =
             if nanoseconds > *bypass + *bypass / 2 { self.slow + 1 } else { self.slow.saturating_sub(1) };
-        self.tried = self.tried.saturating_add(1);
+        self.untimed = if self.slow == 0 { UNTIMED } else { 0 };
+        self.tried = self.tried.saturating_add(1 + self.untimed);
         if self.slow == SLOW_ENOUGH {
             self.bypassing = if self.tried > BYPASSED_MIN { BYPASSED_MIN } else { self.next_bypass };
             (self.next_bypass, self.tried, self.slow) = (BYPASSED_MAX.min(2 * self.bypassing), 0, 0);

@@ -19,7 +19,7 @@ use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Count, Header, Receiver, deliver_chunk, greeter};
 
 /// A link may keep this many chunks that may have been read, before it looks.
-const LENT_UNCHECKED: usize = 4;
+const LENT_UNCHECKED: usize = 16;
 
 /// The room in a new path. A frame takes a line, and the lines of any payload that does not fit in the first.
 pub const EARLY_MAX: usize = (SLOTS - 1) * LINE;
@@ -280,6 +280,7 @@ impl Path {
         let Some(record) = self.consumer.next()? else { return Ok(()) };
         let payload = self.consumer.payload(&record, &self.pool)?;
         bytes.add(payload.len());
+        self.consumer.fetch_next();
         match record.prefix.kind {
             Kind::Frame => receiver.frame(&record.header, payload),
             Kind::Chunk => deliver_chunk(receiver, record.prefix.lane, payload),

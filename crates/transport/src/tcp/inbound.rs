@@ -50,6 +50,8 @@ pub(super) struct Inbound {
     left: usize,
     trail: usize,
     lane: u8,
+    /// Since a first read was last filled, there has been a chunk too long for one.
+    expects_long: bool,
 }
 
 /// The frames of one line each that start these bytes.
@@ -101,7 +103,11 @@ impl Inbound {
                 self.read_direct(wire, staging, receiver)?
             } else {
                 let kept = self.partial.len();
-                let end = if reads == 0 { FIRST_READ_MAX } else { STAGING_LEN };
+                let end = match reads {
+                    0 if self.expects_long => kept + LOOKAHEAD,
+                    0 => FIRST_READ_MAX,
+                    _ => STAGING_LEN,
+                };
                 let room = &mut staging[kept..end];
                 let got = received(
                     wire,
@@ -110,6 +116,7 @@ impl Inbound {
                 )?;
                 if got > 0 {
                     staging[..kept].copy_from_slice(&self.partial);
+                    self.expects_long &= got < end - kept || reads > 0;
                     self.parse(&staging[..kept + got], receiver)?;
                 }
                 (got, end - kept)
@@ -174,6 +181,7 @@ impl Inbound {
                 }
                 Kind::Chunk if !prefix.pooled => {
                     (self.lane, self.lead, self.left) = (prefix.lane, prefix.lead.into(), prefix.len);
+                    self.expects_long |= prefix.len > FIRST_READ_MAX;
                     self.trail = prefix.size() - prefix.payload_offset() - prefix.len;
                     bytes = &bytes[LINE..];
                 }
