@@ -76,7 +76,7 @@ impl Receiver for Drain {
 /// Whatever shared memory holds, both ends stay within it, and the engine keeps its promises.
 pub fn ring(input: &[u8]) {
     let (ours, theirs) = crate::socket_pair();
-    let [den, segment] = [(); 2].map(|()| LocalSegment::new().expect("memory for a segment"));
+    let [den, segment] = [(); 2].map(|()| LocalSegment::new(true).expect("memory for a segment"));
     let mut attacker =
         Path::dial(ours, &den, &Refusal::Path.to_bytes(crate::identity(1), None)).expect("memory for a pair");
     let mut greeter = Greeter::default();
@@ -94,7 +94,7 @@ pub fn ring(input: &[u8]) {
                 attacker.notify();
             }
             Step::Chunk { lane, len } => {
-                attacker.push(lane % 4, FILLER[..usize::from(len) % LEN_MAX].into());
+                attacker.push(lane % 4, FILLER[..usize::from(len) % LEN_MAX].into(), true, &bytes);
             }
             Step::ScribbleNear { second_ring, line, byte, bytes } => {
                 let offset = u64::from(second_ring) * RINGS_LEN / 2 + u64::from(line % 16) * 64;
@@ -116,7 +116,7 @@ pub fn ring(input: &[u8]) {
                 link.notify();
             }),
             Step::Push { len, times } => (0..times % 64).for_each(|_| {
-                link.push(0, FILLER[..usize::from(len) % LEN_MAX].into());
+                link.push(0, FILLER[..usize::from(len) % LEN_MAX].into(), true, &bytes);
             }),
             Step::Doze => _ = (link.look_away(1), link.want_room(), segment.fall_asleep()),
             Step::Wake { loosely } => {

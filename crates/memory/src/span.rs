@@ -1,6 +1,7 @@
 //! Contiguous ranges of memory that are only ever copied, never referenced.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use crate::copy::{copy, interleave, stream};
@@ -129,6 +130,20 @@ impl<'a> SpanMut<'a> {
     #[inline]
     pub fn take(self, count: usize) -> Self {
         SpanMut { len: count.min(self.len), ..self }
+    }
+
+    /// Takes now any page fault that a write would, and changes nothing.
+    pub fn fault_in(self) {
+        const PAGE_MIN: usize = 4096;
+        let mut offset = 0;
+        while offset < self.len {
+            // SAFETY: the byte lies within the span, and is not taken to be initialised.
+            unsafe {
+                let byte = self.start.add(offset).cast::<MaybeUninit<u8>>();
+                byte.write_volatile(byte.read_volatile());
+            }
+            offset += PAGE_MIN - (self.start.addr() + offset) % PAGE_MIN;
+        }
     }
 
     /// Copies as much of `source` as fits, and returns how much that was.

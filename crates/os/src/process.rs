@@ -4,6 +4,7 @@
 mod descriptors;
 mod exit;
 mod fork;
+pub mod peer;
 mod stack;
 mod stderr;
 mod threads;

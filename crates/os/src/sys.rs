@@ -40,6 +40,19 @@ pub fn receive_into(
     byte_count(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message_of(&mut parts), 0) })
 }
 
+pub(crate) fn read_process<const N: usize>(
+    pid: libc::pid_t,
+    segments: Span<'_>,
+    places: [SpanMut<'_>; N],
+) -> rustix::io::Result<usize> {
+    let places = places.map(|place| libc::iovec { iov_base: place.as_ptr().cast(), iov_len: place.len() });
+    let count = segments.len() / size_of::<libc::iovec>();
+    // SAFETY: the kernel writes only within the places, whatever the segments say, and only reads those.
+    byte_count(unsafe {
+        libc::process_vm_readv(pid, places.as_ptr(), N as _, segments.as_ptr().cast(), count as _, 0)
+    })
+}
+
 /// Drops all that a TCP socket has received.
 pub fn discard_received(socket: BorrowedFd<'_>) {
     // SAFETY: with this flag TCP writes nothing, and would give an error for the null buffer if it did.
@@ -91,12 +104,16 @@ unsafe fn option<T>(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_in
     }
 }
 
-/// Whether the other end of a Unix socket is a process of our own user. rustix's form of this option cannot
-/// hold the pid 0 that a peer in another pid namespace has.
-pub fn is_same_user(socket: impl AsFd) -> bool {
+/// Of the other end of a Unix socket. rustix's form of this option cannot hold the pid 0 that a peer in another
+/// pid namespace has.
+pub(crate) fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
     // SAFETY: the structure is all integers.
-    let peer = unsafe { option::<libc::ucred>(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED) };
-    peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+    unsafe { option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED) }
+}
+
+/// Whether the other end of a Unix socket is a process of our own user.
+pub fn is_same_user(socket: impl AsFd) -> bool {
+    peer_credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 /// What the kernel knows of a connection.

@@ -34,6 +34,7 @@ pub use ripstop_os::process::{
     with_stack, write_stderr,
 };
 pub use ripstop_os::sys::ask_for_short_slices;
+pub use ripstop_transport::SHORT_PAYLOAD_MAX;
 pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
 pub use settings::{Progress, Settings};
 pub use wait::{Unmet, Waiter};

@@ -31,7 +31,8 @@ impl<R: Reporter> Endpoint<R> {
         )
     }
 
-    /// See [`Engine::try_send`]. The `try_` posts do only the commonest case, which keeps them short.
+    /// See [`Engine::try_send`]. The `try_` posts do only the commonest case, which keeps them short. If `SHORT`,
+    /// that is only a payload of up to [`SHORT_PAYLOAD_MAX`](crate::SHORT_PAYLOAD_MAX) on shared memory.
     #[inline(always)]
     pub fn try_send<const SHORT: bool>(
         &mut self,
@@ -53,7 +54,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::try_write`].
     #[inline(always)]
-    pub fn try_write<const SHORT: bool>(
+    pub fn try_write(
         &mut self,
         peer: PeerId,
         remote: Remote,
@@ -64,7 +65,7 @@ impl<R: Reporter> Endpoint<R> {
         self.network.anticipate();
         self.sleepers.is_empty()
             && self.engine.try_write(
-                &mut Express::<SHORT> { network: &mut self.network, more: options.more },
+                &mut Express::<false> { network: &mut self.network, more: options.more },
                 peer,
                 remote,
                 payload,
@@ -185,6 +186,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::cancel`].
     pub fn cancel(&mut self, context: u64) -> bool {
+        self.recall_offers();
         let found = self.engine.cancel(context);
         self.draw();
         self.after_receive(found)
@@ -239,6 +241,10 @@ impl<R: Reporter> Endpoint<R> {
         if self.engine.peers().route(peer).is_some_and(|link| self.network.has_ended(link)) {
             std::hint::cold_path();
             self.progress_fully();
+        }
+        if self.network.paths.has_offers() && self.network.paths.hurry_offer(self.engine.peers().route(peer))
+        {
+            self.transmit();
         }
         let queued = self.engine.queued_injects();
         let posted = post(&mut self.engine, &mut self.network);

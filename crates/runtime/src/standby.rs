@@ -57,7 +57,11 @@ impl<R: Reporter> Endpoint<R> {
             let arrived = self.network.poll(&mut self.engine);
             // With no credit and no answers a flood waits, short of any limit. What it has sent is still taken,
             // since its sender may be closing.
-            let wrote = !self.engine.is_ahead_of_program() && self.transmit();
+            let is_withholding = self.engine.is_ahead_of_program();
+            if is_withholding {
+                self.recall_offers();
+            }
+            let wrote = !is_withholding && self.transmit();
             let now = Instant::now();
             if wrote {
                 is_exchanging = true;

@@ -21,4 +21,4 @@ use ripstop_engine::Header;
 use ripstop_link::{Closed, Receiver, deliver_chunk};
 
 pub use count::Count;
-pub use record::PAYLOAD_MAX;
+pub use record::{PAYLOAD_MAX, SHORT_PAYLOAD_MAX};

@@ -10,7 +10,8 @@ pub const PAYLOAD_MAX: usize = 4096;
 
 pub(crate) const LINE: usize = 64;
 pub(crate) const HEADER_END: usize = 40;
-pub(crate) const SHORT_PAYLOAD_MAX: usize = LINE - HEADER_END;
+/// The longest payload that fits a record's first line.
+pub const SHORT_PAYLOAD_MAX: usize = LINE - HEADER_END;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -22,6 +23,8 @@ pub(crate) enum Kind {
     Goodbye,
     /// In a packet: a word from one end of the link to the other, in place of a frame's header.
     Note,
+    /// On a ring: a chunk, after which more of its stream is on offer in the sender's own memory.
+    Offer,
 }
 
 /// A record's first word: `stamp`, `kind` (7 bits) and `pooled` (1), `lane`, `lead`, and `len` (32).
@@ -68,6 +71,7 @@ impl Prefix {
             2 => Kind::Wrap,
             3 => Kind::Goodbye,
             4 => Kind::Note,
+            5 => Kind::Offer,
             _ => return Err(Closed::Broken("a malformed record")),
         };
         Ok(Prefix {

@@ -86,7 +86,7 @@ fn an_empty_poll_takes_no_more_instructions_with_more_endpoints() {
 }
 
 macro_rules! scenarios {
-    (on_every_path { $($each:ident)* } with_standby { $($served:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
+    (on_every_path { $($each:ident)* } with_standby { $($served:ident)* } on_shm { $($local:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
         $(mod $each {
             #[test]
             fn shm() {
@@ -117,6 +117,11 @@ macro_rules! scenarios {
         })*
 
         $(#[test]
+        fn $local() {
+            play_on(|| &OPTIMISED_LIBRARY, stringify!($local), "shm", &[]);
+        })*
+
+        $(#[test]
         fn $once() {
             play(stringify!($once), "mixed", &[]);
         })*
@@ -136,7 +141,7 @@ macro_rules! scenarios {
         #[test]
         fn none_is_left_out() {
             if have(&["cc", HEADERS]) {
-                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($served),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
+                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($served),)* $(stringify!($local),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
                 // For scripts/rdma-tests.
                 let in_guest = [$(stringify!($each),)* $(stringify!($verbs),)*].join("\n");
                 artifact("scenarios-for-verbs", |out| fs::write(out, in_guest).unwrap());
@@ -245,6 +250,15 @@ scenarios! {
         a_flood_of_messages_takes_little_of_a_computing_programs_memory
         a_computing_program_takes_all_that_a_closing_peer_has_sent
         a_program_that_computes_with_no_traffic_is_never_woken
+    }
+    on_shm {
+        a_cancel_takes_a_buffer_back_from_a_reader_that_is_held_up
+        closing_takes_a_buffer_back_from_a_stopped_reader
+        a_cancel_waits_for_a_copy_that_the_kernel_has_begun
+        messages_are_copied_twice_where_they_cannot_be_read_in_place
+        a_send_succeeds_though_its_reader_has_closed_before_the_next_poll
+        an_answer_may_come_before_the_sender_knows_that_its_body_was_read
+        a_sleeping_sender_does_not_wait_for_an_absent_reader
     }
     once {
         getinfo_lists_ripstop_and_then_its_aliases

@@ -2,6 +2,7 @@
 
 use ripstop_abi::*;
 use ripstop_memory::{Gather, Scatter, Span, SpanMut};
+use ripstop_runtime::SHORT_PAYLOAD_MAX;
 
 use crate::call::{Result, array, invalid};
 use crate::info::offer::IOV_LIMIT;
@@ -56,7 +57,7 @@ impl Buffer {
     /// Whether it is one segment that fits a slot of a ring.
     #[inline(always)]
     pub fn is_short(self) -> bool {
-        matches!(self, Buffer::One(_, len) if len <= 24)
+        matches!(self, Buffer::One(_, len) if len <= SHORT_PAYLOAD_MAX)
     }
 
     /// The bytes, if they are one sound segment.

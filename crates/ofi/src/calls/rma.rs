@@ -93,7 +93,7 @@ unsafe fn write(
             |state, post| {
                 let (payload, peer) = (buffer.single()?.as_span(), state.known_peer(to)?);
                 let remote = target.check(payload.len()).ok()?;
-                Some(state.runtime.try_write::<false>(peer, remote, payload, post.data(data), post.options()))
+                Some(state.runtime.try_write(peer, remote, payload, post.data(data), post.options()))
             },
         );
         if posted { Ok(()) } else { write_any(ep, buffer, to, target, data, flags, context) }

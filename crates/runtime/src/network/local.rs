@@ -63,7 +63,7 @@ pub(super) fn open_segment(settings: &mut Settings) -> io::Result<Option<LocalSe
     static LOGGED: AtomicBool = AtomicBool::new(false);
     let lacks_descriptors =
         |error: &io::Error| matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE));
-    match settings.transports.shm.then(LocalSegment::new).transpose() {
+    match settings.transports.shm.then(|| LocalSegment::new(settings.single_copy)).transpose() {
         Err(error) if settings.transports.tcp && !lacks_descriptors(&error) => {
             if !LOGGED.swap(true, Relaxed) {
                 log::error!("cannot make shared memory (memfd_create), so local peers will use TCP: {error}");
@@ -194,15 +194,6 @@ impl Paths {
         Some(path.notify())
     }
 
-    /// The same for a chunk.
-    pub(super) fn push_local(&mut self, index: usize, lane: u8, bytes: Span<'_>) -> Option<usize> {
-        let path = &mut self.locals.at(index)?.path;
-        let taken = path.push(lane, bytes);
-        self.summary.shm.sent.add(taken);
-        self.schedule.copied(taken);
-        Some(if taken > 0 && path.notify() { taken } else { 0 })
-    }
-
     /// Polls a path that has called for attention, and watches it from now on if there is room.
     #[inline(never)]
     fn visit(&mut self, index: usize, receiver: &mut impl Receiver) -> Result<bool, Closed> {
@@ -226,6 +217,12 @@ impl Paths {
         // Checked first: once the peer is gone, one poll takes all that it wrote.
         let alive = self.locals.get(index).map_or(Ok(()), |local| local.path.check_socket());
         let found = self.visit(index, receiver)?;
+        // The peer may have read all of an offer, so the engine gets a turn to end that send in success.
+        if let Some(local) = self.locals.at(index).filter(|local| alive.is_err() && local.path.is_offering())
+        {
+            local.path.recall(&self.summary.shm.sent);
+            return Ok(true);
+        }
         alive.map(|()| found)
     }
 

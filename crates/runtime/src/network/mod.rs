@@ -7,6 +7,7 @@ mod hot_path;
 mod listeners;
 mod local;
 mod networks;
+mod offers;
 mod opening;
 mod packets;
 mod paths;
@@ -258,7 +259,9 @@ impl Sink for Network {
     }
 
     fn cut(&mut self, id: LinkId, lane: Lane) {
-        if let Some(path) = self.links.first_path(id).filter(|_| self.paths.packets.device.is_some()) {
+        if let Some(local) = self.paths.locals.at(id.index()) {
+            local.path.cut(lane as u8, &self.paths.summary.shm.sent);
+        } else if let Some(path) = self.links.first_path(id).filter(|_| self.paths.packets.device.is_some()) {
             self.paths.with_packet_path(path, |packet, _| packet.cut(lane as u8));
         }
     }

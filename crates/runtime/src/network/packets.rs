@@ -284,7 +284,13 @@ impl Network {
         loans
             .iter()
             .for_each(|&id| _ = self.paths.with_packet_path(id, |packet, _| packet.mark_loan_stale()));
+        if self.paths.has_offers() {
+            self.paths.each_offer(|path, _| path.mark_offer_stale());
+        }
         let wrote = engine.transmit(self);
+        if self.paths.has_offers() {
+            self.paths.each_offer(ripstop_transport::shm::Path::review_offer);
+        }
         for id in loans {
             if self.paths.with_packet_path(id, |packet, _| packet.review_loan()) == Some(true) {
                 self.paths.note_loan(id);

@@ -19,6 +19,7 @@ use ripstop_transport::shm;
 use super::connection::{Observer, Phase};
 use super::local::Locals;
 use super::networks::Networks;
+use super::offers::Offering;
 use super::packets::Packets;
 use super::remote::{Remote, Remotes};
 use super::sockets::{Schedule, Token};
@@ -42,6 +43,7 @@ pub(crate) struct Paths {
     pub(super) last_shortage: Option<Instant>,
     pub(super) segment: Option<shm::LocalSegment>,
     pub(super) locals: Locals,
+    pub(super) offering: Offering,
     pub(super) remotes: Remotes,
     pub(super) packets: Packets,
     pub(super) poller: Poller,
@@ -146,6 +148,7 @@ impl Paths {
             last_shortage: None,
             segment,
             locals: Locals::default(),
+            offering: Offering::default(),
             remotes: Remotes::default(),
             packets: Packets::default(),
             poller,

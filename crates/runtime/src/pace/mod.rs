@@ -39,9 +39,13 @@ struct Pace {
 thread_local! {
     static PACE: Pace = const {
         Pace {
-manner: Cell::new(Manner::NEW),
-found: Cell::new(0),
-idleness: Cell::new(0), yielded_at: Cell::new(0), crowded: Cell::new(0), preemptions: Cell::new(0) }
+            manner: Cell::new(Manner::NEW),
+            found: Cell::new(0),
+            idleness: Cell::new(0),
+            yielded_at: Cell::new(0),
+            crowded: Cell::new(0),
+            preemptions: Cell::new(0),
+        }
     };
 }
 

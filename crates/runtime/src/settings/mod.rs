@@ -45,6 +45,7 @@ impl Transports {
 #[allow(missing_docs)]
 pub struct Settings {
     pub transports: Transports,
+    pub single_copy: bool,
     pub summary: bool,
     pub top: bool,
     pub peer_timeout: Duration,
@@ -129,6 +130,7 @@ impl Default for Settings {
     fn default() -> Self {
         Settings {
             transports: Transports::ALL,
+            single_copy: true,
             summary: false,
             top: true,
             peer_timeout: Duration::from_secs(600),
@@ -293,6 +295,12 @@ pub const VARIABLES: &[Variable] = &[
             settings.log_level = *level.as_ref().unwrap_or(&Warn);
             level.map(drop).map_err(|problem| format!("is taken as warn; {problem}"))
         },
+    },
+    Variable {
+        name: "FI_SHM_DISABLE_CMA",
+        default: "0",
+        help: "1 keeps local peers from reading each other's buffers with process_vm_readv",
+        apply: |settings, text| switch(text).map(|disabled| settings.single_copy = !disabled),
     },
     Variable {
         name: "FI_TCP_IFACE",

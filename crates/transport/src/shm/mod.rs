@@ -17,6 +17,7 @@ mod pool;
 mod predictor;
 mod ring;
 mod segment;
+mod single_copy;
 mod socket;
 
 pub use path::{EARLY_MAX, Path};

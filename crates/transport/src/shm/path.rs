@@ -15,11 +15,12 @@ use super::pool::{CHUNK_LEN, FILE_LEN, Pool};
 use super::predictor::BatchPredictor;
 use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, Pair, Producer, SLOTS};
 use super::segment::LocalSegment;
+use super::single_copy::{Offers, Reader};
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Count, Header, Receiver, deliver_chunk, greeter};
 
 /// A link may keep this many chunks that may have been read, before it looks.
-const LENT_UNCHECKED: usize = 16;
+const LENT_UNCHECKED: usize = 8;
 
 /// The room in a new path. A frame takes a line, and the lines of any payload that does not fit in the first.
 pub const EARLY_MAX: usize = (SLOTS - 1) * LINE;
@@ -32,6 +33,8 @@ pub struct Path {
     /// Without the peer's doorbell, as before the welcome, it is woken through the socket.
     bell: Option<Bell>,
     copier: Copier,
+    offers: Offers,
+    reader: Reader,
     predictor: BatchPredictor,
     /// How much we had written at the last [`Path::wake_if_stuck`], and the peer had read when it was last woken.
     reviewed: u64,
@@ -51,7 +54,20 @@ impl Path {
         let (producer, consumer) = (Producer::new(&pair, half), Consumer::new(&pair, 1 - half));
         let (bell, copier, predictor, reviewed, woken_at) = Default::default();
         let birth = Birth::here();
-        Ok(Path { producer, consumer, pool, bell, copier, predictor, reviewed, woken_at, socket, birth })
+        Ok(Path {
+            producer,
+            consumer,
+            pool,
+            bell,
+            copier,
+            offers: Offers::new(segment.single_copy),
+            reader: Reader::new(segment.single_copy),
+            predictor,
+            reviewed,
+            woken_at,
+            socket,
+            birth,
+        })
     }
 
     /// Makes the pair and sends it with `hello`. The path takes frames at once.
@@ -107,8 +123,69 @@ impl Path {
         self.write_in_ring(prefix, &header, payload)
     }
 
-    /// Writes the start of `bytes` as a chunk, and returns how much. [`Path::notify`] must follow.
-    pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> usize {
+    /// Takes the start of `bytes` as a chunk, adds it to `sent`, and returns how much. If it `may_offer`, the peer may
+    /// go on to read the rest in place. That ends with a later push of it, [`Path::cut`] or [`Path::recall`].
+    pub fn push(&mut self, lane: u8, bytes: Span<'_>, may_offer: bool, sent: &Count) -> usize {
+        if let Some(read) = self.offers.follow_up(self.producer.offer_line(), lane, sent) {
+            return read.min(bytes.len());
+        }
+        let offers =
+            may_offer && self.offers.chooses((lane, bytes.len()), &self.socket, || self.producer.refresh());
+        let taken = if offers { self.offer(lane, bytes) } else { self.copy_chunk(lane, bytes) };
+        self.offers.copied(lane, taken == bytes.len());
+        sent.add(taken);
+        if taken > 0 && self.notify() { taken } else { 0 }
+    }
+
+    /// The first line goes through the ring, so that the peer's engine counts its buffer as touched whatever
+    /// becomes of the offer.
+    fn offer(&mut self, lane: u8, bytes: Span<'_>) -> usize {
+        let prefix = Prefix { lane, ..Prefix::new(Kind::Offer, LINE) };
+        let slots = prefix.size() / LINE;
+        if !self.producer.reserve(slots) {
+            return 0;
+        }
+        let record_end = self.producer.produced() + slots as u64;
+        self.offers.make(self.producer.offer_line(), (lane, bytes, LINE), record_end);
+        self.producer.write(prefix, &[0; 4], bytes, 0);
+        LINE
+    }
+
+    /// Whether the peer may read memory that was pushed.
+    #[inline]
+    pub fn is_offering(&self) -> bool {
+        self.offers.is_open()
+    }
+
+    /// Ends any offer. The next push says how much of it was read.
+    pub fn recall(&mut self, sent: &Count) {
+        self.offers.recall(self.producer.offer_line(), sent);
+    }
+
+    /// A lane's stream has ended early or starts again.
+    pub fn cut(&mut self, lane: u8, sent: &Count) {
+        self.offers.cut(self.producer.offer_line(), lane, sent);
+    }
+
+    /// Makes the next push take back an offer that holds up requests, unless it is being read. Returns whether
+    /// there is one.
+    pub fn hurry_offer(&mut self) -> bool {
+        self.offers.hurry()
+    }
+
+    /// Before the engine writes.
+    pub fn mark_offer_stale(&mut self) {
+        self.offers.mark_stale();
+    }
+
+    /// After that: recalls an offer that was not pushed again.
+    pub fn review_offer(&mut self, sent: &Count) {
+        if self.offers.is_stale() {
+            self.recall(sent);
+        }
+    }
+
+    fn copy_chunk(&mut self, lane: u8, bytes: Span<'_>) -> usize {
         let pooled = bytes.len() > IN_RING_MAX && self.may_borrow(bytes.len());
         // The peer is about to give a chunk back, and that is quicker than the ring.
         if !pooled && bytes.len() > IN_RING_MAX && self.pool.lent() > 0 {
@@ -278,12 +355,25 @@ impl Path {
     #[inline(never)]
     fn deliver_long(&mut self, receiver: &mut impl Receiver, bytes: &Count) -> Result<(), Closed> {
         let Some(record) = self.consumer.next()? else { return Ok(()) };
-        let payload = self.consumer.payload(&record, &self.pool)?;
+        let (lane, payload) = (record.prefix.lane, self.consumer.payload(&record, &self.pool)?);
         bytes.add(payload.len());
         self.consumer.fetch_next();
         match record.prefix.kind {
             Kind::Frame => receiver.frame(&record.header, payload),
-            Kind::Chunk => deliver_chunk(receiver, record.prefix.lane, payload),
+            Kind::Chunk => self.reader.time_pool(payload.len(), || deliver_chunk(receiver, lane, payload)),
+            Kind::Offer => {
+                deliver_chunk(receiver, lane, payload)?;
+                receiver.chunk(lane, |place| {
+                    let read = self.reader.read(
+                        self.consumer.offer_line(),
+                        place,
+                        &self.socket,
+                        self.offers.is_sending(),
+                    );
+                    bytes.add(read);
+                    read
+                })
+            }
             Kind::Wrap => Ok(()),
             Kind::Goodbye | Kind::Note => Err(Closed::Broken("a malformed record")),
         }
@@ -315,7 +405,7 @@ impl Path {
 
     /// Asks the peer to wake us when it has made room. Returns `false` if it already has made some.
     pub fn want_room(&mut self) -> bool {
-        self.producer.want_room()
+        self.producer.want_room() && !self.offers.needs_push(self.producer.offer_line())
     }
 
     /// For when the socket is readable: takes the wake-ups, and says if the peer is gone. The ring must
@@ -346,6 +436,7 @@ impl Drop for Path {
     fn drop(&mut self) {
         // A forked child's copy must not speak for its parent.
         if !self.birth.is_inherited() {
+            self.recall(&Count::default());
             self.consumer.close();
         }
     }

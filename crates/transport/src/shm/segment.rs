@@ -14,18 +14,20 @@ pub struct LocalSegment {
     file: Fd,
     bell: Bell,
     pub(super) budget: Budget,
+    /// Whether its paths may make and read offers.
+    pub(super) single_copy: bool,
 }
 
 impl LocalSegment {
     /// How many doorbell bits there are. A link's bit is its index modulo this.
     pub const BELL_BITS: usize = bell::BITS;
 
-    /// Makes one.
-    pub fn new() -> io::Result<Self> {
+    /// With `single_copy`, its paths may read their peers' buffers and be read by them.
+    pub fn new(single_copy: bool) -> io::Result<Self> {
         // A system that would refuse every pair must say so now.
         drop(mapping::create("ripstop-pair", super::pool::FILE_LEN)?);
         let file = mapping::create("ripstop-segment", bell::LEN)?;
-        Ok(LocalSegment { bell: Bell(Mapping::new(&file, 0)?), file, budget: Budget::default() })
+        Ok(LocalSegment { bell: Bell(Mapping::new(&file, 0)?), file, budget: Budget::default(), single_copy })
     }
 
     /// Whether any quiet link has news.

@@ -137,6 +137,10 @@ impl Consumer {
         delivered.map(|()| slots - run.later_slots)
     }
 
+    pub(in crate::shm) fn offer_line(&self) -> OfferLine<'_> {
+        OfferLine(self.half.words(OFFER))
+    }
+
     pub(crate) fn consumed(&self) -> u64 {
         self.at.count()
     }

@@ -14,6 +14,7 @@ pub(crate) use self::consumer::Consumer;
 pub use self::producer::NextSlots;
 pub(crate) use self::producer::{Attention, Producer};
 use super::mapping::{AtomicU64, CacheLine, Mapping, bytes_of};
+use super::single_copy::OfferLine;
 use crate::record::{HEADER_END, LINE, PAYLOAD_MAX};
 
 /// Three pages for each ring, so that with the peer's doorbell a pair stays within 32 KiB.
@@ -31,6 +32,7 @@ type Half = Mapping<{ MAPPED_LINES * LINE }>;
 
 // The words before the slots. `CONSUMED` changes often, so it is two lines from the others.
 const CONSUMED: usize = 0;
+const OFFER: usize = LINE_WORDS;
 /// 0 before the link is accepted, then a `WATCHED` value or one more than the doorbell bit, and at last `CLOSED`.
 const ATTENTION: usize = 2 * LINE_WORDS;
 const WANTS_ROOM: usize = ATTENTION + 1;

@@ -223,6 +223,10 @@ impl Producer {
         }
     }
 
+    pub(in crate::shm) fn offer_line(&self) -> OfferLine<'_> {
+        OfferLine(self.half.words(OFFER))
+    }
+
     pub(crate) fn has_closed(&self) -> bool {
         // Acquire: pairs with the release in `Consumer::close`, so that its last count is seen.
         self.half.word(ATTENTION).load(Acquire) == CLOSED

@@ -1,0 +1,270 @@
+/* Messages that a local peer reads in place. This file stands in for process_vm_readv, to hold a reader at one step. */
+#include "harness.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <linux/userfaultfd.h>
+#include <pthread.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+
+/* The first is sent unasked, and the second is announced. A link tries reading in place within a few messages. */
+enum { TAG = 1, EAGER = 128 * KIB, ANNOUNCED = 512 * KIB, MESSAGES = 12, PROOF = 8 };
+
+/* Shared by the two processes. */
+static volatile struct {
+    int reads, held, released;
+    long result;
+    size_t length;
+} *both;
+
+struct call { pid_t pid; struct iovec local[2]; const struct iovec *remote; };
+/* Takes the place of the next read. */
+static long (*instead)(struct call *);
+
+static long perform(struct call *call) { return syscall(SYS_process_vm_readv, call->pid, call->local, 2, call->remote, 2, 0); }
+
+ssize_t process_vm_readv(pid_t pid, const struct iovec *local, unsigned long local_count, const struct iovec *remote,
+                         unsigned long remote_count, unsigned long flags) {
+    if (!both) return syscall(SYS_process_vm_readv, pid, local, local_count, remote, remote_count, flags);
+    CHECK(local_count == 2 && remote_count == 2);
+    long (*run)(struct call *) = instead ? instead : perform;
+    instead = NULL, both->reads++;
+    long result = run(&(struct call){pid, {local[0], local[1]}, remote});
+    if (run != perform) both->result = result;
+    return result;
+}
+
+/* Where the system lets no process read its parent, there is nothing to test. */
+static bool begin(void) {
+    int status;
+    if (!both) both = mmap(NULL, sizeof *both, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    memset((void *)both, 0, sizeof *both), progress_only_in_calls();
+    struct iovec word = {&status, sizeof status};
+    if (!fork()) _exit(prctl(PR_GET_SECCOMP) || syscall(SYS_process_vm_readv, getppid(), &word, 1, &word, 1, 0) < 0);
+    return wait(&status) > 0 && status == 0;
+}
+
+/* Takes messages that name their patterns, until an empty one. */
+static void take_all(struct node *me, struct peer *parent) {
+    unsigned char *in = pages(ANNOUNCED);
+    greet(me, parent);
+    for (;;) {
+        struct op op = {0};
+        MUST(fi_trecv(me->ep, in, ANNOUNCED, NULL, parent->addr, 0, ~0ull, &op));
+        MUST(await(me, &op));
+        if (!op.entry.len) return;
+        CHECK(op.entry.len == both->length && has_pattern(in, op.entry.len, op.entry.tag));
+    }
+}
+
+/* An offer that was not asked for is withdrawn at the next poll, so this leaves it open for a while. */
+static void post(struct node *me, struct peer *peer, void *out, unsigned seed, uint64_t flags, struct op *op) {
+    struct iovec whole = {out, both->length};
+    struct fi_msg_tagged message = {.msg_iov = &whole, .iov_count = 1, .addr = peer->addr, .tag = seed, .context = op};
+    POST(me, fi_tsendmsg(me->ep, &message, FI_COMPLETION | flags));
+    pause_ms(2);
+}
+
+/* Sends until the peer is held in a read, and returns the buffer of that send. */
+static void *send_until_held(struct node *me, struct peer *peer, struct op *op) {
+    double limit = now() + patience;
+    for (unsigned seed = 1;; seed++) {
+        void *out = patterned(both->length, seed);
+        *op = (struct op){0}, post(me, peer, out, seed, 0, op);
+        UNTIL(me, op->endings || both->held);
+        if (both->held) return EXPECT(op->endings, 0), out;
+        CHECK(!op->entry.err && now() < limit), munmap(out, both->length);
+    }
+}
+
+static struct peer start_reader(struct node *me, size_t length, long (*hook)(struct call *), body *run) {
+    both->length = length, instead = hook;
+    struct peer peer = start(me, run, (struct setup){0});
+    instead = NULL, greet(me, &peer);
+    return peer;
+}
+
+/* The link still carries messages whole and in order. */
+static void conclude(struct node *me, struct peer *peer) {
+    for (unsigned seed = 1000; seed < 1000 + MESSAGES; seed++)
+        send_now(me, peer->addr, patterned(both->length, seed), both->length, seed);
+    send_now(me, peer->addr, NULL, 0, 0), finish(me, peer), close_node(me);
+}
+
+static long stop_first(struct call *call) { return both->held = 1, raise(SIGSTOP), perform(call); }
+
+static long sleep_first(struct call *call) {
+    for (both->held = 1; !both->released;) pause_ms(20);
+    return perform(call);
+}
+
+static long spin_first(struct call *call) {
+    for (both->held = 1; !both->released;) {}
+    return perform(call);
+}
+
+static long stop_after(struct call *call) {
+    long result = perform(call);
+    return both->held = 1, raise(SIGSTOP), result;
+}
+
+static void release(struct peer *peer, long (*hook)(struct call *)) {
+    both->released = 1;
+    if (hook == stop_first || hook == stop_after) EXPECT(waitpid(peer->pid, &(int){0}, WUNTRACED), peer->pid), resume_peer(peer);
+}
+
+SCENARIO(a_cancel_takes_a_buffer_back_from_a_reader_that_is_held_up) {
+    long (*const hooks[])(struct call *) = {stop_first, sleep_first, spin_first, stop_after};
+    for (size_t i = 0; i < 2 * COUNT(hooks) && begin(); i++) {
+        struct node *me = open_node((struct setup){0});
+        struct peer peer = start_reader(me, i % 2 ? EAGER : ANNOUNCED, hooks[i / 2], take_all);
+        struct op op;
+        void *out = send_until_held(me, &peer, &op);
+        MUST(fi_cancel(&me->ep->fid, &op));
+        /* The shorter one fits the pool, and so is sent after all. */
+        EXPECT(await(me, &op), i % 2 ? 0 : FI_ECANCELED);
+        memset(out, 0xdd, both->length), release(&peer, hooks[i / 2]), conclude(me, &peer);
+        if (hooks[i / 2] != stop_after) EXPECT(both->result, PROOF);
+    }
+}
+
+static void take_until_held(struct node *me, struct peer *parent) {
+    void *in = pages(ANNOUNCED);
+    greet(me, parent);
+    while (!both->held) {
+        struct op op = {0};
+        MUST(fi_trecv(me->ep, in, ANNOUNCED, NULL, parent->addr, 0, ~0ull, &op));
+        UNTIL(me, op.endings || (both->held && both->released));
+    }
+}
+
+SCENARIO(closing_takes_a_buffer_back_from_a_stopped_reader) {
+    if (!begin()) return;
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start_reader(me, ANNOUNCED, stop_first, take_until_held);
+    send_until_held(me, &peer, &(struct op){0});
+    close_node(me), release(&peer, stop_first), finish(NULL, &peer);
+    CHECK(both->result <= PROOF);
+}
+
+static void *unblock_later(void *faults) {
+    struct uffd_msg fault;
+    EXPECT(read((long)faults, &fault, sizeof fault), sizeof fault);
+    both->held = 1, pause_ms(300), both->released = 1;
+    return close((long)faults), NULL;
+}
+
+/* The copy stalls within the kernel, on a page that another thread holds back. */
+static long stall_within(struct call *call) {
+    pthread_t thread;
+    struct iovec place = call->local[1];
+    long faults = syscall(SYS_userfaultfd, O_CLOEXEC);
+    call->local[1].iov_base = pages(ANNOUNCED);
+    struct uffdio_register range = {.range = {(uintptr_t)call->local[1].iov_base, ANNOUNCED}, .mode = UFFDIO_REGISTER_MODE_MISSING};
+    MUST(ioctl(faults, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}) || ioctl(faults, UFFDIO_REGISTER, &range));
+    MUST(pthread_create(&thread, NULL, unblock_later, (void *)faults));
+    long result = perform(call);
+    return memcpy(place.iov_base, call->local[1].iov_base, place.iov_len), result;
+}
+
+SCENARIO(a_cancel_waits_for_a_copy_that_the_kernel_has_begun) {
+    if (!begin() || close(syscall(SYS_userfaultfd, O_CLOEXEC))) return;
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start_reader(me, ANNOUNCED, stall_within, take_all);
+    struct op op;
+    void *out = send_until_held(me, &peer, &op);
+    MUST(fi_cancel(&me->ep->fid, &op)), await(me, &op);
+    CHECK(both->released);
+    memset(out, 0xdd, ANNOUNCED), conclude(me, &peer);
+}
+
+static long refuse(struct call *call) { return (void)call, errno = EPERM, -1; }
+
+/* As if the sender had called exec. */
+static long read_another_program(struct call *call) {
+    for (int i = 0; i < 2; i++) memset(call->local[i].iov_base, 0xdd, call->local[i].iov_len);
+    return call->local[0].iov_len + call->local[1].iov_len;
+}
+
+static void take_all_in_a_sandbox(struct node *me, struct peer *parent) {
+    struct sock_filter forbid[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL),
+    };
+    MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(forbid), forbid}));
+    take_all(me, parent);
+}
+
+SCENARIO(messages_are_copied_twice_where_they_cannot_be_read_in_place) {
+    for (int way = 0; way < 4 && begin(); way++) {
+        if (way == 3) setenv("FI_SHM_DISABLE_CMA", "1", 1);
+        struct node *me = open_node((struct setup){0});
+        struct peer peer = start_reader(me, ANNOUNCED, way ? read_another_program : refuse, way == 2 ? take_all_in_a_sandbox : take_all);
+        conclude(me, &peer);
+        EXPECT(both->reads, way < 2);
+    }
+}
+
+static long read_and_hold(struct call *call) {
+    long result = perform(call);
+    return both->held = 1, result;
+}
+
+SCENARIO(a_send_succeeds_though_its_reader_has_closed_before_the_next_poll) {
+    if (!begin()) return;
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start_reader(me, EAGER, read_and_hold, take_until_held);
+    for (double limit = now() + patience; !both->held;) {
+        struct op op = {0};
+        CHECK(now() < limit), post(me, &peer, patterned(EAGER, 1), 1, 0, &op);
+        /* A post looks for the end of its link before anything else. */
+        if (both->held) finish(NULL, &peer), MUST(fi_tinject(me->ep, NULL, 0, peer.addr, TAG));
+        MUST(await(me, &op));
+    }
+    close_node(me);
+}
+
+SCENARIO(an_answer_may_come_before_the_sender_knows_that_its_body_was_read) {
+    if (!begin()) return;
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start_reader(me, EAGER, NULL, take_all);
+    for (double limit = now() + patience; both->reads < 3;) {
+        struct op op = {0};
+        CHECK(now() < limit), post(me, &peer, patterned(EAGER, 1), 1, FI_DELIVERY_COMPLETE, &op);
+        MUST(await(me, &op));
+    }
+    conclude(me, &peer);
+}
+
+static void take_when_told(struct node *me, struct peer *parent) {
+    void *in = pages(EAGER);
+    greet(me, parent);
+    for (unsigned seed = 0; seed < MESSAGES; seed++) {
+        hear(NULL, parent), receive_now(me, parent->addr, in, EAGER, TAG);
+        CHECK(has_pattern(in, EAGER, seed)), tell(parent);
+    }
+}
+
+SCENARIO(a_sleeping_sender_does_not_wait_for_an_absent_reader) {
+    if (!begin()) return;
+    struct node *me = open_node((struct setup){.wait = FI_WAIT_FD});
+    struct peer peer = start_reader(me, EAGER, NULL, take_when_told);
+    struct fid *queue = &me->cq->fid;
+    for (unsigned seed = 0; seed < MESSAGES; seed++) {
+        struct op op = {0};
+        void *out = patterned(EAGER, seed);
+        MUST(fi_tsend(me->ep, out, EAGER, NULL, peer.addr, TAG, &op));
+        EXPECT(fi_trywait(me->fabric, &queue, 1), -FI_EAGAIN);
+        MUST(await(me, &op));
+        munmap(out, EAGER), tell(&peer), hear(me, &peer);
+    }
+    finish(me, &peer), close_node(me);
+}
