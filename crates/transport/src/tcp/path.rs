@@ -100,7 +100,6 @@ impl Path {
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= PAYLOAD_MAX);
-        self.piggyback.replied(Instant::now);
         self.append(Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 
@@ -164,6 +163,8 @@ impl Path {
     /// After a post: writes now, or leaves it to the next flush or, failing that, to the flusher.
     #[inline(always)]
     pub fn posted(&mut self, more_follow: bool) {
+        // Only a post counts as a reply: the answer to a further request would not have come while the last one waited.
+        self.piggyback.replied(Instant::now);
         let is_prompt = !more_follow && self.bursts.post_is_prompt();
         // The post has had the lock, and the flusher flushes under it before it takes a wire off its list.
         if !is_prompt && self.wire.is_listed() {
