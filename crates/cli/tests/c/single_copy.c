@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 
 /* The first is sent unasked, and the second is announced. A link tries reading in place within a few messages. */
-enum { TAG = 1, EAGER = 128 * KIB, ANNOUNCED = 512 * KIB, MESSAGES = 12, PROOF = 8 };
+enum { TAG = 1, EAGER = 128 * KIB, ANNOUNCED = 512 * KIB, MESSAGES = 20, PROOF = 8 };
 
 /* Shared by the two processes. */
 static volatile struct {

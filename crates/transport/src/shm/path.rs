@@ -360,16 +360,11 @@ impl Path {
         self.consumer.fetch_next();
         match record.prefix.kind {
             Kind::Frame => receiver.frame(&record.header, payload),
-            Kind::Chunk => self.reader.time_pool(payload.len(), || deliver_chunk(receiver, lane, payload)),
+            Kind::Chunk => deliver_chunk(receiver, lane, payload),
             Kind::Offer => {
                 deliver_chunk(receiver, lane, payload)?;
                 receiver.chunk(lane, |place| {
-                    let read = self.reader.read(
-                        self.consumer.offer_line(),
-                        place,
-                        &self.socket,
-                        self.offers.is_sending(),
-                    );
+                    let read = self.reader.read(self.consumer.offer_line(), place, &self.socket);
                     bytes.add(read);
                     read
                 })

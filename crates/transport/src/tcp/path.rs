@@ -391,3 +391,23 @@ impl Drop for Path {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn answers_that_follow_each_other_closely_do_not_wait_for_a_reply() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let patience = Patience { timeout: Duration::from_secs(60), idle: Duration::from_secs(60) };
+        let mut path = Path::dial(listener.local_addr().unwrap(), None, patience).unwrap();
+        let _peer = listener.accept().unwrap();
+        for _ in 0..500 {
+            assert!(path.send(&[0; 4], Span::EMPTY));
+            path.answered();
+            assert!(!path.piggyback.pays());
+        }
+    }
+}

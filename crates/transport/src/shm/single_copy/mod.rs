@@ -1,7 +1,7 @@
 //! Offers: the receiver reads a chunk straight from the sender's buffer, with `process_vm_readv`.
 //!
 //! That beats two copies only if the reader's cache has the bytes already, as when a buffer is sent again with few
-//! changes. So the reader times both ways, and the sender goes on offering only while offers win.
+//! changes. So the sender times both ways, and goes on offering only while offers win.
 //!
 //! A buffer must not be read once its operation has ended. So the list of segments that the kernel is given lies in
 //! shared memory, where the sender can empty it. After that only a call that is under way can touch the buffer, and
@@ -21,7 +21,7 @@ use super::mapping::{AtomicU64, bytes_of, fence};
 
 /// Below this the cost of the system calls is more than one copy saves.
 const LEN_MIN: usize = 64 << 10;
-/// The longest copy that a sender may have to wait for.
+/// Longer buffers do not stay in a core's cache. It is also the longest copy that a sender may have to wait for.
 const LEN_MAX: usize = 1 << 20;
 
 // The first four words are two `iovec`s: one for the sender's own view of `PROOF`, and one for the chunk.
@@ -45,10 +45,9 @@ pub(super) enum State {
     Claimed {
         thread: u32,
     },
-    /// So many bytes were read, which was `quicker` than the pool or not.
+    /// So many bytes were read.
     Read {
         len: u32,
-        quicker: bool,
     },
     /// The peer cannot read our memory.
     Refused,
@@ -60,8 +59,8 @@ impl State {
             State::Withdrawn => 0,
             State::Open => 1,
             State::Claimed { thread } => 2 | u64::from(thread) << 32,
-            State::Read { len, quicker } => (3 + u64::from(quicker)) | u64::from(len) << 32,
-            State::Refused => 5,
+            State::Read { len } => 3 | u64::from(len) << 32,
+            State::Refused => 4,
         }
     }
 
@@ -70,7 +69,7 @@ impl State {
             (0, 0) => State::Withdrawn,
             (1, 0) => State::Open,
             (2, thread) => State::Claimed { thread },
-            (kind @ (3 | 4), len) => State::Read { len, quicker: kind == 4 },
+            (3, len) => State::Read { len },
             _ => State::Refused,
         }
     }

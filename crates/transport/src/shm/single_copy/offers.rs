@@ -32,7 +32,8 @@ pub(in crate::shm) struct Offers {
     is_copying: [bool; LANES],
     /// Until the ring's count is this, the peer may take a new offer for one that was withdrawn.
     stale_until: Option<u64>,
-    trials: [Trial; LENGTH_CLASSES],
+    /// Made at the first long message.
+    trials: Option<Box<[Trial; LENGTH_CLASSES]>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,14 +50,11 @@ enum Peer {
 struct Offer {
     lane: usize,
     len: usize,
-    class: usize,
     /// The ring's count after its record.
     record_end: u64,
     deadline: Option<Instant>,
     /// It has been pushed again since [`Offers::mark_stale`].
     is_wanted: bool,
-    /// It has kept a later post waiting.
-    is_in_the_way: bool,
 }
 
 impl Offers {
@@ -76,11 +74,6 @@ impl Offers {
             State::Claimed { .. } => false,
             _ => true,
         })
-    }
-
-    /// Whether any stream is under way.
-    pub(in crate::shm) fn is_sending(&self) -> bool {
-        self.is_open() || self.is_copying.contains(&true)
     }
 
     /// What a push is to return, if an offer has settled that.
@@ -109,12 +102,13 @@ impl Offers {
         consumed: impl FnOnce() -> u64,
     ) -> bool {
         // A read's answer may be cut short by the peer's frames, and so must never be ahead of its pushes.
-        let may_offer = len >= LEN_MIN
+        let may_offer = (LEN_MIN..=LEN_MAX).contains(&len)
             && lane != Lane::Answer as u8
             && self.is_copying.get(usize::from(lane)) == Some(&false)
             && self.open.is_none()
             && !matches!(self.peer, Peer::Unable);
-        if !may_offer || !self.trials[class(len)].wants_offer() {
+        let class = || (len / LEN_MIN).ilog2() as usize;
+        if !may_offer || !self.trials.get_or_insert_default()[class()].wants_offer(len, Instant::now) {
             return false;
         }
         self.stale_until.take_if(|until| consumed() >= *until);
@@ -135,30 +129,30 @@ impl Offers {
         let Peer::Reads { proof, .. } = self.peer else {
             unreachable!("an offer is made to a peer that reads")
         };
-        let (class, bytes) = (class(bytes.len()), bytes.skip(head).take(LEN_MAX));
+        let bytes = bytes.skip(head);
         line.open(bytes, proof);
         let patience = PATIENCE_MIN + Duration::from_nanos((bytes.len() / BYTES_PER_NANOSECOND) as u64);
         self.open = Some(Offer {
             lane: lane.into(),
             len: bytes.len(),
-            class,
             record_end,
             deadline: (lane != Lane::Pull as u8).then(|| Instant::now() + patience),
             is_wanted: true,
-            is_in_the_way: false,
         });
     }
 
     /// A push has copied its bytes, or only some of them.
     #[inline]
     pub(in crate::shm) fn copied(&mut self, lane: u8, all: bool) {
-        self.is_copying.get_mut(usize::from(lane)).into_iter().for_each(|is_copying| *is_copying = !all);
+        if let Some(is_copying) = self.is_copying.get_mut(usize::from(lane)) {
+            *is_copying = !all;
+        }
     }
 
     /// A request has been posted behind the offer, if there is one in that lane.
     pub(in crate::shm) fn hurry(&mut self) -> bool {
         let blocking = self.open.as_mut().filter(|offer| offer.lane == Lane::Request as usize);
-        blocking.map(|offer| (offer.deadline, offer.is_in_the_way) = (Some(Instant::now()), true)).is_some()
+        blocking.map(|offer| offer.deadline = Some(Instant::now())).is_some()
     }
 
     pub(in crate::shm) fn mark_stale(&mut self) {
@@ -204,23 +198,13 @@ impl Offers {
 
     fn settle(&mut self, outcome: State, sent: &Count) {
         let offer = self.open.take().expect("an offer is settled once");
-        let (taken, quicker) = match outcome {
-            State::Read { len, quicker } => (offer.len.min(len as usize), quicker),
-            State::Withdrawn => {
-                self.stale_until = Some(offer.record_end);
-                (0, false)
-            }
-            _ => {
-                self.peer = Peer::Unable;
-                (0, false)
-            }
-        };
-        self.trials[offer.class].note(quicker && !offer.is_in_the_way);
-        (self.taken[offer.lane], self.is_copying[offer.lane]) = (taken, taken == 0);
+        let mut taken = 0;
+        match outcome {
+            State::Read { len } => taken = offer.len.min(len as usize),
+            State::Withdrawn => self.stale_until = Some(offer.record_end),
+            _ => self.peer = Peer::Unable,
+        }
+        (self.taken[offer.lane], self.is_copying[offer.lane]) = (taken, taken < offer.len);
         sent.add(taken);
     }
-}
-
-fn class(len: usize) -> usize {
-    (len.min(LEN_MAX) / LEN_MIN).ilog2() as usize
 }

@@ -1,66 +1,117 @@
-//! When to offer chunks of about one length.
+//! When to offer messages of about one length.
+//!
+//! It takes turns between the two ways, and times the last few messages of each turn from the start of one to the start of
+//! the next. That counts every cost: the peer's, and that of writing a buffer again after the peer has read it.
 
-/// A loss counts double, so offers go on only while most of them win. The first few may lose because the reader's
-/// cache has yet to fill.
-const LOSS: u8 = 2;
-const STRIKES_MAX: u8 = 4 * LOSS;
-/// How many messages go through the pool after a trial. Each one that fails at once doubles them.
-const PAUSE_MIN: u16 = 4;
-const PAUSE_MAX: u16 = 4096;
-/// After this many wins one message goes through the pool, for the reader to time that again.
-const WINS_PER_CHECK: u8 = 128;
+use std::time::Instant;
+
+const SAMPLES: usize = 5;
+/// The caches take a few messages to settle after a change of way.
+const TURN_MIN: u16 = SAMPLES as u16 + 3;
+const OFFERING_MAX: u16 = 2048;
+const COPYING_MAX: u16 = 4096;
+/// Offers must save this share of the time, so that they seldom win by chance.
+const MARGIN: f32 = 0.04;
+/// Fewer wins in a row may still be chance, and so do not bring the next trial forward.
+const WINS_TRUSTED: u8 = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Trial {
-    pause: u16,
-    next_pause: u16,
-    strikes: u8,
+    is_offering: bool,
+    /// The messages that remain of this turn.
+    left: u16,
+    /// The start and the length of the last message, if it was timed.
+    last: Option<(Instant, usize)>,
+    /// Seconds for each byte: of this turn's last messages, and the median of the last turn of copying.
+    samples: [f32; SAMPLES],
+    copying: f32,
     wins: u8,
+    /// The turn of copying that follows the next loss.
+    next_pause: u16,
 }
 
 impl Default for Trial {
     fn default() -> Self {
-        Trial { pause: PAUSE_MIN, next_pause: 2 * PAUSE_MIN, strikes: 0, wins: 0 }
+        Trial {
+            is_offering: false,
+            left: TURN_MIN,
+            last: None,
+            samples: [0.0; SAMPLES],
+            copying: 0.0,
+            wins: 0,
+            next_pause: 8 * TURN_MIN,
+        }
     }
 }
 
 impl Trial {
-    /// Asked once for each message.
-    pub(super) fn wants_offer(&mut self) -> bool {
-        let pause = self.pause;
-        self.pause = pause.saturating_sub(1);
-        pause == 0
+    /// Asked at the start of each message.
+    pub(super) fn wants_offer(&mut self, len: usize, now: impl FnOnce() -> Instant) -> bool {
+        if usize::from(self.left) <= SAMPLES {
+            let now = now();
+            if let Some((start, len)) = self.last.replace((now, len)) {
+                self.samples[usize::from(self.left)] = (now - start).as_secs_f32() / len as f32;
+            }
+        }
+        if self.left == 0 {
+            self.change_way();
+        }
+        self.left -= 1;
+        self.is_offering
     }
 
-    pub(super) fn note(&mut self, won: bool) {
-        self.strikes = if won { self.strikes.saturating_sub(1) } else { self.strikes + LOSS };
-        self.wins += u8::from(won);
-        if self.strikes >= STRIKES_MAX {
-            let next_pause = PAUSE_MAX.min(2 * self.next_pause);
-            *self = Trial { pause: self.next_pause, next_pause, strikes: 0, wins: 0 };
-        } else if self.wins == WINS_PER_CHECK {
-            *self = Trial { pause: 1, strikes: self.strikes, ..Trial::default() };
-        }
+    fn change_way(&mut self) {
+        self.samples.sort_unstable_by(f32::total_cmp);
+        let median = self.samples[SAMPLES / 2];
+        self.left = if !self.is_offering {
+            self.copying = median;
+            OFFERING_MAX.min(TURN_MIN << (3 * self.wins))
+        } else if median < self.copying * (1.0 - MARGIN) {
+            self.wins = WINS_TRUSTED.min(self.wins + 1);
+            if self.wins == WINS_TRUSTED {
+                self.next_pause = TURN_MIN;
+            }
+            TURN_MIN
+        } else {
+            let pause = self.next_pause;
+            (self.wins, self.next_pause) = (0, COPYING_MAX.min(4 * pause));
+            pause
+        };
+        (self.is_offering, self.last) = (!self.is_offering, None);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
-    /// The share of messages that are offered, if those with these numbers would win.
-    fn offered(trial: &mut Trial, wins: impl Fn(u32) -> bool) -> f64 {
-        const MESSAGES: u32 = 100_000;
-        let offers =
-            (0..MESSAGES).filter(|&number| trial.wants_offer() && (trial.note(wins(number)), true).1);
+    /// The share of messages that are offered, if `microseconds` gives the time of one that is or is not.
+    fn offered(trial: &mut Trial, mut microseconds: impl FnMut(bool) -> u64) -> f64 {
+        const MESSAGES: u32 = 200_000;
+        let mut now = Instant::now();
+        trial.last = None;
+        let offers = (0..MESSAGES).filter(|_| {
+            let is_offered = trial.wants_offer(1 << 16, || now);
+            now += Duration::from_micros(microseconds(is_offered));
+            is_offered
+        });
         offers.count() as f64 / f64::from(MESSAGES)
     }
 
     #[test]
-    fn offers_go_on_only_while_most_win() {
+    fn it_keeps_to_the_quicker_way_and_follows_a_change() {
         let mut trial = Trial::default();
-        assert!(offered(&mut trial, |_| false) < 0.002);
-        assert!(offered(&mut trial, |number| number % 10 != 0) > 0.94);
-        assert!(offered(&mut trial, |number| number % 2 == 0) < 0.01);
+        for _ in 0..2 {
+            assert!(offered(&mut trial, |is_offered| if is_offered { 9 } else { 10 }) > 0.96);
+            assert!(offered(&mut trial, |is_offered| if is_offered { 11 } else { 10 }) < 0.02);
+        }
+    }
+
+    #[test]
+    fn it_keeps_to_the_pool_where_computing_hides_the_difference() {
+        let mut random = fastrand::Rng::with_seed(1);
+        assert!(offered(&mut Trial::default(), |_| random.u64(900..1100)) < 0.1);
     }
 }
