@@ -94,7 +94,7 @@ pub fn ring(input: &[u8]) {
                 attacker.notify();
             }
             Step::Chunk { lane, len } => {
-                attacker.push(lane % 4, FILLER[..usize::from(len) % LEN_MAX].into(), true, &bytes);
+                attacker.push(lane % 4, FILLER[..usize::from(len) % LEN_MAX].into(), &bytes);
             }
             Step::ScribbleNear { second_ring, line, byte, bytes } => {
                 let offset = u64::from(second_ring) * RINGS_LEN / 2 + u64::from(line % 16) * 64;
@@ -116,7 +116,7 @@ pub fn ring(input: &[u8]) {
                 link.notify();
             }),
             Step::Push { len, times } => (0..times % 64).for_each(|_| {
-                link.push(0, FILLER[..usize::from(len) % LEN_MAX].into(), true, &bytes);
+                link.push(0, FILLER[..usize::from(len) % LEN_MAX].into(), &bytes);
             }),
             Step::Doze => _ = (link.look_away(1), link.want_room(), segment.fall_asleep()),
             Step::Wake { loosely } => {

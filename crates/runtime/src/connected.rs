@@ -56,7 +56,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Cancels every operation and ends the connection. What was reported as sent still arrives.
     pub fn shut_down(&mut self) {
-        self.recall_offers();
+        self.network.paths.recall_offers();
         self.engine.cancel_all();
         self.deliver_injects();
         self.engine.close();

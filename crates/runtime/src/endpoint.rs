@@ -151,17 +151,6 @@ impl<R: Reporter> Endpoint<R> {
         self.network.transmit(&mut self.engine)
     }
 
-    /// Before anything that ends sends or writes early: takes back what peers may read in place, and lets the
-    /// engine learn how much they have.
-    pub(crate) fn recall_offers(&mut self) {
-        if self.network.paths.has_offers() {
-            self.network.paths.recall_offers();
-            self.network.paths.pause_offers(true);
-            self.transmit();
-            self.network.paths.pause_offers(false);
-        }
-    }
-
     /// Takes what has arrived and writes what is waiting, without blocking. Returns whether anything moved.
     ///
     /// `reader` is the waiter of the queue that the caller is about to read, and so need not wake for.
@@ -262,7 +251,7 @@ impl<R: Reporter> Drop for Endpoint<R> {
         }
         (self.network.paths.observer, self.network.paths.attendance) = (None, None);
         self.network.stop_accepting();
-        self.recall_offers();
+        self.network.paths.recall_offers();
         // Each wait begins only if the last has not given up, so that all share one deadline.
         let delivered = self.deliver_injects();
         self.engine.close();

@@ -33,7 +33,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::wind_down`](ripstop_engine::Engine::wind_down).
     pub fn wind_down(&mut self) {
-        self.recall_offers();
+        self.network.paths.recall_offers();
         self.engine.wind_down();
     }
 

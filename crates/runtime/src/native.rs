@@ -18,7 +18,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::abort`](ripstop_engine::Engine::abort).
     pub fn abort(&mut self, context: u64) -> bool {
-        self.recall_offers();
+        self.network.paths.recall_offers();
         let found = self.engine.abort(context);
         self.after_receive(found)
     }

@@ -186,7 +186,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::cancel`].
     pub fn cancel(&mut self, context: u64) -> bool {
-        self.recall_offers();
+        self.network.paths.recall_offers();
         let found = self.engine.cancel(context);
         self.draw();
         self.after_receive(found)
@@ -241,10 +241,6 @@ impl<R: Reporter> Endpoint<R> {
         if self.engine.peers().route(peer).is_some_and(|link| self.network.has_ended(link)) {
             std::hint::cold_path();
             self.progress_fully();
-        }
-        if self.network.paths.has_offers() && self.network.paths.hurry_offer(self.engine.peers().route(peer))
-        {
-            self.transmit();
         }
         let queued = self.engine.queued_injects();
         let posted = post(&mut self.engine, &mut self.network);

@@ -59,7 +59,7 @@ impl<R: Reporter> Endpoint<R> {
             // since its sender may be closing.
             let is_withholding = self.engine.is_ahead_of_program();
             if is_withholding {
-                self.recall_offers();
+                self.network.paths.recall_offers();
             }
             let wrote = !is_withholding && self.transmit();
             let now = Instant::now();

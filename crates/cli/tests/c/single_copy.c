@@ -62,20 +62,13 @@ static void take_all(struct node *me, struct peer *parent) {
     }
 }
 
-/* An offer that was not asked for is withdrawn at the next poll, so this leaves it open for a while. */
-static void post(struct node *me, struct peer *peer, void *out, unsigned seed, uint64_t flags, struct op *op) {
-    struct iovec whole = {out, both->length};
-    struct fi_msg_tagged message = {.msg_iov = &whole, .iov_count = 1, .addr = peer->addr, .tag = seed, .context = op};
-    POST(me, fi_tsendmsg(me->ep, &message, FI_COMPLETION | flags));
-    pause_ms(2);
-}
-
 /* Sends until the peer is held in a read, and returns the buffer of that send. */
 static void *send_until_held(struct node *me, struct peer *peer, struct op *op) {
     double limit = now() + patience;
     for (unsigned seed = 1;; seed++) {
         void *out = patterned(both->length, seed);
-        *op = (struct op){0}, post(me, peer, out, seed, 0, op);
+        *op = (struct op){0};
+        POST(me, fi_tsend(me->ep, out, both->length, NULL, peer->addr, seed, op));
         UNTIL(me, op->endings || both->held);
         if (both->held) return EXPECT(op->endings, 0), out;
         CHECK(!op->entry.err && now() < limit), munmap(out, both->length);
@@ -120,16 +113,14 @@ static void release(struct peer *peer, long (*hook)(struct call *)) {
 
 SCENARIO(a_cancel_takes_a_buffer_back_from_a_reader_that_is_held_up) {
     long (*const hooks[])(struct call *) = {stop_first, sleep_first, spin_first, stop_after};
-    for (size_t i = 0; i < 2 * COUNT(hooks) && begin(); i++) {
+    for (size_t i = 0; i < COUNT(hooks) && begin(); i++) {
         struct node *me = open_node((struct setup){0});
-        struct peer peer = start_reader(me, i % 2 ? EAGER : ANNOUNCED, hooks[i / 2], take_all);
+        struct peer peer = start_reader(me, ANNOUNCED, hooks[i], take_all);
         struct op op;
         void *out = send_until_held(me, &peer, &op);
-        MUST(fi_cancel(&me->ep->fid, &op));
-        /* The shorter one fits the pool, and so is sent after all. */
-        EXPECT(await(me, &op), i % 2 ? 0 : FI_ECANCELED);
-        memset(out, 0xdd, both->length), release(&peer, hooks[i / 2]), conclude(me, &peer);
-        if (hooks[i / 2] != stop_after) EXPECT(both->result, PROOF);
+        cancel(me, &op);
+        memset(out, 0xdd, both->length), release(&peer, hooks[i]), conclude(me, &peer);
+        if (hooks[i] != stop_after) EXPECT(both->result, PROOF);
     }
 }
 
@@ -178,7 +169,7 @@ SCENARIO(a_cancel_waits_for_a_copy_that_the_kernel_has_begun) {
     struct peer peer = start_reader(me, ANNOUNCED, stall_within, take_all);
     struct op op;
     void *out = send_until_held(me, &peer, &op);
-    MUST(fi_cancel(&me->ep->fid, &op)), await(me, &op);
+    cancel(me, &op);
     CHECK(both->released);
     memset(out, 0xdd, ANNOUNCED), conclude(me, &peer);
 }
@@ -213,58 +204,26 @@ SCENARIO(messages_are_copied_twice_where_they_cannot_be_read_in_place) {
     }
 }
 
-static long read_and_hold(struct call *call) {
-    long result = perform(call);
-    return both->held = 1, result;
-}
-
-SCENARIO(a_send_succeeds_though_its_reader_has_closed_before_the_next_poll) {
-    if (!begin()) return;
-    struct node *me = open_node((struct setup){0});
-    struct peer peer = start_reader(me, EAGER, read_and_hold, take_until_held);
-    for (double limit = now() + patience; !both->held;) {
-        struct op op = {0};
-        CHECK(now() < limit), post(me, &peer, patterned(EAGER, 1), 1, 0, &op);
-        /* A post looks for the end of its link before anything else. */
-        if (both->held) finish(NULL, &peer), MUST(fi_tinject(me->ep, NULL, 0, peer.addr, TAG));
-        MUST(await(me, &op));
-    }
-    close_node(me);
-}
-
-SCENARIO(an_answer_may_come_before_the_sender_knows_that_its_body_was_read) {
-    if (!begin()) return;
-    struct node *me = open_node((struct setup){0});
-    struct peer peer = start_reader(me, EAGER, NULL, take_all);
-    for (double limit = now() + patience; both->reads < 3;) {
-        struct op op = {0};
-        CHECK(now() < limit), post(me, &peer, patterned(EAGER, 1), 1, FI_DELIVERY_COMPLETE, &op);
-        MUST(await(me, &op));
-    }
-    conclude(me, &peer);
-}
-
 static void take_when_told(struct node *me, struct peer *parent) {
     void *in = pages(EAGER);
     greet(me, parent);
     for (unsigned seed = 0; seed < MESSAGES; seed++) {
         hear(NULL, parent), receive_now(me, parent->addr, in, EAGER, TAG);
-        CHECK(has_pattern(in, EAGER, seed)), tell(parent);
+        CHECK(has_pattern(in, EAGER, seed)), tell(parent), greet(me, parent);
     }
 }
 
-SCENARIO(a_sleeping_sender_does_not_wait_for_an_absent_reader) {
-    if (!begin()) return;
-    struct node *me = open_node((struct setup){.wait = FI_WAIT_FD});
+/* Programs that never read the completion rely on this, since it holds on libfabric's tcp. */
+SCENARIO(a_buffered_message_is_copied_by_the_time_its_post_returns) {
+    begin();
+    struct node *me = open_node((struct setup){0});
     struct peer peer = start_reader(me, EAGER, NULL, take_when_told);
-    struct fid *queue = &me->cq->fid;
     for (unsigned seed = 0; seed < MESSAGES; seed++) {
         struct op op = {0};
         void *out = patterned(EAGER, seed);
         MUST(fi_tsend(me->ep, out, EAGER, NULL, peer.addr, TAG, &op));
-        EXPECT(fi_trywait(me->fabric, &queue, 1), -FI_EAGAIN);
-        MUST(await(me, &op));
-        munmap(out, EAGER), tell(&peer), hear(me, &peer);
+        memset(out, 0xdd, EAGER), tell(&peer), hear(NULL, &peer);
+        MUST(await(me, &op)), greet(me, &peer);
     }
     finish(me, &peer), close_node(me);
 }

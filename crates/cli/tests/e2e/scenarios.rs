@@ -256,9 +256,7 @@ scenarios! {
         closing_takes_a_buffer_back_from_a_stopped_reader
         a_cancel_waits_for_a_copy_that_the_kernel_has_begun
         messages_are_copied_twice_where_they_cannot_be_read_in_place
-        a_send_succeeds_though_its_reader_has_closed_before_the_next_poll
-        an_answer_may_come_before_the_sender_knows_that_its_body_was_read
-        a_sleeping_sender_does_not_wait_for_an_absent_reader
+        a_buffered_message_is_copied_by_the_time_its_post_returns
     }
     once {
         getinfo_lists_ripstop_and_then_its_aliases

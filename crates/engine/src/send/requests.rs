@@ -164,9 +164,7 @@ impl<R: Reporter> Engine<R> {
         let link = &mut self.links[id];
         let Some(transmit) = self.operations.transmits.get_mut(outflow.op) else {
             sink.cut(id, Lane::Request);
-            // A peer that reads the body in place may have answered before a push has told of that.
-            let is_answered = outflow.awaited && link.awaiting.is_empty();
-            let sent = is_answered || sink.send(id, &Frame::Cut.encode(), Span::EMPTY);
+            let sent = sink.send(id, &Frame::Cut.encode(), Span::EMPTY);
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);
         };

@@ -217,12 +217,6 @@ impl Paths {
         // Checked first: once the peer is gone, one poll takes all that it wrote.
         let alive = self.locals.get(index).map_or(Ok(()), |local| local.path.check_socket());
         let found = self.visit(index, receiver)?;
-        // The peer may have read all of an offer, so the engine gets a turn to end that send in success.
-        if let Some(local) = self.locals.at(index).filter(|local| alive.is_err() && local.path.is_offering())
-        {
-            local.path.recall(&self.summary.shm.sent);
-            return Ok(true);
-        }
         alive.map(|()| found)
     }
 

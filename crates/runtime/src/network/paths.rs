@@ -19,7 +19,6 @@ use ripstop_transport::shm;
 use super::connection::{Observer, Phase};
 use super::local::Locals;
 use super::networks::Networks;
-use super::offers::Offering;
 use super::packets::Packets;
 use super::remote::{Remote, Remotes};
 use super::sockets::{Schedule, Token};
@@ -43,7 +42,8 @@ pub(crate) struct Paths {
     pub(super) last_shortage: Option<Instant>,
     pub(super) segment: Option<shm::LocalSegment>,
     pub(super) locals: Locals,
-    pub(super) offering: Offering,
+    /// The local links that may have an offer open, by index.
+    pub(super) offering: Vec<usize>,
     pub(super) remotes: Remotes,
     pub(super) packets: Packets,
     pub(super) poller: Poller,
@@ -148,7 +148,7 @@ impl Paths {
             last_shortage: None,
             segment,
             locals: Locals::default(),
-            offering: Offering::default(),
+            offering: Vec::new(),
             remotes: Remotes::default(),
             packets: Packets::default(),
             poller,

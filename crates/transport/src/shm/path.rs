@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use ripstop_engine::Lane;
 use ripstop_memory::Span;
 use ripstop_os::process::{Birth, Fd};
 use rustix::io::Errno;
@@ -123,16 +124,19 @@ impl Path {
         self.write_in_ring(prefix, &header, payload)
     }
 
-    /// Takes the start of `bytes` as a chunk, adds it to `sent`, and returns how much. If it `may_offer`, the peer may
-    /// go on to read the rest in place. That ends with a later push of it, [`Path::cut`] or [`Path::recall`].
-    pub fn push(&mut self, lane: u8, bytes: Span<'_>, may_offer: bool, sent: &Count) -> usize {
-        if let Some(read) = self.offers.follow_up(self.producer.offer_line(), lane, sent) {
+    /// Takes the start of `bytes` as a chunk, adds it to `sent`, and returns how much. The peer may go on to read the
+    /// rest of a pulled message in place. That ends with a later push of it, [`Path::cut`] or [`Path::recall`].
+    pub fn push(&mut self, lane: u8, bytes: Span<'_>, sent: &Count) -> usize {
+        let taken = if lane != Lane::Pull as u8 {
+            self.copy_chunk(lane, bytes)
+        } else if let Some(read) = self.offers.follow_up(self.producer.offer_line(), sent) {
             return read.min(bytes.len());
-        }
-        let offers =
-            may_offer && self.offers.chooses((lane, bytes.len()), &self.socket, || self.producer.refresh());
-        let taken = if offers { self.offer(lane, bytes) } else { self.copy_chunk(lane, bytes) };
-        self.offers.copied(lane, taken == bytes.len());
+        } else {
+            let offers = self.offers.chooses(bytes.len(), &self.socket, || self.producer.refresh());
+            let taken = if offers { self.offer(lane, bytes) } else { self.copy_chunk(lane, bytes) };
+            self.offers.copied(taken == bytes.len());
+            taken
+        };
         sent.add(taken);
         if taken > 0 && self.notify() { taken } else { 0 }
     }
@@ -146,7 +150,7 @@ impl Path {
             return 0;
         }
         let record_end = self.producer.produced() + slots as u64;
-        self.offers.make(self.producer.offer_line(), (lane, bytes, LINE), record_end);
+        self.offers.make(self.producer.offer_line(), bytes.skip(LINE), record_end);
         self.producer.write(prefix, &[0; 4], bytes, 0);
         LINE
     }
@@ -164,13 +168,9 @@ impl Path {
 
     /// A lane's stream has ended early or starts again.
     pub fn cut(&mut self, lane: u8, sent: &Count) {
-        self.offers.cut(self.producer.offer_line(), lane, sent);
-    }
-
-    /// Makes the next push take back an offer that holds up requests, unless it is being read. Returns whether
-    /// there is one.
-    pub fn hurry_offer(&mut self) -> bool {
-        self.offers.hurry()
+        if lane == Lane::Pull as u8 {
+            self.offers.cut(self.producer.offer_line(), sent);
+        }
     }
 
     /// Before the engine writes.
@@ -281,7 +281,7 @@ impl Path {
 
     /// One wake-up will do until the peer has read something.
     fn wake_if_short_of(&mut self, written: u64) {
-        let read = self.producer.refresh();
+        let read = self.producer.peek_consumed();
         if read < written && self.woken_at.replace(read) != Some(read) {
             self.wake();
         }
@@ -400,7 +400,7 @@ impl Path {
 
     /// Asks the peer to wake us when it has made room. Returns `false` if it already has made some.
     pub fn want_room(&mut self) -> bool {
-        self.producer.want_room() && !self.offers.needs_push(self.producer.offer_line())
+        self.producer.want_room() && !self.offers.is_answered(self.producer.offer_line())
     }
 
     /// For when the socket is readable: takes the wake-ups, and says if the peer is gone. The ring must

@@ -84,12 +84,17 @@ impl Producer {
         NextSlots { first: Lines::of(&self.half).cache_line(self.at.line()), more: self.more }
     }
 
-    /// Reads the consumer's count, which costs a cache miss if it has moved.
+    /// Reads the consumer's count, which costs a cache miss if it has moved. [`Producer::want_room`] still takes
+    /// that move for news.
+    pub(crate) fn peek_consumed(&self) -> u64 {
+        // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
+        self.half.word(CONSUMED).load(Acquire).clamp(self.consumed, self.at.count())
+    }
+
+    /// The same, in order to use the room.
     #[cold]
     pub(crate) fn refresh(&mut self) -> u64 {
-        // Acquire: pairs with the release in `Consumer::commit`, after which the slots are ours.
-        let claimed = self.half.word(CONSUMED).load(Acquire);
-        self.consumed = claimed.clamp(self.consumed, self.at.count());
+        self.consumed = self.peek_consumed();
         self.refreshed_at = self.at.count();
         self.consumed
     }

@@ -1,4 +1,4 @@
-//! Offers: the receiver reads a chunk straight from the sender's buffer, with `process_vm_readv`.
+//! Offers: the receiver reads an announced message straight from the sender's buffer, with `process_vm_readv`.
 //!
 //! That beats two copies only if the reader's cache has the bytes already, as when a buffer is sent again with few
 //! changes. So the sender times both ways, and goes on offering only while offers win.
@@ -19,8 +19,8 @@ pub(super) use self::offers::Offers;
 pub(super) use self::reader::Reader;
 use super::mapping::{AtomicU64, bytes_of, fence};
 
-/// Below this the cost of the system calls is more than one copy saves.
-const LEN_MIN: usize = 64 << 10;
+/// A shorter message is copied by the time that its post returns, and some programs rely on that.
+const LEN_MIN: usize = ripstop_engine::limits::BUFFERED_MAX;
 /// Longer buffers do not stay in a core's cache. It is also the longest copy that a sender may have to wait for.
 const LEN_MAX: usize = 1 << 20;
 
