@@ -13,7 +13,7 @@ use crate::record::{Kind, PAYLOAD_MAX, Prefix};
 
 fn ring() -> (Producer, Consumer) {
     let pair = Pair::new(stdin(), 0).unwrap();
-    (Producer::new(0), Consumer::new(0))
+    (Producer::new(&pair, 0), Consumer::new(&pair, 0))
 }
 
 fn bell() -> Arc<Bell> {
