@@ -110,7 +110,7 @@ SCENARIO(many_peers) {
         time_ping_pong(i ? busy : lonely, &partners[i]);
     }
     for (int i = 0; i < CROWDS; i++) crowds[i] = start(busy, talk_and_fall_quiet, (struct setup){0});
-    double before = resident_kib();
+    double before = resident_kib(), heap_before = heap_in_use();
     for (int i = 0; i < CROWDS * CROWD; i++) {
         char name[FI_NAME_MAX];
         if (i % CROWD == 0) tell(&crowds[i / CROWD]);
@@ -121,6 +121,7 @@ SCENARIO(many_peers) {
     }
     pump_ms(busy, 2000);
     printf("%-4s %-44s %9.1f KiB\n", paths, "a quiet peer", (resident_kib() - before) / (CROWDS * CROWD));
+    printf("%-4s %-44s %9.1f KiB\n", paths, "of that, heap in use", (heap_in_use() - heap_before) / KIB / (CROWDS * CROWD));
 
     double polls[TRIES], trips[TRIES];
     for (int try = 0; try < TRIES; try++) {
