@@ -19,6 +19,11 @@ const RESENT_MAX: usize = 128 << 10;
 const STRIPES_AHEAD: usize = 3;
 const LINE: usize = 64;
 
+#[cold]
+fn send_seek(driver: &mut impl Driver, path: PathId, number: u64) -> bool {
+    driver.send(path, &Control::Seek { number }.encode(), Span::EMPTY)
+}
+
 impl Link {
     #[inline]
     fn is_writable(&self, window: u64) -> bool {
@@ -30,7 +35,7 @@ impl Link {
     #[inline]
     fn seek(&mut self, driver: &mut impl Driver, index: usize, number: u64) -> bool {
         let path = &mut self.paths[index];
-        if path.sending != number && driver.send(path.id, &Control::Seek { number }.encode(), Span::EMPTY) {
+        if path.sending != number && send_seek(driver, path.id, number) {
             path.sending = number;
         }
         path.sending == number
@@ -214,13 +219,15 @@ impl Link {
         copied
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn owe(&mut self, cx: &mut Context<'_, impl Driver>, debt: Debt) {
         self.owed = self.outbound.end;
         if debt == Debt::Message {
             self.reported = self.outbound.end;
         }
-        self.paths.iter().for_each(|path| cx.driver.owe(path.id));
+        for path in &self.paths {
+            cx.driver.owe(path.id);
+        }
         if self.paths.is_empty() {
             std::hint::cold_path();
             self.write_early(cx);

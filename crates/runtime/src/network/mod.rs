@@ -26,7 +26,7 @@ use ripstop_engine::{
     Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Reporter, Sink, Unreadable,
 };
 use ripstop_link::handshake::Identity;
-use ripstop_link::{Config, Driver, Links, Role, Sizes};
+use ripstop_link::{Config, Links, Role, Sizes};
 use ripstop_memory::Span;
 use ripstop_os::process::{random, with_stack};
 
@@ -187,12 +187,7 @@ impl Network {
         let Some(Remote { tcp, packet: None, started: true, .. }) = self.paths.table.remote(path) else {
             return false;
         };
-        let written = |paths: &mut Paths| {
-            if owed {
-                paths.owe(path);
-            }
-            paths.posted(more);
-        };
+        let written = |paths: &mut Paths| paths.posted_on(path, owed, more);
         let taken = !tcp.has_ended() && self.links.send_then(&mut self.paths, id, &header, payload, written);
         if taken && owed {
             self.links.owe(&mut self.paths, id, Debt::Message);

@@ -276,7 +276,7 @@ impl Driver for Paths {
         self.summary.note_peer(tally, peer);
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, id: PathId, header: &Header, payload: Span<'_>) -> bool {
         if let Some(sent) = self.send_remote(id, header, payload) {
             return sent;

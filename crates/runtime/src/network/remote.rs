@@ -73,7 +73,7 @@ impl Remotes {
 
 impl Paths {
     /// Gives `None` if it is a local path.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_remote(&mut self, id: PathId, header: &Header, payload: Span<'_>) -> Option<bool> {
         let remote = self.table.remote(id)?;
         let sent = match (&mut remote.packet, &mut self.packets.device) {
@@ -116,13 +116,18 @@ impl Paths {
         if let Some(id) = self.remotes.written {
             std::hint::cold_path();
 
-            self.posted_on(id, more_follow);
+            self.posted_on(id, false, more_follow);
         }
     }
 
-    fn posted_on(&mut self, id: PathId, more_follow: bool) {
+    /// `owed` marks the frame before it is written, for a post that tells its link only afterwards.
+    pub(super) fn posted_on(&mut self, id: PathId, owed: bool, more_follow: bool) {
         self.remotes.written = None;
-        match self.table.remote(id) {
+        let remote = self.table.remote(id);
+        if let Some(remote) = remote.as_deref().filter(|_| owed) {
+            remote.tcp.owe();
+        }
+        match remote {
             _ if self.remotes.several_written => self.flush_paths(),
             // No thread would post what a carrier was left holding.
             Some(Remote { packet: Some(_), started: true, .. }) => self.flush_paths(),
