@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::Reporter;
 
-use crate::Endpoint;
 use crate::watchdog::{Alarms, Attendance, Watchdog};
+use crate::{Endpoint, pace};
 
 /// How long the thread waits for more from a peer that it is exchanging frames with: about what a wake-up costs.
 const SPIN: Duration = Duration::from_micros(50);
@@ -49,6 +49,10 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     fn take_turn(&mut self, attendance: &mut Attendance, wants_in: impl Fn() -> bool) {
+        // A program that has yielded to another rank is not away. Its work would only be done in that rank's time.
+        if pace::is_any_yielding() && attendance.postpone() {
+            return;
+        }
         let start = Instant::now();
         let mut is_exchanging = false;
         let mut last_moved = start;

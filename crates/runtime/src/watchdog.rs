@@ -2,7 +2,7 @@
 //!
 //! The thread listens to the endpoint's poller, which costs nothing while all is quiet. Work that no event would remind
 //! it of starts a timer, which the program's polls keep putting off. So does traffic on sockets, and the thread then
-//! stops listening, or every packet would wake it.
+//! stops listening, or every packet would wake it. The same goes for a program that shares its core.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -158,6 +158,8 @@ pub(crate) struct Activity {
     pub has_work: bool,
     /// Traffic that would wake a thread which listened.
     pub expects_packets: bool,
+    /// It shares its core, so peers often wait for it although it has not left.
+    pub is_crowded: bool,
 }
 
 /// The part that is under the endpoint's lock.
@@ -176,6 +178,8 @@ pub(crate) struct Attendance {
     long_post: Option<Instant>,
     /// The program went away after the last one.
     overlaps: bool,
+    /// The thread has put off a turn since the last poll.
+    has_postponed: bool,
 }
 
 impl Attendance {
@@ -193,6 +197,7 @@ impl Attendance {
             wary_until: now,
             long_post: None,
             overlaps: false,
+            has_postponed: false,
         };
         attendance.listen(poller);
         Ok(attendance)
@@ -228,17 +233,23 @@ impl Attendance {
 
     /// The program is polling.
     pub(crate) fn polled(&mut self, poller: &Poller, now: Instant, activity: Activity) {
+        self.has_postponed = false;
         if let Some(posted) = self.long_post.take() {
             self.overlaps = now - posted > OVERLAP_MIN;
         }
-        if activity.expects_packets {
+        let is_deaf = activity.expects_packets || activity.is_crowded;
+        if is_deaf {
             self.deaf_until = now + HOLD;
         }
-        if std::mem::take(&mut self.has_left_work) || activity.has_work || activity.expects_packets {
+        if std::mem::take(&mut self.has_left_work) || activity.has_work || is_deaf {
             self.timed_until = now + HOLD;
         }
         if now >= self.timed_until {
             return self.listen(poller);
+        }
+        // The timer stands in for the wake-ups of local peers, so it must stay short.
+        if activity.is_crowded && !activity.expects_packets {
+            self.wary_until = self.wary_until.max(self.deaf_until);
         }
         let is_steady = now - *self.timing_since.get_or_insert(now) > STEADY && now >= self.wary_until;
         let state = &mut *lock(&self.watchdog.state);
@@ -257,6 +268,15 @@ impl Attendance {
         state.is_asleep = true;
     }
 
+    /// Has the thread come back later, but only once: the program's thread that yields may be another endpoint's.
+    pub(crate) fn postpone(&mut self) -> bool {
+        let is_first = !std::mem::replace(&mut self.has_postponed, true);
+        if is_first {
+            self.call_after(SHORT_DELAY);
+        }
+        is_first
+    }
+
     /// The thread has done work that the program left.
     pub(crate) fn served(&mut self, now: Instant) {
         self.wary_until = now + MEMORY;
@@ -270,5 +290,41 @@ impl Attendance {
     /// The thread stops with work left: to let the program in, or else to give other endpoints a turn.
     pub(crate) fn interrupted(&mut self, by_program: bool) {
         self.call_after(if by_program { SHORT_DELAY } else { SOON });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WORKING: Activity = Activity { has_work: true, expects_packets: false, is_crowded: false };
+    const CROWDED: Activity = Activity { is_crowded: true, ..WORKING };
+
+    fn attendance() -> (Attendance, Poller) {
+        let poller = Poller::new().unwrap();
+        (Attendance::new(&Alarms::new().unwrap(), 0, &poller).unwrap(), poller)
+    }
+
+    #[test]
+    fn on_a_shared_core_only_the_short_timer_calls_the_thread() {
+        for (activity, listens, delay) in [(WORKING, true, LONG_DELAY), (CROWDED, false, SHORT_DELAY)] {
+            let (mut attendance, poller) = attendance();
+            let first = Instant::now();
+            let last = first + 2 * STEADY;
+            attendance.polled(&poller, first, activity);
+            attendance.polled(&poller, last, activity);
+            let state = lock(&attendance.watchdog.state);
+            assert_eq!((state.is_listening, state.expiry), (listens, Some(last + delay)));
+        }
+    }
+
+    #[test]
+    fn a_turn_is_postponed_once_for_each_absence() {
+        let (mut attendance, poller) = attendance();
+        for _ in 0..2 {
+            assert!(attendance.postpone() && lock(&attendance.watchdog.state).expiry.is_some());
+            assert!(!attendance.postpone());
+            attendance.polled(&poller, Instant::now(), CROWDED);
+        }
     }
 }

@@ -60,7 +60,8 @@ impl Network {
             let expects_packets =
                 paths.remotes.count > 0 && (paths.remotes.warmth > 0 || pace::idleness() > IDLE_ENOUGH);
             let has_work = engine.has_open_transmits() || !engine.backlog().is_empty();
-            attendance.polled(&paths.poller, now, Activity { has_work, expects_packets });
+            let activity = Activity { has_work, expects_packets, is_crowded: pace::is_crowded() };
+            attendance.polled(&paths.poller, now, activity);
         }
         if engine.may_await_peers() && paths.schedule.nudge_due.is_none_or(|due| now >= due) {
             paths.schedule.nudge_due = Some(now + REVIEW.max(REVIEW_PER_PEER * paths.locals.len() as u32));

@@ -67,6 +67,10 @@ impl Manner {
         Action::Yield
     }
 
+    pub(super) fn is_spinning(self) -> bool {
+        matches!(self.state, State::Spinning { .. })
+    }
+
     /// Returns whether it goes on yielding.
     pub(super) fn yielded(&mut self, took: Duration) -> bool {
         let State::Yielding { long_yields } = &mut self.state else { return false };

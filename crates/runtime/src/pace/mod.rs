@@ -5,6 +5,7 @@
 mod manner;
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ripstop_os::sys::preemptions;
@@ -23,6 +24,9 @@ const CROWDED_INTERVAL: u32 = 16;
 const MEMORY_PER_SWITCH: u32 = 32;
 const MEMORY_MAX: u32 = 4096;
 const NAP: Duration = Duration::from_micros(50);
+
+/// How many threads are in a yield.
+static YIELDING: AtomicU32 = AtomicU32::new(0);
 
 struct Pace {
     manner: Cell<Manner>,
@@ -53,6 +57,16 @@ thread_local! {
 #[inline]
 pub(crate) fn idleness() -> u32 {
     PACE.with(|pace| pace.idleness.get())
+}
+
+/// Whether this thread has lately shared its core with another.
+pub(crate) fn is_crowded() -> bool {
+    PACE.with(|pace| pace.crowded.get() > 0 || pace.manner.get().is_spinning())
+}
+
+/// Whether some thread wants only a core in order to go on polling.
+pub(crate) fn is_any_yielding() -> bool {
+    YIELDING.load(Relaxed) > 0
 }
 
 #[inline]
@@ -87,7 +101,9 @@ impl Pace {
             Action::Spin => {}
             Action::Nap => std::thread::sleep(NAP),
             Action::Yield => {
+                YIELDING.fetch_add(1, Relaxed);
                 std::thread::yield_now();
+                YIELDING.fetch_sub(1, Relaxed);
                 self.crowded.set(match self.crowded.get() {
                     _ if !manner.yielded(now.elapsed()) => 0,
                     // Those switches may be from long ago, so they earn only a trial.
