@@ -1,6 +1,5 @@
 /* What is accepted although the receiver has posted nothing, or makes no calls at all. */
 #include "harness.h"
-#include <sys/resource.h>
 
 enum { TAG = 1, LAST = 2 };
 
@@ -140,17 +139,6 @@ SCENARIO(departed_peers_messages_keep_nobody_out_and_are_kept) {
     close_node(me);
 }
 
-/* Returns the limit that it replaces. */
-static struct rlimit allow_only(size_t more) {
-    struct rlimit before;
-    size_t in_use;
-    FILE *status = fopen("/proc/self/statm", "r");
-    CHECK(fscanf(status, "%zu", &in_use) == 1);
-    MUST(getrlimit(RLIMIT_AS, &before));
-    MUST(setrlimit(RLIMIT_AS, &(struct rlimit){in_use * getpagesize() + more, before.rlim_max}));
-    return before;
-}
-
 static void inject_more_than_fits(struct node *me, struct peer *parent) {
     greet(me, parent), hear(me, parent);
     inject_numbers(me, parent->addr, 7000, 4096);
@@ -161,7 +149,7 @@ SCENARIO(a_receiver_with_little_memory_holds_its_peer_back) {
     struct node *me = open_node((struct setup){0});
     struct peer peer = start(me, inject_more_than_fits, (struct setup){0});
     greet(me, &peer);
-    allow_only(20 * MIB);
+    limit_growth(20 * MIB);
     tell(&peer);
     receive_now(me, peer.addr, NULL, 0, LAST);
     receive_numbers(me, peer.addr, 7000);
@@ -175,7 +163,7 @@ SCENARIO(posts_fail_when_memory_runs_out_and_all_that_was_accepted_ends) {
         struct peer peer = start(me, idle, (struct setup){0});
         long accepted = 0, result = 0;
         send_now(me, peer.addr, NULL, 0, TAG), stop_peer(&peer);
-        struct rlimit before = allow_only(12 * MIB);
+        limit_growth(12 * MIB);
         for (; !result; accepted += !result)
             result = kind == 0   ? fi_trecv(me->ep, bytes, 8, NULL, peer.addr, accepted, 0, NULL)
                      : kind == 1 ? fi_read(me->ep, bytes, 8, NULL, peer.addr, 0, 0, NULL)
@@ -184,7 +172,7 @@ SCENARIO(posts_fail_when_memory_runs_out_and_all_that_was_accepted_ends) {
         kill_peer(&peer);
         /* The first injects had left, and so have ended. */
         UNTIL(me, me->anonymous.endings >= accepted - (kind == 2 ? 50 : 0));
-        MUST(setrlimit(RLIMIT_AS, &before));
+        limit_growth(SIZE_MAX);
         MUST(fi_trecv(me->ep, bytes, 8, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
         close_node(me);
     }

@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <glob.h>
 #include <malloc.h>
 #include <poll.h>
 #include <sched.h>
@@ -377,6 +378,39 @@ void limit_descriptors(size_t most) {
     getrlimit(RLIMIT_NOFILE, &limit);
     limit.rlim_cur = most < limit.rlim_max ? most : limit.rlim_max;
     MUST(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+static bool is_running(const char *stat_path) {
+    char state = 'S';
+    FILE *file = fopen(stat_path, "r");
+    if (!file) return false;
+    int id = 0, fields = fscanf(file, "%d (%*[^)]) %c", &id, &state);
+    fclose(file);
+    return fields == 2 && id != gettid() && state != 'S';
+}
+
+/* A thread reserves 64 MiB for `malloc` as it starts, which would put the process far over a limit reckoned before that. */
+static void await_thread_starts(void) {
+    glob_t threads;
+    double limit = now() + patience;
+    MUST(glob("/proc/self/task/*/stat", 0, NULL, &threads));
+    for (size_t i = 0; i < threads.gl_pathc; i++)
+        while (is_running(threads.gl_pathv[i])) CHECK(now() < limit), sched_yield();
+    globfree(&threads);
+}
+
+void limit_growth(size_t bytes) {
+    struct rlimit limit;
+    MUST(getrlimit(RLIMIT_AS, &limit));
+    limit.rlim_cur = limit.rlim_max;
+    if (bytes != SIZE_MAX) {
+        size_t pages_now = 0;
+        await_thread_starts();
+        FILE *file = fopen("/proc/self/statm", "r");
+        CHECK(fscanf(file, "%zu", &pages_now) == 1 && !fclose(file));
+        limit.rlim_cur = pages_now * getpagesize() + bytes;
+    }
+    MUST(setrlimit(RLIMIT_AS, &limit));
 }
 
 int open_descriptors(void) {

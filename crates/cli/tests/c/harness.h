@@ -178,5 +178,7 @@ void await_carriers(void);
 void drop_privileges(void);
 /* Sets the soft limit, as far as the hard one allows. */
 void limit_descriptors(size_t most);
+/* Lets the address space grow by so much more. `SIZE_MAX` takes the limit away. */
+void limit_growth(size_t bytes);
 int open_descriptors(void);
 size_t heap_in_use(void);

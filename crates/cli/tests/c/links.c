@@ -336,13 +336,6 @@ SCENARIO(a_connection_leaves_from_the_port_that_the_program_chose) {
     EXPECT(port_of(&source), 7001);
 }
 
-static long address_space(void) {
-    long pages = 0;
-    FILE *file = fopen("/proc/self/statm", "r");
-    CHECK(fscanf(file, "%ld", &pages) == 1 && !fclose(file));
-    return pages * sysconf(_SC_PAGESIZE);
-}
-
 /* Under a limit that has no room for 16 MiB each. */
 SCENARIO(a_neighbour_takes_little_address_space) {
     enum { PEERS = 24 };
@@ -352,8 +345,7 @@ SCENARIO(a_neighbour_takes_little_address_space) {
     for (int i = 0; i < PEERS; i++) peers[i] = start(me, echo, (struct setup){0}), stop_peer(&peers[i]);
     for (int i = 0; i < PEERS; i++) {
         resume_peer(&peers[i]), check_echo(me, &peers[i], LARGE), stop_peer(&peers[i]);
-        rlim_t limit = address_space() + PEERS * 4 * MIB;
-        if (!i) MUST(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}));
+        if (!i) limit_growth(PEERS * 4 * MIB);
     }
     for (int i = 0; i < PEERS; i++) resume_peer(&peers[i]), tell(&peers[i]), finish(me, &peers[i]);
     close_node(me);

@@ -1,6 +1,5 @@
 /* Many peers, slow peers, and running out of things. */
 #include "harness.h"
-#include <sys/resource.h>
 #include <sys/un.h>
 
 /* Answers each request, which is its sender's name. */
@@ -304,12 +303,8 @@ SCENARIO(running_out_of_descriptors_heals_by_itself) {
 }
 
 static void echo_with_no_room_to_map(struct node *me, struct peer *parent) {
-    long pages_in_use;
     char in[8];
-    FILE *status = fopen("/proc/self/statm", "r");
-    CHECK(fscanf(status, "%ld", &pages_in_use) == 1);
-    rlim_t most = pages_in_use * getpagesize() + 768 * KIB;
-    MUST(setrlimit(RLIMIT_AS, &(struct rlimit){most, most}));
+    limit_growth(768 * KIB);
     tell(parent);
     if (strcmp(paths, "shm")) receive_now(me, parent->addr, in, 8, ECHO_TAG), send_now(me, parent->addr, in, 8, ECHO_TAG);
     hear(me, parent);

@@ -1,6 +1,5 @@
 /* A domain's regions, and tables that cannot grow. */
 #include "harness.h"
-#include <sys/resource.h>
 
 enum { REGIONS = 10000 };
 static uint64_t words[REGIONS];
@@ -75,20 +74,6 @@ SCENARIO(device_memory_is_refused) {
 /* The stack cannot grow either once the limit is reached. */
 __attribute__((noinline)) static void grow_stack(void) { explicit_bzero((char[256 * KIB]){0}, 256 * KIB); }
 
-/* With 0, takes the limit away. */
-static void allow_only(size_t more_bytes) {
-    struct rlimit limit;
-    size_t pages_now = 0;
-    MUST(getrlimit(RLIMIT_AS, &limit));
-    if (more_bytes) {
-        FILE *file = fopen("/proc/self/statm", "r");
-        EXPECT(fscanf(file, "%zu", &pages_now), 1);
-        fclose(file);
-    }
-    limit.rlim_cur = more_bytes ? pages_now * getpagesize() + more_bytes : limit.rlim_max;
-    MUST(setrlimit(RLIMIT_AS, &limit));
-}
-
 /* Memory runs out in the table or, for regions that no peer may reach, in the objects themselves. */
 static void run_out(int part, size_t allowance) {
     struct node *me = open_node((struct setup){0});
@@ -97,7 +82,7 @@ static void run_out(int part, size_t allowance) {
     fi_addr_t index;
     int error = 0;
     uint32_t count = 0;
-    grow_stack(), allow_only(allowance);
+    grow_stack(), limit_growth(allowance);
     for (; !error; CHECK(++count < 1 << 24)) {
         address.sin_addr.s_addr = htonl(INADDR_LOOPBACK + count);
         if (part < 2) error = -fi_mr_reg(me->domain, words, 8, part ? FI_REMOTE_WRITE : FI_SEND, 0, count, 0, &mr, NULL);
@@ -106,7 +91,7 @@ static void run_out(int part, size_t allowance) {
     EXPECT(error, FI_ENOMEM);
     if (part == 2)
         for (index = 0; index < count - 1; index++) MUST(fi_av_remove(me->av, &index, 1, 0));
-    allow_only(0);
+    limit_growth(SIZE_MAX);
     /* The failure has left nothing behind under its key. */
     MUST(fi_mr_reg(me->domain, words, 8, FI_REMOTE_WRITE, 0, count - 1, 0, &mr, NULL));
     CHECK(!write_word(me, insert(me, me->name), count - 1, 5) && words[0] == 5);
