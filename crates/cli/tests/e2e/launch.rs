@@ -148,7 +148,9 @@ fn open_mpi_is_left_to_another_choice_in_any_spelling() {
 #[test]
 fn ranks_survive_a_death_under_ulfm() {
     if let Some(shell) = Shell::with("openmpi5") {
-        shell.steps_aside("$RIPSTOP run $MPIEXEC --with-ft ulfm -n 3 ./app survive", "ULFM");
+        // By itself, Open MPI 5 can wait for ever for the dead rank in the barrier of `MPI_Finalize`.
+        let options = "--with-ft ulfm --mca async_mpi_finalize 1";
+        shell.steps_aside(&format!("$RIPSTOP run $MPIEXEC {options} -n 3 ./app survive"), "ULFM");
     }
 }
 
