@@ -71,7 +71,7 @@ impl Flusher {
                 let Some(wire) = wire.upgrade() else { return false };
                 let mut outbox = wire.outbox();
                 let busy = wire.deferred.swap(false, Relaxed);
-                needed |= !busy && outbox.len() > 0;
+                needed |= !busy && outbox.is_pending();
                 let drained = outbox.flush(&wire.socket);
                 let listed = busy || !drained;
                 wire.listed.store(listed, Relaxed);

@@ -125,8 +125,14 @@ impl Path {
             self.append(prefix, &[0; 4], bytes)
         } else {
             let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());
-            let outcome =
-                if outbox.blocked { Through::NoRoom } else { outbox.write_through(socket, prefix, bytes) };
+            if outbox.blocked {
+                return Ok(0);
+            }
+            // In a stream, the end of one chunk shares a packet with the start of the next.
+            if !first {
+                outbox.cork(socket);
+            }
+            let outcome = outbox.write_through(socket, prefix, bytes);
             self.end = outbox.end();
             if let Through::Unreadable { filler } = outcome {
                 return Err(Unreadable { filler });
@@ -178,7 +184,7 @@ impl Path {
         if is_prompt && !outbox.blocked {
             outbox.flush(&self.wire.socket);
         }
-        if outbox.len() > 0 {
+        if outbox.is_pending() {
             defer(&self.wire, &mut outbox, &mut self.flusher);
         }
     }
@@ -394,16 +400,50 @@ impl Drop for Path {
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
+
+    use rustix::net::sockopt;
 
     use super::*;
 
-    #[test]
-    fn answers_that_follow_each_other_closely_do_not_wait_for_a_reply() {
+    fn connected() -> (Path, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let patience = Patience { timeout: Duration::from_secs(60), idle: Duration::from_secs(60) };
-        let mut path = Path::dial(listener.local_addr().unwrap(), None, patience).unwrap();
-        let _peer = listener.accept().unwrap();
+        let path = Path::dial(listener.local_addr().unwrap(), None, patience).unwrap();
+        sockopt::set_socket_send_buffer_size(&path, 200 << 10).unwrap();
+        (path, listener.accept().unwrap().0)
+    }
+
+    fn push_and_see_cork(path: &mut Path) -> bool {
+        assert!(path.push(0, vec![0; COPIED_CHUNK_MAX + 1].as_slice().into()).is_ok());
+        sockopt::tcp_cork(path).unwrap()
+    }
+
+    #[test]
+    fn chunks_share_packets_from_the_second_until_a_flush_or_a_full_socket() {
+        let (mut path, _peer) = connected();
+        assert!(!push_and_see_cork(&mut path) && push_and_see_cork(&mut path));
+        assert!(path.flush() && !push_and_see_cork(&mut path));
+        while !path.wire.outbox().blocked {
+            assert_eq!(push_and_see_cork(&mut path), !path.wire.outbox().blocked);
+        }
+    }
+
+    #[test]
+    fn the_end_of_a_chunk_leaves_although_the_program_never_polls() {
+        let (mut path, _peer) = connected();
+        assert!(!push_and_see_cork(&mut path) && push_and_see_cork(&mut path));
+        path.posted(true);
+        let start = Instant::now();
+        while sockopt::tcp_cork(&path).unwrap() {
+            assert!(start.elapsed() < Duration::from_secs(30), "the flusher never came");
+            std::thread::yield_now();
+        }
+    }
+
+    #[test]
+    fn answers_that_follow_each_other_closely_do_not_wait_for_a_reply() {
+        let (mut path, _peer) = connected();
         for _ in 0..500 {
             assert!(path.send(&[0; 4], Span::EMPTY));
             path.answered();

@@ -8,7 +8,7 @@ use ripstop_memory::Span;
 use ripstop_os::process::{ExitGuard, ExitMutex, Fd};
 use ripstop_os::sys;
 use rustix::io::Errno;
-use rustix::net::{SendFlags, Shutdown};
+use rustix::net::{SendFlags, Shutdown, sockopt};
 
 use crate::Header;
 use crate::record::{HEADER_END, LINE, Prefix};
@@ -50,6 +50,8 @@ pub(super) struct Outbox {
     pub written: u64,
     /// The kernel took less than it was last offered.
     pub blocked: bool,
+    /// The kernel holds back a last short packet, to fill it with the next write.
+    corked: bool,
     /// Why writing failed for good. Nothing more is taken, and the read side ends the link.
     pub error: Option<Errno>,
 }
@@ -58,6 +60,12 @@ impl Outbox {
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.bytes.len() - self.head
+    }
+
+    /// Whether anything waits for a flush, here or in the kernel.
+    #[inline]
+    pub(super) fn is_pending(&self) -> bool {
+        self.len() > 0 || self.corked
     }
 
     /// The length of the stream so far.
@@ -127,7 +135,22 @@ impl Outbox {
                 self.consume(taken);
             }
         }
+        self.uncork(socket);
         self.len() == 0
+    }
+
+    /// Has the kernel send only full packets until the next flush. `MSG_MORE` would not do, since every
+    /// acknowledgement that arrives sends what it has held back.
+    pub(super) fn cork(&mut self, socket: &Fd) {
+        self.corked = self.corked || sockopt::set_tcp_cork(socket, true).is_ok();
+    }
+
+    #[inline]
+    fn uncork(&mut self, socket: &Fd) {
+        if std::mem::take(&mut self.corked) {
+            // It could be set, so it can be cleared.
+            let _ = sockopt::set_tcp_cork(socket, false);
+        }
     }
 
     /// Writes a chunk from the caller's memory in the same call as what is waiting. If the kernel
@@ -203,6 +226,10 @@ impl Outbox {
         };
         self.written += taken as u64;
         self.blocked = taken < offered;
+        // A full socket gets no flush until it has room.
+        if self.blocked {
+            self.uncork(socket);
+        }
         Some(taken)
     }
 
