@@ -410,7 +410,7 @@ impl Settings {
     /// The verbs port that an endpoint at this address would use.
     pub fn verbs_port(&self, address: IpAddr) -> Option<Port> {
         (self.transports.verbs && self.bridge().is_none())
-            .then(|| verbs::choose(address, self.verbs_device.as_ref()))?
+            .then(|| verbs::choose(address, self.verbs_device.as_ref()).ok())?
     }
 
     /// The ports to choose from, if they are limited.

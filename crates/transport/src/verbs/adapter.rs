@@ -52,13 +52,7 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn open(address: IpAddr, named: Option<&Choice>, work: Arc<Work>) -> io::Result<Self> {
-        let absent = match named {
-            Some(_) => io::Error::other("RIPSTOP_VERBS_DEVICE names no active port"),
-            None => {
-                io::Error::new(io::ErrorKind::NotFound, format!("no active verbs device serves {address}"))
-            }
-        };
-        let port = choose(address, named).ok_or(absent)?;
+        let port = choose(address, named)?;
         let device = Device::open(&port.device)?;
         let (limits, state) = (&device.limits, device.port(port.number)?);
         if state.state != IBV_PORT_ACTIVE || limits.max_srq == 0 || (limits.max_qp_wr as u64) < SEND_DEPTH {

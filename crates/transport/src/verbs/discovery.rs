@@ -1,9 +1,9 @@
 //! Choosing a device, a port and a GID from what the kernel lists, without loading anything.
 
-use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::str::FromStr;
+use std::{fs, io};
 
 const DEVICES: &str = "/sys/class/infiniband";
 
@@ -81,11 +81,11 @@ fn ports_under(root: &Path) -> Vec<Port> {
     ports
 }
 
-/// The port for an endpoint at `address`.
+/// The port for an endpoint at `address`. `NotFound` means that none was to be expected, so nothing need be logged.
 ///
 /// RoCE has the address among its GIDs. An InfiniBand fabric does not depend on the IP network, so its
 /// first port serves any address but loopback, unless the address is that of another's IPoIB interface.
-pub fn choose(address: IpAddr, named: Option<&Choice>) -> Option<Port> {
+pub fn choose(address: IpAddr, named: Option<&Choice>) -> io::Result<Port> {
     let ports = ports();
     let behind_interface = |port: &Port| {
         let owners =
@@ -95,7 +95,10 @@ pub fn choose(address: IpAddr, named: Option<&Choice>) -> Option<Port> {
                 && line(&net.join("dev_port")).parse() == Ok(port.number - 1)
         })
     };
-    best(ports, address, named, behind_interface)
+    best(ports, address, named, behind_interface).ok_or_else(|| match named {
+        Some(_) => io::Error::other("RIPSTOP_VERBS_DEVICE names no active port"),
+        None => io::Error::new(io::ErrorKind::NotFound, format!("no active verbs device serves {address}")),
+    })
 }
 
 fn best(
