@@ -14,6 +14,15 @@ pub struct wr_rdma {
     pub _rest: [u32; 5],
 }
 
+/// A work request's `bind_mw`, and the `ibv_mw_bind_info` in it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct wr_bind_mw {
+    pub mw: *mut ibv_mw,
+    pub rkey: u32,
+    pub bind_info: ibv_mw_bind_info,
+}
+
 pub enum ibv_pd {}
 pub enum ibv_cq {}
 pub enum ibv_srq {}
@@ -26,14 +35,19 @@ structures! {
     ibv_device { _ops: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64], _rest: () }
     ibv_context { device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int, _rest: () }
     ibv_context_ops {
-        _0: [usize; 11],
+        _0: [usize; 7],
+        alloc_mw: call!(*mut ibv_pd, c_int => *mut ibv_mw),
+        _1: usize,
+        dealloc_mw: call!(*mut ibv_mw => c_int),
+        _2: usize,
         poll_cq: call!(*mut ibv_cq, c_int, *mut ibv_wc => c_int),
         req_notify_cq: call!(*mut ibv_cq, c_int => c_int),
-        _1: [usize; 7],
+        _3: [usize; 7],
         post_srq_recv: call!(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr => c_int),
-        _2: [usize; 4],
+        _4: [usize; 4],
         post_send: call!(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr => c_int),
-        _3: [usize; 6],
+        post_recv: call!(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr => c_int),
+        _5: [usize; 5],
     }
     ibv_device_attr {
         _0: [u64; 13], _1: u32, max_qp: c_int, max_qp_wr: c_int, device_cap_flags: u32, _2: [c_int; 3],
@@ -47,6 +61,8 @@ structures! {
     ibv_comp_channel { context: *mut ibv_context, fd: c_int, _rest: () }
     ibv_async_event { element: *mut c_void, event_type: c_int }
     ibv_mr { _0: [usize; 4], handle: u32, lkey: u32, rkey: u32 }
+    ibv_mw { _0: [usize; 2], rkey: u32, _rest: () }
+    ibv_mw_bind_info { mr: *mut ibv_mr, addr: u64, length: u64, mw_access_flags: u32 }
     ibv_qp { _0: [usize; 6], handle: u32, qp_num: u32, _rest: () }
     ibv_srq_attr { max_wr: u32, max_sge: u32, srq_limit: u32 }
     ibv_srq_init_attr { srq_context: *mut c_void, attr: ibv_srq_attr }
@@ -70,7 +86,7 @@ structures! {
     ibv_recv_wr { wr_id: u64, next: *mut ibv_recv_wr, sg_list: *mut ibv_sge, num_sge: c_int }
     ibv_send_wr {
         wr_id: u64, next: *mut ibv_send_wr, sg_list: *mut ibv_sge, num_sge: c_int, opcode: u32, send_flags: u32,
-        imm_data: u32, wr: wr_rdma, _0: [u64; 7],
+        invalidate_rkey: u32, wr: wr_rdma, _0: u64, bind_mw: wr_bind_mw,
     }
     ibv_wc {
         wr_id: u64, status: c_int, opcode: c_int, vendor_err: u32, byte_len: u32, imm_data: u32, qp_num: u32,
@@ -79,8 +95,10 @@ structures! {
 }
 
 groups! {
-    KINDS: c_int { IBV_QPT_RC = 2, IBV_WC_SUCCESS = 0, IBV_PORT_ACTIVE = 4 }
-    STATES: c_int { IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3 }
+    KINDS: c_int { IBV_QPT_RC = 2, IBV_WC_SUCCESS = 0, IBV_PORT_ACTIVE = 4, IBV_MW_TYPE_2 = 2 }
+    FORK: c_int { IBV_FORK_UNNEEDED = 2 }
+    CAPABILITIES: u32 { IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24 }
+    STATES: c_int { IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6 }
     ATTRIBUTES: c_int {
         IBV_QP_STATE = 1 << 0, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,
         IBV_QP_AV = 1 << 7, IBV_QP_PATH_MTU = 1 << 8, IBV_QP_TIMEOUT = 1 << 9, IBV_QP_RETRY_CNT = 1 << 10,
@@ -88,11 +106,15 @@ groups! {
         IBV_QP_MIN_RNR_TIMER = 1 << 15, IBV_QP_SQ_PSN = 1 << 16, IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
         IBV_QP_DEST_QPN = 1 << 20,
     }
-    ACCESS: u32 { IBV_ACCESS_LOCAL_WRITE = 1 << 0, IBV_ACCESS_REMOTE_READ = 1 << 2 }
-    OPCODES: u32 { IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4 }
+    ACCESS: u32 {
+        IBV_ACCESS_LOCAL_WRITE = 1 << 0, IBV_ACCESS_REMOTE_WRITE = 1 << 1, IBV_ACCESS_MW_BIND = 1 << 4,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+    }
+    OPCODES: u32 { IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_LOCAL_INV = 7, IBV_WR_BIND_MW = 8 }
     SEND_FLAGS: u32 { IBV_SEND_SIGNALED = 1 << 1, IBV_SEND_INLINE = 1 << 3 }
     EVENTS: c_int {
         IBV_EVENT_CQ_ERR = 0, IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_PORT_ERR = 10, IBV_EVENT_SRQ_ERR = 14,
+        IBV_EVENT_QP_LAST_WQE_REACHED = 16,
     }
 }
 

@@ -31,6 +31,7 @@ mod rma;
 mod send;
 mod sink;
 mod stalls;
+mod streams;
 mod view;
 mod wire;
 
@@ -47,5 +48,6 @@ pub use recv::pool::Pool;
 pub use rma::regions::{Region, RegionError, RegionTable, Remote, Users};
 pub use send::post::{AtomicRequest, Level, Options, PostError};
 pub use sink::{Debt, FrameWriter, Sink, Unreadable};
+pub use streams::{Position, Stream};
 pub use view::{Failures, Item, Sequence};
 pub use wire::{Header, Label, Lane};

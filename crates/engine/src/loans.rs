@@ -10,11 +10,16 @@ use crate::engine::{Engine, Violation};
 use crate::operations::TransmitId;
 use crate::peer::link::{Inflow, LinkId};
 use crate::rma::regions::Cursor;
+use crate::streams::Position;
 use crate::wire::Lane;
 
 /// Where a chunk's bytes can be found again.
 #[derive(Clone, Copy)]
-pub struct Loan(Lender);
+pub struct Loan {
+    lender: Lender,
+    /// Where the chunk starts, if its stream is one that may be moved ahead of its turn.
+    pub position: Option<Position>,
+}
 
 #[derive(Clone, Copy)]
 enum Lender {
@@ -27,24 +32,24 @@ enum Lender {
 pub struct Held(pub(crate) TransmitId);
 
 impl Loan {
-    pub(crate) fn of_transmit(op: TransmitId, offset: usize) -> Self {
-        Loan(Lender::Transmit { op, offset })
+    pub(crate) fn of_transmit(op: TransmitId, offset: usize, position: Option<Position>) -> Self {
+        Loan { lender: Lender::Transmit { op, offset }, position }
     }
 
-    pub(crate) fn of_region(cursor: Cursor) -> Self {
-        Loan(Lender::Region(cursor))
+    pub(crate) fn of_region(cursor: Cursor, position: Position) -> Self {
+        Loan { lender: Lender::Region(cursor), position: Some(position) }
     }
 
     /// Whether this send is waiting for it.
     pub fn holds(self, send: Held) -> bool {
-        matches!(self.0, Lender::Transmit { op, .. } if op == send.0)
+        matches!(self.lender, Lender::Transmit { op, .. } if op == send.0)
     }
 }
 
 impl<R: Reporter> Engine<R> {
     /// The memory from the start of a loan on, unless it has been given back.
     pub fn lent(&self, loan: Loan) -> Option<Span<'_>> {
-        match loan.0 {
+        match loan.lender {
             Lender::Transmit { op, offset } => Some(self.operations.transmits.get(op)?.body.at(offset)),
             Lender::Region(cursor) => Some(self.regions.resolve(&cursor)?.as_span()),
         }
@@ -59,7 +64,7 @@ impl<R: Reporter> Engine<R> {
 
     /// The memory of a loan can no longer be read, so the link sends a void.
     pub fn handle_unreadable(&mut self, loan: Loan) {
-        if let Lender::Transmit { op, .. } = loan.0 {
+        if let Lender::Transmit { op, .. } = loan.lender {
             self.fail_unreadable(op);
         }
     }

@@ -10,12 +10,13 @@ use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::{Engine, Step, Violation};
 use crate::limits::Limit;
 use crate::loans::Loan;
-use crate::operations::{ReceiveId, Stage, Transmit, TransmitId};
+use crate::operations::{Body, ReceiveId, Stage, Transmit, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, PullInflow};
 use crate::recv::inbox::{Content, MessageId};
 use crate::recv::matching::Envelope;
 use crate::sink::Sink;
+use crate::streams::Position;
 use crate::wire::{Frame, Label, Lane};
 
 /// The sender's side.
@@ -98,7 +99,10 @@ impl<R: Reporter> Engine<R> {
                     return Step::from_sent(begun);
                 }
                 Some(sent) if sent < *wanted => {
-                    let (bytes, loan) = (body.at(sent).take(*wanted - sent), Loan::of_transmit(op, sent));
+                    let left = *wanted - sent;
+                    let position =
+                        matches!(body, Body::Lent(_)).then(|| Position::of_pull(op, *receive, left));
+                    let (bytes, loan) = (body.at(sent).take(left), Loan::of_transmit(op, sent, position));
                     let Ok(taken) = sink.push(id, Lane::Pull, bytes, Some(loan)) else {
                         return self.fail_unreadable(op);
                     };

@@ -26,7 +26,8 @@ impl<S: Sink> FrameWriter for S {
 }
 
 /// An engine's links. A sink keeps no span beyond the call that passed it, except one that it is still
-/// pushing: it must let go of that if a [`transmit`](crate::Engine::transmit) does not push it again.
+/// pushing: it must let go of that if a [`transmit`](crate::Engine::transmit) does not push it again. It may also
+/// move [outgoing](crate::Engine::outgoing) streams ahead of their turn.
 pub trait Sink {
     /// Starts a link, which takes frames at once. If it fails, the driver says so later with
     /// [`handle_ending`](crate::Engine::handle_ending).

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use arbitrary::{Arbitrary, Unstructured};
-use ripstop_engine::{Engine, Header, LinkId, Reporter, Unreadable};
+use ripstop_engine::{Engine, Header, LinkId, Position, Reporter, Unreadable};
 use ripstop_link::handshake::{Bytes, Introduction};
 use ripstop_link::{
     Closed, Config, Driver, Fault, Health, Links, Notice, Origin, PathId, Receiver, Role, Route, Sizes,
@@ -144,7 +144,7 @@ impl Driver for Overheard {
         self.take_frame(header)
     }
 
-    fn push(&mut self, _: PathId, _: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
+    fn push(&mut self, _: PathId, _: u8, bytes: Span<'_>, _: Option<Position>) -> Result<usize, Unreadable> {
         Ok(self.take_chunk(bytes))
     }
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Header, LinkId, Unreadable};
+use ripstop_engine::{Header, LinkId, Position, Unreadable};
 use ripstop_memory::{Span, SpanMut};
 use slotmap::Key;
 
@@ -188,8 +188,15 @@ pub trait Driver {
     /// Takes a whole frame, or returns `false` if there is no room now.
     fn send(&mut self, path: PathId, header: &Header, payload: Span<'_>) -> bool;
 
-    /// Takes the start of `bytes` as a chunk, and returns how much.
-    fn push(&mut self, path: PathId, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable>;
+    /// Takes the start of `bytes` as a chunk, and returns how much. With a `position`, the path may have moved
+    /// them [ahead](crate::Links::may_move_ahead), or may wait until it has.
+    fn push(
+        &mut self,
+        path: PathId,
+        lane: u8,
+        bytes: Span<'_>,
+        position: Option<Position>,
+    ) -> Result<usize, Unreadable>;
 
     /// Whether pushing these bytes would find them all there.
     fn is_readable(&self, bytes: Span<'_>) -> bool;

@@ -270,6 +270,11 @@ impl Link {
         }
     }
 
+    /// See [`Links::may_move_ahead`](crate::Links::may_move_ahead).
+    pub(crate) fn may_move_ahead(&self) -> bool {
+        self.kind != Kind::Striped && self.paths.len() == 1
+    }
+
     pub(crate) fn index_of(&self, path: PathId) -> Option<usize> {
         self.paths.iter().position(|it| it.id == path)
     }

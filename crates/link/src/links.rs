@@ -167,6 +167,12 @@ impl Links {
         link.paths.first().map(|path| path.id).or_else(dialled)
     }
 
+    /// Whether a link's path may move streams ahead of their turn. With a second path, what it wrote late could
+    /// spoil what the other had brought.
+    pub fn may_move_ahead(&self, id: LinkId) -> bool {
+        self.table.get(id).is_some_and(Link::may_move_ahead)
+    }
+
     /// Each link, its peer, and how far it has come.
     pub fn list(&self) -> impl Iterator<Item = (LinkId, SocketAddr, Stage)> {
         self.table.iter().map(|link| (link.id, link.peer, link.stage()))

@@ -133,8 +133,9 @@ impl Link {
             return Ok(0);
         }
         self.mark_busy(cx);
+        let position = loan.and_then(|loan| loan.position).filter(|_| self.may_move_ahead());
         if self.kind == Kind::Plain {
-            return cx.driver.push(self.paths[0].id, lane as u8, bytes);
+            return cx.driver.push(self.paths[0].id, lane as u8, bytes, position);
         }
         let loan = loan.filter(|_| bytes.len() > sizes.copied);
         let striped = self.kind == Kind::Striped && self.paths.len() > 1 && 2 * bytes.len() >= sizes.stripe;
@@ -149,7 +150,7 @@ impl Link {
             return Ok(0);
         };
         let outcome = match self.seek(cx.driver, index, self.outbound.end) {
-            true => cx.driver.push(self.paths[index].id, lane as u8, bytes),
+            true => cx.driver.push(self.paths[index].id, lane as u8, bytes, position),
             false => Ok(0),
         };
         let (Ok(len) | Err(Unreadable { filler: len })) = outcome;
@@ -333,7 +334,7 @@ impl Link {
                             self.outbound.make_void(number);
                             continue;
                         }
-                        Some(bytes) => cx.driver.push(path, lane, bytes).or(Err(Closed::Lost))? as u64,
+                        Some(bytes) => cx.driver.push(path, lane, bytes, None).or(Err(Closed::Lost))? as u64,
                     }
                 }
             };

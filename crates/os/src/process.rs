@@ -4,6 +4,7 @@
 mod descriptors;
 mod exit;
 mod fork;
+pub mod mappings;
 pub mod peer;
 mod stack;
 mod stderr;
@@ -16,7 +17,7 @@ pub use self::descriptors::Fd;
 pub use self::descriptors::{DESCRIPTORS, Descriptors};
 pub use self::exit::{AtExit, at_exit, exit_began, lock_or_give_up};
 pub use self::exit::{ExitGuard, ExitMutex};
-pub use self::fork::{Birth, Global, GlobalGuard, InChild, at_fork};
+pub use self::fork::{Birth, Global, GlobalGuard, InChild, at_fork, fork_count};
 pub use self::stack::with_stack;
 pub use self::stderr::{print_short_line, write_stderr};
 pub use self::threads::spawn;

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use ripstop_engine::{PeerId, PostError, Reporter};
+use ripstop_engine::{Engine, PeerId, PostError, Reporter};
 
 use crate::network::Phase;
 use crate::{Endpoint, NOTE_MAX, Request};
@@ -56,8 +56,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Cancels every operation and ends the connection. What was reported as sent still arrives.
     pub fn shut_down(&mut self) {
-        self.network.paths.recall_offers();
-        self.engine.cancel_all();
+        self.end_early(Engine::cancel_all);
         self.deliver_injects();
         self.engine.close();
         self.linger(|this| this.engine.backlog().len() as u64);

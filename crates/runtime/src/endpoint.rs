@@ -138,11 +138,13 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::expose`].
     pub fn expose(&mut self, key: u64, region: Region) {
         self.engine.expose(key, region);
+        self.network.review_streams(&mut self.engine);
     }
 
     /// See [`Engine::revoke`].
     pub fn revoke(&mut self, key: u64) {
         self.engine.revoke(key);
+        self.network.review_streams(&mut self.engine);
         self.after_receive(());
     }
 

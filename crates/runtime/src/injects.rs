@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ripstop_engine::Reporter;
+use ripstop_engine::{Engine, Reporter};
 
 use crate::Endpoint;
 
@@ -31,10 +31,9 @@ impl<R: Reporter> Endpoint<R> {
         (0..ROUNDS_MAX).take_while(moves).count() > 0
     }
 
-    /// See [`Engine::wind_down`](ripstop_engine::Engine::wind_down).
+    /// See [`Engine::wind_down`].
     pub fn wind_down(&mut self) {
-        self.network.paths.recall_offers();
-        self.engine.wind_down();
+        self.end_early(Engine::wind_down);
     }
 
     /// At exit: about how many injects have yet to reach a socket or a ring, whose own handlers do the rest.

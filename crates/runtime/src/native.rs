@@ -18,8 +18,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::abort`](ripstop_engine::Engine::abort).
     pub fn abort(&mut self, context: u64) -> bool {
-        self.network.paths.recall_offers();
-        let found = self.engine.abort(context);
+        let found = self.end_early(|engine| engine.abort(context));
         self.after_receive(found)
     }
 

@@ -186,8 +186,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::cancel`].
     pub fn cancel(&mut self, context: u64) -> bool {
-        self.network.paths.recall_offers();
-        let found = self.engine.cancel(context);
+        let found = self.end_early(|engine| engine.cancel(context));
         self.draw();
         self.after_receive(found)
     }
@@ -195,7 +194,7 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::disown`].
     pub fn disown(&mut self, address: SocketAddr) {
         if let Some(peer) = self.engine.peers().find(address) {
-            self.engine.disown(peer);
+            self.end_early(|engine| engine.disown(peer));
             self.draw();
             self.after_receive(());
         }
@@ -213,7 +212,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Before closing: cancels every receive, and any that is posted later.
     pub fn cancel_receives(&mut self) {
-        self.engine.fail_receives(Cause::Cancelled);
+        self.end_early(|engine| engine.fail_receives(Cause::Cancelled));
     }
 
     /// See [`Engine::has_waiting`]. It makes progress first.
@@ -225,6 +224,14 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::has_claim`].
     pub fn has_claim(&self, context: u64) -> bool {
         self.engine.has_claim(context)
+    }
+
+    /// Has `end` give memory back, which local peers and adapters may be using.
+    pub(crate) fn end_early<T>(&mut self, end: impl FnOnce(&mut Engine<R>) -> T) -> T {
+        self.network.paths.recall_offers();
+        let outcome = end(&mut self.engine);
+        self.network.review_streams(&mut self.engine);
+        outcome
     }
 
     /// Makes a post that may write to a link, and moves about `len` bytes.

@@ -40,6 +40,7 @@ impl<R: Reporter> Endpoint<R> {
             .share
             .as_ref()
             .is_some_and(|share| self.engine.cancel_pooled(&mut lock(&share.pool), context));
+        self.network.review_streams(&mut self.engine);
         self.wake_sleepers(None);
         found
     }

@@ -1,6 +1,7 @@
 //! The memory that is lent to engines. No byte is used twice in a run, so a late touch has nowhere to hide.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use ripstop_memory::{Span, SpanMut};
@@ -81,6 +82,18 @@ impl Arena {
             before.is_none_or(|(address, dead)| address + dead.len() <= start),
             "memory was used after its ending"
         );
+    }
+
+    pub fn has(&self, address: usize) -> bool {
+        address.wrapping_sub(self.whole.as_ptr().addr()) < ARENA_LEN
+    }
+
+    /// The memory at these addresses, which must not have been given back.
+    pub fn live(&self, range: Range<usize>) -> SpanMut<'static> {
+        assert!(self.has(range.start), "an adapter was given memory that is not the caller's");
+        let span = self.whole.skip(range.start - self.whole.as_ptr().addr()).take(range.len());
+        self.check_live(span.as_span());
+        span
     }
 
     pub fn check_retired(&self) {

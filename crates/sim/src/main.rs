@@ -9,6 +9,7 @@ mod group;
 mod ledger;
 mod network;
 mod port;
+mod rdma;
 mod scenario;
 mod storm;
 mod workload;
@@ -28,6 +29,12 @@ struct Arguments {
     /// Play 16 servers and 2,240 clients that write 1 MiB blocks, a tenth of them dying
     #[arg(long)]
     storm: bool,
+    /// Give the hosts modelled RDMA adapters, of profiles that the seed draws
+    #[arg(long, conflicts_with_all = ["storm", "group"])]
+    adapters: bool,
+    /// Print the share of the wire that streams reach on each modelled adapter
+    #[arg(long, exclusive = true)]
+    adapter_speeds: bool,
     /// Print each fault, and what the links make of it
     #[arg(long)]
     trace: bool,
@@ -56,7 +63,7 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, storm, trace, group } = Arguments::parse();
+    let Arguments { seeds, storm, adapters, adapter_speeds, trace, group } = Arguments::parse();
     if trace && log::set_logger(&Trace).is_ok() {
         log::set_max_level(log::LevelFilter::Trace);
     }
@@ -65,14 +72,19 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let (mut arena, mut tally) = (arena::Arena::new(), ledger::Tally::default());
+    if adapter_speeds {
+        println!("{}", rdma::speed::table(&mut arena));
+        return ExitCode::SUCCESS;
+    }
     for seed in seeds {
         let play = || match group {
             Some(size) => println!("{}", group::play(seed, size)),
-            None => scenario::play(seed, &mut arena, &mut tally),
+            None => scenario::play(seed, adapters, &mut arena, &mut tally),
         };
         if catch_unwind(AssertUnwindSafe(play)).is_err() {
             let group = group.map(|size| format!(" --group {size}")).unwrap_or_default();
-            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}{group}", seed + 1);
+            let adapters = if adapters { " --adapters" } else { "" };
+            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}{group}{adapters}", seed + 1);
             return ExitCode::FAILURE;
         }
     }

@@ -9,10 +9,12 @@ use ripstop_engine::{Completion, Engine, Gap, Limits, LinkId, Peers, Reporter};
 use ripstop_link::handshake::{Identity, JobKey};
 use ripstop_link::{Closed, Config, Fault, Links, Origin, PathId, Reason, Role, Route, Sizes};
 use ripstop_memory::{Scatter, SpanMut};
+use ripstop_transport::verbs;
 
 use crate::arena::Arena;
 use crate::connection::{Connection, Progress};
 use crate::port::{Paths, Port};
+use crate::rdma::{Packets, Profile, SharedFabric};
 
 /// Like `docker0`'s: a host's address on this network leads to another host.
 const DECOY: usize = 3;
@@ -101,6 +103,17 @@ impl Default for Shape {
     }
 }
 
+/// The hosts' RDMA adapters.
+pub struct Adapters {
+    pub fabric: SharedFabric,
+    /// By host. Some have none.
+    pub profiles: Vec<Option<Profile>>,
+    pub sizes: verbs::Sizes,
+    /// The most nanoseconds that pass on the fabric in a poll. By the hosts' clocks, no transfer would last from one
+    /// call to the next.
+    pub pace: u64,
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Stage {
     #[default]
@@ -114,6 +127,7 @@ pub enum Stage {
 pub struct Host {
     pub engine: Option<Engine<Log>>,
     pub links: Option<Links>,
+    pub packets: Option<Packets>,
     pub stage: Stage,
     /// Each path's connection, and which of its ends is ours.
     pub paths: BTreeMap<PathId, (usize, usize)>,
@@ -141,13 +155,25 @@ pub struct Network {
     pub endings: Vec<([usize; 2], Reason)>,
     /// How many paths links have had after their first.
     pub later_paths: u64,
+    pub adapters: Option<Adapters>,
 }
 
 impl Network {
     pub fn new(hosts: usize, shape: Shape, seed: u64) -> Self {
-        let (connections, cuts, outage, endings, later_paths) = Default::default();
+        let (connections, cuts, outage, endings, later_paths, adapters) = Default::default();
         let (hosts, random) = ((0..hosts).map(|_| Host::default()).collect(), Rng::with_seed(!seed));
-        Network { hosts, connections, shape, now: Instant::now(), random, cuts, outage, endings, later_paths }
+        Network {
+            hosts,
+            connections,
+            shape,
+            now: Instant::now(),
+            random,
+            cuts,
+            outage,
+            endings,
+            later_paths,
+            adapters,
+        }
     }
 
     fn others(&self, host: usize) -> impl Iterator<Item = IpAddr> {
@@ -177,7 +203,9 @@ impl Network {
         };
         let (engine, links) =
             (Some(Engine::with_limits(Log::default(), limits)), Some(Links::new(config, self.now)));
-        self.hosts[host] = Host { engine, links, listening: true, ..Host::default() };
+        let open = |it: &Adapters| Packets::new(it.fabric.clone(), host, it.profiles[host]?, it.sizes);
+        let packets = self.adapters.as_ref().and_then(open);
+        self.hosts[host] = Host { engine, links, packets, listening: true, ..Host::default() };
     }
 
     /// Calls into a running host's engine, and then has it transmit.
@@ -187,11 +215,26 @@ impl Network {
         arena: &Arena,
         call: impl FnOnce(&mut Engine<Log>, &mut Port<'_>) -> T,
     ) -> T {
+        self.enter(host, arena, |engine, port| (call(engine, port), port.transmit(engine)).0)
+    }
+
+    /// Has a host's adapter let go of what its engine has given back, if it is running.
+    pub fn review(&mut self, host: usize, arena: &Arena) {
+        if self.hosts[host].engine.is_some() {
+            self.enter(host, arena, |engine, port| port.paths.review_streams(engine, port.links));
+        }
+    }
+
+    fn enter<T>(
+        &mut self,
+        host: usize,
+        arena: &Arena,
+        call: impl FnOnce(&mut Engine<Log>, &mut Port<'_>) -> T,
+    ) -> T {
         let Host { engine, links, .. } = &mut self.hosts[host];
         let (mut engine, mut links) = engine.take().zip(links.take()).expect("a running host");
         let mut port = Port { links: &mut links, paths: Paths { network: self, arena, host } };
         let outcome = call(&mut engine, &mut port);
-        engine.transmit(&mut port);
         (self.hosts[host].engine, self.hosts[host].links) = (Some(engine), Some(links));
         outcome
     }
@@ -282,7 +325,12 @@ impl Network {
         let again = |engine: &mut Engine<Log>, port: &mut Port<'_>| {
             poll(engine, port) | (port.links.has_failures() && poll(engine, port))
         };
-        self.hosts[host].engine.is_some() && self.with(host, arena, again)
+        let is_carrying = self.adapters.as_ref().is_some_and(|Adapters { fabric, pace, .. }| {
+            let mut fabric = fabric.lock();
+            fabric.wall = self.now;
+            fabric.run(self.random.u64(pace / 2..=*pace), arena)
+        });
+        (self.hosts[host].engine.is_some() && self.with(host, arena, again)) || is_carrying
     }
 
     pub fn let_go(&mut self, host: usize, path: PathId, abort: bool) {
@@ -332,9 +380,8 @@ impl Network {
 }
 
 fn poll(engine: &mut Engine<Log>, port: &mut Port<'_>) -> bool {
-    let host = port.paths.host;
+    let (host, mut moved) = (port.paths.host, port.poll_adapter(engine));
     let Port { links, paths } = port;
-    let mut moved = false;
     let is_failing = links.has_failures();
     while let Some(index) = paths.network.hosts[host].dials_waiting.pop_front() {
         let (path, Connection { hosts: [dialer, _], network, .. }) =
@@ -369,5 +416,5 @@ fn poll(engine: &mut Engine<Log>, port: &mut Port<'_>) -> bool {
     }
     moved |= is_failing || links.has_failures() || links.is_holding();
     links.release_held(engine, paths);
-    engine.transmit(port) | moved
+    port.transmit(engine) | moved
 }

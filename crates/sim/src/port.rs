@@ -3,10 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use ripstop_engine::{Debt, Header, Held, Lane, LinkId, Loan, Sink, Unreadable};
+use ripstop_engine::{Debt, Header, Held, Lane, LinkId, Loan, Position, Sink, Unreadable};
 use ripstop_link::handshake::{Bytes, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Links, Notice, PathId, Receiver, Route};
 use ripstop_memory::Span;
+use ripstop_transport::packet::PacketPath;
 
 use crate::arena::Arena;
 use crate::connection::{Connection, End, Progress, Record};
@@ -34,7 +35,7 @@ impl Paths<'_> {
     }
 
     /// Queues a record for the other end. One that is `optional` needs room.
-    fn write(&mut self, path: PathId, optional: bool, record: impl FnOnce() -> Record) -> bool {
+    pub fn write(&mut self, path: PathId, optional: bool, record: impl FnOnce() -> Record) -> bool {
         let ((connection, side), capacity) = (self.find(path), self.network.shape.capacity);
         let Connection { ends, network, .. } = &mut self.network.connections[connection];
         let is_full = ends[side].failed.is_some()
@@ -46,6 +47,41 @@ impl Paths<'_> {
         }
         if network.is_none() { &mut ends[1 - side].arrived } else { &mut ends[side].sending }.push(record());
         true
+    }
+
+    pub fn owe_connection(&mut self, path: PathId) {
+        let end = self.end(path);
+        end.owed = end.sending.records.len();
+    }
+
+    pub fn read_connection(&mut self, path: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        let (arena, count) = (self.arena, self.network.random.usize(1..8));
+        let end = self.end(path);
+        end.ended.map_or(Ok(()), Err)?;
+        let had_any = !end.arrived.records.is_empty();
+        for _ in 0..count {
+            let closed = match end.arrived.pop() {
+                None => return end.failed.map_or(Ok(had_any), Err),
+                Some(Record::Frame(header, payload)) if count % 2 == 0 => {
+                    let mut run = vec![(header, payload)];
+                    run.extend(std::iter::from_fn(|| end.arrived.pop_frame()).take(count));
+                    receiver.frames(&mut run.iter().map(|(header, it)| (*header, it.as_slice().into()))).err()
+                }
+                Some(Record::Frame(header, payload)) => {
+                    receiver.frame(&header, payload.as_slice().into()).err()
+                }
+                Some(Record::Chunk(lane, bytes)) => deliver(receiver, lane, &bytes, arena).err(),
+                Some(Record::Goodbye) => Some(Closed::Goodbye),
+                Some(Record::HangUp) => Some(Closed::Lost),
+                Some(Record::Greeting(_)) => panic!("a greeting after the handshake"),
+            };
+            if let Some(closed) = closed {
+                assert!(!matches!(closed, Closed::Broken(_)), "a correct peer is accused: {closed:?}");
+                (end.arrived, end.ended) = (Default::default(), Some(closed));
+                return Err(closed);
+            }
+        }
+        Ok(true)
     }
 
     fn is_short(&mut self) -> bool {
@@ -89,7 +125,8 @@ impl Driver for Paths<'_> {
         let connection = self.network.connect(self.host, route)?;
         self.network.hosts[self.host].paths.insert(path, (connection, 0));
         log::info!("host {} dials {route:?}: connection {connection}", self.host);
-        self.greet(path, &hello(None));
+        let offer = matches!(route, Route::Remote { .. }).then(|| self.offer(path, None)).flatten();
+        self.greet(path, &hello(offer));
         Ok(())
     }
 
@@ -121,17 +158,19 @@ impl Driver for Paths<'_> {
     fn accept(
         &mut self,
         path: PathId,
-        _: &Introduction,
+        hello: &Introduction,
         welcome: impl FnOnce(Option<Bytes>) -> Bytes,
     ) -> Result<(), Fault> {
         if self.network.connections[self.find(path).0].network.is_none() && self.is_short() {
             return Err(Fault::Shortage);
         }
-        self.write(path, false, || Record::Greeting(welcome(None)));
+        let offer = hello.terms.offer.as_deref().and_then(|theirs| self.offer(path, Some(theirs)));
+        self.write(path, false, || Record::Greeting(welcome(offer)));
         Ok(())
     }
 
-    fn welcomed(&mut self, _: PathId, _: &Introduction) -> Result<(), Fault> {
+    fn welcomed(&mut self, path: PathId, welcome: &Introduction) -> Result<(), Fault> {
+        self.hear_answer(path, welcome.terms.offer.as_deref());
         Ok(())
     }
 
@@ -139,17 +178,30 @@ impl Driver for Paths<'_> {
         log::info!("host {} starts connection {} for {link:?}", self.host, self.find(path).0);
         let is_first = self.network.hosts[self.host].started.insert(link);
         self.network.later_paths += u64::from(!is_first);
+        self.start_packet_path(path, link, self.find(path).1 == 0);
     }
 
     fn send(&mut self, path: PathId, header: &Header, payload: Span<'_>) -> bool {
         self.arena.check_live(payload);
-        self.write(path, true, || Record::Frame(*header, payload.to_vec()))
+        let packed = self.with_packet_path(path, |packet, device| packet.send(device, header, payload));
+        packed.unwrap_or_else(|| self.write(path, true, || Record::Frame(*header, payload.to_vec())))
     }
 
-    fn push(&mut self, path: PathId, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
-        let bytes = bytes.take(self.network.shape.chunk_max);
+    fn push(
+        &mut self,
+        path: PathId,
+        lane: u8,
+        bytes: Span<'_>,
+        at: Option<Position>,
+    ) -> Result<usize, Unreadable> {
         assert!(!bytes.is_empty(), "an empty chunk");
         self.arena.check_live(bytes);
+        if let Some(taken) =
+            self.with_packet_path(path, |packet, device| packet.push(device, lane, bytes, at))
+        {
+            return Ok(taken);
+        }
+        let bytes = bytes.take(self.network.shape.chunk_max);
         if self.arena.has_hole(bytes) {
             // As on TCP, where a record that has begun is finished with zeros, but for its last byte.
             let filler = bytes.len() - 1;
@@ -164,11 +216,11 @@ impl Driver for Paths<'_> {
     }
 
     fn owe(&mut self, path: PathId) {
-        let end = self.end(path);
-        end.owed = end.sending.records.len();
+        self.with_packet_path(path, |packet, _| packet.owe()).unwrap_or_else(|| self.owe_connection(path));
     }
 
     fn debt(&mut self, path: PathId) -> u64 {
+        self.with_packet_path(path, PacketPath::relay_owed);
         self.end(path).owed as u64
     }
 
@@ -180,33 +232,7 @@ impl Driver for Paths<'_> {
     fn limit_unsent(&mut self, _: PathId, _: usize) {}
 
     fn read(&mut self, path: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        let (arena, count) = (self.arena, self.network.random.usize(1..8));
-        let end = self.end(path);
-        end.ended.map_or(Ok(()), Err)?;
-        let had_any = !end.arrived.records.is_empty();
-        for _ in 0..count {
-            let closed = match end.arrived.pop() {
-                None => return end.failed.map_or(Ok(had_any), Err),
-                Some(Record::Frame(header, payload)) if count % 2 == 0 => {
-                    let mut run = vec![(header, payload)];
-                    run.extend(std::iter::from_fn(|| end.arrived.pop_frame()).take(count));
-                    receiver.frames(&mut run.iter().map(|(header, it)| (*header, it.as_slice().into()))).err()
-                }
-                Some(Record::Frame(header, payload)) => {
-                    receiver.frame(&header, payload.as_slice().into()).err()
-                }
-                Some(Record::Chunk(lane, bytes)) => deliver(receiver, lane, &bytes, arena).err(),
-                Some(Record::Goodbye) => Some(Closed::Goodbye),
-                Some(Record::HangUp) => Some(Closed::Lost),
-                Some(Record::Greeting(_)) => panic!("a greeting after the handshake"),
-            };
-            if let Some(closed) = closed {
-                assert!(!matches!(closed, Closed::Broken(_)), "a correct peer is accused: {closed:?}");
-                (end.arrived, end.ended) = (Default::default(), Some(closed));
-                return Err(closed);
-            }
-        }
-        Ok(true)
+        self.read_control_socket(path, receiver).unwrap_or_else(|| self.read_connection(path, receiver))
     }
 
     fn health(&mut self, path: PathId) -> Health {
@@ -227,6 +253,7 @@ impl Driver for Paths<'_> {
     }
 
     fn say_goodbye(&mut self, path: PathId) {
+        self.with_packet_path(path, PacketPath::relay_owed);
         if self.network.hosts[self.host].goodbyes.insert(path) {
             self.write(path, false, || Record::Goodbye);
             self.network.carry(self.find(path).0);
@@ -234,11 +261,14 @@ impl Driver for Paths<'_> {
     }
 
     fn close(&mut self, path: PathId) {
+        self.with_packet_path(path, PacketPath::flush);
+        self.drop_packet_path(path);
         self.network.let_go(self.host, path, false);
     }
 
     fn abort(&mut self, path: PathId) -> bool {
         let connected = self.network.connections[self.find(path).0].progress == Progress::Connected;
+        self.drop_packet_path(path);
         self.network.let_go(self.host, path, true);
         connected
     }

@@ -6,10 +6,12 @@ use fastrand::Rng;
 use ripstop_engine::limits::{BUFFERED_MAX, FRAME_PAYLOAD_MAX, Quota};
 use ripstop_engine::{Limits, Pool, Usage};
 use ripstop_link::Sizes;
+use ripstop_transport::verbs;
 
 use crate::arena::Arena;
 use crate::ledger::{Ledger, Tally, Wish, Work};
-use crate::network::{Host, Network, Shape, Stage};
+use crate::network::{Adapters, Host, Network, Shape, Stage};
+use crate::rdma::{Manner, PROFILES, SharedFabric};
 use crate::workload::World;
 
 const STEPS: usize = 1200;
@@ -32,6 +34,8 @@ enum Action {
     Reset,
     Crash,
     Close,
+    /// A fault of the host's adapter.
+    Adapter,
 }
 
 /// Each action and its greatest weight. A seed leaves many out, so that the others go deep.
@@ -56,7 +60,23 @@ const ACTIONS: [(Action, usize); 15] = {
     ]
 };
 
-pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
+fn draw_adapters(hosts: usize, random: &mut Rng) -> Adapters {
+    let mut pick = |choices: &[usize]| choices[random.usize(..choices.len())];
+    let manner = Manner {
+        mtu: pick(&[1024, 4096]),
+        jitter: pick(&[0, 500, 20_000]) as u64,
+        is_timed: false,
+        notices: pick(&[0, 1, 1]) == 1,
+        refusals: pick(&[0, 0, 0, 5]) as f32 / 100.0,
+    };
+    let sizes = verbs::Sizes { least: pick(&[1000, 5000]), piece: pick(&[5000, 16_000]) };
+    let pace = pick(&[500, 5000, 100_000]) as u64;
+    let profiles = (0..hosts).map(|_| random.choice(PROFILES).filter(|_| random.u8(..20) > 0)).collect();
+    log::info!("{manner:?}, {sizes:?}, {profiles:?}");
+    Adapters { fabric: SharedFabric::new(hosts, manner, random.u64(..)), profiles, sizes, pace }
+}
+
+pub fn play(seed: u64, has_adapters: bool, arena: &mut Arena, tally: &mut Tally) {
     let mut random = Rng::with_seed(seed);
     let mut pick = |choices: &[usize]| choices[random.usize(..choices.len())];
     let shape = Shape {
@@ -94,12 +114,23 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
         bag.extend(std::iter::repeat_n(action, if left_out { 0 } else { random.usize(1..=most) }));
     }
 
+    // Those links would make no use of an adapter's writes.
+    let plain = Shape { neighbours: 0, stripes: false, datagrams: false, ..shape };
+    let shape = if has_adapters && random.u8(..8) > 0 { plain } else { shape };
+    let mut network = Network::new(hosts, shape, seed);
+    if has_adapters {
+        network.adapters = Some(draw_adapters(hosts, &mut random));
+        // Packets are filled by the processor, which cannot tell of memory that is not there.
+        bag.retain(|action| !matches!(action, Action::Hole));
+        bag.extend(std::iter::repeat_n(Action::Adapter, random.usize(..3) * random.usize(..10)));
+    }
+
     log::info!("{hosts} hosts: {shape:?}");
     arena.reset();
     let mut world = World {
         limits,
         pool: pooled.then(Pool::default),
-        network: Network::new(hosts, shape, seed),
+        network,
         programs: Vec::new(),
         ledger: Ledger::default(),
         arena,
@@ -134,6 +165,9 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
     *tally.entry("path after a link's first".into()).or_default() += world.network.later_paths;
     world.check_all_is_freed();
     world.arena.check_retired();
+    for (what, count) in world.network.adapters.iter().flat_map(|it| it.fabric.lock().tally.clone()) {
+        *tally.entry(what.into()).or_default() += count;
+    }
 }
 
 fn word(span: ripstop_memory::SpanMut<'_>) -> u64 {
@@ -180,6 +214,16 @@ impl World<'_> {
                 self.ledger.reset = true;
                 self.network.reset(host);
             }
+            Action::Adapter => {
+                self.ledger.reset = true;
+                let mut fabric = self.network.adapters.as_ref().expect("the seed has adapters").fabric.lock();
+                match self.random.u8(..8) {
+                    0 => fabric.nics[host].is_down = true,
+                    1..4 => fabric.nics[host].is_down = false,
+                    4 => fabric.nics[host].forks += 1,
+                    _ => fabric.fail_any(host),
+                }
+            }
             Action::Crash => {
                 self.ledger.crashed.insert(host);
                 self.give_up_memory(host, true);
@@ -199,6 +243,7 @@ impl World<'_> {
 
     fn give_up_memory(&mut self, host: usize, injects_too: bool) {
         self.ledger.discard(self.programs[host].life, injects_too, self.arena);
+        self.network.review(host, self.arena);
         while !self.programs[host].regions.is_empty() {
             self.revoke(host, 0);
         }
@@ -312,6 +357,7 @@ impl World<'_> {
             assert!(links.is_empty() && paths.is_empty(), "a link or a path was left behind");
             self.programs[host].peers.drain(..).for_each(|peer| engine.release_peer(peer));
             assert_eq!(engine.usage(), Usage::default(), "state was left behind");
+            self.network.adapters.iter().for_each(|it| it.fabric.lock().check_freed(host, self.arena));
         }
     }
 }

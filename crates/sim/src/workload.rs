@@ -379,6 +379,7 @@ impl World<'_> {
         if let Some(engine) = &mut self.network.hosts[host].engine {
             engine.revoke(key);
         }
+        self.network.review(host, self.arena);
         operations.into_iter().for_each(|index| self.ledger.records[index].deniable = true);
         self.arena.retire(memory);
     }

@@ -6,7 +6,7 @@
 //!   they belong, piece by piece, and the transport fills it by the shortest way that it has.
 //!
 //! No span is kept beyond the call that passed it, so memory can be taken back between any two calls.
-//! The one exception is a loan to an adapter: see [`packet::PacketPath::push`].
+//! The one exception is a stream that an adapter moves ahead of its turn: see [`packet::PacketPath::review`].
 
 mod bridge;
 mod count;

@@ -12,6 +12,7 @@ use crate::operations::TransmitId;
 use crate::peer::link::{Link, LinkId, Standing};
 use crate::rma::regions::Cursor;
 use crate::sink::{Debt, Sink};
+use crate::streams::Position;
 use crate::wire::{Frame, Lane};
 
 /// A request that the peer will answer. It outlives a cancelled operation, to keep the count.
@@ -147,6 +148,19 @@ impl Answers {
         self.push(Answer::Stream { ordinal: self.count, cursor });
     }
 
+    /// The ordinal of the next request.
+    pub(crate) fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The streams among the first so many answers, each with its ordinal.
+    pub(crate) fn streams(&self, among: usize) -> impl Iterator<Item = (u64, Cursor)> {
+        self.queue.iter().take(among).filter_map(|answer| match *answer {
+            Answer::Stream { ordinal, cursor } => Some((ordinal, cursor)),
+            _ => None,
+        })
+    }
+
     /// Cuts short the streams whose ordinals `unwanted` picks.
     pub(crate) fn interrupt(&mut self, unwanted: impl Fn(u64) -> bool) {
         for answer in &mut self.queue {
@@ -187,12 +201,13 @@ impl<R: Reporter> Engine<R> {
                 sink.cut(id, Lane::Answer);
                 (Frame::Deny { denial: *denial }, 0)
             }
-            Answer::Stream { cursor, .. } => {
+            Answer::Stream { ordinal, cursor } => {
                 let Some(bytes) = self.regions.resolve(cursor) else {
                     *answer = Answer::Deny(Denial::Interrupted);
                     return Step::Advanced;
                 };
-                let loan = (!self.reporter.counts_reads()).then(|| Loan::of_region(*cursor));
+                let position = Position::of_request(Lane::Answer, *ordinal, cursor.left);
+                let loan = (!self.reporter.counts_reads()).then(|| Loan::of_region(*cursor, position));
                 let Ok(taken) = sink.push(id, Lane::Answer, bytes.as_span(), loan) else {
                     *answer = Answer::Deny(Denial::BadMemory);
                     return Step::Advanced;

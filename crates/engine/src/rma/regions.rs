@@ -59,6 +59,12 @@ impl Cursor {
         self.offset += count;
         self.left -= count;
     }
+
+    /// Its last `left` bytes, if it has so many.
+    pub(crate) fn last(mut self, left: usize) -> Option<Self> {
+        self.advance(self.left.checked_sub(left)?);
+        Some(self)
+    }
 }
 
 /// Why a region was not added to a table.

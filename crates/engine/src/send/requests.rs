@@ -161,6 +161,7 @@ impl<R: Reporter> Engine<R> {
     }
 
     fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
+        let position = self.write_position(id);
         let link = &mut self.links[id];
         let Some(transmit) = self.operations.transmits.get_mut(outflow.op) else {
             sink.cut(id, Lane::Request);
@@ -168,7 +169,7 @@ impl<R: Reporter> Engine<R> {
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);
         };
-        let loan = Loan::of_transmit(outflow.op, outflow.sent);
+        let loan = Loan::of_transmit(outflow.op, outflow.sent, position);
         let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent), Some(loan)) else {
             return self.fail_unreadable(outflow.op);
         };

@@ -17,6 +17,7 @@ const FORKING: usize = 1 << (usize::BITS - 1);
 const PAUSE: Duration = Duration::from_micros(50);
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static CHILDREN: AtomicU32 = AtomicU32::new(0);
 static HOOKS: Global<Vec<Weak<dyn InChild>>> = Global::new(Vec::new());
 
 thread_local! {
@@ -114,10 +115,12 @@ extern "C" fn before_fork() {
         std::thread::sleep(PAUSE);
     }
     OWN.set(own | FORKING);
+    CHILDREN.fetch_add(1, Release);
     WIDE_ATOMICS.set(Some(ManuallyDrop::new(ripstop_memory::pause_wide_atomics())));
 }
 
 extern "C" fn after_fork() {
+    CHILDREN.fetch_add(1, Release);
     if let Some(guard) = WIDE_ATOMICS.take() {
         drop(ManuallyDrop::into_inner(guard));
         HOLDERS.fetch_and(!FORKING, Release);
@@ -135,6 +138,12 @@ extern "C" fn after_fork_in_child() {
         // SAFETY: a child has only the thread that forked, and `fork` has not returned to it yet.
         hooks.drain(..).filter_map(|hook| hook.upgrade()).for_each(|hook| unsafe { hook.in_child() });
     }
+}
+
+/// A number that changes as this process begins a fork, and again as it ends one.
+pub fn fork_count() -> u32 {
+    register_handlers();
+    CHILDREN.load(Acquire)
 }
 
 /// Work to do on a child's copy of an object.

@@ -14,6 +14,7 @@ mod paths;
 mod ports;
 mod remote;
 mod sockets;
+mod transmit;
 mod view;
 
 use std::io;
@@ -21,7 +22,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use ripstop_engine::limits::BUFFERED_MAX;
 use ripstop_engine::{
     Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Reporter, Sink, Unreadable,
 };
@@ -42,8 +42,6 @@ use crate::Settings;
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. This is about where
 /// the two are equal on TCP. On other paths that is below what every path buffers.
 const TCP_EAGER_MAX: usize = 1 << 20;
-// A message that may be stashed must be copied.
-const _: () = assert!(BUFFERED_MAX < ripstop_transport::verbs::LENT_MIN);
 
 pub(crate) struct Network {
     pub links: Links,
@@ -256,8 +254,6 @@ impl Sink for Network {
     fn cut(&mut self, id: LinkId, lane: Lane) {
         if let Some(local) = self.paths.locals.at(id.index()) {
             local.path.cut(lane as u8, &self.paths.summary.shm.sent);
-        } else if let Some(path) = self.links.first_path(id).filter(|_| self.paths.packets.device.is_some()) {
-            self.paths.with_packet_path(path, |packet, _| packet.cut(lane as u8));
         }
     }
 

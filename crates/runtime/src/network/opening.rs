@@ -88,7 +88,7 @@ impl Paths {
             }
         };
         self.table.insert(Entry { id, channel, greeter: Greeter::default() });
-        self.table.remote(id).into_iter().for_each(|remote| self.remotes.wrote(id, remote));
+        self.flush_later(id);
         self.watch_greetings(id);
         Ok(())
     }

@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, Reporter};
+use ripstop_engine::{Engine, LinkId, Reporter};
 use ripstop_link::{Closed, Driver, Fault, PathId, Receiver};
 use ripstop_os::poller::Interest;
+use ripstop_os::process::random;
 use ripstop_transport::packet::{self, Arrival, PacketDevice, PacketPath};
+use ripstop_transport::verbs;
 use rustc_hash::FxHashMap;
 
 use super::Network;
@@ -35,8 +37,8 @@ pub(super) struct Packets {
     paths: FxHashMap<packet::Token, PathId>,
     /// Those that have arrivals.
     ready: Vec<PathId>,
-    /// Those that may have lent memory to a peer's adapter.
-    loans: Vec<PathId>,
+    /// Those that may be [moving streams ahead](PacketPath::is_moving_ahead), or have some waiting for that.
+    pub ahead: Vec<PathId>,
     probing: Vec<PathId>,
     /// Kept to spare an allocation.
     arrivals: Vec<Arrival>,
@@ -52,7 +54,9 @@ impl Paths {
         let device = match self.settings.bridge() {
             Some((provider, library)) => PacketDevice::bridge(library, provider, address, work),
             None if self.settings.transports.verbs => {
-                PacketDevice::verbs(address, self.settings.verbs_device.as_ref(), work)
+                let port = verbs::choose(address, self.settings.verbs_device.as_ref());
+                let hca = port.and_then(|port| verbs::Ibv::open(port, self.settings.verbs_quality));
+                hca.and_then(|hca| PacketDevice::verbs(hca, verbs::Sizes::default(), work))
             }
             None => Err(ErrorKind::NotFound.into()),
         }
@@ -74,7 +78,10 @@ impl Paths {
     /// A channel for a new link, if we have a carrier.
     pub(super) fn new_packet_path(&mut self, peer: SocketAddr) -> Option<Box<PacketPath>> {
         let required = !self.settings.transports.tcp;
-        match self.open_device().and_then(|()| PacketPath::new(self.device(), required)) {
+        match self
+            .open_device()
+            .and_then(|()| PacketPath::new(self.device(), u64::from_ne_bytes(random()), required))
+        {
             Ok(packet_path) => return Some(Box::new(packet_path)),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => self.say_no_carrier(peer, &error),
@@ -134,12 +141,12 @@ impl Paths {
     }
 
     /// Returns whether it is one.
-    pub(super) fn start_packet_path(&mut self, id: PathId) -> bool {
+    pub(super) fn start_packet_path(&mut self, id: PathId, link: LinkId) -> bool {
         let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
             return false;
         };
         let Some(packet) = &mut remote.packet else { return false };
-        packet.start(device, remote.tcp.relay(), remote.dialled);
+        packet.start(device, remote.tcp.relay(), link, remote.dialled);
         self.packets.paths.insert(packet.token(), id);
         self.remotes.wrote(id, remote);
         true
@@ -189,12 +196,6 @@ impl Paths {
         }
     }
 
-    pub(super) fn note_loan(&mut self, id: PathId) {
-        if !self.packets.loans.contains(&id) {
-            self.packets.loans.push(id);
-        }
-    }
-
     /// Gives each path what the carrier has for it.
     fn sort_arrivals(&mut self) {
         let Packets { device: Some(device), paths, ready, arrivals, .. } = &mut self.packets else { return };
@@ -225,6 +226,7 @@ impl Paths {
                 Err(_) => device.discard(arrival),
             }
         }
+        self.watch_if_ahead(id);
         outcome
     }
 
@@ -255,6 +257,7 @@ impl Paths {
         let Some(packet) = &mut remote.packet else { return Ok(false) };
         let mut counted = Counted { receiver, bytes: &self.summary.carried.received };
         let outcome = remote.tcp.poll(&mut self.remotes.staging, &mut packet.unwrap(device, &mut counted));
+        self.watch_if_ahead(id);
         // What the carrier has of this path may be older than the end of its control socket.
         if outcome.is_err_and(|closed| !matches!(closed, Closed::Broken(_))) {
             self.sort_arrivals();
@@ -277,38 +280,6 @@ impl Paths {
 }
 
 impl Network {
-    /// Has the engine write, and takes back any lent memory that it no longer pushes. So an operation that
-    /// has ended, for whatever reason, is out of every adapter's reach when the call returns.
-    pub(crate) fn transmit<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        let loans = std::mem::take(&mut self.paths.packets.loans);
-        loans
-            .iter()
-            .for_each(|&id| _ = self.paths.with_packet_path(id, |packet, _| packet.mark_loan_stale()));
-        if self.paths.has_offers() {
-            self.paths.each_offer(|path, _| path.mark_offer_stale());
-        }
-        let wrote = engine.transmit(self);
-        if self.paths.has_offers() {
-            self.paths.each_offer(ripstop_transport::shm::Path::review_offer);
-        }
-        for id in loans {
-            if self.paths.with_packet_path(id, |packet, _| packet.review_loan()) == Some(true) {
-                self.paths.note_loan(id);
-            }
-        }
-        if wrote && let Some(path) = self.paths.only_unflushed() {
-            path.answered();
-        }
-        self.flush();
-        if !engine.backlog().is_empty() {
-            self.left_work();
-        }
-        if engine.is_holding_back() {
-            self.watch_for_stall();
-        }
-        wrote
-    }
-
     #[inline(never)]
     pub(super) fn poll_carrier<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         self.paths.sort_arrivals();
@@ -318,6 +289,7 @@ impl Network {
                 .links
                 .receive(engine, &mut self.paths, id, |paths, inlet| paths.read_arrivals(id, inlet));
         }
+        found |= self.advance_streams(engine);
         self.flush();
         found
     }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ripstop_engine::{Header, LinkId, Unreadable};
+use ripstop_engine::{Header, LinkId, Position, Unreadable};
 use ripstop_link::handshake::{Bytes, Identity, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Notice, Origin, PathId, Receiver, Role, Route};
 use ripstop_memory::Span;
@@ -254,12 +254,13 @@ impl Driver for Paths {
     }
 
     fn start(&mut self, id: PathId, link: LinkId, peer: SocketAddr) {
+        self.give_way(link);
         let entry = self.table.live(id);
         entry.greeter = Greeter::default();
         let (tally, name) = if let Channel::Remote(remote) = &mut entry.channel {
             remote.started = true;
             self.remotes.count += 1;
-            if self.start_packet_path(id) {
+            if self.start_packet_path(id, link) {
                 (&self.summary.carried, "a carrier")
             } else {
                 (&self.summary.tcp, "tcp")
@@ -287,8 +288,14 @@ impl Driver for Paths {
         sent
     }
 
-    fn push(&mut self, id: PathId, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
-        self.push_remote(id, lane, bytes)
+    fn push(
+        &mut self,
+        id: PathId,
+        lane: u8,
+        bytes: Span<'_>,
+        position: Option<Position>,
+    ) -> Result<usize, Unreadable> {
+        self.push_remote(id, lane, bytes, position)
     }
 
     fn is_readable(&self, bytes: Span<'_>) -> bool {

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 
-use ripstop_engine::{Header, Unreadable};
+use ripstop_engine::{Header, Position, Unreadable};
 use ripstop_link::{Closed, PathId, Receiver};
 use ripstop_memory::Span;
 use ripstop_os::poller::Interest;
@@ -94,7 +94,13 @@ impl Paths {
         Some(sent)
     }
 
-    pub(super) fn push_remote(&mut self, id: PathId, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
+    pub(super) fn push_remote(
+        &mut self,
+        id: PathId,
+        lane: u8,
+        bytes: Span<'_>,
+        position: Option<Position>,
+    ) -> Result<usize, Unreadable> {
         let Some(remote) = self.table.remote(id) else { return Ok(0) };
         self.remotes.wrote(id, remote);
         let (Some(packet), Some(device)) = (&mut remote.packet, &mut self.packets.device) else {
@@ -103,12 +109,16 @@ impl Paths {
             self.summary.tcp.sent.add(taken);
             return Ok(taken);
         };
-        let taken = packet.push(device, lane, bytes);
+        let taken = packet.push(device, lane, bytes, position);
         self.summary.carried.sent.add(taken);
-        if taken == 0 {
-            self.note_loan(id);
+        if taken == 0 && position.is_some() {
+            self.watch_ahead(id);
         }
         Ok(taken)
+    }
+
+    pub(super) fn flush_later(&mut self, id: PathId) {
+        self.table.remote(id).into_iter().for_each(|remote| self.remotes.wrote(id, remote));
     }
 
     #[inline(always)]

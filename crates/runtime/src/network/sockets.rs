@@ -142,6 +142,7 @@ impl Network {
             self.links.release_held(engine, &mut self.paths);
             self.paths.remotes.keep_warm();
         }
+        let found = self.advance_streams(engine) || found;
         // The engine's answers can share a packet with the links' own.
         if engine.backlog().is_empty() {
             self.flush();

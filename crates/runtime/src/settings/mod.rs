@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use log::LevelFilter;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
-use ripstop_transport::verbs::{self, Choice, Port};
+use ripstop_transport::verbs::{self, Choice, Port, Quality};
 
-use self::values::{advertised, budget, choice, switch, timeout, transports};
+use self::values::{advertised, budget, choice, number, partition, switch, timeout, transports};
 pub use self::values::{parse_bytes, parse_like_strtol};
 use crate::JobKey;
 
@@ -55,6 +55,7 @@ pub struct Settings {
     /// With port 0, each endpoint keeps its own.
     pub advertise: Option<SocketAddr>,
     pub verbs_device: Option<Choice>,
+    pub verbs_quality: Quality,
     pub bridge_provider: Option<String>,
     pub bridge_library: Option<PathBuf>,
     pub providers: Option<String>,
@@ -139,6 +140,7 @@ impl Default for Settings {
             key: None,
             advertise: None,
             verbs_device: None,
+            verbs_quality: Quality::default(),
             bridge_provider: None,
             bridge_library: None,
             providers: None,
@@ -246,6 +248,28 @@ pub const VARIABLES: &[Variable] = &[
             settings.verbs_device = Some(text.replace(char::is_whitespace, "").parse()?);
             Ok(())
         },
+    },
+    Variable {
+        name: "RIPSTOP_VERBS_TRAFFIC_CLASS",
+        default: "0",
+        help: "The byte of DSCP and ECN in RoCE packets, such as 106 for DSCP 26",
+        apply: |settings, text| {
+            number(text, 255).map(|value| settings.verbs_quality.traffic_class = value as u8)
+        },
+    },
+    Variable {
+        name: "RIPSTOP_VERBS_SERVICE_LEVEL",
+        default: "0",
+        help: "The service level of InfiniBand packets, from 0 to 15",
+        apply: |settings, text| {
+            number(text, 15).map(|value| settings.verbs_quality.service_level = value as u8)
+        },
+    },
+    Variable {
+        name: "RIPSTOP_VERBS_PARTITION",
+        default: "the port's first",
+        help: "The key of an InfiniBand partition, such as 0x8001",
+        apply: |settings, text| partition(text).map(|value| settings.verbs_quality.partition = Some(value)),
     },
     Variable {
         name: "RIPSTOP_BRIDGE_LIBRARY",

@@ -86,6 +86,21 @@ pub(super) fn budget(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "expected a size from 16K to 512G, such as 64M or 1.5G".into())
 }
 
+/// In decimal, or in hexadecimal after `0x`.
+pub(super) fn number(text: &str, most: u16) -> Result<u16, String> {
+    let text = text.to_ascii_lowercase();
+    let parsed =
+        text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u16::from_str_radix(digits, 16));
+    parsed.ok().filter(|number| *number <= most).ok_or_else(|| format!("expected a number from 0 to {most}"))
+}
+
+/// Sites write these in hexadecimal, so `8001` without its `0x` has two readings.
+pub(super) fn partition(text: &str) -> Result<u16, String> {
+    let is_plain = text.len() == 1 || text.to_ascii_lowercase().starts_with("0x");
+    let key = number(text, u16::MAX).ok().filter(|key| is_plain && key << 1 != 0);
+    key.ok_or_else(|| "expected a partition's key in hexadecimal after 0x, such as 0x8001 or 0x7fff".into())
+}
+
 /// A number as libfabric reads it, with `strtol`: in C's notation, up to the first other character.
 pub fn parse_like_strtol(text: &str) -> i64 {
     let text = text.trim().to_ascii_lowercase();

@@ -15,7 +15,6 @@ use rustc_hash::FxHashMap;
 
 use super::library::{NULL, Object, Opened, Provider, call, check};
 use crate::packet::{Arrival, Buffer, Carrier, Registration, Token, Work, token_of};
-use crate::verbs::Bulk;
 
 static KEYS: AtomicU64 = AtomicU64::new(0);
 
@@ -202,14 +201,14 @@ impl Carrier for Vendor {
         Ok(name[..len.min(NAME_MAX)].into())
     }
 
-    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<Option<Bulk>> {
+    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<()> {
         let (av, mut name, mut peer) = (self.opened.av.cast::<fid_av>(), [0; 2 * NAME_MAX], FI_ADDR_NOTAVAIL);
         name.iter_mut().zip(theirs).take(NAME_MAX).for_each(|(byte, given)| *byte = *given);
         // SAFETY: the buffer is longer than any address, and ends with a zero.
         let inserted = unsafe { call!(av, ops.insert(av, name.as_ptr().cast(), 1, &mut peer, 0, NULL)) };
         check("fi_av_insert", if inserted == 0 { -FI_EINVAL as isize } else { inserted })?;
         self.peers.insert(token, peer);
-        Ok(None)
+        Ok(())
     }
 
     fn close(&mut self, token: Token) {
@@ -246,7 +245,7 @@ impl Carrier for Vendor {
         Ok(())
     }
 
-    fn repost(&mut self, buffer: Buffer) {
+    fn repost(&mut self, _: Token, buffer: Buffer) {
         self.unposted.push_back(buffer);
         self.post_receives();
     }

@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ripstop_memory::SpanMut;
-use rustix::mm::{MapFlags, ProtFlags};
+use ripstop_os::process::Birth;
+use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 /// Room for the longest frame, or for a hundred short ones.
 pub const PACKET_MAX: usize = 8 << 10;
@@ -31,7 +32,7 @@ impl Registration {
     }
 }
 
-struct Pages(NonNull<u8>);
+struct Pages(NonNull<u8>, Birth);
 
 // SAFETY: the pages belong to the process, and are reached only through spans.
 unsafe impl Send for Pages {}
@@ -47,8 +48,11 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: nothing borrows them any more.
-        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), SLAB_LEN) };
+        // A forked child does not have them, and may have something else there.
+        if !self.1.is_inherited() {
+            // SAFETY: nothing borrows them any more.
+            let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), SLAB_LEN) };
+        }
     }
 }
 
@@ -58,35 +62,42 @@ struct Slab {
     pages: Pages,
 }
 
-/// [`PACKET_MAX`] bytes. Whoever holds a clone may still be using them.
+/// Room for one packet. Whoever holds a clone may still be using them.
 #[derive(Clone)]
 pub struct Buffer(Arc<(Arc<Slab>, usize)>);
 
 impl Buffer {
-    pub fn slab(register: impl FnOnce(SpanMut<'_>) -> io::Result<Registration>) -> io::Result<Vec<Buffer>> {
+    pub(crate) fn slab(
+        register: impl FnOnce(SpanMut<'_>) -> io::Result<Registration>,
+    ) -> io::Result<Vec<Buffer>> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address.
         let start = unsafe {
             rustix::mm::mmap_anonymous(std::ptr::null_mut(), SLAB_LEN, protection, MapFlags::PRIVATE)
         }?;
-        let pages = Pages(NonNull::new(start.cast()).expect("a mapping is never at zero"));
+        let pages = Pages(NonNull::new(start.cast()).expect("a mapping is never at zero"), Birth::here());
+        // Before Linux 5.12, a write after a fork would move the process to new pages, and leave the adapter the old.
+        // SAFETY: a child never uses its parent's endpoints.
+        unsafe { rustix::mm::madvise(start, SLAB_LEN, Advice::LinuxDontFork) }?;
         let slab = Arc::new(Slab { registration: register(pages.span())?, pages });
         Ok((0..SLAB_BUFFERS).map(|index| Buffer(Arc::new((slab.clone(), index * PACKET_MAX)))).collect())
     }
 
+    /// Its bytes.
     pub fn span(&self) -> SpanMut<'_> {
         self.0.0.pages.span().skip(self.0.1).take(PACKET_MAX)
     }
 
+    /// What its carrier's registration calls it.
     pub fn key(&self) -> usize {
         self.0.0.registration.key
     }
 
-    pub fn is_registered(&self) -> bool {
+    pub(crate) fn is_registered(&self) -> bool {
         self.key() != Registration::NO_KEY
     }
 
-    pub fn is_only_ours(&self) -> bool {
+    pub(crate) fn is_only_ours(&self) -> bool {
         Arc::strong_count(&self.0) == 1
     }
 }

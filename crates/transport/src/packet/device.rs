@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::buffer::SLAB_BUFFERS;
-use super::window::{WINDOW_MAX, WINDOW_MIN, Window};
+use super::window::{PROBE_ROOM, WINDOW_MAX, WINDOW_MIN, Window};
 use super::{Buffer, Carrier, Registration, Token, Work};
 use crate::{bridge, verbs};
 
@@ -39,9 +39,9 @@ pub struct PacketDevice {
 }
 
 impl PacketDevice {
-    /// On the verbs device that serves `address`, or the one that is named.
-    pub fn verbs(address: IpAddr, named: Option<&verbs::Choice>, work: Arc<Work>) -> io::Result<Self> {
-        PacketDevice::new(Box::new(verbs::Adapter::open(address, named, work.clone())?), work)
+    /// On an RDMA adapter.
+    pub fn verbs(hca: impl verbs::Hca, sizes: verbs::Sizes, work: Arc<Work>) -> io::Result<Self> {
+        PacketDevice::new(Box::new(verbs::Adapter::new(hca, sizes, work.clone())?), work)
     }
 
     /// On a provider of another libfabric.
@@ -96,18 +96,18 @@ impl PacketDevice {
     }
 
     pub(super) fn open_window(&mut self) -> io::Result<Window> {
-        self.promise(WINDOW_MIN).map(|()| Window::new())
+        self.promise(WINDOW_MIN + PROBE_ROOM).map(|()| Window::new())
     }
 
     pub(super) fn close_window(&mut self, window: &Window) {
-        self.promised -= window.size;
+        self.promised -= window.size + PROBE_ROOM;
         self.shared -= window.size - WINDOW_MIN;
     }
 
     /// Before a link gives room back: a window in use grows, or shrinks if little is left for the others.
-    pub(super) fn review(&mut self, window: &mut Window) {
+    pub(super) fn review(&mut self, token: Token, window: &mut Window) {
         let left = SHARED_MAX - self.shared;
-        if left < SHARED_MAX / 8 {
+        if left < SHARED_MAX / 8 && self.carrier.shares_receives() {
             let less = ((window.size - WINDOW_MIN) / 2).min(window.untold().saturating_sub(window.size / 4));
             (window.size, self.promised, self.shared) =
                 (window.size - less, self.promised - less, self.shared - less);
@@ -120,6 +120,7 @@ impl PacketDevice {
         {
             window.size += more;
             self.shared += more;
+            self.carrier.widen(token, more);
         }
     }
 
@@ -131,7 +132,7 @@ impl PacketDevice {
     /// Drops an arrival whose link has gone.
     pub fn discard(&mut self, arrival: Arrival) {
         if let Ok((buffer, _)) = arrival.packet {
-            self.carrier.repost(buffer);
+            self.carrier.repost(arrival.token, buffer);
         }
     }
 

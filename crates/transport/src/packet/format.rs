@@ -41,61 +41,6 @@ pub fn token_of(packet: Span<'_>) -> Option<Token> {
     Heading::of(packet).map(|heading| heading.token)
 }
 
-/// What the two ends of a link say to each other about a chunk that is not copied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
-    /// The lender has a queue pair to be read through.
-    Open {
-        number: u32,
-    },
-    /// The reader's queue pair; 0 if it wants copies.
-    Opened {
-        number: u32,
-    },
-    Offer {
-        lane: u8,
-        address: u64,
-        key: u32,
-        len: usize,
-    },
-    /// The reader has this much of the offer in place; 0 if it wants a copy.
-    Read {
-        len: usize,
-        failed: bool,
-    },
-    /// What was read counts: its transfer was not given up meanwhile.
-    Commit {
-        lane: u8,
-        len: usize,
-    },
-}
-
-impl Note {
-    pub fn encode(self) -> Header {
-        match self {
-            Note::Open { number } => [0, number.into(), 0, 0],
-            Note::Opened { number } => [1, number.into(), 0, 0],
-            Note::Offer { lane, address, key, len } => {
-                [2, u64::from(key) << 8 | u64::from(lane), address, len as u64]
-            }
-            Note::Read { len, failed } => [3, failed.into(), 0, len as u64],
-            Note::Commit { lane, len } => [4, lane.into(), 0, len as u64],
-        }
-    }
-
-    pub fn decode([kind, small, address, len]: Header) -> Result<Note, Closed> {
-        let (lane, len) = (small as u8, len as u32 as usize);
-        Ok(match kind {
-            0 => Note::Open { number: small as u32 },
-            1 => Note::Opened { number: small as u32 },
-            2 => Note::Offer { lane, address, key: (small >> 8) as u32, len },
-            3 => Note::Read { len, failed: small != 0 },
-            4 => Note::Commit { lane, len },
-            _ => return Err(Closed::Broken("a note of an unknown kind")),
-        })
-    }
-}
-
 pub fn write_record(place: SpanMut<'_>, prefix: Prefix, header: &Header, payload: Span<'_>) {
     place.copy_from(prefix.head(header).as_slice().into());
     place.skip(prefix.payload_offset()).copy_from(payload);

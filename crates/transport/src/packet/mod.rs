@@ -7,8 +7,12 @@
 
 #[allow(unsafe_code)]
 mod buffer;
+mod bulk;
+mod control;
 mod device;
 mod format;
+mod landed;
+mod note;
 mod path;
 mod pulse;
 mod window;
@@ -18,14 +22,18 @@ use std::os::fd::BorrowedFd;
 
 use ripstop_memory::SpanMut;
 
-pub(crate) use buffer::{Buffer, PACKET_MAX, Registration};
+pub use buffer::Buffer;
+pub(crate) use buffer::{PACKET_MAX, Registration};
+pub(crate) use bulk::{Bulk, Streams, Verdict};
+pub use control::ControlSocket;
 pub use device::{Arrival, PacketDevice};
-pub(crate) use format::{Note, token_of};
+pub(crate) use format::token_of;
+pub(crate) use landed::Landed;
+pub(crate) use note::{LanderNote, Note, WriterNote};
 pub use path::PacketPath;
 pub(crate) use window::WINDOW_MAX;
 
 use crate::Count;
-use crate::verbs::Bulk;
 
 /// Names a link to its carrier. It is random, and only the peer is told it.
 pub type Token = u64;
@@ -33,7 +41,7 @@ pub type Token = u64;
 /// The work that a carrier has been given, for the summary.
 #[derive(Default)]
 pub struct Work {
-    /// Sends and reads posted.
+    /// Sends, writes and changes to windows posted.
     pub requests: Count,
     /// Registrations of the caller's memory.
     pub registrations: Count,
@@ -51,8 +59,8 @@ pub(crate) trait Carrier: Send {
     /// Makes a link's channel, and returns what the peer needs to reach it.
     fn open(&mut self, token: Token) -> io::Result<Vec<u8>>;
 
-    /// Aims a channel at the peer's. Returns the way to move chunks without copying, if there is one.
-    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<Option<Bulk>>;
+    /// Aims a channel at the peer's.
+    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<()>;
 
     fn close(&mut self, token: Token);
 
@@ -62,8 +70,16 @@ pub(crate) trait Carrier: Send {
     /// Adds buffers for packets to arrive in.
     fn add_receives(&mut self, buffers: Vec<Buffer>) -> io::Result<()>;
 
+    /// Whether any channel may use any of those. If not, a window can never shrink.
+    fn shares_receives(&self) -> bool {
+        true
+    }
+
+    /// A channel has been promised so many more of them.
+    fn widen(&mut self, _token: Token, _count: u64) {}
+
     /// Gives back a buffer in which a packet arrived.
-    fn repost(&mut self, buffer: Buffer);
+    fn repost(&mut self, token: Token, buffer: Buffer);
 
     /// Takes the first of these packets, and returns how many. It may keep a clone of a buffer.
     fn send(&mut self, token: Token, packets: &[(Buffer, usize)]) -> usize;
@@ -84,4 +100,9 @@ pub(crate) trait Carrier: Send {
 
     /// One of its descriptors is readable.
     fn on_ready(&mut self) {}
+
+    /// Its way to move streams without copying them, if it has one.
+    fn bulk(&mut self) -> Option<&mut dyn Bulk> {
+        None
+    }
 }

@@ -4,22 +4,21 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use ripstop_engine::{Engine, LinkId, Position, Reporter};
+use ripstop_link::Links;
 use ripstop_memory::{Span, SpanMut};
-use ripstop_os::poller::has_hung_up;
-use ripstop_os::process::{AtExit, at_exit, lock, lock_or_give_up, random};
+use ripstop_os::process::{at_exit, lock};
 use zerocopy::IntoBytes;
 
+use super::bulk::LinkStreams;
+use super::control::{ControlSocket, Kept, RELAY_LANE};
 use super::format::{self, HEADING_LEN, Heading, PROBE};
 use super::pulse::Pulse;
-use super::window::Window;
-use super::{Arrival, Buffer, Note, PACKET_MAX, PacketDevice, Token};
+use super::window::{PROBE_ROOM, Window};
+use super::{Arrival, Buffer, Note, PACKET_MAX, PacketDevice, Token, Verdict, WriterNote};
 use crate::record::{Kind, LINE, Prefix};
-use crate::tcp::Relay;
-use crate::verbs::{Bulk, Verdict};
 use crate::{Closed, Header, Receiver, deliver_chunk};
 
-/// The lane of the control socket that relayed packets are in.
-const RELAY_LANE: u8 = u8::MAX;
 /// Far more than the window lets us relay to a peer that does not read.
 const BACKLOG_MAX: usize = 1024 * PACKET_MAX;
 
@@ -29,6 +28,7 @@ pub struct PacketPath {
     /// For our greeting.
     offer: Vec<u8>,
     their_token: Token,
+    link: LinkId,
     /// The link may not go on without the carrier.
     required: bool,
     standing: Standing,
@@ -48,7 +48,7 @@ pub struct PacketPath {
     /// Packets that have overtaken another, and the start of one that is being relayed.
     early: BTreeMap<u64, Vec<u8>>,
     partial: Vec<u8>,
-    bulk: Option<Bulk>,
+    notes: VecDeque<Note>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,54 +63,21 @@ enum Standing {
     Failed,
 }
 
-/// The packets that the peer has not acknowledged, where the exit handler can reach them.
-struct Kept {
-    relay: Relay,
-    packets: Mutex<Unacknowledged>,
-}
-
-#[derive(Default)]
-struct Unacknowledged {
-    packets: VecDeque<(u64, Buffer, usize)>,
-    owed: u64,
-}
-
-impl Unacknowledged {
-    fn take_owed(&mut self) -> impl Iterator<Item = Span<'_>> {
-        let owed = std::mem::take(&mut self.owed);
-        let packets = self.packets.iter().take_while(move |(number, ..)| *number < owed);
-        packets.map(|(_, buffer, len)| buffer.span().as_span().take(*len))
-    }
-}
-
-impl Kept {
-    fn relay_owed(&self) {
-        lock(&self.packets).take_owed().for_each(|packet| self.relay.send(RELAY_LANE, packet, true));
-    }
-}
-
-/// The TCP link's own hook is older, so it runs after this one and waits for the peer to take the packets.
-impl AtExit for Kept {
-    fn at_exit(&self) {
-        if let Some(mut packets) = lock_or_give_up(&self.packets) {
-            packets.take_owed().for_each(|packet| self.relay.send_at_exit(RELAY_LANE, packet));
-        }
-    }
-}
-
 impl PacketPath {
     /// Makes a channel. With `required`, the link is refused or lost rather than left on TCP.
-    pub fn new(device: &mut PacketDevice, required: bool) -> io::Result<Self> {
-        let (token, window) = (Token::from_ne_bytes(random()), device.open_window()?);
+    pub fn new(device: &mut PacketDevice, token: Token, required: bool) -> io::Result<Self> {
+        let window = device.open_window()?;
         let channel = device.carrier.open(token).inspect_err(|_| device.close_window(&window))?;
+        device.carrier.widen(token, window.size + PROBE_ROOM);
         let offer =
             [&[required.into()], token.as_bytes(), device.carrier.name().as_bytes(), &[0], &channel].concat();
-        let (their_token, open, batch, kept, owed, early, partial, bulk) = Default::default();
+        let (their_token, link, open, batch, kept, owed, early, partial, notes) = Default::default();
         let standing = Standing::Listening;
         Ok(PacketPath {
             token,
             offer,
             their_token,
+            link,
             required,
             standing,
             probe: None,
@@ -122,7 +89,7 @@ impl PacketPath {
             owed,
             early,
             partial,
-            bulk,
+            notes,
         })
     }
 
@@ -151,18 +118,24 @@ impl PacketPath {
         if name != device.carrier.name().as_bytes() {
             return Err(io::Error::other(format!("it offers {}", String::from_utf8_lossy(name))));
         }
-        self.bulk = device.carrier.connect(self.token, &channel[1..])?;
+        device.carrier.connect(self.token, &channel[1..])?;
         self.standing = Standing::Listening;
         Ok(())
     }
 
     /// Both ends have agreed, so from here on all records go in packets. A flush must follow.
-    pub fn start(&mut self, device: &mut PacketDevice, relay: Relay, dialled: bool) {
-        let kept = Arc::new(Kept { relay, packets: Mutex::default() });
+    pub fn start(
+        &mut self,
+        device: &mut PacketDevice,
+        relay: impl ControlSocket + 'static,
+        link: LinkId,
+        dialled: bool,
+    ) {
+        self.link = link;
+        let kept = Arc::new(Kept { relay: Box::new(relay), packets: Mutex::default() });
         at_exit(Arc::downgrade(&kept) as _);
         self.kept = Some(kept);
-        // The first packet is relayed. So nothing overtakes the frames that came before it, and its place
-        // in the window is free for the probe.
+        // The first packet is relayed. So nothing overtakes the frames that came before it.
         self.begin_packet(device);
         self.flush(device);
         if dialled && self.standing == Standing::Listening {
@@ -194,7 +167,17 @@ impl PacketPath {
         self.open.as_ref().map(|(_, len)| PACKET_MAX - len)
     }
 
-    fn write(
+    /// Notes go before any later record. Returns whether all have gone.
+    fn write_notes(&mut self, device: &mut PacketDevice) -> bool {
+        while let Some(note) = self.notes.front()
+            && self.append(device, Prefix::new(Kind::Note, 0), &note.encode(), Span::EMPTY)
+        {
+            self.notes.pop_front();
+        }
+        self.notes.is_empty()
+    }
+
+    fn append(
         &mut self,
         device: &mut PacketDevice,
         prefix: Prefix,
@@ -210,50 +193,88 @@ impl PacketPath {
         true
     }
 
-    fn write_note(&mut self, device: &mut PacketDevice, note: Note) -> bool {
-        self.write(device, Prefix::new(Kind::Note, 0), &note.encode(), Span::EMPTY)
-    }
-
     /// Takes a frame, if there is room. A flush must follow.
     pub fn send(&mut self, device: &mut PacketDevice, header: &Header, payload: Span<'_>) -> bool {
-        self.write(device, Prefix::new(Kind::Frame, payload.len()), header, payload)
+        self.write_notes(device)
+            && self.append(device, Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 
     /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow.
     ///
-    /// When it returns 0 it may have lent the bytes to the peer's adapter. [`PacketPath::review_loan`] takes
-    /// them back, unless they have been pushed again since [`PacketPath::mark_loan_stale`].
-    pub fn push(&mut self, device: &mut PacketDevice, lane: u8, bytes: Span<'_>) -> usize {
-        if let Some(mut bulk) = self.bulk.take_if(|_| self.standing == Standing::Proven) {
-            let verdict = bulk.push(lane, bytes, |note| self.write_note(device, note));
-            self.bulk = Some(bulk);
-            if let Verdict::Moved(len) = verdict {
-                return len;
-            }
+    /// Bytes that have a position may be left to the adapter. It then returns 0 until they are in place, for which
+    /// [`PacketPath::advance`] must be called.
+    pub fn push(
+        &mut self,
+        device: &mut PacketDevice,
+        lane: u8,
+        bytes: Span<'_>,
+        at: Option<Position>,
+    ) -> usize {
+        if !self.write_notes(device) {
+            return 0;
         }
+        let proven = at.filter(|_| self.standing == Standing::Proven);
+        let Some((at, bulk)) = proven.zip(device.carrier.bulk()) else {
+            return self.copy(device, lane, bytes);
+        };
+        let taken = match bulk.push(self.token, at, bytes.len()) {
+            Verdict::Wait => return 0,
+            Verdict::Copy { most } => self.copy(device, lane, bytes.take(most)),
+            Verdict::Commit { id, len } => {
+                let commit = Note::Writer(WriterNote::Commit { id }).encode();
+                len * usize::from(self.append(device, Prefix::new(Kind::Note, 0), &commit, Span::EMPTY))
+            }
+        };
+        device.carrier.bulk().into_iter().for_each(|bulk| bulk.pushed(self.token, at, taken));
+        taken
+    }
+
+    fn copy(&mut self, device: &mut PacketDevice, lane: u8, bytes: Span<'_>) -> usize {
         let Some(room) = self.room(device, (LINE + bytes.len().next_multiple_of(LINE)).min(PACKET_MAX / 8))
         else {
             return 0;
         };
         let bytes = bytes.take(room / LINE * LINE - LINE);
-        self.write(device, Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
-        self.bulk.iter_mut().for_each(|bulk| bulk.copied(bytes.len()));
+        self.append(device, Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
         bytes.len()
     }
 
-    /// A lane's stream has ended early, so what is pushed next is no part of it.
-    pub fn cut(&mut self, lane: u8) {
-        self.bulk.iter_mut().for_each(|bulk| bulk.cut(lane));
+    /// Whether an adapter may have memory of the engine's, or the peer waits for some.
+    pub fn is_moving_ahead(&self, device: &mut PacketDevice) -> bool {
+        device.carrier.bulk().is_some_and(|bulk| !bulk.is_idle(self.token))
     }
 
-    /// See [`PacketPath::push`].
-    pub fn mark_loan_stale(&mut self) {
-        self.bulk.iter_mut().for_each(Bulk::mark_stale);
+    /// While that holds, this must follow anything that can end an operation or close a region, before the engine
+    /// writes and before the call returns. A flush must follow.
+    pub fn review<R: Reporter>(&mut self, device: &mut PacketDevice, engine: &mut Engine<R>, links: &Links) {
+        let streams = &mut self.streams(engine, links);
+        device.carrier.bulk().into_iter().for_each(|bulk| bulk.review(self.token, streams, &mut self.notes));
     }
 
-    /// Returns whether anything is still lent.
-    pub fn review_loan(&mut self) -> bool {
-        self.bulk.as_mut().is_some_and(Bulk::review)
+    /// The same, and then it takes the next steps. Returns whether there were any, in which case it should soon be
+    /// called again although nothing has arrived.
+    pub fn advance<R: Reporter>(
+        &mut self,
+        device: &mut PacketDevice,
+        engine: &mut Engine<R>,
+        links: &Links,
+    ) -> bool {
+        self.review(device, engine, links);
+        self.write_notes(device);
+        let streams = &mut self.streams(engine, links);
+        device.carrier.bulk().is_some_and(|bulk| bulk.advance(self.token, streams, &mut self.notes))
+    }
+
+    fn streams<'a, R>(&self, engine: &'a mut Engine<R>, links: &Links) -> LinkStreams<'a, R> {
+        let may = self.standing == Standing::Proven && links.may_move_ahead(self.link);
+        LinkStreams(engine, may.then_some(self.link))
+    }
+
+    /// Before `link` takes another path, which may be ours. A flush must follow.
+    pub fn give_way(&mut self, device: &mut PacketDevice, link: LinkId) {
+        if let Some(bulk) = device.carrier.bulk().filter(|_| link == self.link) {
+            bulk.stop(self.token, &mut self.notes);
+        }
     }
 
     /// All that the link has taken must arrive, even if the caller closes or exits.
@@ -268,7 +289,7 @@ impl PacketPath {
 
     fn seal(&mut self, device: &mut PacketDevice) {
         let Some((buffer, len)) = self.open.take() else { return };
-        device.review(&mut self.window);
+        device.review(self.token, &mut self.window);
         let number = self.window.tell();
         self.write_heading(&buffer, number, len);
         self.batch.push((buffer, len));
@@ -277,11 +298,7 @@ impl PacketPath {
     /// Sends all that has been taken, and whatever the peer is owed for what it sent. Returns whether any
     /// of that was relayed.
     pub fn flush(&mut self, device: &mut PacketDevice) -> bool {
-        if let Some(reply) = self.bulk.as_ref().and_then(Bulk::reply)
-            && self.write_note(device, reply)
-        {
-            self.bulk.iter_mut().for_each(Bulk::replied);
-        }
+        self.write_notes(device);
         if self.open.is_none() && self.window.must_tell() {
             self.begin_packet(device);
         }
@@ -314,7 +331,7 @@ impl PacketPath {
     fn probe(&mut self, device: &mut PacketDevice) {
         let Standing::MustProbe { heard } = self.standing else { return };
         if let Some(pulse) = &mut self.pulse
-            && (!pulse.beats(&self.window) || has_hung_up(&self.kept().relay))
+            && (!pulse.beats(&self.window) || self.kept().relay.has_hung_up())
         {
             return;
         }
@@ -407,7 +424,7 @@ impl PacketPath {
 
     fn deliver(
         &mut self,
-        device: &PacketDevice,
+        device: &mut PacketDevice,
         packet: Span<'_>,
         receiver: &mut impl Receiver,
     ) -> Result<(), Closed> {
@@ -416,10 +433,13 @@ impl PacketPath {
         while !records.is_empty() {
             let (prefix, header, payload) = format::read_record(&mut records)?;
             device.work.copied.add(payload.len());
-            match (prefix.kind, &mut self.bulk, &self.kept) {
-                (Kind::Frame, ..) => receiver.frame(&header, payload)?,
-                (Kind::Chunk, ..) => deliver_chunk(receiver, prefix.lane, payload)?,
-                (_, Some(bulk), Some(kept)) => bulk.on_note(Note::decode(header)?, receiver, &kept.relay)?,
+            match (prefix.kind, device.carrier.bulk()) {
+                (Kind::Frame, _) => receiver.frame(&header, payload)?,
+                (Kind::Chunk, _) => deliver_chunk(receiver, prefix.lane, payload)?,
+                (_, Some(bulk)) => {
+                    let landed = bulk.on_note(self.token, Note::decode(header)?, &mut self.notes)?;
+                    landed.map_or(Ok(()), |landed| landed.deliver(receiver))?
+                }
                 _ => return Err(Closed::Broken("a note that its carrier has no use for")),
             }
         }
@@ -436,8 +456,7 @@ impl PacketPath {
     }
 
     /// Ends the adapter's part in the link.
-    pub fn close(mut self, device: &mut PacketDevice) {
-        self.bulk = None;
+    pub fn close(self, device: &mut PacketDevice) {
         device.carrier.close(self.token);
         device.close_window(&self.window);
         let kept = self.kept.iter().flat_map(|kept| std::mem::take(&mut lock(&kept.packets).packets));

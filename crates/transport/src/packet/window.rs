@@ -3,6 +3,8 @@
 
 /// Every link has this many of the endpoint's receive buffers.
 pub const WINDOW_MIN: u64 = 4;
+/// And one more, for the peer's probe.
+pub const PROBE_ROOM: u64 = 1;
 pub const WINDOW_MAX: u64 = 64;
 /// A link's first packets may be relayed if they find no room, so that a young window holds nobody up.
 const OPENING: u64 = WINDOW_MAX;

@@ -21,6 +21,7 @@ use super::inbound::{Inbound, Staging};
 use super::piggyback::Piggyback;
 use super::socket::{self, Patience};
 use super::wire::{Outbox, Through, Wire};
+use crate::packet::ControlSocket;
 use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver};
 
@@ -328,14 +329,14 @@ impl Path {
     }
 }
 
-/// Writes chunks to a link from any thread. It always has room, so its owner must bound what it writes.
+/// A path as the control socket of a packet path.
 pub struct Relay {
     wire: Arc<Wire>,
     flusher: Option<Arc<Flusher>>,
 }
 
-impl Relay {
-    pub(crate) fn send(&self, lane: u8, bytes: Span<'_>, owed: bool) {
+impl ControlSocket for Relay {
+    fn send(&self, lane: u8, bytes: Span<'_>, owed: bool) {
         let mut outbox = self.wire.outbox();
         if !outbox.append(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes) {
             outbox.fail(&self.wire.socket, Errno::NOMEM);
@@ -348,20 +349,16 @@ impl Relay {
         }
     }
 
-    /// The bytes that the kernel has yet to take.
-    pub(crate) fn backlog(&self) -> usize {
+    fn backlog(&self) -> usize {
         self.wire.outbox().len()
     }
 
-    /// As [`Relay::send`] of owed bytes, for the exit handler.
-    pub(crate) fn send_at_exit(&self, lane: u8, bytes: Span<'_>) {
+    fn send_at_exit(&self, lane: u8, bytes: Span<'_>) {
         self.wire.write_at_exit(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, bytes);
     }
-}
 
-impl AsFd for Relay {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wire.socket.as_fd()
+    fn has_hung_up(&self) -> bool {
+        has_hung_up(&self.wire.socket)
     }
 }
 

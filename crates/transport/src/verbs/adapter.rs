@@ -1,191 +1,220 @@
-//! An endpoint's share of a device: its queues, and a queue pair for each link.
+//! An endpoint's share of a device: a queue pair for each link, and the packets on it.
 
+use std::collections::VecDeque;
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use ripstop_abi::verbs::{IBV_ACCESS_LOCAL_WRITE, IBV_PORT_ACTIVE, IBV_WC_SUCCESS};
+use ripstop_engine::Position;
+use ripstop_link::Closed;
 use ripstop_memory::SpanMut;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Bulk;
-use super::device::{Device, Mr};
-use super::discovery::{Choice, Port, choose};
-use super::queues::{Cq, Location, Purpose, Qp, Route, Srq};
-use crate::packet::{Arrival, Buffer, Carrier, Registration, Token, WINDOW_MAX, Work};
+use super::bulk::{Context, Lander, Shared, Sizes, WRITE, WRITES_MAX, Writer};
+use super::hca::{Access, Completion, Hca, Location, Purpose};
+use super::queues::{Cqs, Receives};
+use crate::packet::{
+    Arrival, Buffer, Bulk, Carrier, Landed, Note, Registration, Streams, Token, Verdict, WINDOW_MAX, Work,
+};
 
-/// Four buffers for each of 3,800 links, and those that busy links share.
-const RECEIVES_MAX: usize = 16 << 10;
 /// One send in this many is signalled, which frees the places of those before it.
 const SIGNAL_EVERY: u64 = 16;
 /// A window, the sends that no signal has freed yet, and room for signals that are slow to come.
 const SEND_DEPTH: u64 = 2 * WINDOW_MAX;
+/// A failure may flush every request, signalled or not.
+const COMPLETIONS_PER_LINK: usize = (SEND_DEPTH + WINDOW_MAX) as usize + 1 + 2 * WRITES_MAX;
 /// In a work request's id: it is a send, and the rest is how many its queue pair had posted with it.
 const SEND: u64 = 1 << 63;
-const POLL_MAX: usize = 32;
+/// Some drivers never say that a queue pair is drained. One that has failed takes nothing more after this long.
+const DRAIN_MAX: Duration = Duration::from_millis(100);
 
-struct Channel {
-    qp: Qp,
+struct Channel<H: Hca> {
+    qp: H::Qp,
+    /// The index of its completion queue.
+    cq: usize,
     posted: u64,
     done: u64,
+    peer: Location,
+    writer: Writer<H>,
+    lander: Lander<H>,
 }
 
-pub struct Adapter {
-    /// Declared first, since a queue pair must end before the receive queue does.
-    channels: FxHashMap<Token, Channel>,
+pub struct Adapter<H: Hca> {
+    /// Declared first, since a queue pair must end before its queues do.
+    channels: FxHashMap<Token, Channel<H>>,
+    /// Closed queue pairs that may still hold buffers of the shared queue, each with its `cq` and its deadline.
+    draining: Vec<(H::Qp, usize, Instant)>,
     tokens: FxHashMap<u32, Token>,
-    srq: Srq,
-    cq: Arc<Cq>,
-    reads: Arc<Cq>,
-    port: Port,
-    location: Location,
-    message_max: usize,
-    receives: usize,
-    receives_max: usize,
-    cq_entries: usize,
+    receives: Receives<H>,
+    cqs: Cqs<H>,
+    bulk: Shared<H>,
+    hca: H,
     /// Noticed outside a poll.
     pending: Vec<Arrival>,
     work: Arc<Work>,
 }
 
-impl Adapter {
-    pub fn open(address: IpAddr, named: Option<&Choice>, work: Arc<Work>) -> io::Result<Self> {
-        let port = choose(address, named)?;
-        let device = Device::open(&port.device)?;
-        let (limits, state) = (&device.limits, device.port(port.number)?);
-        if state.state != IBV_PORT_ACTIVE || limits.max_srq == 0 || (limits.max_qp_wr as u64) < SEND_DEPTH {
-            return Err(io::Error::other(format!(
-                "{} is down, or lacks the queues that we need",
-                port.device
-            )));
-        }
-        let receives_max = RECEIVES_MAX.min(limits.max_srq_wr as usize).min(limits.max_cqe as usize / 2);
-        let cq_entries = (8 * SEND_DEPTH as usize).min(limits.max_cqe as usize);
-        let (gid, mtu, infiniband) = (port.gid.octets(), state.active_mtu as u8, port.infiniband.into());
-        Ok(Adapter {
-            channels: FxHashMap::default(),
-            tokens: FxHashMap::default(),
-            srq: Srq::new(&device, receives_max)?,
-            cq: Cq::new(&device, cq_entries, true)?,
-            reads: Cq::new(&device, 8, false)?,
-            location: Location { gid, lid: state.lid, mtu, infiniband },
-            port,
-            message_max: state.max_msg_sz as usize,
-            receives: 0,
-            receives_max,
-            cq_entries,
-            pending: Vec::new(),
-            work,
-        })
+impl<H: Hca> Adapter<H> {
+    pub fn new(hca: H, sizes: Sizes, work: Arc<Work>) -> io::Result<Self> {
+        let (channels, draining, tokens, pending) = Default::default();
+        let (receives, cqs) = (Receives::new(&hca)?, Cqs::new(&hca, COMPLETIONS_PER_LINK)?);
+        let bulk = Shared::new(&hca, sizes, work.clone());
+        Ok(Adapter { channels, draining, tokens, receives, cqs, bulk, hca, pending, work })
     }
 
-    /// The queue holds a completion for every receive, and for every send that a failure could flush.
-    fn fit_cq(&mut self) -> io::Result<()> {
-        let unsignalled = self.channels.len() * SEND_DEPTH as usize;
-        let most = self.cq.device.limits.max_cqe as usize;
-        let needed = (self.receives + unsignalled).min(most);
-        if needed > self.cq_entries {
-            let entries = needed.next_power_of_two().min(most);
-            self.cq.resize(entries)?;
-            self.cq_entries = entries;
-        }
-        Ok(())
-    }
-
-    fn collect(&mut self) {
-        let Adapter { channels, tokens, srq, cq, pending, .. } = self;
-        let mut reposts = Vec::new();
-        while POLL_MAX
-            == cq.poll::<POLL_MAX>(|completion| {
-                let buffer = (completion.wr_id & SEND == 0).then(|| srq.take(completion.wr_id)).flatten();
-                let Some(&token) = tokens.get(&completion.qp_num) else { return reposts.extend(buffer) };
-                match buffer {
-                    _ if completion.status != IBV_WC_SUCCESS => {
-                        reposts.extend(buffer);
-                        pending.push(Arrival { token, packet: Err(cq.device.describe(completion.status)) });
-                    }
-                    Some(buffer) => {
-                        pending.push(Arrival { token, packet: Ok((buffer, completion.byte_len as usize)) })
-                    }
-                    None => channels
-                        .get_mut(&token)
-                        .into_iter()
-                        .for_each(|it| it.done = (completion.wr_id & !SEND).min(it.posted)),
+    /// Returns whether a write has ended.
+    fn collect(&mut self) -> bool {
+        let Adapter { channels, tokens, receives, cqs, bulk, hca, pending, .. } = self;
+        let mut has_written = false;
+        cqs.poll(hca, |Completion { id, qp, outcome }| {
+            if id & WRITE != 0 {
+                has_written = true;
+                return bulk.on_write(id, outcome.is_ok());
+            }
+            let (buffer, token) = ((id & SEND == 0).then(|| receives.take(id)).flatten(), tokens.get(&qp));
+            match (token, outcome, buffer) {
+                (Some(&token), Ok(len), Some(buffer)) => {
+                    pending.push(Arrival { token, packet: Ok((buffer, len)) })
                 }
-            })
-        {}
-        reposts.into_iter().for_each(|buffer| self.repost(buffer));
+                (Some(token), Ok(_), None) => {
+                    channels.get_mut(token).into_iter().for_each(|it| it.done = (id & !SEND).min(it.posted))
+                }
+                (token, outcome, buffer) => {
+                    buffer.into_iter().for_each(|buffer| drop(receives.give(hca, buffer)));
+                    if let (Some(&token), Err(status)) = (token, outcome) {
+                        pending.push(Arrival { token, packet: Err(hca.describe(status)) });
+                    }
+                }
+            }
+        });
+        has_written
+    }
+
+    /// A driver may drop a destroyed queue pair's completions, and with them the buffers that it had taken.
+    #[cold]
+    fn destroy_drained(&mut self) {
+        let (hca, now) = (&self.hca, self.hca.now());
+        let drained: Vec<_> = self
+            .draining
+            .extract_if(.., |(qp, _, deadline)| hca.is_drained(qp) || *deadline <= now)
+            .collect();
+        self.collect();
+        drained.into_iter().for_each(|(_, cq, _)| self.cqs.leave(cq));
+    }
+
+    fn hand_out(&mut self, token: Token, count: usize) {
+        if let Some(channel) = self.channels.get(&token).filter(|_| self.receives.srq.is_none())
+            && let Err(error) = self.receives.hand_out(&self.hca, &channel.qp, count)
+        {
+            self.pending.push(Arrival { token, packet: Err(error.to_string()) });
+        }
+    }
+
+    fn with_bulk<T>(
+        &mut self,
+        token: Token,
+        notes: &mut VecDeque<Note>,
+        work: impl FnOnce(&mut Writer<H>, &mut Lander<H>, &mut Context<'_, H>) -> T,
+    ) -> T {
+        let Channel { cq, peer, writer, lander, .. } =
+            self.channels.get_mut(&token).expect("an open channel");
+        let cq = self.cqs.get(*cq);
+        work(
+            writer,
+            lander,
+            &mut Context { hca: &mut self.hca, shared: &mut self.bulk, cq, peer: *peer, notes },
+        )
     }
 }
 
-impl Carrier for Adapter {
+impl<H: Hca> Carrier for Adapter<H> {
     fn name(&self) -> &str {
         "verbs"
     }
 
     fn open(&mut self, token: Token) -> io::Result<Vec<u8>> {
-        if self.cq.device.has_failed() {
+        if self.hca.has_failed() {
             return Err(io::Error::other("the device has failed"));
         }
-        let qp =
-            Qp::new(&self.cq, &self.port, Purpose::Packets { srq: &self.srq, depth: SEND_DEPTH as u32 })?;
-        let offer = [self.location.as_bytes(), qp.number().as_bytes()].concat();
-        self.tokens.insert(qp.number(), token);
-        self.channels.insert(token, Channel { qp, posted: 0, done: 0 });
-        self.fit_cq().inspect_err(|_| self.close(token)).map(|()| offer)
+        let (cq, purpose) = (self.cqs.join(&self.hca)?, Purpose::Packets(self.receives.srq.as_ref()));
+        let created = self.hca.create_qp(self.cqs.get(cq), purpose, SEND_DEPTH as usize);
+        let qp = created.inspect_err(|_| self.cqs.leave(cq))?;
+        self.cqs.allow_for(&self.hca, self.receives.count);
+        let offer = [self.hca.location().as_bytes(), H::number(&qp).as_bytes()].concat();
+        self.tokens.insert(H::number(&qp), token);
+        let (posted, done, peer, writer, lander) = Default::default();
+        self.channels.insert(token, Channel { qp, cq, posted, done, peer, writer, lander });
+        Ok(offer)
     }
 
-    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<Option<Bulk>> {
+    fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<()> {
         let parsed = Location::read_from_prefix(theirs)
             .ok()
             .and_then(|(to, rest)| Some((to, u32::read_from_bytes(rest).ok()?)));
         let (mut to, number) = parsed.ok_or_else(|| io::Error::other("its offer is malformed"))?;
-        if to.infiniband != self.location.infiniband {
+        let ours = self.hca.location();
+        if to.infiniband != ours.infiniband {
             return Err(io::Error::other("one end has InfiniBand and the other RoCE"));
         }
-        to.mtu = to.mtu.min(self.location.mtu);
-        let route = Route { port: self.port.clone(), to };
-        self.channels[&token].qp.connect(&route, number)?;
-        Ok(Some(Bulk::new(self.reads.clone(), route, self.message_max, self.work.clone())))
+        to.mtu = to.mtu.min(ours.mtu);
+        let channel = self.channels.get_mut(&token).expect("an open channel");
+        channel.peer = to;
+        self.hca.connect(&channel.qp, to, number)
     }
 
     fn close(&mut self, token: Token) {
-        // A driver may drop a destroyed queue pair's completions, and with them our count of its buffers.
-        self.collect();
-        if let Some(channel) = self.channels.remove(&token) {
-            self.tokens.remove(&channel.qp.number());
+        self.with_bulk(token, &mut VecDeque::new(), |writer, _, cx| writer.stop(cx));
+        let Some(Channel { qp, cq, .. }) = self.channels.remove(&token) else { return };
+        let number = H::number(&qp);
+        self.tokens.remove(&number);
+        if self.receives.srq.is_some() {
+            self.hca.fail(&qp);
+            self.draining.push((qp, cq, self.hca.now() + DRAIN_MAX));
+        } else {
+            drop(qp);
+            self.collect();
+            self.receives.reclaim(number);
+            self.cqs.leave(cq);
+        }
+        if self.channels.is_empty() {
+            self.bulk.registrations.clear();
         }
     }
 
     fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
-        let mr = Mr::new(&self.cq.device, memory.as_span(), IBV_ACCESS_LOCAL_WRITE)?;
-        Ok(Registration { key: mr.keys().0 as usize, _hold: Box::new(mr) })
+        let mr = self.hca.register(memory.as_span(), Access::Write)?;
+        Ok(Registration { key: H::keys(&mr).0 as usize, _hold: Box::new(mr) })
     }
 
     fn add_receives(&mut self, buffers: Vec<Buffer>) -> io::Result<()> {
-        if self.receives + buffers.len() > self.receives_max {
-            return Err(io::Error::other("the device's receive queue is full"));
-        }
-        self.receives += buffers.len();
-        self.fit_cq()?;
-        buffers.into_iter().try_for_each(|buffer| self.srq.post(buffer))
+        self.cqs.allow_for(&self.hca, self.receives.count + buffers.len());
+        self.receives.add(&self.hca, buffers)
     }
 
-    fn repost(&mut self, buffer: Buffer) {
+    fn shares_receives(&self) -> bool {
+        self.receives.srq.is_some()
+    }
+
+    fn widen(&mut self, token: Token, count: u64) {
+        self.hand_out(token, count as usize);
+    }
+
+    fn repost(&mut self, token: Token, buffer: Buffer) {
         // It has just left the queue, so this fails only with the device, which an event tells of.
-        let _ = self.srq.post(buffer);
+        let _ = self.receives.give(&self.hca, buffer);
+        self.hand_out(token, 1);
     }
 
     fn send(&mut self, token: Token, packets: &[(Buffer, usize)]) -> usize {
-        let Some(Channel { qp, posted, done }) = self.channels.get_mut(&token) else { return 0 };
+        let Some(Channel { qp, posted, done, .. }) = self.channels.get_mut(&token) else { return 0 };
         let packets = &packets[..packets.len().min((SEND_DEPTH - (*posted - *done)) as usize)];
         let label = || {
             *posted += 1;
             (SEND | *posted, posted.is_multiple_of(SIGNAL_EVERY))
         };
-        if let Some(Err(error)) = (!packets.is_empty()).then(|| qp.send(packets, label)) {
+        if let Some(Err(error)) = (!packets.is_empty()).then(|| self.hca.post_sends(qp, packets, label)) {
             self.pending.push(Arrival { token, packet: Err(error.to_string()) });
         }
         self.work.requests.add(packets.len());
@@ -193,26 +222,84 @@ impl Carrier for Adapter {
     }
 
     fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
+        if !self.draining.is_empty() {
+            self.destroy_drained();
+        }
         self.collect();
+        self.bulk.polls += 1;
         arrivals.append(&mut self.pending);
-        if self.cq.device.has_failed() {
+        if self.hca.has_failed() {
             let failure = |(_, token)| Arrival { token, packet: Err("the device has failed".into()) };
             arrivals.extend(self.tokens.drain().map(failure));
         }
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.cq.descriptor().into_iter().chain([self.cq.device.events()]).collect()
+        self.hca.descriptors()
     }
 
     fn arm(&mut self) -> bool {
-        let armed = self.cq.arm();
-        self.collect();
-        armed && self.pending.is_empty()
+        self.bulk.registrations.drop_stale(&mut self.hca);
+        let armed = self.cqs.arm(&self.hca);
+        !self.collect() && armed && self.pending.is_empty()
     }
 
     fn on_ready(&mut self) {
-        self.cq.clear_descriptor();
-        self.cq.device.take_events();
+        self.hca.on_ready();
+    }
+
+    fn bulk(&mut self) -> Option<&mut dyn Bulk> {
+        Some(self)
+    }
+}
+
+impl<H: Hca> Bulk for Adapter<H> {
+    fn push(&mut self, token: Token, at: Position, len: usize) -> Verdict {
+        self.channels[&token].writer.verdict(at, len, &self.bulk)
+    }
+
+    fn pushed(&mut self, token: Token, at: Position, len: usize) {
+        self.channels.get_mut(&token).expect("an open channel").writer.pushed(at, len);
+    }
+
+    fn on_note(
+        &mut self,
+        token: Token,
+        note: Note,
+        notes: &mut VecDeque<Note>,
+    ) -> Result<Option<Landed>, Closed> {
+        self.with_bulk(token, notes, |writer, lander, cx| match note {
+            Note::Writer(note) => lander.on_note(cx, note),
+            Note::Lander(note) => {
+                writer.on_note(cx, note);
+                Ok(None)
+            }
+        })
+    }
+
+    fn review(&mut self, token: Token, streams: &mut dyn Streams, notes: &mut VecDeque<Note>) {
+        self.with_bulk(token, notes, |writer, lander, cx| {
+            lander.review(cx, streams);
+            writer.review(cx, streams);
+        });
+    }
+
+    fn advance(&mut self, token: Token, streams: &mut dyn Streams, notes: &mut VecDeque<Note>) -> bool {
+        // Either may register, which takes so long that the peer should first hear what the other has to say.
+        self.with_bulk(token, notes, |writer, lander, cx| {
+            writer.plan(cx, streams) || writer.advance(cx, streams) | lander.advance(cx, streams)
+        })
+    }
+
+    fn stop(&mut self, token: Token, notes: &mut VecDeque<Note>) {
+        self.with_bulk(token, notes, |writer, lander, cx| {
+            writer.stop(cx);
+            lander.stop(cx);
+        });
+    }
+
+    fn is_idle(&self, token: Token) -> bool {
+        let Channel { writer, lander, .. } = &self.channels[&token];
+        writer.is_idle() && lander.is_idle()
     }
 }

@@ -1,18 +1,18 @@
-//! A carrier on InfiniBand or RoCE v2, through libibverbs, which is loaded on first use.
+//! A carrier on InfiniBand or RoCE v2.
 //!
-//! Packets go by one reliable connection for each link, into one shared receive queue. Long chunks are
-//! not copied: see [`Bulk`].
+//! Packets go by one reliable connection for each link. Long streams are not copied: see `bulk`. All of it is
+//! written against [`Hca`], which is libibverbs in `ibv`.
 
 mod adapter;
 mod bulk;
-#[allow(unsafe_code)]
-mod device;
 mod discovery;
+mod hca;
 #[allow(unsafe_code)]
+mod ibv;
 mod queues;
-mod uncommitted;
 
 pub(crate) use adapter::Adapter;
-pub use bulk::LENT_MIN;
-pub(crate) use bulk::{Bulk, Verdict};
+pub use bulk::Sizes;
 pub use discovery::{Choice, Port, choose, ports};
+pub use hca::{Access, Completion, Features, Hca, Location, Purpose, Target};
+pub use ibv::{Ibv, Quality};

@@ -1,25 +1,34 @@
-//! libibverbs, a device, and its registrations.
+//! The library, a device, and its registrations and windows.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{io, mem};
 
 use ripstop_abi::verbs::*;
 use ripstop_memory::Span;
-use ripstop_os::process::{Birth, Global};
+use ripstop_os::process::{Birth, Global, lock};
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        pub struct Functions { $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)* }
+        pub struct Functions {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+            /// Older libraries lack these two.
+            ibv_reg_mr_iova2: Option<unsafe extern "C" fn(*mut ibv_pd, *const u8, usize, u64, u32) -> *mut ibv_mr>,
+            ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> c_int>,
+        }
 
         impl Functions {
             fn load() -> Result<Self, libloading::Error> {
                 // SAFETY: the library has these functions with these types, and is never unloaded.
                 unsafe {
                     let library = Box::leak(Box::new(libloading::Library::new("libibverbs.so.1")?));
-                    Ok(Functions { $($name: *library.get(stringify!($name))?,)* })
+                    Ok(Functions {
+                        $($name: *library.get(stringify!($name))?,)*
+                        ibv_reg_mr_iova2: library.get("ibv_reg_mr_iova2").ok().map(|it| *it),
+                        ibv_is_fork_initialized: library.get("ibv_is_fork_initialized").ok().map(|it| *it),
+                    })
                 }
             }
         }
@@ -33,6 +42,7 @@ functions! {
     ibv_close_device(*mut ibv_context) -> c_int;
     ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     ibv_ack_async_event(*mut ibv_async_event) -> ();
     ibv_event_type_str(c_int) -> *const c_char;
@@ -87,6 +97,10 @@ impl<T> Owned<T> {
             false => Ok(Owned { raw, destroy, birth: Birth::here() }),
         }
     }
+
+    pub fn is_inherited(&self) -> bool {
+        self.birth.is_inherited()
+    }
 }
 
 impl<T> Drop for Owned<T> {
@@ -108,6 +122,10 @@ pub struct Device {
     pub limits: ibv_device_attr,
     name: String,
     failed: AtomicBool,
+    /// The kernel gives a forked child copies of registered pages, so the parent keeps its own.
+    pub survives_fork: bool,
+    /// The addresses of the queue pairs that have taken their last buffer from a shared queue.
+    pub drained: Mutex<Vec<usize>>,
 }
 
 impl Device {
@@ -157,6 +175,8 @@ impl Device {
                 limits,
                 name: name.into(),
                 failed: false.into(),
+                survives_fork: verbs.ibv_is_fork_initialized.is_some_and(|ask| ask() == IBV_FORK_UNNEEDED),
+                drained: Mutex::default(),
             })
         }
     }
@@ -168,6 +188,19 @@ impl Device {
             check("ibv_query_port", (self.verbs.ibv_query_port)(self.context.raw, number, &mut attributes))?;
             Ok(attributes)
         }
+    }
+
+    /// Where a partition is in a port's table of so many. The top bit of a key only tells of full membership.
+    pub fn partition_index(&self, port: u8, table_len: u16, partition: u16) -> Option<u16> {
+        let key = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is live, and the call writes one key.
+            let found =
+                unsafe { (self.verbs.ibv_query_pkey)(self.context.raw, port, index.into(), &mut key) };
+            (found == 0).then_some((u16::from_be(key), index))
+        };
+        let keys = (0..table_len).filter_map(key).filter(|(key, _)| (key ^ partition) << 1 == 0);
+        keys.max().map(|(_, index)| index)
     }
 
     /// Readable when it has an event.
@@ -185,6 +218,10 @@ impl Device {
                 let fatal =
                     matches!(event.event_type, IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR);
                 self.failed.fetch_or(fatal, Relaxed);
+                // Destroying the queue pair waits for the acknowledgement, and then takes it off the list.
+                if event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED {
+                    lock(&self.drained).push(event.element.addr());
+                }
                 let serious = fatal || event.event_type == IBV_EVENT_PORT_ERR;
                 let what =
                     CStr::from_ptr((self.verbs.ibv_event_type_str)(event.event_type)).to_string_lossy();
@@ -220,7 +257,14 @@ impl Mr {
         let verbs = device.verbs;
         // SAFETY: registering touches no byte. The kernel checks the range, and keeps its pages meanwhile.
         let mr = unsafe {
-            let raw = (verbs.ibv_reg_mr)(device.pd.raw, memory.as_ptr(), memory.len(), access);
+            let (pd, start, len) = (device.pd.raw, memory.as_ptr(), memory.len());
+            // Nothing here reads a byte before a completion says that it has come, so their order does not matter.
+            let raw = match verbs.ibv_reg_mr_iova2 {
+                Some(register) => {
+                    register(pd, start, len, start.addr() as u64, access | IBV_ACCESS_RELAXED_ORDERING)
+                }
+                None => (verbs.ibv_reg_mr)(pd, start, len, access),
+            };
             Owned::new("cannot register memory (see ulimit -l)", raw, verbs.ibv_dereg_mr)
         }?;
         Ok(Mr { mr, _device: device.clone() })
@@ -230,5 +274,25 @@ impl Mr {
     pub fn keys(&self) -> (u32, u32) {
         // SAFETY: it is live.
         unsafe { ((*self.mr.raw).lkey, (*self.mr.raw).rkey) }
+    }
+}
+
+/// A memory window of type 2.
+pub struct Mw {
+    pub mw: Owned<ibv_mw>,
+    /// Its lowest byte is ours to choose, and changes with each binding.
+    pub key: u32,
+    _device: Arc<Device>,
+}
+
+impl Mw {
+    pub fn new(device: &Arc<Device>) -> io::Result<Mw> {
+        let (alloc, dealloc) =
+            device.ops.alloc_mw.zip(device.ops.dealloc_mw).ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the domain is live, and so is the window once it has been made.
+        unsafe {
+            let mw = Owned::new("ibv_alloc_mw", alloc(device.pd.raw, IBV_MW_TYPE_2), dealloc)?;
+            Ok(Mw { key: (*mw.raw).rkey, mw, _device: device.clone() })
+        }
     }
 }

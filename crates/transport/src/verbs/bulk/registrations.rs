@@ -1,0 +1,88 @@
+//! Registrations of the caller's memory, which are kept for reuse only while the kernel would tell us of new pages.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ripstop_memory::Span;
+
+use crate::packet::Work;
+use crate::verbs::hca::{Access, Hca};
+
+/// What an endpoint keeps pinned beyond its transfers.
+const KEPT_MAX: usize = 256;
+const KEPT_BYTES_MAX: usize = 256 << 20;
+
+pub(in crate::verbs) struct Registrations<H: Hca> {
+    /// The last to be used comes last. All have [`Access::Write`].
+    kept: Vec<(Range<usize>, Arc<H::Mr>)>,
+    /// As of when they were made.
+    forks: u32,
+    /// How many have been made, so that a caller can stop after one.
+    pub made: u64,
+    work: Arc<Work>,
+}
+
+fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+impl<H: Hca> Registrations<H> {
+    pub(super) fn new(work: Arc<Work>) -> Self {
+        Registrations { kept: Vec::new(), forks: 0, made: 0, work }
+    }
+
+    pub fn clear(&mut self) {
+        self.kept.clear();
+    }
+
+    /// Lets go of pages that the program has freed.
+    pub fn drop_stale(&mut self, hca: &mut H) {
+        if !self.kept.is_empty() {
+            self.watch(hca, None);
+        }
+    }
+
+    fn watch(&mut self, hca: &mut H, range: Option<Range<usize>>) -> bool {
+        if std::mem::replace(&mut self.forks, hca.forks()) != self.forks {
+            self.clear();
+        }
+        hca.watch(range, |changed| self.kept.retain(|(kept, _)| !overlaps(kept, &changed)))
+    }
+
+    /// One that covers the bytes. `None` means that they must be copied.
+    pub(super) fn get(&mut self, hca: &mut H, bytes: Span<'_>, access: Access) -> Option<Arc<H::Mr>> {
+        let range = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
+        // A remote key must end with its transfer.
+        if access < Access::RemoteWrite && self.watch(hca, Some(range.clone())) {
+            let covers = |(kept, _): &(Range<usize>, _)| kept.start <= range.start && range.end <= kept.end;
+            // Pages that are pinned only for reading may be left behind by the program's next write, with no notice.
+            let found = match self.kept.iter().rposition(covers) {
+                Some(index) => Some(self.kept.remove(index)),
+                None => self.make(hca, bytes, Access::Write).ok().map(|mr| (range, mr)),
+            };
+            if let Some((range, mr)) = found {
+                self.keep(range, mr.clone());
+                return Some(mr);
+            }
+        }
+        let made = self.make(hca, bytes, access).or_else(|error| {
+            // What is kept may be what has used up the limit.
+            if std::mem::take(&mut self.kept).is_empty() { Err(error) } else { self.make(hca, bytes, access) }
+        });
+        made.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok()
+    }
+
+    fn make(&mut self, hca: &H, bytes: Span<'_>, access: Access) -> std::io::Result<Arc<H::Mr>> {
+        self.made += 1;
+        self.work.registrations.add(1);
+        hca.register(bytes, access).map(Arc::new)
+    }
+
+    fn keep(&mut self, range: Range<usize>, mr: Arc<H::Mr>) {
+        self.kept.push((range, mr));
+        let mut bytes: usize = self.kept.iter().map(|(range, _)| range.len()).sum();
+        while self.kept.len() > KEPT_MAX || bytes > KEPT_BYTES_MAX {
+            bytes -= self.kept.remove(0).0.len();
+        }
+    }
+}
