@@ -35,7 +35,7 @@ pub use ripstop_os::process::{
 };
 pub use ripstop_os::sys::ask_for_short_slices;
 pub use ripstop_transport::SHORT_PAYLOAD_MAX;
-pub use ripstop_transport::verbs::{Port, ports as verbs_ports};
+pub use ripstop_transport::verbs::{Port, Unusable, choose as choose_verbs_port, ports as verbs_ports};
 pub use settings::{Progress, Settings};
 pub use wait::{Unmet, Waiter};
 pub use watchdog::{Alarm, Alarms, Watchdog};

@@ -1,16 +1,16 @@
 //! The checks of verbs devices, and of the locked memory that they need.
 
 use std::fs::{self, OpenOptions};
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
-use ripstop_runtime::Settings;
+use ripstop_runtime::{Port, Settings, Unusable, choose_verbs_port};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Report;
 
-const DEVICES: &str = "/sys/class/infiniband";
 /// Each device's character file is named here.
 const FILES: &str = "/sys/class/infiniband_verbs";
 
@@ -30,56 +30,35 @@ fn line(path: String) -> String {
 
 /// Returns whether an endpoint at `address` would use verbs.
 pub fn check(report: &mut Report, settings: &Settings, address: IpAddr) -> bool {
-    let port = settings.verbs_port(address);
-    match &port {
-        Some(port) => {
-            let kind = if port.infiniband { "InfiniBand" } else { "RoCE v2" };
-            report.ok(
-                "verbs",
-                format!("{}:{}:{} ({kind}) serves {address}", port.device, port.number, port.gid_index),
-            );
-        }
-        None if !settings.transports.verbs => report.ok("verbs", "RIPSTOP_TRANSPORTS leaves it out"),
-        None if settings.bridge().is_some() => report.ok("verbs", "the bridge takes its place"),
-        None => explain_absence(report, settings, address),
-    }
+    let port = port(report, settings, address);
     let usable = port.as_ref().is_some_and(|port| can_open(report, &port.device));
     locked_memory(report, port.is_some() || settings.bridge().is_some());
     usable
 }
 
-fn explain_absence(report: &mut Report, settings: &Settings, address: IpAddr) {
-    let (devices, active) = (names(DEVICES), ripstop_runtime::verbs_ports());
-    let listed: Vec<String> = (active.iter())
-        .map(|it| format!("{}:{}:{} ({})", it.device, it.number, it.gid_index, it.gid.to_canonical()))
-        .collect();
-    let listed = if listed.is_empty() { "none".into() } else { listed.join(", ") };
-    if settings.verbs_device.is_some() {
-        let detail = format!("RIPSTOP_VERBS_DEVICE names no active port; those are: {listed}");
-        report.problem("verbs", detail, "set it to one of those, or unset it");
-    } else if devices.is_empty() {
-        report.ok("verbs", "this host has no device");
-    } else if active.is_empty() {
-        let state = |device: &String| {
-            let ports = names(format!("{DEVICES}/{device}/ports"));
-            let state = |port| line(format!("{DEVICES}/{device}/ports/{port}/state"));
-            ports
-                .iter()
-                .map(|port| format!("\n{device}:{port} is in state {}", state(port)))
-                .collect::<String>()
-        };
-        report.warning(
-            "verbs",
-            format!("no port can be used{}", devices.iter().map(state).collect::<String>()),
-            "check the cable and the link; InfiniBand needs a subnet manager, and RoCE an IP address and version 2",
-        );
-    } else {
-        report.warning(
-            "verbs",
-            format!("no device serves {address}, so none will be used; the active ports are: {listed}"),
-            "name the device's interface in FI_TCP_IFACE, or the port in RIPSTOP_VERBS_DEVICE",
-        );
+fn port(report: &mut Report, settings: &Settings, address: IpAddr) -> Option<Port> {
+    if !settings.transports.verbs {
+        report.ok("verbs", "RIPSTOP_TRANSPORTS leaves it out");
+        return None;
+    } else if settings.bridge().is_some() {
+        report.ok("verbs", "the bridge takes its place");
+        return None;
     }
+    match choose_verbs_port(address, settings.verbs_device.as_ref()).map_err(io::Error::downcast) {
+        Ok(port) => {
+            let Port { device, number, gid_index, gid, infiniband } = &port;
+            let kind =
+                if *infiniband { "InfiniBand".into() } else { format!("RoCE v2, at {}", gid.to_canonical()) };
+            report.ok("verbs", format!("{device}:{number}:{gid_index} ({kind}) serves {address}"));
+            return Some(port);
+        }
+        Err(Ok(Unusable { reason, remedy })) if settings.verbs_device.is_some() => {
+            report.problem("verbs", reason, remedy)
+        }
+        Err(Ok(Unusable { reason, remedy })) => report.warning("verbs", reason, remedy),
+        Err(Err(absent)) => report.ok("verbs", absent),
+    }
+    None
 }
 
 fn can_open(report: &mut Report, device: &str) -> bool {

@@ -66,7 +66,7 @@ fn faults_of_the_host_are_named() {
         ("FI_TCP_IFACE", "eth99", "problem interface", "no such interface"),
         ("RIPSTOP_ADVERTISE", "224.0.0.1", "problem settings", "correct RIPSTOP_ADVERTISE"),
         ("FI_TCP_IFACE", "lo,eht1", "warning interface", "has no eht1"),
-        ("RIPSTOP_VERBS_DEVICE", "none0", "problem verbs", "names no active port"),
+        ("RIPSTOP_VERBS_DEVICE", "none0", "problem verbs", "names no usable port"),
     ];
     for (name, value, start, part) in cases {
         expect(&findings(doctor().env(name, value)), start, part);

@@ -13,6 +13,6 @@ mod queues;
 
 pub(crate) use adapter::Adapter;
 pub use bulk::Sizes;
-pub use discovery::{Choice, Port, choose, ports};
+pub use discovery::{Choice, Port, Unusable, choose, ports};
 pub use hca::{Access, Completion, Features, Hca, Location, Purpose, Target};
 pub use ibv::{Ibv, Quality};
