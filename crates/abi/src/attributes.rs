@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::{fid, fid_domain, fid_fabric};
+use crate::{fid, fid_domain, fid_fabric, fid_nic};
 
 pub type fi_addr_t = u64;
 
@@ -17,7 +17,7 @@ structures! {
         next: *mut fi_info, caps: u64, mode: u64, addr_format: u32, src_addrlen: usize, dest_addrlen: usize,
         src_addr: *mut c_void, dest_addr: *mut c_void, handle: *mut fid, tx_attr: *mut fi_tx_attr,
         rx_attr: *mut fi_rx_attr, ep_attr: *mut fi_ep_attr, domain_attr: *mut fi_domain_attr,
-        fabric_attr: *mut fi_fabric_attr, nic: *mut fid,
+        fabric_attr: *mut fi_fabric_attr, nic: *mut fid_nic,
     }
     fi_tx_attr {
         caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64, inject_size: usize, size: usize,
@@ -44,6 +44,14 @@ structures! {
     fi_fabric_attr {
         fabric: *mut fid_fabric, name: *mut c_char, prov_name: *mut c_char, prov_version: u32, api_version: u32,
     }
+
+    fi_device_attr {
+        name: *mut c_char, device_id: *mut c_char, device_version: *mut c_char, vendor_id: *mut c_char,
+        driver: *mut c_char, firmware: *mut c_char,
+    }
+    fi_pci_attr { domain_id: u16, bus_id: u8, device_id: u8, function_id: u8 }
+    fi_bus_attr { bus_type: u32, attr: fi_pci_attr }
+    fi_link_attr { address: *mut c_char, mtu: usize, speed: usize, state: u32, network_type: *mut c_char }
 
     fi_av_attr {
         r#type: u32, rx_ctx_bits: c_int, count: usize, ep_per_node: usize, name: *const c_char,

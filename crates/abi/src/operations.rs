@@ -41,6 +41,10 @@ structures! {
         tagged: *const fi_ops_tagged, atomic: *const fi_ops_atomic, collective: *const fi_ops_collective,
     }
     fid_pep { fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm }
+    fid_nic {
+        fid: fid, device_attr: *mut fi_device_attr, bus_attr: *mut fi_bus_attr, link_attr: *mut fi_link_attr,
+        prov_attr: Opaque,
+    }
     fid_logging { fid: fid, ops: *const fi_ops_log }
     fi_provider {
         version: u32, fi_version: u32, context: [usize; 4], name: Text,

@@ -13,7 +13,7 @@ SCENARIO(getinfo_lists_ripstop_and_then_its_aliases) {
     entry = list;
     for (size_t i = 0; i < COUNT(names); i++) {
         while (strcmp(entry->fabric_attr->prov_name, names[i])) CHECK(i > 0 && (entry = entry->next));
-        CHECK(entry->ep_attr->type == FI_EP_RDM && !entry->mode && !entry->domain_attr->mr_mode && !entry->nic);
+        CHECK(entry->ep_attr->type == FI_EP_RDM && !entry->mode && !entry->domain_attr->mr_mode && entry->nic);
         CHECK(entry->caps & FI_REMOTE_COMM && entry->ep_attr->mem_tag_format >> 63);
         /* An entry, given back as hints, finds itself. */
         MUST(fi_getinfo(API, NULL, NULL, 0, entry, &again));

@@ -20,7 +20,7 @@ fn doctor() -> Command {
 }
 
 /// Each as `verdict check: detail; remedy`. The exit status must agree with them.
-fn findings(doctor: &mut Command) -> Vec<String> {
+pub fn findings(doctor: &mut Command) -> Vec<String> {
     let outcome = run(doctor.arg("--json"));
     let findings: Vec<Value> = serde_json::from_str(&outcome.stdout).unwrap();
     assert_eq!(
@@ -38,7 +38,7 @@ fn findings(doctor: &mut Command) -> Vec<String> {
 }
 
 #[track_caller]
-fn expect(findings: &[String], start: &str, part: &str) {
+pub fn expect(findings: &[String], start: &str, part: &str) {
     assert!(
         findings.iter().any(|it| it.starts_with(start) && it.contains(part)),
         "{start}, {part}: {findings:#?}"

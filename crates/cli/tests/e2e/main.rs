@@ -2,6 +2,7 @@
 
 mod abi;
 mod command;
+mod devices;
 mod differential;
 mod doctor;
 mod installed;

@@ -10,7 +10,7 @@ use ripstop_abi::*;
 use crate::address::Format;
 use crate::call::{self, array, copy_text, read_prefix, text};
 use crate::info::alloc::{Layout, Parts};
-use crate::info::{API_VERSION, providers};
+use crate::info::{self, API_VERSION, providers};
 
 /// The name of a value, or its number if it has none.
 pub fn name(value: u32, names: Names) -> String {
@@ -141,11 +141,39 @@ impl Lines {
             self.domain(&parts.domain);
             self.fabric(&parts.fabric);
         }
+        // SAFETY: the `nic` of an `fi_info` is null or valid.
+        match unsafe { info::nic::print(info.nic) } {
+            Some(text) => self.text += &text,
+            None if info.nic.is_null() => self.field("nic", "(nil)"),
+            None => self.field("nic", pointer(info.nic)),
+        }
     }
 }
 
+/// Indented as a part of an `fi_info`.
+///
+/// # Safety
+/// The strings are null or valid.
+pub unsafe fn nic(device: &fi_device_attr, bus: &fi_bus_attr, link: &fi_link_attr) -> String {
+    // SAFETY: our caller promises that each is null or a C string.
+    let string = |start| unsafe { text(start) }.unwrap_or("(null)".into());
+    let mut lines = Lines { depth: 1, ..Lines::default() };
+    lines.open("nic");
+    fields!(lines, "fi_device_attr", device => name: string, device_id: string, device_version: string,
+        vendor_id: string, driver: string, firmware: string);
+    fields!(lines, "fi_bus_attr", bus => bus_type: choice(BUS_TYPES));
+    if bus.bus_type == FI_BUS_PCI {
+        lines.depth += 1;
+        fields!(lines, "fi_pci_attr", bus.attr => domain_id, bus_id, device_id, function_id);
+        lines.depth -= 1;
+    }
+    fields!(lines, "fi_link_attr", link => address: string, mtu, speed, state: choice(LINK_STATES),
+        network_type: string);
+    lines.text
+}
+
 /// This call has no version to tell how long the caller's structures are, so only the fields of API 1.5
-/// are read.
+/// are read, and the `nic` of an `fi_info` that was made for an API that has one.
 unsafe fn describe(data: In, kind: u32) -> Option<String> {
     use std::mem::offset_of;
     if kind == FI_TYPE_VERSION {
@@ -159,7 +187,10 @@ unsafe fn describe(data: In, kind: u32) -> Option<String> {
         let of = |names| Some(name(data.cast::<u32>().read(), names));
         let all = |tables| Some(bits(data.cast::<u64>().read(), tables));
         match kind {
-            FI_TYPE_INFO => lines.info(&Parts::read(data.cast(), Layout::of(1))),
+            FI_TYPE_INFO => {
+                let has_nic = Parts::read(data.cast(), Layout::of(1)).fabric.api_version >= version(1, 7);
+                lines.info(&Parts::read(data.cast(), Layout::of(if has_nic { 2 } else { 1 })))
+            }
             FI_TYPE_TX_ATTR => lines.tx(&read_prefix(data.cast(), offset_of!(fi_tx_attr, tclass))),
             FI_TYPE_RX_ATTR => lines.rx(&*data.cast()),
             FI_TYPE_EP_ATTR => lines.ep(&*data.cast()),
@@ -183,6 +214,9 @@ unsafe fn describe(data: In, kind: u32) -> Option<String> {
             FI_TYPE_CQ_ERR_ENTRY => fields!(lines, "fi_cq_err_entry", (*data.cast::<fi_cq_err_entry>()) =>
                 op_context: pointer, flags: set(FLAGS), len, buf: pointer, data, tag: hex, olen,
                 err: |number: c_int| name(number as u32, ERRORS), prov_errno),
+            FI_TYPE_FID if (*data.cast::<fid>()).fclass == FI_CLASS_NIC => {
+                return info::nic::print(data.cast()).or_else(|| Some(format!("{data:p}")));
+            }
             FI_TYPE_FID => return Some(name((*data.cast::<fid>()).fclass as u32, CLASSES)),
             FI_TYPE_PROTOCOL => return Some(protocol(data.cast::<u32>().read())),
             FI_TYPE_MR_MODE => return Some(bits(data.cast::<u32>().read().into(), &[MR_MODES])),

@@ -1,11 +1,12 @@
 //! `fi_info` in the C heap. Callers free and replace its parts themselves, so each is its own `malloc`.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_char;
 use std::mem::offset_of;
 use std::ptr;
 
 use ripstop_abi::*;
 
+use super::nic;
 use crate::call::{self, array, read_prefix, text};
 
 /// The sizes of the structures that have grown, at one symbol version.
@@ -40,6 +41,10 @@ impl Layout {
                 _ => size_of::<fi_domain_attr>(),
             },
         }
+    }
+
+    pub const fn has_nic(self) -> bool {
+        self.info > offset_of!(fi_info, nic)
     }
 
     /// The least that a caller of this API version has, for calls that have no symbol version.
@@ -94,16 +99,11 @@ impl Parts {
                 true => ptr::null_mut(),
                 false => allocate(array(start, len).unwrap_or_default()),
             };
-            let string = |start: *mut c_char| text(start).map_or(ptr::null_mut(), |text| copy_string(&text));
             self.ep.auth_key = bytes(self.ep.auth_key, self.ep.auth_key_size);
             self.domain.auth_key = bytes(self.domain.auth_key, self.domain.auth_key_size);
-            self.domain.name = string(self.domain.name);
-            self.fabric.name = string(self.fabric.name);
-            self.fabric.prov_name = string(self.fabric.prov_name);
-            let mut nic: *mut fid = ptr::null_mut();
-            if let Some(ops) = self.info.nic.as_ref().and_then(|original| original.ops.as_ref()) {
-                (ops.control)(self.info.nic, FI_DUP, (&raw mut nic).cast());
-            }
+            self.domain.name = duplicate_string(self.domain.name);
+            self.fabric.name = duplicate_string(self.fabric.name);
+            self.fabric.prov_name = duplicate_string(self.fabric.prov_name);
             allocate(&[fi_info {
                 next: ptr::null_mut(),
                 src_addr: bytes(self.info.src_addr.cast(), self.info.src_addrlen).cast(),
@@ -113,7 +113,7 @@ impl Parts {
                 ep_attr: allocate(&[self.ep]),
                 domain_attr: allocate(&[self.domain]),
                 fabric_attr: allocate(&[self.fabric]),
-                nic,
+                nic: nic::duplicate(self.info.nic),
                 ..self.info
             }])
         }
@@ -137,6 +137,13 @@ pub fn copy_string(text: &str) -> *mut c_char {
     allocate(&[text.as_bytes(), &[0]].concat()).cast()
 }
 
+/// # Safety
+/// `start` is null or a C string.
+pub unsafe fn duplicate_string(start: *const c_char) -> *mut c_char {
+    // SAFETY: our caller promises that it is null or a C string.
+    unsafe { text(start) }.map_or(ptr::null_mut(), |text| copy_string(&text))
+}
+
 pub unsafe extern "C" fn fi_dupinfo<const MINOR: u32>(info: *const fi_info) -> *mut fi_info {
     // SAFETY: `info` is null or a whole `fi_info` of this version.
     call::or(ptr::null_mut(), || unsafe { Parts::read(info, Layout::of(MINOR)).allocate() })
@@ -147,9 +154,7 @@ pub unsafe extern "C" fn fi_freeinfo<const MINOR: u32>(mut next: *mut fi_info) {
         // SAFETY: the list is from `fi_getinfo` or `fi_dupinfo`, so every part is null or from `malloc`.
         unsafe {
             let Parts { info, ep, domain, fabric, .. } = Parts::read(next, Layout::of(MINOR));
-            if let Some(ops) = info.nic.as_ref().and_then(|nic| nic.ops.as_ref()) {
-                let _: c_int = (ops.close)(info.nic);
-            }
+            nic::close(info.nic);
             let blocks: [Opaque; 13] = [
                 info.src_addr,
                 info.dest_addr,

@@ -1,6 +1,8 @@
 //! `fi_getinfo`: an entry for each provider name and interface that the hints allow.
 
 pub mod alloc;
+mod hardware;
+pub mod nic;
 pub mod offer;
 mod places;
 pub mod providers;
@@ -12,10 +14,12 @@ use std::ptr;
 use ripstop_abi::*;
 use ripstop_runtime::interfaces::{self, Interface};
 use ripstop_runtime::usage::{self, Use};
-use ripstop_runtime::{Progress, Settings};
+use ripstop_runtime::{Port, Progress, Settings};
 
 use self::alloc::{Layout, Parts};
-use self::offer::Mismatch;
+use self::hardware::Hardware;
+use self::nic::Nic;
+use self::offer::{Mismatch, TAG_FORMAT};
 use self::places::{Arguments, Ends, Place};
 use self::providers::{PROVIDERS, Provider};
 use crate::address::{Format, fallback, names};
@@ -89,8 +93,13 @@ pub unsafe fn list(
         } else {
             let (node, service) = (text(node), text(service));
             let arguments = Arguments { node: node.as_deref(), service: service.as_deref(), flags };
-            let found = offer::negotiate(&hints, api_version, settings.progress == Progress::Auto)
-                .and_then(|offers| entries(&hints, &offers, candidates, arguments));
+            let frees_nic = match host {
+                Host::Ourselves => layout.has_nic(),
+                Host::Another => api_version >= version(1, 7),
+            };
+            let found = offer::negotiate(&hints, api_version, settings.progress == Progress::Auto).and_then(
+                |offers| entries(&hints, &offers, candidates, arguments, frees_nic && !may_be_mpich(&hints)),
+            );
             found.map_err(offers_nothing)?
         };
         let first = entries.into_iter().rev().fold(ptr::null_mut(), |next, entry: *mut fi_info| {
@@ -102,6 +111,12 @@ pub unsafe fn list(
         });
         write(out, first)
     }
+}
+
+/// MPICH is given no `nic`. With PCI addresses it disregards our order, may open an endpoint on each device, and
+/// crashes at one that hwloc has not found. It asks for a tag format of its own, however it is linked or launched.
+fn may_be_mpich(hints: &Parts) -> bool {
+    !matches!(hints.ep.mem_tag_format, 0 | TAG_FORMAT)
 }
 
 fn allowed_providers(settings: &Settings, hints: &Parts) -> Result<Vec<&'static Provider>> {
@@ -188,7 +203,7 @@ fn names(provider: &Provider, place: &Place) -> (String, String) {
     match provider.format {
         Format::Text => (provider.name.into(), provider.name.into()),
         Format::Socket => {
-            let device = place.device.as_ref().filter(|_| provider.needs_device());
+            let device = place.port.as_ref().map(|port| &port.device).filter(|_| provider.needs_device());
             (interfaces::network(&place.interface), device.unwrap_or(&place.interface.name).clone())
         }
     }
@@ -201,6 +216,7 @@ unsafe fn entries(
     offers: &[Parts],
     mut candidates: Vec<Candidate>,
     arguments: Arguments<'_>,
+    with_nic: bool,
 ) -> std::result::Result<Vec<*mut fi_info>, Mismatch> {
     // SAFETY: our caller promises that the hints' strings and addresses are null or valid.
     let [fabric, domain] = [hints.fabric.name, hints.domain.name].map(|name| unsafe { text(name) });
@@ -253,7 +269,7 @@ unsafe fn entries(
     if (hints.info.caps | hints.domain.caps) & FI_REMOTE_COMM != 0 {
         narrow(&mut pairs, ("caps", &"FI_REMOTE_COMM"), |it| it.1.remote, |it| it.1.interface.name.clone())?;
     }
-    let usable = |(provider, place): &(&Provider, Place)| place.device.is_some() || !provider.needs_device();
+    let usable = |(provider, place): &(&Provider, Place)| place.port.is_some() || !provider.needs_device();
     narrow(&mut pairs, ("fabric_attr->prov_name", &"verbs"), usable, |_| "no device at that address".into())?;
     if let Some(name) = fabric {
         let own = |(provider, place): &(&Provider, Place)| names(provider, place).0;
@@ -263,7 +279,7 @@ unsafe fn entries(
         let own = |(provider, place): &(&Provider, Place)| names(provider, place).1;
         narrow(&mut pairs, ("domain_attr->name", &name), |pair| own(pair) == name, own)?;
     }
-    let mut entries = Vec::new();
+    let (mut entries, mut nics) = (Vec::new(), Nics::default());
     for of_one_provider in pairs.chunk_by(|a, b| ptr::eq(a.0, b.0)) {
         for offer in
             offers.iter().filter(|offer| of_one_provider[0].0.speaks(offer.ep.r#type, hints.ep.protocol))
@@ -273,20 +289,42 @@ unsafe fn entries(
             if hints.domain.data_progress == 0 && of_one_provider[0].0.progresses_unasked() {
                 offer.domain.data_progress = FI_PROGRESS_AUTO;
             }
-            // SAFETY: an offer points only to our own strings, or to those of the hints, which our caller answers
-            // for.
-            entries.extend(
-                of_one_provider
-                    .iter()
-                    .map(|(provider, place)| unsafe { allocate(offer, provider, Some(place)) }),
-            );
+            for (provider, place) in of_one_provider {
+                offer.info.nic = if with_nic { nics.of(place) } else { ptr::null_mut() };
+                // SAFETY: an offer points only to what is ours, or to the hints' keys, which our caller answers
+                // for.
+                entries.push(unsafe { allocate(offer, provider, Some(place)) });
+            }
         }
     }
     Ok(entries)
 }
 
+/// Entries are many and devices few, so each device is looked up once.
+#[derive(Default)]
+struct Nics(Vec<(Device, Nic)>);
+
+#[derive(PartialEq)]
+enum Device {
+    Verbs(Port),
+    Interface(String),
+}
+
+impl Nics {
+    fn of(&mut self, place: &Place) -> *mut fid_nic {
+        let device =
+            place.port.clone().map_or_else(|| Device::Interface(place.interface.name.clone()), Device::Verbs);
+        if let Some((_, nic)) = self.0.iter().find(|(known, _)| *known == device) {
+            return nic.as_ptr();
+        }
+        let hardware =
+            place.port.as_ref().map_or_else(|| Hardware::of_interface(&place.interface), Hardware::of_port);
+        self.0.push_mut((device, Nic::new(&hardware))).1.as_ptr()
+    }
+}
+
 /// # Safety
-/// The keys that `entry` points to are valid.
+/// The keys and the `nic` that `entry` points to are valid.
 unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>) -> *mut fi_info {
     let string = |text: String| CString::new(text).expect("names have no zero bytes");
     let name = string(provider.name.into());

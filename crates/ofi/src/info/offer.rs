@@ -28,6 +28,9 @@ pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_MATCH_COMPLETE;
 pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
+/// Each of the 64 bits is a field of its own.
+pub const TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+
 /// Requests to one peer are taken in posting order, whatever their kinds.
 const KEPT_ORDERS: u64 = 0xff << 32 | 0x1ff;
 
@@ -182,8 +185,7 @@ fn offer(
         domain.max_cntr_value = u64::MAX,
         domain.max_err_cntr_value = u64::MAX,
     }
-    offer.ep.mem_tag_format =
-        if hints.ep.mem_tag_format == 0 { 0xaaaa_aaaa_aaaa_aaaa } else { hints.ep.mem_tag_format };
+    offer.ep.mem_tag_format = if hints.ep.mem_tag_format == 0 { TAG_FORMAT } else { hints.ep.mem_tag_format };
 
     let (asked, domain) = (&hints.domain, &mut offer.domain);
     let threading =

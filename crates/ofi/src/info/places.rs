@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ripstop_abi::*;
-use ripstop_runtime::Settings;
 use ripstop_runtime::interfaces::{self, Interface, scope};
+use ripstop_runtime::{Port, Settings};
 
 use super::offer::Mismatch;
 use crate::address::{Format, fallback, names, parse_port, resolve};
@@ -30,8 +30,8 @@ pub struct Place {
     pub wildcard: bool,
     /// An address on another network, if nothing that the caller said has chosen this one.
     pub fallback: Option<IpAddr>,
-    /// The verbs device that serves it.
-    pub device: Option<String>,
+    /// The verbs port that serves it.
+    pub port: Option<Port>,
 }
 
 /// The candidates for each end; none means any.
@@ -131,7 +131,7 @@ impl Ends {
                     remote,
                     wildcard,
                     fallback: other_network(usable, interface).filter(|_| !self.chosen),
-                    device: settings.verbs_port(source.ip()).map(|port| port.device),
+                    port: settings.verbs_port(source.ip()),
                 });
             }
         }
