@@ -4,10 +4,11 @@
 enum { TAG = 1, LAST = 2 };
 
 SCENARIO(a_first_message_needs_no_receive) {
+    may_be_relayed("it is about the start of a link");
     const size_t sizes[] = {4097, 60000, 64 * KIB, 128 * KIB};
     for (size_t i = 0; i < COUNT(sizes); i++) {
         struct node *me = open_node((struct setup){0});
-        struct peer peer = start(me, idle, (struct setup){0});
+        struct peer peer = start(me, idle, COLD);
         /* Far more than a link starts with, so most wait for credit, which needs no receive either. */
         for (int sent = 0; sent < 50; sent++) send_now(me, peer.addr, patterned(sizes[i], 1), sizes[i], TAG);
         tell(&peer), finish(me, &peer), close_node(me);
@@ -45,7 +46,7 @@ SCENARIO(queued_injects_arrive_whatever_their_sender_does_next) {
         setenv("RIPSTOP_RECEIVE_BUDGET", round < 3 ? "64M" : "1M", 1);
         setenv("RIPSTOP_PROGRESS", round % 2 ? "standby" : "manual", 1);
         struct node *me = open_node((struct setup){0});
-        struct peer peer = start(me, senders[round % 3], (struct setup){0});
+        struct peer peer = start(me, senders[round % 3], COLD);
         hear(NULL, &peer);
         receive_numbers(me, FI_ADDR_UNSPEC, BURST);
         if (round % 3 == 0) tell(&peer);
@@ -59,7 +60,8 @@ static void inject_one_and_wait(struct node *me, struct peer *parent) { inject_n
 
 /* With a key, nothing can leave until the sender has answered a challenge. */
 SCENARIO(an_inject_arrives_though_its_sender_never_calls_to_finish_the_handshake) {
-    struct setup setup = {.key = "secret"};
+    may_be_relayed("it is about the handshake");
+    struct setup setup = {.key = "secret", .cold = true};
     progress_only_in_calls();
     for (int waits = 0; waits < 2; waits++) {
         struct node *me = open_node(setup);

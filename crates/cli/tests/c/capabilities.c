@@ -156,6 +156,7 @@ static void exercise(struct setup setup, uint64_t asked, uint64_t offered) {
 
 /* All the combinations take minutes, so it steps through them by a prime. RIPSTOP_TEST_STRIDE=1 takes each. */
 SCENARIO(every_capability_works_in_combination) {
+    may_be_relayed("each endpoint closes after a few words");
     const struct { enum fi_ep_type type; uint64_t caps; } offerings[] = {OFFERINGS};
     unsigned stride = getenv("RIPSTOP_TEST_STRIDE") ? atoi(getenv("RIPSTOP_TEST_STRIDE")) : 10100 / scaled(100), step = 0;
     for (size_t row = 0; row < COUNT(offerings); row++) {

@@ -81,6 +81,7 @@ static void be_turned_away(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_request_that_is_not_accepted_is_refused) {
+    may_be_relayed("it makes no link");
     for (int way = 0; way < 6; way++) {
         struct node *me = way == 5 ? open_node((struct setup){0}) : listening_node(CONNECTED);
         if (way == 4) MUST(fi_close(&me->pep->fid)), me->pep = NULL;
@@ -103,7 +104,11 @@ SCENARIO(a_request_that_is_not_accepted_is_refused) {
 
 static void connect_and_wait(struct node *me, struct peer *parent) {
     me = call(parent, CONNECTED, "");
-    expect_event(me, FI_CONNECTED), send_now(me, 0, "last", 4, 1);
+    struct op op = {0};
+    expect_event(me, FI_CONNECTED), warm(me, parent);
+    /* Short of delivery, a vendor may drop it with the dead sender's connection. */
+    MUST(fi_tsendmsg(me->ep, &(struct fi_msg_tagged){&(struct iovec){"last", 4}, NULL, 1, 0, 1, 0, &op, 0}, FI_DELIVERY_COMPLETE));
+    MUST(await(me, &op));
     tell(parent), hear(NULL, parent);
 }
 
@@ -111,7 +116,7 @@ SCENARIO(a_dead_peer_ends_its_connection_and_every_operation) {
     struct node *me = listening_node(CONNECTED);
     struct peer peer = start_caller(me, connect_and_wait);
     struct op ops[3] = {0};
-    answer(me, ""), hear(me, &peer);
+    answer(me, ""), warm(me, &peer), hear(me, &peer);
     MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, 0, 2, &ops[0]));
     MUST(fi_trecv(me->ep, pages(8), 8, NULL, 0, 2, 0, &ops[1]));
     MUST(fi_read(me->ep, pages(8), 8, NULL, 0, 0, 0, &ops[2]));
@@ -126,7 +131,7 @@ enum { PARTING_MESSAGES = 200, PARTING_SIZE = 32 * KIB };
 static void send_and_shut_down(struct node *me, struct peer *parent) {
     me = call(parent, CONNECTED, "");
     struct op open[2] = {0};
-    expect_event(me, FI_CONNECTED);
+    expect_event(me, FI_CONNECTED), warm(me, parent);
     for (int i = 0; i < PARTING_MESSAGES; i++) send_now(me, 0, patterned(PARTING_SIZE, i), PARTING_SIZE, 1);
     MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, 0, 2, &open[0]));
     MUST(fi_trecv(me->ep, NULL, 0, NULL, 0, 2, 0, &open[1]));
@@ -139,7 +144,7 @@ SCENARIO(shutdown_cancels_what_is_open_and_loses_nothing_that_was_sent) {
     struct node *me = listening_node(CONNECTED);
     struct peer peer = start_caller(me, send_and_shut_down);
     void *in = pages(PARTING_SIZE);
-    answer(me, "");
+    answer(me, ""), warm(me, &peer);
     for (int i = 0; i < PARTING_MESSAGES; i++) CHECK(receive_now(me, 0, in, PARTING_SIZE, 1) && has_pattern(in, PARTING_SIZE, i));
     expect_event(me, FI_SHUTDOWN);
     tell(&peer), finish(me, &peer), close_node(me);
@@ -154,6 +159,7 @@ static void call_with_key(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_passive_endpoint_checks_the_key_and_wakes_its_descriptor) {
+    may_be_relayed("it is about the handshake");
     struct node *me = listening_node((struct setup){.type = FI_EP_MSG, .key = "the right key.."});
     struct pollfd ready = {.events = POLLIN};
     MUST(fi_control(&me->eq->fid, FI_GETWAIT, &ready.fd));
@@ -171,6 +177,7 @@ SCENARIO(a_passive_endpoint_checks_the_key_and_wakes_its_descriptor) {
 }
 
 SCENARIO(requests_beyond_the_backlog_wait_their_turn) {
+    may_be_relayed("it is about the handshake");
     enum { CALLS = 40, BACKLOG = 4 };
     struct node *me = listening_node(CONNECTED);
     struct fid_ep *eps[2 * CALLS];

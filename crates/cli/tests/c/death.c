@@ -22,7 +22,7 @@ SCENARIO(a_dead_peer_ends_every_operation_once) {
         struct node *me = open_node((struct setup){.progress = automatic ? FI_PROGRESS_AUTO : FI_PROGRESS_MANUAL});
         struct peer bystander = start(me, echo, (struct setup){0});
         for (int moment = 0; moment < MOMENTS; moment++) {
-            struct peer victim = start(me, lender, (struct setup){0});
+            struct peer victim = start(me, lender, (struct setup){.cold = moment == BEFORE_CONTACT});
             uint64_t key = borrow(me, &victim).key;
             struct op ops[KINDS] = {0};
             void *buffers[KINDS];
@@ -48,8 +48,9 @@ SCENARIO(a_dead_peer_ends_every_operation_once) {
 }
 
 SCENARIO(a_send_to_nobody_ends_in_an_error) {
+    may_be_relayed("it makes no link");
     struct node *me = open_node((struct setup){0});
-    struct peer gone = start(me, idle, (struct setup){0});
+    struct peer gone = start(me, idle, COLD);
     kill_peer(&gone);
     for (int i = 1; i <= 8; i++) {
         struct op op = {0};
@@ -64,8 +65,9 @@ SCENARIO(a_send_to_nobody_ends_in_an_error) {
 
 /* As Mercury does: it reads that its request failed, and cancels the receive for the reply. */
 SCENARIO(a_failure_that_is_cancelled_unread_reads_as_a_cancel) {
+    may_be_relayed("it makes no link");
     struct node *me = open_node((struct setup){0});
-    struct peer gone = start(me, idle, (struct setup){0});
+    struct peer gone = start(me, idle, COLD);
     kill_peer(&gone);
     struct op request, reply, bystander;
     struct fi_cq_err_entry entry = {0};
@@ -114,7 +116,7 @@ SCENARIO(a_client_is_killed_under_open_reads) {
     uint64_t survivor_key = borrow(me, &survivor).key;
     char *in = pages(2 * READS * MIB);
     for (unsigned round = 0, seed = 1; round < 8; round++) {
-        struct peer victim = start(me, lender, (struct setup){0});
+        struct peer victim = start(me, lender, (struct setup){.cold = round % 2});
         uint64_t keys[] = {borrow(me, &victim).key, survivor_key};
         struct op ops[2 * READS] = {0};
         for (int i = 0; i < 2 * READS; i++) {
@@ -152,11 +154,12 @@ static void step(struct node *me, struct peer *peer) {
 }
 
 SCENARIO(either_side_dies_at_each_step_of_a_rendezvous) {
+    may_be_relayed("each link ends within its first steps");
     progress_only_in_calls();
     struct node *me = open_node((struct setup){0});
     for (int steps = 0; steps < 7; steps++) {
         struct op sent = {0}, received = {0}, reply = {0};
-        struct peer receiver = start(me, receive_step_by_step, (struct setup){0});
+        struct peer receiver = start(me, receive_step_by_step, COLD);
         char *bytes = pages(LENT);
         /* In pieces, which must fail as one. */
         MUST(fi_tsendv(me->ep, (struct iovec[]){{bytes, MIB}, {bytes + MIB, LENT - MIB}}, NULL, 2, receiver.addr, 3, &sent));
@@ -164,7 +167,7 @@ SCENARIO(either_side_dies_at_each_step_of_a_rendezvous) {
         kill_peer(&receiver);
         CHECK(await(me, &sent));
 
-        struct peer sender = start(me, send_step_by_step, (struct setup){0});
+        struct peer sender = start(me, send_step_by_step, COLD);
         MUST(fi_trecv(me->ep, bytes, LENT, NULL, sender.addr, 4, 0, &received));
         for (int i = 0; i < steps; i++) step(me, &sender);
         /* We dial back meanwhile, so the death may come at any step of either handshake. */
@@ -230,7 +233,7 @@ static void send_and_part(struct node *me, struct peer *parent) {
 SCENARIO(closing_or_exiting_loses_nothing_that_was_sent) {
     struct node *me = open_node((struct setup){0});
     for (parting_manner = 0; parting_manner < 4; parting_manner++) {
-        struct peer peer = start(me, send_and_part, (struct setup){0});
+        struct peer peer = start(me, send_and_part, (struct setup){.cold = parting_manner & 2});
         if (parting_manner & 2) {
             finish(NULL, &peer);
         } else {

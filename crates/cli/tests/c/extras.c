@@ -7,6 +7,7 @@ enum { SHARERS = 3 };
 static void send_to_sharers(struct node *me, struct peer *parent) {
     char names[SHARERS][FI_NAME_MAX];
     get(NULL, parent, names, sizeof names);
+    for (int i = 0; i < SHARERS; i++) warm_to(me, parent, names[i]);
     for (struct { int to, tag; size_t size; } order; get(me, parent, &order, sizeof order), order.to >= 0;)
         MUST(fi_tsend(me->ep, patterned(order.size, order.tag), order.size, NULL, insert(me, names[order.to]), order.tag, NULL));
 }
@@ -24,11 +25,12 @@ static int peek(struct node *me, uint64_t tag, uint64_t flags, struct op *op) {
 
 SCENARIO(endpoints_share_their_receives) {
     struct node *me = open_node((struct setup){.shared_receives = true});
-    struct peer peer = start(me, send_to_sharers, (struct setup){0});
+    struct peer peer = start(me, send_to_sharers, COLD);
     char names[SHARERS][FI_NAME_MAX];
     struct fid_ep *eps[SHARERS];
     for (int i = 0; i < SHARERS; i++) eps[i] = add_endpoint(me, names[i]);
     put(&peer, names, sizeof names);
+    for (int i = 0; i < SHARERS; i++) warm(as_node(me, eps[i]), &peer);
     EXPECT(fi_trecv(eps[0], NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, NULL), -FI_EOPBADSTATE);
     EXPECT(fi_getname(&me->srx->fid, names, &(size_t){0}), -FI_ENOSYS);
     EXPECT(fi_close(&me->srx->fid), -FI_EBUSY);
@@ -74,7 +76,7 @@ SCENARIO(endpoints_share_their_receives) {
 SCENARIO(a_datagram_is_sent_whatever_its_peer_does) {
     struct setup setup = {.type = FI_EP_DGRAM};
     struct node *me = open_node(setup);
-    struct peer peer = start(me, echo, setup), gone = start(me, idle, setup);
+    struct peer peer = start(me, echo, setup), gone = start(me, idle, (struct setup){.type = FI_EP_DGRAM, .cold = true});
     size_t most = me->info->ep_attr->max_msg_size;
     char *in = pages(most);
     EXPECT(fi_send(me->ep, pages(most + 1), most + 1, NULL, peer.addr, NULL), -FI_EMSGSIZE);
@@ -89,13 +91,14 @@ SCENARIO(a_datagram_is_sent_whatever_its_peer_does) {
 
 SCENARIO(an_endpoint_takes_the_name_that_it_is_given) {
     struct node *me = open_node((struct setup){0}), other = *me;
-    struct peer gone = start(me, idle, (struct setup){0});
+    struct peer gone = start(me, idle, COLD);
     kill_peer(&gone);
     MUST(fi_endpoint(me->domain, me->info, &other.ep, NULL));
     MUST(fi_ep_bind(other.ep, &me->av->fid, 0)), MUST(fi_ep_bind(other.ep, &me->cq->fid, FI_TRANSMIT | FI_RECV));
     EXPECT(fi_setname(&other.ep->fid, me->name, me->info->src_addrlen), -FI_EADDRINUSE);
     MUST(fi_setname(&other.ep->fid, gone.name, me->info->src_addrlen)), MUST(fi_enable(other.ep));
     EXPECT(fi_setname(&other.ep->fid, gone.name, me->info->src_addrlen), -FI_EOPBADSTATE);
+    warm_between(me, gone.addr, as_node(me, other.ep), insert(me, me->name));
     struct op op = {0};
     MUST(fi_trecv(other.ep, pages(2), 2, NULL, FI_ADDR_UNSPEC, 1, 0, &op));
     send_now(me, gone.addr, "hi", 2, 1);

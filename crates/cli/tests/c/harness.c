@@ -81,6 +81,13 @@ struct fid_ep *add_endpoint(struct node *node, char *name) { return open_endpoin
 
 struct fid_ep *endpoint_for(struct node *node, struct fi_info *info) { return open_endpoint(node, info, (char[FI_NAME_MAX]){0}, 0); }
 
+struct node *as_node(struct node *node, struct fid_ep *ep) {
+    static struct node copy;
+    copy = *node, copy.ep = ep;
+    MUST(fi_getname(&ep->fid, copy.name, &(size_t){FI_NAME_MAX}));
+    return &copy;
+}
+
 struct node *open_node(struct setup setup) {
     struct node *node = calloc(1, sizeof *node);
     struct fi_info *hints = hints_for(setup);
@@ -161,6 +168,7 @@ struct peer start(struct node *me, body *run, struct setup setup) {
     if (peer.pid) {
         close(ends[1]);
         if (me) swap_names(me, &peer);
+        if (me && !setup.cold) warm(me, &peer);
         return peer;
     }
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -169,6 +177,7 @@ struct peer start(struct node *me, body *run, struct setup setup) {
     peer = (struct peer){.pid = getppid(), .channel = ends[1]};
     struct node *own = me ? open_node(setup) : NULL;
     if (own) swap_names(own, &peer);
+    if (own && !setup.cold) warm(own, &peer);
     run(own, &peer);
     if (own) close_node(own);
     exit(0);
@@ -434,6 +443,7 @@ int main(int argc, char **argv) {
         if (getenv("RIPSTOP_TEST_PATIENCE")) patience = atof(getenv("RIPSTOP_TEST_PATIENCE"));
         setenv("RIPSTOP_TRANSPORTS", strcmp(paths, "mixed") ? paths : "shm,tcp", 1);
         setenv("FI_TCP_IFACE", "lo", 1);
+        watch_the_carrier();
         scenarios[i].run();
         return 0;
     }

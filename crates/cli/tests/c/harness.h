@@ -55,9 +55,10 @@ struct setup {
     enum fi_progress progress;
     enum fi_threading threading;
     enum fi_wait_obj wait;
-    /* With `anywhere`, the library chooses the address. */
-    bool selective, counters, shared_receives, anywhere;
+    /* With `anywhere`, the library chooses the address. With `cold`, `start` makes no link. */
+    bool selective, counters, shared_receives, anywhere, cold;
 };
+#define COLD ((struct setup){.cold = true})
 
 /* An operation's context. Ending twice fails the scenario. */
 struct op {
@@ -111,6 +112,8 @@ struct node *open_node(struct setup setup);
 /* Another endpoint on the node's domain, address vector and queue. */
 struct fid_ep *add_endpoint(struct node *node, char *name);
 struct fid_ep *endpoint_for(struct node *node, struct fi_info *info);
+/* A copy of the node that has another of its endpoints. It is good until the next call. */
+struct node *as_node(struct node *node, struct fid_ep *ep);
 struct node *listening_node(struct setup setup);
 void close_node(struct node *node);
 fi_addr_t insert(struct node *node, const void *name);
@@ -127,7 +130,7 @@ struct event {
 };
 struct event next_event(struct node *node);
 
-/* Forks a process that runs `run` and exits. With `me`, it opens a node first and they swap names. */
+/* Forks a process that runs `run` and exits. With `me`, it opens a node first, and they swap names and `warm`. */
 struct peer start(struct node *me, body *run, struct setup setup);
 void swap_names(struct node *me, struct peer *peer);
 /* Waits for a peer to succeed, making progress meanwhile if there is a node. */
@@ -145,6 +148,17 @@ void tell(struct peer *peer);
 void hear(struct node *me, struct peer *peer);
 /* Both sides call it; afterwards their link is up and has its full credit. */
 void greet(struct node *me, struct peer *peer);
+
+/* On verbs and the bridge, a scenario fails if half of what it sends is relayed over TCP, as a link's first packets
+ * are. So it must warm its links, send far more than those, or say why it cannot. On other paths these do nothing. */
+void watch_the_carrier(void);
+/* Both sides call it; afterwards the carrier has their link, and their counters are zero. */
+void warm(struct node *me, struct peer *peer);
+/* For another endpoint of the peer's, which calls `warm` on `as_node`. */
+void warm_to(struct node *me, struct peer *peer, const char *name);
+/* For two endpoints of this process, or one twice. Each address is of the other, in its own node's vector. */
+void warm_between(struct node *one, fi_addr_t to_other, struct node *other, fi_addr_t to_one);
+void may_be_relayed(const char *why);
 
 /* Reads the queue once, and returns how many entries there were. */
 int pump(struct node *node);

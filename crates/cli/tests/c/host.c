@@ -115,8 +115,9 @@ SCENARIO(strangers_are_dropped_and_delay_nobody) {
 }
 
 SCENARIO(a_send_to_a_stranger_ends_in_an_error) {
+    may_be_relayed("it makes no link");
     struct node *me = open_node((struct setup){0});
-    struct peer gone = start(me, idle, (struct setup){0});
+    struct peer gone = start(me, idle, COLD);
     struct sockaddr_un address;
     socklen_t length;
     int listener = raw_socket(gone.name, &address, &length);
@@ -157,7 +158,7 @@ SCENARIO(only_a_peer_with_the_key_gets_in) {
     struct op intruded = {0};
     MUST(fi_trecv(me->ep, pages(9), 9, NULL, FI_ADDR_UNSPEC, 1, 0, &intruded));
     for (int i = 0; i < 4; i++) {
-        struct peer outsider = start(me, knock_in_vain, (struct setup){.key = i / 2 ? "another job's secret" : NULL});
+        struct peer outsider = start(me, knock_in_vain, (struct setup){.key = i / 2 ? "another job's secret" : NULL, .cold = true});
         hear(me, &outsider);
         struct op op = {0};
         CHECK(!fi_tsend(me->ep, "secret", 6, NULL, outsider.addr, 1, &op) && await(me, &op) == FI_ECONNREFUSED);
@@ -178,8 +179,9 @@ static void dial_and_doze(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_peer_that_stalls_in_the_handshake_is_not_condemned) {
+    may_be_relayed("it is about the handshake");
     progress_only_in_calls();
-    struct setup setup = {.key = "the job's own secret"};
+    struct setup setup = {.key = "the job's own secret", .cold = true};
     struct node *me = open_node(setup);
     struct peer peer = start(me, dial_and_doze, setup);
     char in[6];
@@ -194,7 +196,7 @@ SCENARIO(a_peer_that_stalls_in_the_handshake_is_not_condemned) {
 SCENARIO(a_stopped_peer_with_full_buffers_is_not_dead) {
     setenv("RIPSTOP_PEER_TIMEOUT", "2", 1);
     struct node *me = open_node((struct setup){0});
-    struct peer peer = start(me, lender, (struct setup){0}), unmet = start(me, echo, (struct setup){0});
+    struct peer peer = start(me, lender, (struct setup){0}), unmet = start(me, echo, COLD);
     uint64_t key = borrow(me, &peer).key;
     struct op written = {0}, first = {0};
     check_echo(me, &peer, 8), stop_peer(&peer), stop_peer(&unmet);

@@ -206,6 +206,7 @@ static void exercise(struct fi_info *info) {
 }
 
 SCENARIO(every_offer_opens_and_carries_traffic) {
+    may_be_relayed("each endpoint closes after a few words");
     const uint64_t caps[] = {FI_MSG, FI_TAGGED, FI_RMA, FI_ATOMIC, FI_DIRECTED_RECV, FI_SOURCE, FI_SEND, FI_RECV, FI_WRITE, FI_REMOTE_WRITE};
     const uint64_t modes[] = {0, FI_CONTEXT, FI_CONTEXT2 | FI_MSG_PREFIX | FI_ASYNC_IOV | FI_RX_CQ_DATA};
     const int mr_modes[] = {0, FI_MR_BASIC, FI_MR_SCALABLE, FI_MR_LOCAL | FI_MR_VIRT_ADDR, FI_MR_PROV_KEY | FI_MR_ENDPOINT, ~3 & 0xfff, FI_MR_RAW};
@@ -229,6 +230,7 @@ SCENARIO(every_offer_opens_and_carries_traffic) {
 }
 
 SCENARIO(objects_close_in_any_order) {
+    may_be_relayed("each endpoint closes after a few words");
     for (unsigned seed = 0; seed < 60; seed++) {
         struct node *me = open_node((struct setup){.progress = FI_PROGRESS_AUTO, .counters = true, .wait = FI_WAIT_FD});
         struct window window;

@@ -18,12 +18,14 @@ SCENARIO(every_size_arrives) { check_sizes((struct setup){0}); }
 SCENARIO(ipv6_works) { check_sizes((struct setup){.host = "::1"}); }
 SCENARIO(the_aliases_carry_traffic) {
     check_sizes((struct setup){.provider = "tcp"});
-    check_sizes((struct setup){.provider = "shm"});
+    /* Its names have no port to find a control socket by. */
+    check_sizes((struct setup){.provider = "shm", .cold = true});
 }
 
 SCENARIO(an_endpoint_reaches_itself) {
     struct node *me = open_node((struct setup){0});
     fi_addr_t self = insert(me, me->name);
+    warm_between(me, self, me, self);
     for (size_t i = 0; i < COUNT(SIZES); i++) {
         struct op sent = {0};
         void *in = pages(SIZES[i]);
@@ -132,7 +134,7 @@ static void send_untagged_in_pieces(struct node *me, struct peer *parent) {
 
 static size_t parts_seen;
 static void check_part(const struct fi_cq_err_entry *entry) {
-    if (!(entry->flags & FI_RECV) || entry->err) return;
+    if (!(entry->flags & FI_RECV) || entry->flags & FI_TAGGED || entry->err) return;
     CHECK(entry->len == SIZES[parts_seen] && has_pattern(entry->buf, entry->len, parts_seen));
     parts_seen++;
 }

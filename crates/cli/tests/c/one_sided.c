@@ -29,7 +29,8 @@ SCENARIO(reads_see_earlier_writes_in_every_mr_mode) {
 
 SCENARIO(a_fence_holds_a_write_behind_a_long_read) {
     struct node *me = open_node((struct setup){.more_caps = FI_FENCE});
-    struct peer peer = start(me, lender, (struct setup){0});
+    /* A carrier takes the link over in the middle of the read. */
+    struct peer peer = start(me, lender, COLD);
     struct window window = borrow(me, &peer);
     struct op read = {0}, written = {0};
     char *in = pages(LENT), zeros[8] = {0};

@@ -52,13 +52,14 @@ static void dial_all_at_once(struct node *me, struct peer *parent) {
 /* Has every client linked at once, so that no table's size depends on how a later wave is scheduled. */
 static void reach_the_peak(struct server *server) {
     struct peer clients[STORM_PROCESSES];
-    for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(server->me, dial_all_at_once, (struct setup){0});
+    for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(server->me, dial_all_at_once, COLD);
     for (int i = 0; i < STORM_PROCESSES; i++) tell(&clients[i]);
     for (int i = 0; i < STORM_PROCESSES; i++) serve_until_told(server, &clients[i]);
     for (int i = 0; i < STORM_PROCESSES; i++) tell(&clients[i]), finish(server->me, &clients[i]);
 }
 
 SCENARIO(a_storm_of_dials_with_a_third_dying) {
+    may_be_relayed("each link ends after one reply");
     static struct server server = {.reply_size = MIB};
     limit_descriptors(SIZE_MAX);
     server.me = open_node((struct setup){0});
@@ -69,7 +70,7 @@ SCENARIO(a_storm_of_dials_with_a_third_dying) {
     reach_the_peak(&server);
     for (unsigned wave = 0, seed = 1; wave < 4; wave++) {
         struct peer clients[STORM_PROCESSES];
-        for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(server.me, dial_all_at_once, (struct setup){0});
+        for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(server.me, dial_all_at_once, COLD);
         for (int i = 0; i < STORM_PROCESSES; i++) tell(&clients[i]);
         for (int i = 0; i < STORM_PROCESSES; i += 3) {
             for (int polls = rand_r(&seed) % 8; polls--;) pump(server.me), serve(&server);
@@ -105,11 +106,12 @@ static void visit_one_after_another(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_server_stays_level_as_clients_come_and_go) {
+    may_be_relayed("each link ends after one reply");
     static struct server server = {.reply_size = LARGE};
     server.me = open_node((struct setup){0});
     listen_again(&server);
     int descriptors = open_descriptors() + 1;
-    struct peer clients = start(server.me, visit_one_after_another, (struct setup){0});
+    struct peer clients = start(server.me, visit_one_after_another, COLD);
     serve_until_told(&server, &clients);
     size_t heap = heap_in_use();
     patience *= 4;
@@ -212,13 +214,15 @@ static void cross(struct node *me, struct peer *peer) {
 }
 
 SCENARIO(two_sides_that_dial_together_keep_one_link) {
+    may_be_relayed("it is about the handshake");
     struct node *me = open_node((struct setup){0});
-    struct peer peer = start(me, cross, (struct setup){0});
+    struct peer peer = start(me, cross, COLD);
     cross(me, &peer);
     finish(me, &peer), close_node(me);
 }
 
 SCENARIO(hundreds_of_endpoints_share_a_queue_and_a_vector) {
+    may_be_relayed("each link has only a word each way");
     enum { ENDPOINTS = 300, PARTNERS = 4 };
     static struct op ops[ENDPOINTS][PARTNERS];
     static int got[ENDPOINTS][PARTNERS];
@@ -260,6 +264,7 @@ static void talk_to_everyone(struct node *none, struct peer *parent) {
 }
 
 SCENARIO(an_ordinary_user_talks_all_to_all_with_few_descriptors) {
+    may_be_relayed("each link has only a word each way");
     static char names[CROWD][FI_NAME_MAX];
     struct peer crowd[CROWD];
     for (int i = 0; i < CROWD; i++) crowd[i] = start(NULL, talk_to_everyone, (struct setup){0});
@@ -277,13 +282,13 @@ SCENARIO(an_ordinary_user_talks_all_to_all_with_few_descriptors) {
 static void greet_when_told(struct node *me, struct peer *parent) {
     hear(NULL, parent);
     send_now(me, parent->addr, "hello", 5, 1);
-    echo(me, parent);
+    warm(me, parent), echo(me, parent);
 }
 
 SCENARIO(running_out_of_descriptors_heals_by_itself) {
     struct node *me = open_node((struct setup){0});
     for (int spare = 0; spare < 3; spare++) {
-        struct peer caller = start(me, greet_when_told, (struct setup){0}), callee = start(me, idle, (struct setup){0});
+        struct peer caller = start(me, greet_when_told, COLD), callee = start(me, idle, COLD);
         struct op in = {0}, out = {0};
         int hoard[64], hoarded = 0;
         limit_descriptors(COUNT(hoard));
@@ -296,7 +301,7 @@ SCENARIO(running_out_of_descriptors_heals_by_itself) {
         CHECK(spare || (!in.endings && !out.endings));
         while (hoarded) close(hoard[--hoarded]);
         CHECK(!await(me, &in) && !await(me, &out));
-        check_echo(me, &caller, LARGE);
+        warm(me, &caller), check_echo(me, &caller, LARGE);
         tell(&caller), tell(&callee), finish(me, &caller), finish(me, &callee);
     }
     close_node(me);
@@ -311,11 +316,12 @@ static void echo_with_no_room_to_map(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_peer_that_cannot_map_our_memory_gets_tcp_or_an_error) {
+    may_be_relayed("its peer may have no room for a carrier");
     /* As its thread starts, malloc maps 64 MiB too much for a moment. A limit measured then leaves room to map. */
     setenv("RIPSTOP_TOP", "0", 1);
     struct node *me = open_node((struct setup){0});
     for (int round = 0; round < 2; round++) {
-        struct peer peer = start(me, echo_with_no_room_to_map, (struct setup){0});
+        struct peer peer = start(me, echo_with_no_room_to_map, COLD);
         struct op op = {0};
         hear(me, &peer);
         if (strcmp(paths, "shm")) check_echo(me, &peer, 8);

@@ -39,6 +39,8 @@ SCENARIO(a_closed_region_is_closed_on_every_endpoint) {
         char name[FI_NAME_MAX];
         endpoints[i] = add_endpoint(me, name), targets[i] = insert(me, name);
     }
+    fi_addr_t self = insert(me, me->name);
+    for (int i = 0; i < TARGETS; i++) warm_between(me, targets[i], as_node(me, endpoints[i]), self);
     register_all(me);
     /* More than an endpoint remembers. */
     for (int key = 0; key < scaled(REGIONS); key++) MUST(write_word(me, targets[0], key, key + 1));

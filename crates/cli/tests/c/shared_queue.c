@@ -33,6 +33,10 @@ static void await_count(struct fid_cntr *counter, uint64_t count) {
 SCENARIO(endpoints_on_one_queue_are_read_in_turn) {
     enum { EACH = 40, ROUNDS = 10 };
     struct node *me = open_crowd((struct setup){.counters = true});
+    for (struct member *it = crowd; it < crowd + CROWD; it++) {
+        struct node *own = as_node(me, it->ep);
+        warm_between(own, it->addr, own, it->addr);
+    }
     /* The last few have only errors, which the entries of the others must not hide. */
     for (struct member *it = crowd; it < crowd + CROWD; it++)
         for (int i = 0; i < EACH; i++) {
@@ -54,6 +58,8 @@ SCENARIO(endpoints_on_one_queue_are_read_in_turn) {
 SCENARIO(endpoints_take_shared_receives_in_turn) {
     enum { EACH = 8, ROUNDS = 3 };
     struct node *me = open_crowd((struct setup){.shared_receives = true});
+    fi_addr_t self = insert(me, me->name);
+    for (int i = 0; i < CROWD; i++) warm_between(me, crowd[i].addr, as_node(me, crowd[i].ep), self);
     for (int i = 0; i < CROWD; i++) {
         struct op op = {0};
         for (int sent = 0; sent < EACH; sent++) POST(me, fi_tinject(me->ep, &i, sizeof i, crowd[i].addr, 1));
@@ -96,6 +102,7 @@ static void *next_context(struct node *me, enum way way, uint64_t count) {
 
 static void send_to_whom_told(struct node *me, struct peer *parent) {
     char name[FI_NAME_MAX], *bytes = pages(LARGE);
+    for (int i = 0; i < CROWD; i++) get(me, parent, name, sizeof name), warm_to(me, parent, name);
     for (int i = 0; i < WAYS * CROWD; i++) {
         get(me, parent, name, sizeof name);
         usleep(i % 3 * 200);
@@ -112,8 +119,9 @@ static void *cancel_later(void *member) {
 
 SCENARIO(an_idle_endpoint_among_many_misses_nothing) {
     struct node *me = open_crowd((struct setup){.wait = FI_WAIT_FD, .counters = true});
-    struct peer peer = start(me, send_to_whom_told, (struct setup){0});
+    struct peer peer = start(me, send_to_whom_told, COLD);
     char *bytes = pages(LARGE);
+    for (struct member *it = crowd; it < crowd + CROWD; it++) put(&peer, it->name, sizeof it->name), warm(as_node(me, it->ep), &peer);
     for (int i = 0; i < WAYS * CROWD; i++) {
         struct member *it = &crowd[i % CROWD];
         enum way way = i / CROWD;

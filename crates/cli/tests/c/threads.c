@@ -38,6 +38,7 @@ SCENARIO(data_calls_that_overlap_take_turns) {
     pthread_t threads[TALKERS];
     common = open_node((struct setup){.threading = FI_THREAD_DOMAIN});
     EXPECT(insert(common, common->name), 0);
+    warm_between(common, 0, common, 0);
     for (int i = 1; i < TALKERS; i++) threads[i] = spawn(talk_to_self, received[i]);
     talk_to_self(received[0]);
     for (int i = 1; i < TALKERS; i++) MUST(pthread_join(threads[i], NULL));
@@ -67,6 +68,7 @@ SCENARIO(control_calls_reach_an_endpoint_that_another_thread_polls) {
         struct window window;
         long word = round;
         fi_addr_t address = insert(common, other->name);
+        if (round < 2) warm_between(common, address, other, back[round]);
         region = expose(common, &word, sizeof word, FI_REMOTE_WRITE, &window);
         MUST(fi_trecv(other->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, round, 0, &received));
         POST(common, fi_tinject(common->ep, NULL, 0, address, round));

@@ -216,6 +216,7 @@ static void dial_together(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_storm_frees_every_queue_pair_and_registration) {
+    may_be_relayed("each link ends after one reply");
     enum { ALL = STORM_PROCESSES * STORM_ENDPOINTS };
     static struct op requests[ALL], replies[ALL];
     static char names[ALL][FI_NAME_MAX];
@@ -224,7 +225,7 @@ SCENARIO(a_storm_frees_every_queue_pair_and_registration) {
     struct peer clients[STORM_PROCESSES];
     void *reply = patterned(REPLY, 3);
     for (int i = 0; i < ALL; i++) MUST(fi_trecv(me->ep, names[i], FI_NAME_MAX, NULL, FI_ADDR_UNSPEC, 1, 0, &requests[i]));
-    for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(me, dial_together, (struct setup){0}), hear(NULL, &clients[i]);
+    for (int i = 0; i < STORM_PROCESSES; i++) clients[i] = start(me, dial_together, COLD), hear(NULL, &clients[i]);
     for (int i = 0; i < STORM_PROCESSES; i++) tell(&clients[i]);
     for (int i = 0; i < STORM_PROCESSES; i += 3) pump_ms(me, 20), kill_peer(&clients[i]);
     for (int i = 0; i < STORM_PROCESSES; i++) {

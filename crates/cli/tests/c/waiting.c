@@ -126,6 +126,7 @@ static long joined(pthread_t thread) {
 SCENARIO(another_thread_can_end_a_wait) {
     struct node *me = open_node((struct setup){.wait = FI_WAIT_FD, .threading = FI_THREAD_SAFE, .counters = true});
     fi_addr_t self = insert(me, me->name);
+    warm_between(me, self, me, self);
     for (int round = 0; round < 100; round++) {
         pthread_t threads[4];
         MUST(pthread_create(&threads[0], NULL, block_on_queue, me));
@@ -223,6 +224,7 @@ SCENARIO(threads_share_every_object) {
     pthread_t threads[SENDERS + 3];
     common = open_node((struct setup){.threading = FI_THREAD_SAFE});
     EXPECT(insert(common, common->name), 0);
+    warm_between(common, 0, common, 0);
     struct peer busy = start(common, chatter, (struct setup){0});
     MUST(fi_av_remove(common->av, &busy.addr, 1, 0));
     threads_left = SENDERS;

@@ -68,6 +68,28 @@ fn play_on(library: fn() -> &'static PathBuf, name: &str, paths: &str, needs: &[
     }
 }
 
+/// All its data arrives, by the control socket, so only the checks of the path can fail a scenario.
+#[test]
+fn a_vendor_that_never_sends_fails_the_scenarios() {
+    let vendors = crate::mpi::stock();
+    if have(&["cc", HEADERS, vendors.to_str().unwrap()]) {
+        let mute = artifact("mute.so", |out| {
+            let mut compiler = command("cc");
+            compiler.args(["-O1", "-Wall", "-Werror", "-shared", "-fPIC", &format!("-DVENDOR={vendors:?}")]);
+            run(compiler.arg(source("mute.c")).arg("-o").arg(out)).success();
+        });
+        let fails = |name: &str, patience: &str, complaint: &str| {
+            let mut program = program();
+            program.env("RIPSTOP_BRIDGE", "tcp").env("RIPSTOP_BRIDGE_LIBRARY", &mute);
+            let outcome = run(program.env("RIPSTOP_TEST_PATIENCE", patience).args([name, "bridge"]));
+            assert!(outcome.code == Some(1) && outcome.stderr.contains(complaint), "{outcome:?}");
+        };
+        fails("a_fence_holds_a_write_behind_a_long_read", "60", "not carried");
+        // Its first wait is that for its link to be warm.
+        fails("an_endpoint_reaches_itself", "1", "carrier.c:");
+    }
+}
+
 #[test]
 fn an_empty_poll_takes_no_more_instructions_with_more_endpoints() {
     if have(&["cc", HEADERS, "valgrind"]) {
