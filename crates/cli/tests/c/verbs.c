@@ -91,7 +91,8 @@ SCENARIO(a_long_transfer_between_regions_is_not_copied) {
     }
     tell(&peer), finish(me, &peer), MUST(fi_close(&mr->fid)), close_and_read(me);
     EXPECT(field("verbs", "sent="), 2 * TRANSFERS * MIB), EXPECT(field("verbs", "received="), 2 * TRANSFERS * MIB);
-    EXPECT(field("verbs", "copied="), 0), EXPECT(field("verbs", "registrations="), 4 * TRANSFERS);
+    /* The buffer keeps its pages, so it keeps its registration. */
+    EXPECT(field("verbs", "copied="), 0), EXPECT(field("verbs", "registrations="), 1);
 }
 
 /* The region stays open throughout, as one does that an MPI has cached for a buffer since freed. */
@@ -171,6 +172,22 @@ SCENARIO(little_lockable_memory_means_smaller_pools_or_tcp) {
         for (int k = 0; k < 4; k++) check_echo(me, &peers[i], MIB);
         tell(&peers[i]), finish(me, &peers[i]), close_and_read(me);
         CHECK(times_said("ulimit -l") == 1 && field(i ? "ripstop: tcp" : "ripstop: verbs", "sent=") == 4 * MIB);
+    }
+}
+
+SCENARIO(a_partition_is_used_if_the_port_is_in_it) {
+    setenv("RIPSTOP_TRANSPORTS", "tcp,verbs", 1);
+    peer_body = echo;
+    for (int is_absent = 0; is_absent < 2; is_absent++) {
+        struct peer peer = start(NULL, open_and_run, peer_setup);
+        setenv("RIPSTOP_VERBS_PARTITION", is_absent ? "0x8001" : " 0X7FFF ", 1), setenv("RIPSTOP_SUMMARY", "1", 1);
+        start_capture();
+        struct node *me = open_node(peer_setup);
+        unsetenv("RIPSTOP_VERBS_PARTITION"), unsetenv("RIPSTOP_SUMMARY"), swap_names(me, &peer);
+        for (int k = 0; k < 4; k++) check_echo(me, &peer, MIB);
+        tell(&peer), finish(me, &peer), close_and_read(me);
+        EXPECT(times_said("is not in partition 0x8001"), is_absent);
+        EXPECT(field(is_absent ? "ripstop: tcp" : "ripstop: verbs", "sent="), 4 * MIB);
     }
 }
 

@@ -358,6 +358,7 @@ scenarios! {
         a_transfer_uses_the_pages_that_are_now_at_its_address
         verbs_is_chosen_unasked_where_both_ends_have_it
         little_lockable_memory_means_smaller_pools_or_tcp
+        a_partition_is_used_if_the_port_is_in_it
         a_link_resumes_after_its_queue_pair_has_failed
         a_storm_frees_every_queue_pair_and_registration
     }

@@ -127,7 +127,13 @@ pub unsafe extern "C" fn open_with_flags(
         let parts = Parts::read(non_null(info)?, Layout::at_least(domain.fabric.api_version));
         let (endpoint_type, caps) =
             crate::info::offer::for_endpoint(&parts).map_err(|mismatch| invalid(&mismatch))?;
-        let settings = keyed_settings(&domain.settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
+        let mut settings = keyed_settings(&domain.settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
+        // The classes that have names mean nothing to an adapter.
+        if let Some(class) =
+            [parts.tx.tclass, parts.domain.tclass].into_iter().find(|it| it & FI_TC_DSCP != 0)
+        {
+            settings.suggest_dscp(class as u8);
+        }
         let address = source_address(&parts.info, domain.format)?.unwrap_or(domain.address);
         let Binding { mut address, everywhere, others } = Binding::new(address, domain.address);
         // `fi_getinfo` puts a fallback in an address that the program did not choose.

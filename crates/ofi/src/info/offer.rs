@@ -187,6 +187,8 @@ fn offer(
     }
     offer.ep.mem_tag_format = if hints.ep.mem_tag_format == 0 { TAG_FORMAT } else { hints.ep.mem_tag_format };
 
+    (offer.tx.tclass, offer.domain.tclass) = (hints.tx.tclass, hints.domain.tclass);
+
     let (asked, domain) = (&hints.domain, &mut offer.domain);
     let threading =
         [FI_THREAD_SAFE, FI_THREAD_FID, FI_THREAD_DOMAIN, FI_THREAD_COMPLETION, FI_THREAD_ENDPOINT];

@@ -102,8 +102,10 @@ impl Paths {
     /// The acceptor's side: a channel that is connected to the dialer's offer.
     pub(super) fn answer_offer(&mut self, peer: SocketAddr, offer: Option<&[u8]>) -> Option<Box<PacketPath>> {
         let Some(offer) = offer else {
-            if self.open_device().is_ok() {
-                self.say_no_carrier(peer, &"it offers no other network");
+            match self.open_device() {
+                Ok(()) => self.say_no_carrier(peer, &"it offers no other network"),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => self.say_no_carrier(peer, &error),
             }
             return None;
         };

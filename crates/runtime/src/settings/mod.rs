@@ -242,8 +242,8 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "RIPSTOP_VERBS_DEVICE",
-        default: "by address",
-        help: "DEVICE[:PORT[:GID_INDEX]], in place of the one that serves the endpoint's address",
+        default: "by address, then the nearest",
+        help: "DEVICE[:PORT[:GID_INDEX]], or a list of those on one fabric",
         apply: |settings, text| {
             settings.verbs_device = Some(text.replace(char::is_whitespace, "").parse()?);
             Ok(())
@@ -419,6 +419,13 @@ impl Settings {
             (network.lowest_port, network.highest_port) = (own.lowest_port, own.highest_port);
         }
         settings
+    }
+
+    /// Has RoCE packets carry this DSCP, unless the site has set their class.
+    pub fn suggest_dscp(&mut self, dscp: u8) {
+        if self.verbs_quality.traffic_class == 0 {
+            self.verbs_quality.traffic_class = dscp << 2;
+        }
     }
 
     /// The provider and the library, if the bridge is to be used.

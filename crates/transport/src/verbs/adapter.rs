@@ -71,6 +71,9 @@ impl<H: Hca> Adapter<H> {
         cqs.poll(hca, |Completion { id, qp, outcome }| {
             if id & WRITE != 0 {
                 has_written = true;
+                if let Err(status) = outcome {
+                    log::info!("an RDMA write failed, so its bytes are copied: {}", hca.describe(status));
+                }
                 return bulk.on_write(id, outcome.is_ok());
             }
             let (buffer, token) = ((id & SEND == 0).then(|| receives.take(id)).flatten(), tokens.get(&qp));

@@ -60,14 +60,15 @@ impl<H: Hca> Default for Lander<H> {
 /// Waits for the one request that has just been posted to the queue of binds. That takes no trip to the peer.
 fn await_bind<H: Hca>(cx: &mut Context<'_, H>, qp: &H::Qp) -> bool {
     let Some(cq) = &cx.shared.binds else { return false };
-    let (deadline, mut succeeded) = (cx.hca.now() + BIND_MAX, None);
+    let (deadline, mut outcome) = (cx.hca.now() + BIND_MAX, None);
     cx.shared.work.requests.add(1);
-    while succeeded.is_none() && cx.hca.now() < deadline {
-        cx.hca.poll_cq(cq, |it| {
-            succeeded = (it.qp == H::number(qp)).then_some(it.outcome.is_ok()).or(succeeded)
-        });
+    while outcome.is_none() && cx.hca.now() < deadline {
+        cx.hca.poll_cq(cq, |it| outcome = (it.qp == H::number(qp)).then_some(it.outcome).or(outcome));
     }
-    succeeded == Some(true)
+    if let Some(Err(status)) = outcome {
+        log::info!("a memory window could not be changed: {}", cx.hca.describe(status));
+    }
+    outcome.is_some_and(|outcome| outcome.is_ok())
 }
 
 impl<H: Hca> Lander<H> {

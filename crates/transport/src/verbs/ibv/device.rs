@@ -280,8 +280,6 @@ impl Mr {
 /// A memory window of type 2.
 pub struct Mw {
     pub mw: Owned<ibv_mw>,
-    /// Its lowest byte is ours to choose, and changes with each binding.
-    pub key: u32,
     _device: Arc<Device>,
 }
 
@@ -289,10 +287,20 @@ impl Mw {
     pub fn new(device: &Arc<Device>) -> io::Result<Mw> {
         let (alloc, dealloc) =
             device.ops.alloc_mw.zip(device.ops.dealloc_mw).ok_or(io::ErrorKind::Unsupported)?;
-        // SAFETY: the domain is live, and so is the window once it has been made.
-        unsafe {
-            let mw = Owned::new("ibv_alloc_mw", alloc(device.pd.raw, IBV_MW_TYPE_2), dealloc)?;
-            Ok(Mw { key: (*mw.raw).rkey, mw, _device: device.clone() })
-        }
+        // SAFETY: the domain is live.
+        let mw = unsafe { Owned::new("ibv_alloc_mw", alloc(device.pd.raw, IBV_MW_TYPE_2), dealloc) }?;
+        Ok(Mw { mw, _device: device.clone() })
+    }
+
+    /// Its lowest byte is ours to choose, and changes with each binding.
+    pub fn key(&self) -> u32 {
+        // SAFETY: it is live.
+        unsafe { (*self.mw.raw).rkey }
+    }
+
+    /// After a bind has been posted. The driver names the window by this in the next.
+    pub fn set_key(&mut self, key: u32) {
+        // SAFETY: it is live, and only ours.
+        unsafe { (*self.mw.raw).rkey = key }
     }
 }

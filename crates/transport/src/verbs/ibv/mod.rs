@@ -195,21 +195,22 @@ impl Hca for Ibv {
     }
 
     fn post_bind(&self, qp: &Qp, mw: &mut Mw, (place, mr): (SpanMut<'_>, &Mr)) -> io::Result<u32> {
-        mw.key = mw.key & !0xff | mw.key.wrapping_add(1) & 0xff;
+        let rkey = mw.key() & !0xff | mw.key().wrapping_add(1) & 0xff;
         let (addr, length) = (place.as_ptr().addr() as u64, place.len() as u64);
         let bind_info =
             ibv_mw_bind_info { mr: mr.mr.raw, addr, length, mw_access_flags: IBV_ACCESS_REMOTE_WRITE };
-        let bind_mw = wr_bind_mw { mw: mw.mw.raw, rkey: mw.key, bind_info };
+        let bind_mw = wr_bind_mw { mw: mw.mw.raw, rkey, bind_info };
         // SAFETY: it points only to the window and the registration, which are borrowed.
         unsafe { qp.post(&mut ibv_send_wr { bind_mw, ..request(IBV_WR_BIND_MW, 0, IBV_SEND_SIGNALED) }) }?;
-        Ok(mw.key)
+        mw.set_key(rkey);
+        Ok(rkey)
     }
 
     fn post_invalidate(&self, qp: &Qp, mw: &Mw) -> io::Result<()> {
         // SAFETY: it has no pointers.
         unsafe {
             qp.post(&mut ibv_send_wr {
-                invalidate_rkey: mw.key,
+                invalidate_rkey: mw.key(),
                 ..request(IBV_WR_LOCAL_INV, 0, IBV_SEND_SIGNALED)
             })
         }
