@@ -121,3 +121,25 @@ fn an_advertised_address_takes_any_spelling_of_one_that_can_be_dialled() {
         assert!(outcome.stderr.contains("is not an IP address that peers could dial"), "{outcome:?}");
     }
 }
+
+#[test]
+fn an_adapters_numbers_take_decimal_or_hexadecimal_unless_that_is_ambiguous() {
+    let info = |name, text| run(ripstop().arg("info").env(format!("RIPSTOP_VERBS_{name}"), text));
+    for (name, text) in [
+        ("TRAFFIC_CLASS", " 106\r"),
+        ("TRAFFIC_CLASS", "0x6A"),
+        ("SERVICE_LEVEL", "'15'"),
+        ("PARTITION", "0XFFFF"),
+    ] {
+        info(name, text).success();
+    }
+    for (name, text, expected) in [
+        ("TRAFFIC_CLASS", "256", "from 0 to 255"),
+        ("SERVICE_LEVEL", "16", "from 0 to 15"),
+        ("PARTITION", "8001", "after 0x"),
+        ("PARTITION", "0x8000", "after 0x"),
+    ] {
+        let outcome = info(name, text);
+        assert!(outcome.code != Some(0) && outcome.stderr.contains(expected), "{outcome:?}");
+    }
+}

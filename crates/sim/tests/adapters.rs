@@ -1,0 +1,45 @@
+//! The verbs path on modelled adapters.
+
+use std::process::Command;
+
+fn play(arguments: &[&str]) -> String {
+    let output = Command::new(env!("CARGO_BIN_EXE_ripstop-sim")).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn the_promises_hold_and_the_seeds_reach_the_adapters() {
+    let tally = play(&["--adapters", "--seeds", "0..600"]);
+    let reached = ["packet by an adapter", "write by an adapter", "write to a key that had ended"];
+    assert!(reached.iter().all(|what| tally.contains(what)), "{tally}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let arguments = ["--adapters", "--seeds", "1000..1020"];
+    assert_eq!(play(&arguments), play(&arguments));
+}
+
+/// The clock is the model's, so these do not depend on the machine. The model fails a transfer through a
+/// registration whose pages have been replaced.
+#[test]
+fn long_transfers_fill_the_modelled_wire() {
+    let table = play(&["--adapter-speeds"]);
+    let figure = |adapter: &str, case: &str| -> f64 {
+        let column = table.split_whitespace().position(|name| name == case).unwrap();
+        let row = table.lines().find_map(|row| row.strip_prefix(&format!("{adapter}  "))).unwrap();
+        row.split_whitespace().nth(column - 1).unwrap().trim_end_matches('%').parse().unwrap()
+    };
+    for adapter in ["mlx5", "irdma", "hns", "rxe"] {
+        for (case, least) in [("send-1m", 95.0), ("read-1m", 95.0), ("send-8m", 85.0)] {
+            assert!(figure(adapter, case) >= least, "{adapter} {case} in\n{table}");
+        }
+    }
+    for adapter in ["mlx5", "bnxt_re", "erdma", "mlx5, no notices"] {
+        assert!(
+            figure(adapter, "fresh-8m") >= 50.0 && figure(adapter, "read-8") < 2.0,
+            "{adapter} in\n{table}"
+        );
+    }
+}
