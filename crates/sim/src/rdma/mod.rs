@@ -57,6 +57,7 @@ const MLX5: Profile = Profile {
         completions: 4_194_303,
         windows: true,
         message_max: 1 << 30,
+        lockable: usize::MAX,
     },
     resizes: true,
     says_drained: true,

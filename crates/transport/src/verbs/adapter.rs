@@ -187,7 +187,7 @@ impl<H: Hca> Carrier for Adapter<H> {
     }
 
     fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
-        let mr = self.hca.register(memory.as_span(), Access::Write)?;
+        let mr = self.bulk.registrations.insist(&self.hca, memory.as_span(), Access::Write)?;
         Ok(Registration { key: H::keys(&mr).0 as usize, _hold: Box::new(mr) })
     }
 
@@ -230,6 +230,7 @@ impl<H: Hca> Carrier for Adapter<H> {
         }
         self.collect();
         self.bulk.polls += 1;
+        self.bulk.registrations.drop_stale(&mut self.hca);
         arrivals.append(&mut self.pending);
         if self.hca.has_failed() {
             let failure = |(_, token)| Arrival { token, packet: Err("the device has failed".into()) };
@@ -242,7 +243,6 @@ impl<H: Hca> Carrier for Adapter<H> {
     }
 
     fn arm(&mut self) -> bool {
-        self.bulk.registrations.drop_stale(&mut self.hca);
         let armed = self.cqs.arm(&self.hca);
         !self.collect() && armed && self.pending.is_empty()
     }

@@ -23,6 +23,8 @@ pub struct Features {
     pub windows: bool,
     /// The longest RDMA write.
     pub message_max: usize,
+    /// The bytes that the process may have registered.
+    pub lockable: usize,
 }
 
 /// How to reach a port, as it goes in an offer.

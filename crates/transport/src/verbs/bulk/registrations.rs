@@ -1,5 +1,6 @@
 //! Registrations of the caller's memory, which are kept for reuse only while the kernel would tell us of new pages.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use crate::verbs::hca::{Access, Hca};
 /// What an endpoint keeps pinned beyond its transfers.
 const KEPT_MAX: usize = 256;
 const KEPT_BYTES_MAX: usize = 256 << 20;
+/// The process's other endpoints and libraries need to pin memory too.
+const LOCKABLE_SHARE: usize = 8;
 
 pub(in crate::verbs) struct Registrations<H: Hca> {
     /// The last to be used comes last. All have [`Access::Write`].
@@ -58,30 +61,37 @@ impl<H: Hca> Registrations<H> {
             // Pages that are pinned only for reading may be left behind by the program's next write, with no notice.
             let found = match self.kept.iter().rposition(covers) {
                 Some(index) => Some(self.kept.remove(index)),
-                None => self.make(hca, bytes, Access::Write).ok().map(|mr| (range, mr)),
+                None => {
+                    self.count();
+                    hca.register(bytes, Access::Write).ok().map(|mr| (range, Arc::new(mr)))
+                }
             };
             if let Some((range, mr)) = found {
-                self.keep(range, mr.clone());
+                self.keep(range, mr.clone(), KEPT_BYTES_MAX.min(hca.features().lockable / LOCKABLE_SHARE));
                 return Some(mr);
             }
         }
-        let made = self.make(hca, bytes, access).or_else(|error| {
-            // What is kept may be what has used up the limit.
-            if std::mem::take(&mut self.kept).is_empty() { Err(error) } else { self.make(hca, bytes, access) }
-        });
-        made.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok()
+        self.count();
+        let made = self.insist(hca, bytes, access);
+        made.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok().map(Arc::new)
     }
 
-    fn make(&mut self, hca: &H, bytes: Span<'_>, access: Access) -> std::io::Result<Arc<H::Mr>> {
+    /// Registers, and if that fails tries again without those that are kept, which may have used up the limit.
+    pub fn insist(&mut self, hca: &H, bytes: Span<'_>, access: Access) -> io::Result<H::Mr> {
+        hca.register(bytes, access).or_else(|error| {
+            if std::mem::take(&mut self.kept).is_empty() { Err(error) } else { hca.register(bytes, access) }
+        })
+    }
+
+    fn count(&mut self) {
         self.made += 1;
         self.work.registrations.add(1);
-        hca.register(bytes, access).map(Arc::new)
     }
 
-    fn keep(&mut self, range: Range<usize>, mr: Arc<H::Mr>) {
+    fn keep(&mut self, range: Range<usize>, mr: Arc<H::Mr>, bytes_max: usize) {
         self.kept.push((range, mr));
         let mut bytes: usize = self.kept.iter().map(|(range, _)| range.len()).sum();
-        while self.kept.len() > KEPT_MAX || bytes > KEPT_BYTES_MAX {
+        while self.kept.len() > KEPT_MAX || bytes > bytes_max {
             bytes -= self.kept.remove(0).0.len();
         }
     }

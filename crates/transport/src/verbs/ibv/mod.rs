@@ -13,6 +13,7 @@ use ripstop_abi::verbs::*;
 use ripstop_memory::{Span, SpanMut};
 use ripstop_os::process::fork_count;
 use ripstop_os::process::mappings::Mappings;
+use rustix::process::{Resource, getrlimit};
 
 use self::device::{Device, Mr, Mw};
 use self::queues::{Channel, Cq, Qp, Srq, attributes, request, segment};
@@ -69,6 +70,7 @@ impl Ibv {
             completions: limits.max_cqe as usize,
             windows: limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0,
             message_max: state.max_msg_sz as usize,
+            lockable: getrlimit(Resource::Memlock).current.map_or(usize::MAX, |bytes| bytes as usize),
         };
         let (gid, mtu, infiniband) = (port.gid.octets(), state.active_mtu as u8, port.infiniband.into());
         let (channel, location) =
