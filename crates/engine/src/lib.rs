@@ -19,6 +19,7 @@
 mod cancel;
 mod collections;
 mod completion;
+mod deferred;
 mod engine;
 mod faults;
 pub mod limits;

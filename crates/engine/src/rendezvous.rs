@@ -13,7 +13,7 @@ use crate::loans::Loan;
 use crate::operations::{Body, ReceiveId, Stage, Transmit, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, PullInflow};
-use crate::recv::inbox::{Content, MessageId};
+use crate::recv::inbox::{Content, Holder, MessageId};
 use crate::recv::matching::Envelope;
 use crate::sink::Sink;
 use crate::streams::Position;
@@ -27,7 +27,7 @@ impl<R: Reporter> Engine<R> {
         id: LinkId,
         op: TransmitId,
         label: Label,
-        len: usize,
+        (len, deferred): (usize, bool),
     ) -> Step {
         let link = &mut self.links[id];
         if !link.send_credit[CreditKind::Announcements].afford(1) {
@@ -39,11 +39,13 @@ impl<R: Reporter> Engine<R> {
             self.fail_transmit(op, Failure::certain(Cause::NoMemory));
             return Step::Advanced;
         }
-        if !sink.send(id, &Frame::Announce { label, len, send: op.to_word() }.encode(), Span::EMPTY) {
+        if !sink.send(id, &Frame::Announce { label, len, send: op.to_word(), deferred }.encode(), Span::EMPTY)
+        {
             return Step::Blocked;
         }
         link.send_credit[CreditKind::Announcements].available -= 1;
         link.announced.insert(op);
+        link.last_deferred = if deferred { op } else { link.last_deferred };
         let transmit = &mut self.operations.transmits[op];
         transmit.stage = Stage::Announced { listed: false, receive: 0, wanted: 0 };
         Step::Advanced
@@ -135,7 +137,7 @@ impl<R: Reporter> Engine<R> {
         id: LinkId,
         label: Label,
         len: usize,
-        send: u64,
+        (send, deferred): (u64, bool),
     ) -> Result<(), Violation> {
         let link = &mut self.links[id];
         if link.announcements.contains_key(&send) {
@@ -149,6 +151,9 @@ impl<R: Reporter> Engine<R> {
         let message = self.admit(id, envelope, Content::Announced { send, landed: false })?;
         self.links[id].announcements.insert(send, message);
         self.offer(message);
+        if deferred && self.inbox.messages.get(message).is_some_and(|it| it.holder == Holder::Waiting) {
+            self.queue_control(id, Frame::Unmatched { send });
+        }
         Ok(())
     }
 

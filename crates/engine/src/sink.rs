@@ -62,6 +62,11 @@ pub trait Sink {
     /// [`BUFFERED_MAX`](crate::limits::BUFFERED_MAX).
     fn eager_max(&self, link: LinkId) -> usize;
 
+    /// Whether a stream of messages this long is quicker announced, since the link would then not copy them.
+    fn moves_ahead(&mut self, _link: LinkId, _len: usize) -> bool {
+        false
+    }
+
     /// Says goodbye on a link that the engine has forgotten.
     fn hang_up(&mut self, link: LinkId);
 }

@@ -56,6 +56,13 @@ pub(crate) enum Frame {
         label: Label,
         len: usize,
         send: u64,
+        /// If no receive takes it at once, the sender wants to hear `Unmatched`.
+        deferred: bool,
+    },
+    /// The body of a deferred message follows, and is confirmed.
+    Body {
+        send: u64,
+        len: usize,
     },
     Write {
         remote: Remote,
@@ -109,6 +116,9 @@ pub(crate) enum Frame {
     Withdraw {
         send: u64,
     },
+    Unmatched {
+        send: u64,
+    },
     /// An amount of 0 answers `Starved` when the budget has nothing to give. A real grant follows.
     Grant {
         kind: CreditKind,
@@ -141,11 +151,14 @@ pub(crate) mod kind {
     pub const GRANT: u8 = 16;
     pub const STARVED: u8 = 17;
     pub const CLOSING: u8 = 18;
+    pub const BODY: u8 = 19;
+    pub const UNMATCHED: u8 = 20;
 }
 
 const HAS_TAG: u64 = 1 << 8;
 const HAS_DATA: u64 = 1 << 9;
 const CONFIRM: u64 = 1 << 10;
+const DEFERRED: u64 = CONFIRM;
 const FETCH: u64 = 1 << 11;
 const DATATYPE_SHIFT: u32 = 12;
 const OPERATOR_SHIFT: u32 = 16;
@@ -167,7 +180,11 @@ impl Frame {
             Frame::Message { label, len, confirm } => {
                 labelled(word(kind::MESSAGE, len) | flag(CONFIRM, confirm), label, 0)
             }
-            Frame::Announce { label, len, send } => labelled(word(kind::ANNOUNCE, len), label, send),
+            Frame::Announce { label, len, send, deferred } => {
+                labelled(word(kind::ANNOUNCE, len) | flag(DEFERRED, deferred), label, send)
+            }
+            Frame::Body { send, len } => [word(kind::BODY, len), send, 0, 0],
+            Frame::Unmatched { send } => [word(kind::UNMATCHED, 0), send, 0, 0],
             Frame::Write { remote, len, data } => aimed(word(kind::WRITE, len), remote, data),
             Frame::Read { remote, len } => aimed(word(kind::READ, len), remote, None),
             Frame::Atomic { remote, len, atomic, fetch, data } => {
@@ -221,7 +238,9 @@ impl Frame {
         let remote = Remote { key: a, address: c };
         Ok(match first as u8 {
             kind::MESSAGE => Frame::Message { label, len, confirm: has(CONFIRM) },
-            kind::ANNOUNCE => Frame::Announce { label, len, send: c },
+            kind::ANNOUNCE => Frame::Announce { label, len, send: c, deferred: has(DEFERRED) },
+            kind::BODY => Frame::Body { send: a, len },
+            kind::UNMATCHED => Frame::Unmatched { send: a },
             kind::WRITE => Frame::Write { remote, len, data },
             kind::READ => Frame::Read { remote, len },
             kind::ATOMIC => {
@@ -262,7 +281,7 @@ mod tests {
         #![proptest_config(crate::collections::chains::tests::seeded(4096))]
 
         #[test]
-        fn whatever_decodes_survives_a_round_trip(kind in 0..20u64, first: u64, a in 0..8u64, b: u64, c: u64) {
+        fn whatever_decodes_survives_a_round_trip(kind in 0..22u64, first: u64, a in 0..8u64, b: u64, c: u64) {
             if let Ok(frame) = Frame::decode(&[first & !0xe000ff | kind, a, b, c]) {
                 prop_assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
             }

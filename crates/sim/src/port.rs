@@ -323,6 +323,13 @@ impl Sink for Port<'_> {
         self.paths.network.shape.eager_max
     }
 
+    fn moves_ahead(&mut self, link: LinkId, len: usize) -> bool {
+        let path = self.links.first_path(link).filter(|_| self.links.may_move_ahead(link));
+        path.and_then(|path| {
+            self.paths.with_packet_path(path, |packet, device| packet.moves_ahead(device, len))
+        }) == Some(true)
+    }
+
     fn hang_up(&mut self, link: LinkId) {
         self.links.hang_up(&mut self.paths, link);
     }

@@ -69,7 +69,7 @@ fn draw_adapters(hosts: usize, random: &mut Rng) -> Adapters {
         notices: pick(&[0, 1, 1]) == 1,
         refusals: pick(&[0, 0, 0, 5]) as f32 / 100.0,
     };
-    let sizes = verbs::Sizes { least: pick(&[1000, 5000]), piece: pick(&[5000, 16_000]) };
+    let sizes = verbs::Sizes { least: pick(&[1000, 5000]), least_reused: 1000, piece: pick(&[5000, 16_000]) };
     let pace = pick(&[500, 5000, 100_000]) as u64;
     let profiles = (0..hosts).map(|_| random.choice(PROFILES).filter(|_| random.u8(..20) > 0)).collect();
     log::info!("{manner:?}, {sizes:?}, {profiles:?}");

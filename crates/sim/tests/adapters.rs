@@ -32,7 +32,7 @@ fn long_transfers_fill_the_modelled_wire() {
         row.split_whitespace().nth(column - 1).unwrap().trim_end_matches('%').parse().unwrap()
     };
     for adapter in ["mlx5", "irdma", "hns", "rxe"] {
-        for (case, least) in [("send-1m", 95.0), ("read-1m", 95.0), ("send-8m", 85.0)] {
+        for (case, least) in [("send-64k", 80.0), ("send-1m", 95.0), ("read-1m", 95.0), ("send-8m", 85.0)] {
             assert!(figure(adapter, case) >= least, "{adapter} {case} in\n{table}");
         }
     }

@@ -95,6 +95,39 @@ SCENARIO(a_long_transfer_between_regions_is_not_copied) {
     EXPECT(field("verbs", "copied="), 0), EXPECT(field("verbs", "registrations="), 1);
 }
 
+enum { STREAMED = 64 * KIB, DEPTH = 32, ROUNDS = 6 };
+
+/* In the last round it posts no receive until all the sends have ended. */
+static void take_streams(struct node *me, struct peer *parent) {
+    char *bytes = pages(DEPTH * STREAMED);
+    echo(me, parent);
+    for (int round = 0; round <= ROUNDS; round++) {
+        struct op ops[DEPTH] = {0};
+        if (round == ROUNDS) tell(parent), hear(me, parent);
+        for (int i = 0; i < DEPTH; i++) MUST(fi_trecv(me->ep, bytes + i * STREAMED, STREAMED, NULL, parent->addr, 1, 0, &ops[i]));
+        if (round < ROUNDS) tell(parent);
+        for (int i = 0; i < DEPTH; i++) CHECK(!await(me, &ops[i]) && is_all(bytes + i * STREAMED, STREAMED, round + i));
+    }
+}
+
+SCENARIO(a_stream_between_buffers_in_use_is_not_copied_and_waits_for_no_receive) {
+    struct peer peer;
+    peer_body = take_streams;
+    struct node *me = watched_node(&peer, open_and_run, peer_setup);
+    char *bytes = pages(DEPTH * STREAMED);
+    for (int i = 0; i < 20; i++) check_echo(me, &peer, 0);
+    tell(&peer);
+    for (int round = 0; round <= ROUNDS; round++) {
+        struct op ops[DEPTH] = {0};
+        hear(me, &peer);
+        for (int i = 0; i < DEPTH; i++)
+            MUST(fi_tsend(me->ep, memset(bytes + i * STREAMED, round + i, STREAMED), STREAMED, NULL, peer.addr, 1, &ops[i]));
+        for (int i = 0; i < DEPTH; i++) MUST(await(me, &ops[i]));
+    }
+    tell(&peer), finish(me, &peer), close_and_read(me);
+    CHECK(field("verbs", "copied=") <= field("verbs", "sent=") - DEPTH * STREAMED);
+}
+
 /* The region stays open throughout, as one does that an MPI has cached for a buffer since freed. */
 static void replace_pages_under_a_region(struct node *me, struct peer *parent) {
     struct window window;

@@ -355,6 +355,7 @@ scenarios! {
     with_a_device {
         a_short_message_is_one_request_and_no_registration
         a_long_transfer_between_regions_is_not_copied
+        a_stream_between_buffers_in_use_is_not_copied_and_waits_for_no_receive
         a_transfer_uses_the_pages_that_are_now_at_its_address
         verbs_is_chosen_unasked_where_both_ends_have_it
         little_lockable_memory_means_smaller_pools_or_tcp

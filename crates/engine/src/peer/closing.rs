@@ -72,6 +72,7 @@ impl<R: Reporter> Engine<R> {
             link.control.retain(|frame| matches!(frame, Frame::Done { .. }));
             link.requests.clear();
             link.pulled.clear();
+            link.unmatched.clear();
             link.announced.clear();
             link.announcements.clear();
             (link.outflow, link.inflow) = (None, None);

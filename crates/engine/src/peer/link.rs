@@ -8,7 +8,7 @@ use crate::collections::fifo::Fifo;
 use crate::completion::{Cause, Denial, Failure};
 use crate::limits::ANSWER_WINDOW;
 use crate::operations::{ReceiveId, TransmitId};
-use crate::peer::credit::{Each, ReceiveCredit, SendCredit};
+use crate::peer::credit::{CreditKind, Each, ReceiveCredit, SendCredit};
 use crate::peer::peers::PeerId;
 use crate::recv::inbox::MessageId;
 use crate::rma::answers::{Answers, Awaited};
@@ -65,6 +65,9 @@ pub(crate) struct Link {
     pub answer_window: usize,
     /// Our sends that are announced here.
     pub announced: FxHashSet<TransmitId>,
+    /// The last of them to be deferred, and those whose bodies the peer has asked for. Some may have ended.
+    pub last_deferred: TransmitId,
+    pub unmatched: VecDeque<TransmitId>,
     /// Announced sends that have been pulled, and how much of the first has left, once it has begun.
     pub pulled: VecDeque<TransmitId>,
     pub pull_sent: Option<usize>,
@@ -158,6 +161,8 @@ impl Link {
             answer_landed: 0,
             answer_window: ANSWER_WINDOW,
             announced: FxHashSet::default(),
+            last_deferred: TransmitId::default(),
+            unmatched: VecDeque::new(),
             announcements: FxHashMap::default(),
             copies: Copies::default(),
             peer_is_closing: false,
@@ -184,6 +189,12 @@ impl Link {
         self.requests.is_empty() && self.outflow.is_none()
     }
 
+    /// Whether our messages wait for the peer already, and there is the credit to announce another.
+    pub(crate) fn is_streaming(&self) -> bool {
+        (!self.requests.is_empty() || self.announced.contains(&self.last_deferred))
+            && self.send_credit[CreditKind::Announcements].available > 0
+    }
+
     /// Whether any request has left and not ended.
     #[inline]
     pub(crate) fn has_open_requests(&self) -> bool {
@@ -201,7 +212,9 @@ impl Link {
         Due {
             control: self.has_control() || self.receive_credit.iter().any(ReceiveCredit::has_news),
             answers: !self.answers.is_empty(),
-            requests: !self.is_clear() || self.standing != Standing::Established,
+            requests: !self.is_clear()
+                || !self.unmatched.is_empty()
+                || self.standing != Standing::Established,
             pulled: !self.pulled.is_empty(),
         }
     }

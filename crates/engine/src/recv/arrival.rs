@@ -88,10 +88,15 @@ impl<R: Reporter> Engine<R> {
                 check_request(link, len, payload)?;
                 self.on_write(id, remote, len, data, payload);
             }
-            Frame::Announce { label, len, send } => {
+            Frame::Announce { label, len, send, deferred } => {
                 check_request(link, 0, payload)?;
-                self.on_announce(id, label, len, send)?;
+                self.on_announce(id, label, len, (send, deferred))?;
             }
+            Frame::Body { send, len } => {
+                check_request(link, 0, payload)?;
+                self.on_body(id, send, len)?;
+            }
+            Frame::Unmatched { send } => self.on_unmatched(id, send)?,
             Frame::Read { remote, len } => {
                 check_request(link, 0, payload)?;
                 self.on_read(id, remote, len);
@@ -119,7 +124,7 @@ impl<R: Reporter> Engine<R> {
             Frame::Withdraw { send } => self.on_withdraw(id, send),
             Frame::Grant { kind, amount } => {
                 link.send_credit[kind].on_grant(amount);
-                if !link.is_clear() {
+                if !link.is_clear() || !link.unmatched.is_empty() {
                     self.activate(id);
                 }
                 self.prime_successor(id);

@@ -28,6 +28,8 @@ pub(crate) struct Message {
     pub holder: Holder,
     /// Its receive was cancelled after they had matched.
     pub cancelled_late: bool,
+    /// It was announced before its body began to arrive.
+    pub may_be_overtaken: bool,
 }
 
 impl Message {
@@ -42,7 +44,7 @@ impl Message {
     /// Whether it can be parted from its receive as though they had not matched yet. Nothing overtakes an
     /// eager message on its link, so that is so until its first byte lands.
     pub(crate) fn can_be_unmatched(&self) -> bool {
-        matches!(self.content, Content::Arriving { .. }) && !self.has_landed()
+        matches!(self.content, Content::Arriving { .. }) && !self.has_landed() && !self.may_be_overtaken
     }
 
     /// How its receive fails. Mercury waits for ever if what it has cancelled ends in any other error.
@@ -184,7 +186,15 @@ impl<R: Reporter> Engine<R> {
         self.peers.hold(envelope.source);
         self.inbox.arrivals += 1;
         let (order, holder) = (self.inbox.arrivals, Holder::Nobody);
-        let message = Message { envelope, link, order, content, holder, cancelled_late: false };
+        let message = Message {
+            envelope,
+            link,
+            order,
+            content,
+            holder,
+            cancelled_late: false,
+            may_be_overtaken: false,
+        };
         Ok(self.inbox.messages.insert(message))
     }
 

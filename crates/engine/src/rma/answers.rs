@@ -289,7 +289,7 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     pub(crate) fn resume_requests(&mut self, id: LinkId) {
         let link = &self.links[id];
-        if !link.is_clear() || link.standing != Standing::Established {
+        if !link.is_clear() || !link.unmatched.is_empty() || link.standing != Standing::Established {
             self.activate(id);
         }
     }

@@ -71,6 +71,12 @@ impl<R: Reporter> Engine<R> {
         if let Some(outflow) = link.outflow {
             return self.write_body(sink, id, outflow);
         }
+        if !link.unmatched.is_empty()
+            && let step @ (Step::Advanced | Step::Blocked) = self.write_unmatched(sink, id)
+        {
+            return step;
+        }
+        let link = &mut self.links[id];
         if let Standing::Retiring { synced: synced @ false, .. } = &mut link.standing {
             let awaited = Awaited::nothing();
             if link.answer_window < awaited.cost() {
@@ -110,8 +116,16 @@ impl<R: Reporter> Engine<R> {
         let awaited = Awaited::new(op, transmit.result.len());
         let frame = match transmit.request {
             Request::Message { label, level } => {
-                let credit = &mut link.send_credit[CreditKind::Bytes];
                 let buffered = len <= self.limits.buffered;
+                if len > FRAME_PAYLOAD_MAX
+                    && buffered
+                    && level == Level::Sent
+                    && link.is_streaming()
+                    && sink.moves_ahead(id, len)
+                {
+                    return self.announce(sink, id, op, label, (len, true));
+                }
+                let credit = &mut link.send_credit[CreditKind::Bytes];
                 let unasked = level != Level::Matched && (buffered || len <= sink.eager_max(id));
                 if unasked && credit.afford(len + MESSAGE_OVERHEAD) {
                     let confirm = !self.datagrams
@@ -121,7 +135,7 @@ impl<R: Reporter> Engine<R> {
                     // Announcing it would make it wait for its receive, although the peer may have room.
                     return Step::Idle;
                 } else {
-                    return self.announce(sink, id, op, label, len);
+                    return self.announce(sink, id, op, label, (len, false));
                 }
             }
             request => request.frame(len, transmit.result.len()),

@@ -271,6 +271,13 @@ impl Sink for Network {
         }
     }
 
+    fn moves_ahead(&mut self, id: LinkId, len: usize) -> bool {
+        let path = self.links.first_path(id).filter(|_| self.links.may_move_ahead(id));
+        path.and_then(|path| {
+            self.paths.with_packet_path(path, |packet, device| packet.moves_ahead(device, len))
+        }) == Some(true)
+    }
+
     fn hang_up(&mut self, id: LinkId) {
         with_stack(|| self.links.hang_up(&mut self.paths, id));
     }

@@ -1,5 +1,6 @@
 //! How much of the modelled wire two hosts use. Each polls all the time, and every transfer's bytes are checked.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -53,9 +54,9 @@ struct Run<'a> {
     arena: &'a Arena,
     /// Host 0 posts, and host 1 receives or has the region.
     memory: [SpanMut<'static>; 2],
-    /// How many operations each host has posted, and how many of those have ended.
+    /// How many operations each host has posted, and those that have not ended.
     posted: [usize; 2],
-    ended: [usize; 2],
+    open: [BTreeSet<usize>; 2],
 }
 
 impl Run<'_> {
@@ -88,6 +89,7 @@ impl Run<'_> {
         });
         posted.expect("room for a post");
         self.posted[host] += 1;
+        self.open[host].insert(number);
     }
 
     fn poll(&mut self, host: usize) {
@@ -102,15 +104,15 @@ impl Run<'_> {
                 let mut parts = (0..).step_by(PATTERN_MAX).zip(bytes.chunks(PATTERN_MAX));
                 assert!(parts.all(|(at, part)| bytes_at(number, at).starts_with(part)), "wrong bytes");
             }
-            self.ended[host] += usize::from(!completion.kind.is_remote());
+            assert!(completion.kind.is_remote() || self.open[host].remove(&number), "it ended twice");
         }
     }
 
     /// Returns the nanoseconds that so many more operations take, from the first post to the last ending.
     fn time(&mut self, count: usize) -> u64 {
-        let (total, start) = (self.ended[0] + count, self.fabric.lock().now);
+        let (total, start) = (self.posted[0] + count, self.fabric.lock().now);
         let totals = [total, if self.case.operation == Operation::Send { total } else { 0 }];
-        while self.ended != totals {
+        while self.posted != totals || self.open.iter().any(|open| !open.is_empty()) {
             let (now, clocks) = {
                 let mut fabric = self.fabric.lock();
                 fabric.run(STEP, self.arena);
@@ -119,7 +121,11 @@ impl Run<'_> {
             assert!(now - start < 1_000_000_000, "it is stuck");
             self.network.pass(Duration::from_nanos(STEP));
             for host in [0, 1].into_iter().filter(|&host| clocks[host] <= now) {
-                while self.posted[host] < totals[host].min(self.ended[host] + self.case.window) {
+                while self.posted[host] < totals[host]
+                    && self.open[host]
+                        .first()
+                        .is_none_or(|oldest| self.posted[host] < oldest + self.case.window)
+                {
                     self.post(host);
                 }
                 self.poll(host);
@@ -149,8 +155,8 @@ fn measure(case: &Case, profile: Profile, notices: bool, arena: &mut Arena) -> f
     let memory = [(); 2].map(|()| arena.fresh(case.len * case.window));
     (0..2).for_each(|host| network.start(host, Limits::new(RECEIVE_BUDGET_DEFAULT)));
     network.with(1, arena, |engine, _| engine.expose(0, Region::new(memory[1], 0, true, true)));
-    let mut run = Run { case, network, fabric, arena, memory, posted: [0; 2], ended: [0; 2] };
-    let count = (64 * MIB / case.len).min(256);
+    let mut run = Run { case, network, fabric, arena, memory, posted: [0; 2], open: Default::default() };
+    let count = (64 * MIB / case.len).min(1024);
     run.time((count / 2).max(2 * case.window));
     run.time(count) as f64 / count as f64
 }

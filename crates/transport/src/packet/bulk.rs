@@ -24,6 +24,9 @@ pub(crate) enum Verdict {
 
 /// Each call adds what the peer must be told to `notes`.
 pub(crate) trait Bulk {
+    /// Whether a pulled message of this length is likely to go without a copy.
+    fn pays(&mut self, token: Token, len: usize) -> bool;
+
     /// The engine has `len` bytes to push.
     fn push(&mut self, token: Token, at: Position, len: usize) -> Verdict;
 

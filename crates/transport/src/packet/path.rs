@@ -239,6 +239,12 @@ impl PacketPath {
         bytes.len()
     }
 
+    /// See [`Sink::moves_ahead`](ripstop_engine::Sink::moves_ahead).
+    pub fn moves_ahead(&mut self, device: &mut PacketDevice, len: usize) -> bool {
+        self.standing == Standing::Proven
+            && device.carrier.bulk().is_some_and(|bulk| bulk.pays(self.token, len))
+    }
+
     /// Whether an adapter may have memory of the engine's, or the peer waits for some.
     pub fn is_moving_ahead(&self, device: &mut PacketDevice) -> bool {
         device.carrier.bulk().is_some_and(|bulk| !bulk.is_idle(self.token))

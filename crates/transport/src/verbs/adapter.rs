@@ -257,6 +257,10 @@ impl<H: Hca> Carrier for Adapter<H> {
 }
 
 impl<H: Hca> Bulk for Adapter<H> {
+    fn pays(&mut self, token: Token, len: usize) -> bool {
+        self.channels.get_mut(&token).expect("an open channel").writer.pays(len, &self.bulk)
+    }
+
     fn push(&mut self, token: Token, at: Position, len: usize) -> Verdict {
         self.channels[&token].writer.verdict(at, len, &self.bulk)
     }

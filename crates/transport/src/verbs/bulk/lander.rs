@@ -48,7 +48,7 @@ struct Key<H: Hca> {
     /// Declared first, since a registration cannot end while a window is bound to it. Without one, the key is
     /// that of a registration for this piece alone.
     window: Option<H::Mw>,
-    _mr: Arc<H::Mr>,
+    mr: Arc<H::Mr>,
 }
 
 impl<H: Hca> Default for Lander<H> {
@@ -57,18 +57,23 @@ impl<H: Hca> Default for Lander<H> {
     }
 }
 
-/// Waits for the one request that has just been posted to the queue of binds. That takes no trip to the peer.
-fn await_bind<H: Hca>(cx: &mut Context<'_, H>, qp: &H::Qp) -> bool {
+/// Waits for the requests that have just been posted to the queue of binds, which takes no trip to the peer. Returns
+/// whether all succeeded.
+fn await_binds<H: Hca>(cx: &mut Context<'_, H>, qp: &H::Qp, mut count: usize) -> bool {
     let Some(cq) = &cx.shared.binds else { return false };
-    let (deadline, mut outcome) = (cx.hca.now() + BIND_MAX, None);
-    cx.shared.work.requests.add(1);
-    while outcome.is_none() && cx.hca.now() < deadline {
-        cx.hca.poll_cq(cq, |it| outcome = (it.qp == H::number(qp)).then_some(it.outcome).or(outcome));
+    let (deadline, mut failure) = (cx.hca.now() + BIND_MAX, None);
+    cx.shared.work.requests.add(count);
+    while count > 0 && cx.hca.now() < deadline {
+        cx.hca.poll_cq(cq, |completion| {
+            if completion.qp == H::number(qp) {
+                (count, failure) = (count.saturating_sub(1), failure.or(completion.outcome.err()));
+            }
+        });
     }
-    if let Some(Err(status)) = outcome {
+    if let Some(status) = failure {
         log::info!("a memory window could not be changed: {}", cx.hca.describe(status));
     }
-    outcome.is_some_and(|outcome| outcome.is_ok())
+    count == 0 && failure.is_none()
 }
 
 impl<H: Hca> Lander<H> {
@@ -112,7 +117,8 @@ impl<H: Hca> Lander<H> {
         if cx.shared.binds.is_none() {
             cx.shared.binds = cx.hca.create_cq(WRITES_MAX).ok();
         }
-        let qp = cx.shared.binds.as_ref().and_then(|cq| cx.hca.create_qp(cq, Purpose::Landing, 2).ok());
+        let qp =
+            cx.shared.binds.as_ref().and_then(|cq| cx.hca.create_qp(cq, Purpose::Landing, WRITES_MAX).ok());
         (self.qp, self.generation) =
             (qp.filter(|qp| cx.hca.connect(qp, cx.peer, number).is_ok()), generation);
         cx.notes.push_back(Note::Lander(match &self.qp {
@@ -150,7 +156,7 @@ impl<H: Hca> Lander<H> {
         let State::Placed { key, .. } = &mut self.pieces[index].state else { return };
         let (Some(mut key), Some(qp)) = (key.take(), &self.qp) else { return };
         let Some(window) = &key.window else { return };
-        if cx.hca.post_invalidate(qp, window).is_ok() && await_bind(cx, qp) {
+        if cx.hca.post_invalidate(qp, window).is_ok() && await_binds(cx, qp, 1) {
             self.spare.extend(key.window.take());
         } else {
             self.disconnect(cx);
@@ -183,46 +189,49 @@ impl<H: Hca> Lander<H> {
 
     /// Answers requests for places, and registers at most one. Returns whether there were any.
     pub fn advance(&mut self, cx: &mut Context<'_, H>, streams: &mut dyn Streams) -> bool {
-        let (made, mut advanced) = (cx.shared.registrations.made, false);
-        while let Some(index) = self.pieces.iter().position(|piece| matches!(piece.state, State::Asked)) {
+        let (mut binds, mut is_sound, mut advanced) = (0, true, false);
+        for index in 0..self.pieces.len() {
+            let Piece { id, at, len, state: State::Asked } = self.pieces[index] else { continue };
             advanced = true;
-            if self.registered_at == cx.shared.polls || cx.shared.registrations.made > made {
+            if self.registered_at == cx.shared.polls {
                 break;
             }
-            let (Piece { id, at, len, .. }, forks) = (&self.pieces[index], cx.hca.forks());
-            let (id, is_sound) = (*id, (1..=2 * cx.shared.sizes.piece).contains(len) && self.qp.is_some());
-            let place = is_sound.then(|| streams.place(*at)).flatten().map(|place| place.take(*len));
-            let place = place.filter(|place| place.len() == *len);
-            let Some((place, (key, number))) =
-                place.and_then(|place| Some((place, self.make_key(cx, place)?)))
-            else {
+            let (made, forks) = (cx.shared.registrations.made, cx.hca.forks());
+            let may_have = (1..=2 * cx.shared.sizes.piece).contains(&len) && self.qp.is_some();
+            let place = may_have.then(|| streams.place(at)).flatten().filter(|place| place.len() >= len);
+            let keyed = place.and_then(|place| Some((place.take(len), self.make_key(cx, place.take(len))?)));
+            if cx.shared.registrations.made > made {
+                self.registered_at = cx.shared.polls;
+            }
+            let Some((place, mut key)) = keyed else {
                 self.decline(cx, index);
                 continue;
             };
+            binds += usize::from(key.window.is_some());
+            let number = match key.window.as_mut().zip(self.qp.as_ref()) {
+                Some((window, qp)) => cx.hca.post_bind(qp, window, (place, &key.mr)),
+                None => Ok(H::keys(&key.mr).1),
+            };
             let address = place.as_ptr().addr();
             self.pieces[index].state = State::Placed { address, key: Some(key), forks };
-            let target = Target { address: address as u64, key: number };
-            cx.notes.push_back(Note::Lander(LanderNote::Place { id, target }));
+            is_sound &= number.is_ok();
+            let target = number.map(|key| Target { address: address as u64, key });
+            cx.notes.extend(target.map(|target| Note::Lander(LanderNote::Place { id, target })));
         }
-        if cx.shared.registrations.made > made {
-            self.registered_at = cx.shared.polls;
+        // No note leaves before this returns.
+        if binds > 0 && !(is_sound && self.qp.as_ref().is_some_and(|qp| await_binds(cx, qp, binds))) {
+            self.disconnect(cx);
         }
         advanced
     }
 
-    fn make_key(&mut self, cx: &mut Context<'_, H>, place: SpanMut<'_>) -> Option<(Key<H>, u32)> {
-        let new_window = || cx.hca.features().windows.then(|| cx.hca.create_mw().ok()).flatten();
-        let window = self.spare.pop().or_else(new_window);
-        let access = if window.is_some() { Access::Write } else { Access::RemoteWrite };
-        let mr = cx.shared.registrations.get(cx.hca, place.as_span(), access)?;
-        let mut key = Key { window, _mr: mr.clone() };
-        let Some(window) = &mut key.window else { return Some((key, H::keys(&mr).1)) };
-        let qp = self.qp.as_ref()?;
-        let Some(number) = cx.hca.post_bind(qp, window, (place, &mr)).ok().filter(|_| await_bind(cx, qp))
-        else {
-            self.disconnect(cx);
-            return None;
-        };
-        Some((key, number))
+    /// One whose window, if it has any, has yet to be bound.
+    fn make_key(&mut self, cx: &mut Context<'_, H>, place: SpanMut<'_>) -> Option<Key<H>> {
+        if self.spare.is_empty() && cx.hca.features().windows {
+            self.spare.extend(cx.hca.create_mw());
+        }
+        let access = if self.spare.is_empty() { Access::RemoteWrite } else { Access::Write };
+        let mr = cx.register(place.as_span(), access)?;
+        Some(Key { window: self.spare.pop(), mr })
     }
 }

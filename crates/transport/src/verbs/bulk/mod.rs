@@ -20,12 +20,14 @@ mod writer;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use ripstop_engine::Lane;
+use ripstop_memory::Span;
 use rustc_hash::FxHashMap;
 
 pub(super) use self::lander::Lander;
 use self::registrations::Registrations;
 pub(super) use self::writer::Writer;
-use super::hca::{Hca, Location};
+use super::hca::{Access, Hca, Location};
 use crate::packet::{Note, Work};
 
 /// The most pieces that a lane has under way: enough to keep both ends registering while the wire is busy.
@@ -40,13 +42,21 @@ pub(super) const WRITE: u64 = 1 << 62;
 pub struct Sizes {
     /// Fewer bytes than this are copied, which takes less time than a round trip and two registrations.
     pub least: usize,
+    /// The same for a message between buffers that are used again and again, and so registered already.
+    pub least_reused: usize,
     /// The usual piece. Registering one overlaps with writing the last.
     pub piece: usize,
 }
 
+impl Sizes {
+    fn least_in(self, lane: Lane) -> usize {
+        if lane == Lane::Pull { self.least_reused } else { self.least }
+    }
+}
+
 impl Default for Sizes {
     fn default() -> Self {
-        Sizes { least: 128 << 10, piece: 1 << 20 }
+        Sizes { least: 128 << 10, least_reused: 48 << 10, piece: 1 << 20 }
     }
 }
 
@@ -68,7 +78,7 @@ impl<H: Hca> Shared<H> {
     pub fn new(hca: &H, sizes: Sizes, work: Arc<Work>) -> Self {
         // A last piece takes in a rest that is too short to be one.
         let most = hca.features().message_max / 2;
-        let sizes = Sizes { least: sizes.least.min(most), piece: sizes.piece.min(most) };
+        let sizes = Sizes { least: sizes.least.min(most), piece: sizes.piece.min(most), ..sizes };
         let registrations = Registrations::new(work.clone());
         Shared {
             sizes,
@@ -94,4 +104,12 @@ pub(super) struct Context<'a, H: Hca> {
     pub peer: Location,
     /// Those that have yet to leave. They go before any later record.
     pub notes: &'a mut VecDeque<Note>,
+}
+
+impl<H: Hca> Context<'_, H> {
+    /// `None` means that the bytes must be copied.
+    fn register(&mut self, bytes: Span<'_>, access: Access) -> Option<Arc<H::Mr>> {
+        let only_if_reused = bytes.len() < self.shared.sizes.least;
+        self.shared.registrations.get(self.hca, bytes, access, only_if_reused)
+    }
 }

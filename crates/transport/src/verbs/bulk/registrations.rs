@@ -1,5 +1,6 @@
 //! Registrations of the caller's memory, which are kept for reuse only while the kernel would tell us of new pages.
 
+use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,6 +19,8 @@ const LOCKABLE_SHARE: usize = 8;
 pub(in crate::verbs) struct Registrations<H: Hca> {
     /// The last to be used comes last. All have [`Access::Write`].
     kept: Vec<(Range<usize>, Arc<H::Mr>)>,
+    /// Memory that was too short to register for one transfer, the latest first.
+    seen: VecDeque<Range<usize>>,
     /// As of when they were made.
     forks: u32,
     /// How many have been made, so that a caller can stop after one.
@@ -31,7 +34,7 @@ fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
 
 impl<H: Hca> Registrations<H> {
     pub(super) fn new(work: Arc<Work>) -> Self {
-        Registrations { kept: Vec::new(), forks: 0, made: 0, work }
+        Registrations { kept: Vec::new(), seen: VecDeque::new(), forks: 0, made: 0, work }
     }
 
     pub fn clear(&mut self) {
@@ -49,11 +52,20 @@ impl<H: Hca> Registrations<H> {
         if std::mem::replace(&mut self.forks, hca.forks()) != self.forks {
             self.clear();
         }
-        hca.watch(range, |changed| self.kept.retain(|(kept, _)| !overlaps(kept, &changed)))
+        hca.watch(range, |changed| {
+            self.kept.retain(|(kept, _)| !overlaps(kept, &changed));
+            self.seen.retain(|seen| !overlaps(seen, &changed));
+        })
     }
 
     /// One that covers the bytes. `None` means that they must be copied.
-    pub(super) fn get(&mut self, hca: &mut H, bytes: Span<'_>, access: Access) -> Option<Arc<H::Mr>> {
+    pub(super) fn get(
+        &mut self,
+        hca: &mut H,
+        bytes: Span<'_>,
+        access: Access,
+        only_if_reused: bool,
+    ) -> Option<Arc<H::Mr>> {
         let range = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
         // A remote key must end with its transfer.
         if access < Access::RemoteWrite && self.watch(hca, Some(range.clone())) {
@@ -61,6 +73,7 @@ impl<H: Hca> Registrations<H> {
             // Pages that are pinned only for reading may be left behind by the program's next write, with no notice.
             let found = match self.kept.iter().rposition(covers) {
                 Some(index) => Some(self.kept.remove(index)),
+                None if only_if_reused && !self.sight(&range) => None,
                 None => {
                     self.count();
                     hca.register(bytes, Access::Write).ok().map(|mr| (range, Arc::new(mr)))
@@ -70,6 +83,9 @@ impl<H: Hca> Registrations<H> {
                 self.keep(range, mr.clone(), KEPT_BYTES_MAX.min(hca.features().lockable / LOCKABLE_SHARE));
                 return Some(mr);
             }
+        }
+        if only_if_reused {
+            return None;
         }
         self.count();
         let made = self.insist(hca, bytes, access);
@@ -81,6 +97,16 @@ impl<H: Hca> Registrations<H> {
         hca.register(bytes, access).or_else(|error| {
             if std::mem::take(&mut self.kept).is_empty() { Err(error) } else { hca.register(bytes, access) }
         })
+    }
+
+    /// Returns whether it has been seen lately, with the same pages.
+    fn sight(&mut self, range: &Range<usize>) -> bool {
+        let is_known = self.seen.contains(range);
+        if !is_known {
+            self.seen.truncate(KEPT_MAX - 1);
+            self.seen.push_front(range.clone());
+        }
+        is_known
     }
 
     fn count(&mut self) {

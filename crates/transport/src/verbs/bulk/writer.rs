@@ -9,6 +9,10 @@ use super::{Context, PIECES_MAX, Shared, WRITES_MAX};
 use crate::packet::{LanderNote, Note, Streams, Verdict, WriterNote};
 use crate::verbs::hca::{Access, Hca, Purpose, Target};
 
+/// After so many misses short messages are sent eagerly again, until there have been this many.
+const MISSES_MAX: u32 = 512;
+const RETRY_AFTER: u32 = 16 * MISSES_MAX;
+
 pub(in crate::verbs) struct Writer<H: Hca> {
     /// Declared first: once it is gone, the adapter reads no piece.
     qp: Option<H::Qp>,
@@ -20,6 +24,8 @@ pub(in crate::verbs) struct Writer<H: Hca> {
     last_id: u16,
     /// See [`Shared::polls`].
     registered_at: u64,
+    /// Pieces in a row that had to be copied, and then the messages that have not tried.
+    misses: u32,
 }
 
 struct Piece<H: Hca> {
@@ -53,6 +59,7 @@ impl<H: Hca> Default for Writer<H> {
             pieces: Vec::new(),
             last_id: 0,
             registered_at: 0,
+            misses: 0,
         }
     }
 }
@@ -78,6 +85,13 @@ impl<H: Hca> Writer<H> {
         self.pieces.iter().filter(|piece| piece.at.stream.lane == at.stream.lane).count() == PIECES_MAX
     }
 
+    pub fn pays(&mut self, len: usize, shared: &Shared<H>) -> bool {
+        if len >= shared.sizes.least_reused && self.misses >= MISSES_MAX {
+            self.misses = (self.misses + 1) % RETRY_AFTER;
+        }
+        len >= shared.sizes.least_reused && self.misses < MISSES_MAX
+    }
+
     /// What to do with the `len` bytes that the engine has next.
     pub fn verdict(&self, at: Position, len: usize, shared: &Shared<H>) -> Verdict {
         match self.pieces.iter().find(|piece| piece.at.stream == at.stream) {
@@ -86,7 +100,7 @@ impl<H: Hca> Writer<H> {
                 State::Asked { .. } | State::Writing { .. } => Verdict::Wait,
                 State::Written | State::Copied => Verdict::Copy { most: piece.len },
             },
-            None if len >= shared.sizes.least && !self.is_full(at) => Verdict::Wait,
+            None if len >= shared.sizes.least_in(at.stream.lane) && !self.is_full(at) => Verdict::Wait,
             _ => Verdict::Copy { most: len },
         }
     }
@@ -96,7 +110,8 @@ impl<H: Hca> Writer<H> {
         let Some(index) = self.pieces.iter().position(|piece| piece.at == at) else { return };
         let piece = &mut self.pieces[index];
         if len == piece.len {
-            self.pieces.remove(index);
+            let is_written = matches!(self.pieces.remove(index).state, State::Written);
+            self.misses = if is_written { 0 } else { self.misses.max(MISSES_MAX.min(self.misses + 1)) };
         } else {
             (piece.at.left, piece.len) = (piece.at.left - len, piece.len - len);
         }
@@ -184,13 +199,14 @@ impl<H: Hca> Writer<H> {
             if let Some(last) = self.pieces.iter().rfind(|piece| piece.at.stream == at.stream) {
                 at.left = last.at.left - last.len;
             }
-            while at.left >= sizes.least
+            let least = sizes.least_in(at.stream.lane);
+            while at.left >= least
                 && !self.is_full(at)
                 && let Some(bytes) = streams.source(at)
             {
                 let len = if bytes.len() < sizes.piece + sizes.least { bytes.len() } else { sizes.piece };
                 self.last_id = self.last_id.wrapping_add(1);
-                let state = if len >= sizes.least && self.open(cx) {
+                let state = if len >= least && self.open(cx) {
                     cx.notes.push_back(Note::Writer(WriterNote::Ask { id: self.last_id, at, len }));
                     State::Asked { mr: None, target: None }
                 } else {
@@ -231,7 +247,7 @@ impl<H: Hca> Writer<H> {
                 break;
             }
             let bytes = streams.source(piece.at).map(|bytes| bytes.take(piece.len));
-            let registered = mr.take().or_else(|| cx.shared.registrations.get(cx.hca, bytes?, Access::Read));
+            let registered = mr.take().or_else(|| cx.register(bytes?, Access::Read));
             match (bytes.zip(registered), target.zip(self.qp.as_ref()).filter(|_| is_ready)) {
                 (None, _) => piece.give_up(cx),
                 (Some((_, registered)), None) => *mr = Some(registered),
