@@ -115,11 +115,11 @@ static int judge(pid_t scenario, FILE *output) {
     }
     EXPECT(waitpid(scenario, &status, 0), scenario);
     if (WIFSIGNALED(status)) fprintf(stderr, "the scenario ended with: %s\n", strsignal(WTERMSIG(status)));
-    if (status) return 1;
+    fprintf(stderr, "%s: sent=%ld requests=%ld relayed=%ld warming=%ld\n", paths, sent, requests, relayed, notes->warming);
+    if (status || notes->excused) return !!status;
     /* `relayed` counts headings too, so without a carrier it is more than all that was sent. */
-    bool carried = requests && relayed - notes->warming < sent / 2;
-    fprintf(stderr, "%s: sent=%ld relayed=%ld warming=%ld\n", carried ? "carried" : "not carried", sent, relayed, notes->warming);
-    return !carried && !notes->excused;
+    if (requests && relayed - notes->warming < sent / 2) return 0;
+    return fputs("its data was not carried\n", stderr), 1;
 }
 
 void watch_the_carrier(void) {

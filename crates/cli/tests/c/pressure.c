@@ -111,7 +111,8 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     server.me = open_node((struct setup){0});
     listen_again(&server);
     int descriptors = open_descriptors() + 1;
-    struct peer clients = start(server.me, visit_one_after_another, COLD);
+    /* A vendor may take its send buffers only at its first send, which must come before the heap is measured. */
+    struct peer clients = start(server.me, visit_one_after_another, (struct setup){0});
     serve_until_told(&server, &clients);
     size_t heap = heap_in_use();
     patience *= 4;

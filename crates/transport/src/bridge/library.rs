@@ -17,6 +17,9 @@ use crate::packet::PACKET_MAX;
 /// the kernel allows few chains of pollers to that.
 const SLEEPERS_MAX: usize = 8;
 
+/// The most sends, or receives, that a vendor is given. psm2 says that it takes `usize::MAX` of each.
+const OPERATIONS_MAX: usize = 1 << 16;
+
 pub const NULL: Opaque = ptr::null_mut();
 
 /// Calls a function in one of an object's tables.
@@ -254,7 +257,8 @@ fn open_endpoint(provider: Arc<Provider>) -> io::Result<Opened> {
         let av = Object::open("fi_av_open", &[domain], |out| {
             call!(raw, ops.av_open(raw, &mut mem::zeroed(), out, NULL))
         })?;
-        let (sends_max, receives_max) = ((*(*info).tx_attr).size, (*(*info).rx_attr).size);
+        let [sends_max, receives_max] =
+            [(*(*info).tx_attr).size, (*(*info).rx_attr).size].map(|size| size.min(OPERATIONS_MAX));
         let open_cq = |wait_obj| {
             let mut attr = fi_cq_attr {
                 size: sends_max + receives_max,
