@@ -155,7 +155,7 @@ SCENARIO(a_flood_is_held_back_and_arrives_in_order) {
 SCENARIO(stopped_receivers_do_not_hold_up_another) {
     enum { STOPPED = 16 };
     struct node *me = open_node((struct setup){0});
-    struct peer stopped[STOPPED], lively = start(me, echo, (struct setup){0});
+    struct peer stopped[STOPPED];
     struct op ops[STOPPED] = {0};
     void *out = patterned(LENT / 4, 2);
     for (int i = 0; i < STOPPED; i++) {
@@ -164,6 +164,7 @@ SCENARIO(stopped_receivers_do_not_hold_up_another) {
         check_echo(me, &stopped[i], 8), stop_peer(&stopped[i]);
         MUST(fi_write(me->ep, out, LENT / 4, NULL, stopped[i].addr, 0, key, &ops[i]));
     }
+    struct peer lively = start(me, echo, (struct setup){0});
     for (int i = 0; i < 50; i++) check_echo(me, &lively, LARGE);
     for (int i = 0; i < STOPPED; i++) {
         CHECK(!ops[i].endings);
