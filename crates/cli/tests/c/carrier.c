@@ -49,7 +49,11 @@ static size_t pass(struct end from, struct end to, size_t length) {
     if (to.node) MUST(fi_trecvmsg(to.node->srx ?: to.node->ep, &message, FI_COMPLETION));
     message = (struct fi_msg_tagged){&(struct iovec){"", length}, NULL, 1, from.to_other, WARM_TAG, 0, &sent, 0};
     if (from.node) POST(from.node, fi_tsendmsg(from.node->ep, &message, FI_COMPLETION));
-    UNTIL(to.node ?: from.node, (from.node && pump(from.node), sent.endings && received.endings));
+    for (double limit = now() + patience; !sent.endings || !received.endings; CHECK(now() < limit)) {
+        int entries = (from.node ? pump(from.node) : 0) + (to.node ? pump(to.node) : 0);
+        /* On a busy machine, two processes that only poll take a time slice for each message. */
+        if (!entries) usleep(20);
+    }
     CHECK(!sent.entry.err && !received.entry.err);
     return received.entry.len;
 }
