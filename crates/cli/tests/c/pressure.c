@@ -27,6 +27,9 @@ static void serve_until_told(struct server *server, struct peer *peer) {
     hear(NULL, peer);
 }
 
+/* The flusher, once started, keeps one. On verbs, the thread that hears of unmapped pages has two. */
+static int threads_descriptors(void) { return strcmp(paths, "verbs") ? 1 : 3; }
+
 static void settle(struct server *server, int descriptors) {
     UNTIL(server->me, (serve(server), open_descriptors() <= descriptors));
     for (unsigned i = 0; i < server->served && i < COUNT(server->replies); i++) await(server->me, &server->replies[i]);
@@ -64,8 +67,7 @@ SCENARIO(a_storm_of_dials_with_a_third_dying) {
     limit_descriptors(SIZE_MAX);
     server.me = open_node((struct setup){0});
     listen_again(&server);
-    /* The flusher, once started, keeps one. */
-    int descriptors = open_descriptors() + 1;
+    int descriptors = open_descriptors() + threads_descriptors();
     size_t heap = 0;
     reach_the_peak(&server);
     for (unsigned wave = 0, seed = 1; wave < 4; wave++) {
@@ -110,7 +112,7 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     static struct server server = {.reply_size = LARGE};
     server.me = open_node((struct setup){0});
     listen_again(&server);
-    int descriptors = open_descriptors() + 1;
+    int descriptors = open_descriptors() + threads_descriptors();
     /* A vendor may take its send buffers only at its first send, which must come before the heap is measured. */
     struct peer clients = start(server.me, visit_one_after_another, (struct setup){0});
     serve_until_told(&server, &clients);

@@ -57,8 +57,8 @@ SCENARIO(a_short_message_is_one_request_and_no_registration) {
     struct node *me = watched_node(&peer, open_and_run, peer_setup);
     for (int i = 0; i < MESSAGES; i++) check_echo(me, &peer, 8);
     tell(&peer), finish(me, &peer), close_and_read(me);
-    /* The first few are relayed, and some packets only acknowledge. */
-    CHECK(labs(field("verbs", "requests=") - MESSAGES) < 20 && !field("verbs", "registrations="));
+    /* The first are relayed, and some packets only acknowledge. How many of each goes by the clock. */
+    CHECK(labs(field("verbs", "requests=") - MESSAGES) < MESSAGES / 4 && !field("verbs", "registrations="));
 }
 
 enum { TRANSFERS = 4 };

@@ -7,8 +7,8 @@
 use std::fs;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -16,6 +16,7 @@ use rustix::mm::UserfaultfdFlags;
 
 use super::peer::is_filtered;
 use super::{Birth, Fd, Global, spawn};
+use crate::poller::Signal;
 
 /// Whoever has fallen further behind than this many changes takes all memory for changed.
 const CHANGES_KEPT: usize = 256;
@@ -39,11 +40,26 @@ mod uffd {
 
 struct Watcher {
     file: Fd,
+    stop: Signal,
     /// The last changes, each as its start and end, and how many there have been.
     changes: [[AtomicUsize; 2]; CHANGES_KEPT],
     count: AtomicU64,
     /// An event may have been read, and so its call have returned, that is not among the changes yet.
     is_reading: AtomicBool,
+}
+
+/// Dropping it ends the thread, and every watch.
+struct Running {
+    watcher: Arc<Watcher>,
+    birth: Birth,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if !self.birth.is_inherited() {
+            self.watcher.stop.raise();
+        }
+    }
 }
 
 /// One reader's view of the changes.
@@ -52,6 +68,7 @@ pub struct Mappings {
     seen: u64,
     /// Mappings that have been looked up and have not changed since, and whether each is watched.
     known: Vec<(Range<usize>, bool)>,
+    _running: Arc<Running>,
 }
 
 impl Watcher {
@@ -66,7 +83,13 @@ impl Watcher {
         // SAFETY: the descriptor is never used to fill or protect a page.
         let file = Fd::open(|| unsafe { rustix::mm::userfaultfd(flags) }).ok()?;
         let changes = std::array::from_fn(|_| Default::default());
-        let watcher = Arc::new(Watcher { file, changes, count: 0.into(), is_reading: false.into() });
+        let watcher = Arc::new(Watcher {
+            file,
+            stop: Signal::new().ok()?,
+            changes,
+            count: 0.into(),
+            is_reading: false.into(),
+        });
         watcher.control(uffd::API, [uffd::VERSION, uffd::FEATURES, 0]).ok()?;
         let (own, (started, has_started)) = (watcher.clone(), std::sync::mpsc::sync_channel(1));
         // A thread may free memory as it starts, so nothing is watched before that is over.
@@ -90,7 +113,17 @@ impl Watcher {
     fn run(&self) {
         let mut message = [[0; 8]; 4];
         loop {
-            let _ = rustix::event::poll(&mut [PollFd::new(&self.file, PollFlags::IN)], None);
+            let mut waited =
+                [self.file.as_fd(), self.stop.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let _ = rustix::event::poll(&mut waited, None);
+            if waited[1].revents() == PollFlags::IN {
+                // The watches must end before this thread frees anything, and dropping a descriptor takes a lock.
+                // SAFETY: both descriptors are ours, and nobody uses the first any more.
+                unsafe {
+                    libc::dup3(self.stop.as_fd().as_raw_fd(), self.file.as_fd().as_raw_fd(), libc::O_CLOEXEC)
+                };
+                return;
+            }
             self.is_reading.store(true, SeqCst);
             let read = rustix::io::read(&self.file, message.as_flattened_mut());
             let [_, start, end, moved] = message.map(|word| u64::from_ne_bytes(word) as usize);
@@ -114,14 +147,21 @@ impl Watcher {
 }
 
 impl Mappings {
-    /// `None` if the kernel or a container's rules do not allow it. The first starts the process's thread.
+    /// `None` if the kernel or a container's rules do not allow it. The process has the thread while it has any.
     pub fn new() -> Option<Self> {
-        static WATCHER: Global<Option<(Birth, Option<Arc<Watcher>>)>> = Global::new(None);
-        let mut current = WATCHER.lock();
+        static CURRENT: Global<Weak<Running>> = Global::new(Weak::new());
+        let mut current = CURRENT.lock();
         // A forked child has its parent's watcher, but neither the thread nor the watches.
-        current.take_if(|(birth, _)| birth.is_inherited());
-        let watcher = current.get_or_insert_with(|| (Birth::here(), Watcher::start())).1.clone()?;
-        Some(Mappings { seen: watcher.count.load(SeqCst), watcher, known: Vec::new() })
+        let running = current.upgrade().filter(|running| !running.birth.is_inherited());
+        let running = running
+            .or_else(|| Some(Arc::new(Running { watcher: Watcher::start()?, birth: Birth::here() })))?;
+        *current = Arc::downgrade(&running);
+        Some(Mappings {
+            watcher: running.watcher.clone(),
+            seen: running.watcher.count.load(SeqCst),
+            known: Vec::new(),
+            _running: running,
+        })
     }
 
     /// Gives `changed` every watched range that has lost its pages since the last call. Returns whether all of
@@ -189,6 +229,7 @@ impl Mappings {
 #[cfg(test)]
 mod tests {
     use std::ffi::c_void;
+    use std::time::{Duration, Instant};
 
     use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
@@ -242,6 +283,12 @@ mod tests {
             replace();
             assert!(look(&mut mappings, at).1);
             assert_eq!(look(&mut mappings, at), (true, false));
+        }
+        let (watcher, start) = (Arc::downgrade(&mappings.watcher), Instant::now());
+        drop(mappings);
+        while watcher.strong_count() > 0 {
+            assert!(start.elapsed() < Duration::from_secs(30), "the thread outlived its last reader");
+            std::thread::yield_now();
         }
     }
 }
