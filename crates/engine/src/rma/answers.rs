@@ -232,7 +232,7 @@ impl<R: Reporter> Engine<R> {
         Step::Advanced
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_ack(&mut self, id: LinkId, count: usize) -> Result<(), Violation> {
         let link = &mut self.links[id];
         for _ in 0..count {
