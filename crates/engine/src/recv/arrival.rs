@@ -41,6 +41,7 @@ impl<R: Reporter> Engine<R> {
             kind::MESSAGE => self.handle_kind::<{ kind::MESSAGE }>(id, header, payload),
             kind::WRITE => self.handle_kind::<{ kind::WRITE }>(id, header, payload),
             kind::ATOMIC => self.handle_kind::<{ kind::ATOMIC }>(id, header, payload),
+            kind::ACK => self.handle_kind::<{ kind::ACK }>(id, header, payload),
             kind::REPLY => self.handle_kind::<{ kind::REPLY }>(id, header, payload),
             _ => self.handle_kind::<ANY_KIND>(id, header, payload),
         }
