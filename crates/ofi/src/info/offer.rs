@@ -187,7 +187,8 @@ fn offer(
     }
     offer.ep.mem_tag_format = if hints.ep.mem_tag_format == 0 { TAG_FORMAT } else { hints.ep.mem_tag_format };
 
-    (offer.tx.tclass, offer.domain.tclass) = (hints.tx.tclass, hints.domain.tclass);
+    let dscp = |class: u32| if class & FI_TC_DSCP != 0 { class } else { 0 };
+    (offer.tx.tclass, offer.domain.tclass) = (dscp(hints.tx.tclass), dscp(hints.domain.tclass));
 
     let (asked, domain) = (&hints.domain, &mut offer.domain);
     let threading =
