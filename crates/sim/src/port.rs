@@ -49,9 +49,9 @@ impl Paths<'_> {
         true
     }
 
-    pub fn owe_connection(&mut self, path: PathId) {
+    pub fn owe_connection(&mut self, path: PathId, has_refused: bool) {
         let end = self.end(path);
-        end.owed = end.sending.records.len();
+        end.owed = end.sending.records.len() + usize::from(has_refused);
     }
 
     pub fn read_connection(&mut self, path: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
@@ -216,7 +216,8 @@ impl Driver for Paths<'_> {
     }
 
     fn owe(&mut self, path: PathId) {
-        self.with_packet_path(path, |packet, _| packet.owe()).unwrap_or_else(|| self.owe_connection(path));
+        self.with_packet_path(path, |packet, _| packet.owe())
+            .unwrap_or_else(|| self.owe_connection(path, false));
     }
 
     fn debt(&mut self, path: PathId) -> u64 {

@@ -43,3 +43,9 @@ fn long_transfers_fill_the_modelled_wire() {
         );
     }
 }
+
+/// In this one a closing endpoint relays a message to a control socket that has been reset.
+#[test]
+fn a_closing_endpoint_waits_for_what_a_failed_socket_has_refused() {
+    assert!(play(&["--adapters", "--seeds", "65584..65585"]).contains("path after a link's first"));
+}

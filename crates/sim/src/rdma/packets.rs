@@ -128,9 +128,9 @@ impl Paths<'_> {
     fn relay(&mut self, id: PathId) {
         let relayed = self.packets().and_then(|packets| packets.paths.get(&id)?.relayed.clone());
         for (record, is_owed) in relayed.map_or(Vec::new(), |relayed| relayed.with(std::mem::take)) {
-            self.write(id, false, || record);
+            let is_taken = self.write(id, false, || record);
             if is_owed {
-                self.owe_connection(id);
+                self.owe_connection(id, !is_taken);
             }
         }
     }

@@ -13,7 +13,7 @@ pub(super) const RELAY_LANE: u8 = u8::MAX;
 
 /// Writes chunks to a path's TCP socket from any thread. It always has room, so its owner must bound what it writes.
 pub trait ControlSocket: Send + Sync {
-    /// `owed` bytes must arrive even if the endpoint closes.
+    /// `owed` bytes must arrive even if the endpoint closes. If the socket has failed, they count as its debt for good.
     fn send(&self, lane: u8, bytes: Span<'_>, owed: bool);
 
     /// The same for owed bytes, from the exit handler.

@@ -342,7 +342,8 @@ impl ControlSocket for Relay {
             outbox.fail(&self.wire.socket, Errno::NOMEM);
         }
         if owed {
-            self.wire.owed.store(outbox.end(), Relaxed);
+            // What a failed socket has refused stays a debt, so that closing waits for the link to send it again.
+            self.wire.owed.store(outbox.end() + u64::from(outbox.error.is_some()), Relaxed);
         }
         if !outbox.flush(&self.wire.socket) {
             defer(&self.wire, &mut outbox, &mut self.flusher.clone());
@@ -436,6 +437,14 @@ mod tests {
             assert!(start.elapsed() < Duration::from_secs(30), "the flusher never came");
             std::thread::yield_now();
         }
+    }
+
+    #[test]
+    fn what_is_relayed_to_a_failed_socket_is_still_owed() {
+        let (mut path, _peer) = connected();
+        path.wire.outbox().fail(&path.wire.socket, Errno::CONNRESET);
+        path.relay().send(0, [1; 100].as_slice().into(), true);
+        assert!(path.debt() > 0);
     }
 
     #[test]
