@@ -12,7 +12,7 @@ use crate::outbound::{Body, Record, frame_len};
 
 /// The most that is copied for one chunk.
 const COPY_MAX: usize = 1 << 20;
-/// No path lends so short a chunk to an adapter, so none keeps the span.
+/// Bytes that are sent again are first checked for being readable, so this bounds that work for a path with little room.
 const RESENT_MAX: usize = 128 << 10;
 /// A socket would take a whole transfer at once. Given out a few at a time, stripes follow the speed that each
 /// network shows meanwhile.
