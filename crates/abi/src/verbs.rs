@@ -31,9 +31,23 @@ macro_rules! call {
     ($($argument:ty),* => $result:ty) => { Option<unsafe extern "C" fn($($argument),*) -> $result> };
 }
 
+/// The members of a `verbs_context` that lie before its `ibv_context`. Later ones are added at the front.
+#[repr(C)]
+pub struct verbs_context {
+    pub advise_mr: call!(*mut ibv_pd, c_int, u32, *mut ibv_sge, u32 => c_int),
+    _0: [usize; 24],
+    pub query_device_ex: call!(*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize => c_int),
+    _1: [usize; 11],
+    /// Of all the members that this library has, with the `ibv_context`.
+    pub sz: usize,
+}
+
 structures! {
     ibv_device { _ops: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64], _rest: () }
-    ibv_context { device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int, _rest: () }
+    ibv_context {
+        device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int, _0: [u64; 6],
+        abi_compat: usize,
+    }
     ibv_context_ops {
         _0: [usize; 7],
         alloc_mw: call!(*mut ibv_pd, c_int => *mut ibv_mw),
@@ -51,9 +65,11 @@ structures! {
     }
     ibv_device_attr {
         _0: [u64; 13], _1: u32, max_qp: c_int, max_qp_wr: c_int, device_cap_flags: u32, _2: [c_int; 3],
-        max_cqe: c_int, _3: [c_int; 2], max_qp_rd_atom: c_int, _4: [c_int; 16], max_srq: c_int, max_srq_wr: c_int,
-        _5: [c_int; 3],
+        max_cqe: c_int, _3: [c_int; 2], max_qp_rd_atom: c_int, _4: [c_int; 2], max_qp_init_rd_atom: c_int,
+        _5: [c_int; 13], max_srq: c_int, max_srq_wr: c_int, _6: [c_int; 3],
     }
+    ibv_device_attr_ex { orig_attr: ibv_device_attr, comp_mask: u32, odp_caps: ibv_odp_caps, _rest: () }
+    ibv_odp_caps { general_caps: u64, per_transport_caps: [u32; 3] }
     ibv_port_attr {
         state: c_int, max_mtu: c_int, active_mtu: c_int, gid_tbl_len: c_int, port_cap_flags: u32, max_msg_sz: u32,
         _0: [u32; 2], pkey_tbl_len: u16, lid: u16, _1: [u8; 16],
@@ -107,10 +123,17 @@ groups! {
         IBV_QP_DEST_QPN = 1 << 20,
     }
     ACCESS: u32 {
-        IBV_ACCESS_LOCAL_WRITE = 1 << 0, IBV_ACCESS_REMOTE_WRITE = 1 << 1, IBV_ACCESS_MW_BIND = 1 << 4,
-        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+        IBV_ACCESS_LOCAL_WRITE = 1 << 0, IBV_ACCESS_REMOTE_WRITE = 1 << 1, IBV_ACCESS_REMOTE_READ = 1 << 2,
+        IBV_ACCESS_MW_BIND = 1 << 4, IBV_ACCESS_ON_DEMAND = 1 << 6, IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
     }
-    OPCODES: u32 { IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_LOCAL_INV = 7, IBV_WR_BIND_MW = 8 }
+    PAGING: u32 {
+        IBV_ODP_SUPPORT = 1 << 0, IBV_ODP_SUPPORT_WRITE = 1 << 2, IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ADVISE_MR_FLAG_FLUSH = 1 << 0,
+    }
+    ADVICE: c_int { IBV_ADVISE_MR_ADVICE_PREFETCH = 0, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1 }
+    OPCODES: u32 {
+        IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4, IBV_WR_LOCAL_INV = 7, IBV_WR_BIND_MW = 8,
+    }
     SEND_FLAGS: u32 { IBV_SEND_SIGNALED = 1 << 1, IBV_SEND_INLINE = 1 << 3 }
     EVENTS: c_int {
         IBV_EVENT_CQ_ERR = 0, IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_PORT_ERR = 10, IBV_EVENT_SRQ_ERR = 14,

@@ -122,6 +122,7 @@ impl<R: Reporter> Engine<R> {
                     link.control.push_back(Frame::Abandon { ordinal: link.answered + index as u64 });
                 }
             }
+            Stage::Offloaded => self.take_back_offloaded(id, op),
             Stage::Announced { .. } => {
                 link.announced.remove(&op);
                 link.control.push_back(Frame::Withdraw { send: op.to_word() });

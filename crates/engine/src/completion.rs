@@ -22,6 +22,11 @@ pub trait Reporter {
         false
     }
 
+    /// Whether anything acts on a [`Kind::RemoteWrite`] that has no data.
+    fn counts_writes(&self) -> bool {
+        false
+    }
+
     /// Whether a peer may add an entry that no local operation accounts for.
     fn has_room(&self) -> bool {
         true

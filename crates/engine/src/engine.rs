@@ -14,6 +14,7 @@ use crate::peer::link::{Due, Link, LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::recv::inbox::Inbox;
 use crate::recv::matching::Posted;
+use crate::rma::offload::Chore;
 use crate::rma::regions::Regions;
 use crate::sink::{Debt, Sink};
 use crate::wire::Frame;
@@ -56,11 +57,13 @@ pub struct Engine<R> {
     pub(crate) active: Vec<LinkId>,
     /// Links whose peers wait for credit that the budget did not have.
     pub(crate) hungry: BTreeSet<LinkId>,
+    pub(crate) chores: Vec<(LinkId, Chore)>,
     /// Gathers short messages, and swallows chunks that nobody wants any more.
     pub(crate) scratch: Vec<u8>,
     pub(crate) datagrams: bool,
     pub(crate) is_closing: bool,
     pub(crate) orders_after_reads: bool,
+    pub(crate) rma_passes_sends: bool,
     pub(crate) limits: Limits,
     /// The limits that it has ever reached.
     pub(crate) reached: Vec<Limit>,
@@ -102,10 +105,12 @@ impl<R: Reporter> Engine<R> {
             budgets: Each::new(|kind| CreditBudget::new(kind, &limits)),
             active: Vec::new(),
             hungry: BTreeSet::new(),
+            chores: Vec::new(),
             scratch: Vec::new(),
             datagrams: false,
             is_closing: false,
             orders_after_reads: false,
+            rma_passes_sends: false,
             limits,
             reached: Vec::new(),
         }
@@ -120,6 +125,12 @@ impl<R: Reporter> Engine<R> {
     /// That costs a round trip for the first request of another kind that follows one.
     pub fn order_after_reads(&mut self) {
         self.orders_after_reads = true;
+    }
+
+    /// From now on a read or a write may reach the peer's region before its engine has taken an earlier message.
+    /// Otherwise the first to follow a message cannot be offloaded.
+    pub fn let_rma_pass_sends(&mut self) {
+        self.rma_passes_sends = true;
     }
 
     /// The reporter that the engine was made with.

@@ -11,6 +11,7 @@ use crate::collections::handle::handles;
 use crate::collections::table::Table;
 use crate::completion::{Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
+use crate::limits::FRAME_PAYLOAD_MAX;
 use crate::peer::link::LinkId;
 use crate::peer::peers::Peers;
 use crate::recv::inbox::MessageId;
@@ -101,6 +102,8 @@ pub(crate) struct Operations {
     /// How many of the receives are parts of multi-receive buffers, which peers make.
     pub parts: usize,
     pub copies: Copies,
+    /// How many of the owed copies are offloaded, and kept only in case that fails.
+    pub offloaded_injects: usize,
     pub posts: u64,
     pub failures: Failures,
 }
@@ -187,6 +190,21 @@ impl Body {
             Body::Released(_) => unreachable!("a copy is kept for as long as it may be sent"),
         }
     }
+
+    /// All of it, unless it is in several parts and too long for a frame.
+    #[inline]
+    pub(crate) fn whole<'a>(&'a self, scratch: &'a mut Vec<u8>) -> Option<Span<'a>> {
+        match self {
+            Body::Lent(parts) if parts.contiguous().is_none() => {
+                (parts.len() <= FRAME_PAYLOAD_MAX).then(|| {
+                    scratch.resize(parts.len(), 0);
+                    parts.copy_to(scratch);
+                    Span::from(scratch.as_slice())
+                })
+            }
+            _ => Some(self.at(0)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -196,6 +214,8 @@ pub(crate) enum Stage {
     Queued,
     /// Its frame has left. The link knows what remains: a body to stream, or an answer to wait for.
     Issued,
+    /// An adapter has it, or had it when it was stopped.
+    Offloaded,
     /// It waits for pulls, and at last for `Done`. `listed` if it is in the link's `pulled`.
     Announced { listed: bool, receive: u64, wanted: usize },
 }
@@ -273,7 +293,9 @@ impl<R: Reporter> Engine<R> {
     }
 
     pub(crate) fn fail_transmit(&mut self, id: TransmitId, failure: Failure) {
-        if let Some((ticket, _)) = self.operations.transmits.vacate(id) {
+        if let Some((ticket, transmit)) = self.operations.transmits.vacate(id) {
+            let offload = self.links.get(transmit.link).and_then(|link| link.offload.as_ref());
+            let failure = offload.map_or(failure, |offload| offload.qualify(id, failure));
             self.operations.failures.note(failure.cause);
             self.finish(ticket, |completion| completion.failure = Some(failure));
         }

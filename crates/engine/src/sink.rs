@@ -6,6 +6,7 @@ use ripstop_memory::Span;
 
 use crate::loans::{Held, Loan};
 use crate::peer::link::LinkId;
+use crate::rma::offload::Rdma;
 use crate::wire::{Header, Lane};
 
 /// Takes frames that leave with their posts. Every [`Sink`] is one.
@@ -27,7 +28,7 @@ impl<S: Sink> FrameWriter for S {
 
 /// An engine's links. A sink keeps no span beyond the call that passed it, except one that it is still
 /// pushing: it must let go of that if a [`transmit`](crate::Engine::transmit) does not push it again. It may also
-/// move [outgoing](crate::Engine::outgoing) streams ahead of their turn.
+/// move [outgoing](crate::Engine::outgoing) streams ahead of their turn, and have an [`Rdma`].
 pub trait Sink {
     /// Starts a link, which takes frames at once. If it fails, the driver says so later with
     /// [`handle_ending`](crate::Engine::handle_ending).
@@ -65,6 +66,11 @@ pub trait Sink {
     /// Whether a stream of messages this long is quicker announced, since the link would then not copy them.
     fn moves_ahead(&mut self, _link: LinkId, _len: usize) -> bool {
         false
+    }
+
+    /// The adapter that reads and writes can be offloaded to.
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
     }
 
     /// Says goodbye on a link that the engine has forgotten.

@@ -105,7 +105,7 @@ impl<R: Reporter> Engine<R> {
         let streaming = link.outflow.is_some_and(|outflow| outflow.op == id);
         let is_send = matches!(kind, Kind::Send | Kind::TaggedSend);
         // A request that left at once has its slot's last occupant's `request` and `body`.
-        let is_kept = is_send || streaming || transmit.stage == Stage::Queued;
+        let is_kept = is_send || streaming || matches!(transmit.stage, Stage::Queued | Stage::Offloaded);
         let label = match transmit.request {
             Request::Message { label, .. } if is_send => label,
             _ => Default::default(),
@@ -117,6 +117,7 @@ impl<R: Reporter> Engine<R> {
             Stage::Issued if streaming => "room on the link",
             Stage::Announced { listed: true, .. } => "room on the link",
             Stage::Announced { wanted: 0, .. } => "a matching receive",
+            Stage::Offloaded => "the peer's adapter",
             Stage::Issued | Stage::Announced { .. } => "the peer's answer",
         };
         let (kind, bytes) = match kind {

@@ -8,6 +8,7 @@ use ripstop_memory::{Atomic, Datatype, Operator};
 use crate::completion::Denial;
 use crate::engine::Violation;
 use crate::peer::credit::CreditKind;
+use crate::rma::offload::Signal;
 use crate::rma::regions::Remote;
 
 /// An encoded frame, less its payload.
@@ -130,6 +131,7 @@ pub(crate) enum Frame {
     },
     /// The sender's program will receive nothing more.
     Closing,
+    Offload(Signal),
 }
 
 pub(crate) mod kind {
@@ -153,6 +155,7 @@ pub(crate) mod kind {
     pub const CLOSING: u8 = 18;
     pub const BODY: u8 = 19;
     pub const UNMATCHED: u8 = 20;
+    pub const OFFLOAD: u8 = 21;
 }
 
 const HAS_TAG: u64 = 1 << 8;
@@ -194,6 +197,7 @@ impl Frame {
             }
             Frame::Sync => [word(kind::SYNC, 0), 0, 0, 0],
             Frame::Closing => [word(kind::CLOSING, 0), 0, 0, 0],
+            Frame::Offload(signal) => signal.encode(),
             Frame::Cut => [word(kind::CUT, 0), 0, 0, 0],
             Frame::Ack { count } => [word(kind::ACK, count), 0, 0, 0],
             Frame::Reply => [word(kind::REPLY, 0), 0, 0, 0],
@@ -262,6 +266,7 @@ impl Frame {
             kind::GRANT => Frame::Grant { kind: pick(&CreditKind::ALL, a)?, amount: len },
             kind::STARVED => Frame::Starved { kind: pick(&CreditKind::ALL, a)?, amount: len },
             kind::CLOSING => Frame::Closing,
+            kind::OFFLOAD => Frame::Offload(Signal::decode(header)?),
             _ => return Err(Violation("a frame of an unknown kind")),
         })
     }
@@ -281,7 +286,7 @@ mod tests {
         #![proptest_config(crate::collections::chains::tests::seeded(4096))]
 
         #[test]
-        fn whatever_decodes_survives_a_round_trip(kind in 0..22u64, first: u64, a in 0..8u64, b: u64, c: u64) {
+        fn whatever_decodes_survives_a_round_trip(kind in 0..23u64, first: u64, a in 0..8u64, b: u64, c: u64) {
             if let Ok(frame) = Frame::decode(&[first & !0xe000ff | kind, a, b, c]) {
                 prop_assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
             }

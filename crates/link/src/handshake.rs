@@ -34,7 +34,7 @@ pub const NOTE_MAX: usize = 256;
 const TERMS_MAX: usize = 2048;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
-pub const VERSIONS: RangeInclusive<u16> = 3..=3;
+pub const VERSIONS: RangeInclusive<u16> = 4..=4;
 
 const MAGIC: [u8; 8] = *b"ripstop\0";
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, PeerId, Region, RegionTable, Reporter, Usage};
+use ripstop_engine::{Engine, Offloading, PeerId, Region, RegionTable, Reporter, Usage};
 
 use crate::interfaces::scope;
 use crate::network::Network;
@@ -133,6 +133,11 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::share_regions`].
     pub fn share_regions(&mut self, table: Arc<RegionTable>, name: u64) {
         self.engine.share_regions(table, name);
+    }
+
+    /// See [`Engine::offload_regions`].
+    pub fn offload_regions(&mut self, offloading: Offloading) {
+        self.engine.offload_regions(offloading);
     }
 
     /// See [`Engine::expose`].

@@ -25,7 +25,7 @@ mod wait;
 mod watchdog;
 
 pub use endpoint::{BindError, Endpoint};
-pub use network::{Binding, Event, Observer, OtherNetworks, Request};
+pub use network::{Binding, Event, Observer, OtherNetworks, Request, open_registrar};
 pub use parking::Parking;
 pub use ripstop_link::Role;
 pub use ripstop_link::handshake::{JobKey, NOTE_MAX};

@@ -205,6 +205,11 @@ impl<R: Reporter> Endpoint<R> {
         self.engine.order_after_reads();
     }
 
+    /// See [`Engine::let_rma_pass_sends`].
+    pub fn let_rma_pass_sends(&mut self) {
+        self.engine.let_rma_pass_sends();
+    }
+
     /// See [`Engine::reach`].
     pub fn reach(&mut self, limit: Limit) -> PostError {
         self.engine.reach(limit)
@@ -249,7 +254,7 @@ impl<R: Reporter> Endpoint<R> {
             std::hint::cold_path();
             self.progress_fully();
         }
-        let queued = self.engine.queued_injects();
+        let queued = self.engine.unsent_injects();
         let posted = post(&mut self.engine, &mut self.network);
         self.network.posted(options.more);
         if self.engine.has_open_transmits() {
@@ -260,7 +265,7 @@ impl<R: Reporter> Endpoint<R> {
         }
         self.wake_sleepers(None);
         // A caller that only retries, or only injects, must still get there.
-        if posted == Err(PostError::Full) || self.engine.queued_injects() > queued {
+        if posted == Err(PostError::Full) || self.engine.unsent_injects() > queued {
             self.make_room(queued == 0);
         }
         posted
@@ -273,7 +278,7 @@ impl<R: Reporter> Endpoint<R> {
         const PATIENCE: Duration = Duration::from_micros(50);
         let start = Instant::now();
         self.progress(None);
-        while first && self.engine.queued_injects() > 0 && start.elapsed() < PATIENCE {
+        while first && self.engine.unsent_injects() > 0 && start.elapsed() < PATIENCE {
             self.progress(None);
         }
     }

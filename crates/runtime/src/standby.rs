@@ -64,6 +64,7 @@ impl<R: Reporter> Endpoint<R> {
             let is_withholding = self.engine.is_ahead_of_program();
             if is_withholding {
                 self.network.paths.recall_offers();
+                self.network.review_streams(&mut self.engine);
             }
             let wrote = !is_withholding && self.transmit();
             let now = Instant::now();

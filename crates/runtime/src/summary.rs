@@ -79,23 +79,30 @@ impl Summary {
         }
     }
 
+    /// What has been sent and received on one of its paths.
+    pub(crate) fn bytes(&self, tally: &Tally) -> [u64; 2] {
+        let is_carrier = u64::from(std::ptr::eq(tally, &self.carried));
+        let Work { read, written, .. } = &*self.work;
+        [tally.sent.get() + is_carrier * written.get(), tally.received.get() + is_carrier * read.get()]
+    }
+
     pub(crate) fn print(&self) {
         if !self.due.swap(false, Relaxed) {
             return;
         }
-        let Work { requests, registrations, copied, relayed } = &*self.work;
+        let Work { requests, registrations, copied, relayed, read, written } = &*self.work;
         let [requests, registrations, copied, relayed] =
             [requests, registrations, copied, relayed].map(Count::get);
+        let offloaded = read.get() + written.get();
         let work = format_args!(
-            " requests={requests} registrations={registrations} copied={copied} relayed={relayed}"
+            " requests={requests} registrations={registrations} copied={copied} relayed={relayed} offloaded={offloaded}"
         );
         let none = format_args!("");
         let carrier = if self.bridged { "bridge" } else { "verbs" };
         for (path, tally, more) in
             [("shm", &self.shm, none), ("tcp", &self.tcp, none), (carrier, &self.carried, work)]
         {
-            let (peers, sent, received) =
-                (tally.peer_count.load(Relaxed), tally.sent.get(), tally.received.get());
+            let (peers, [sent, received]) = (tally.peer_count.load(Relaxed), self.bytes(tally));
             if peers > 0 || sent > 0 {
                 PRINTED.store(true, Relaxed);
                 print_short_line(format_args!(

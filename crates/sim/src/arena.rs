@@ -12,7 +12,7 @@ pub const PATTERN_MAX: usize = 1 << 20;
 
 /// What fresh memory holds, and what memory holds once it has been given back. No pattern has either.
 pub const FRESH: u8 = 0;
-const POISON: u8 = 0xff;
+pub const POISON: u8 = 0xff;
 
 /// The bytes of the message or region with this number.
 pub fn pattern(number: u64, len: usize) -> &'static [u8] {
@@ -94,6 +94,13 @@ impl Arena {
         let span = self.whole.skip(range.start - self.whole.as_ptr().addr()).take(range.len());
         self.check_live(span.as_span());
         span
+    }
+
+    pub fn byte(&self, address: usize) -> u8 {
+        let mut byte = [0];
+        SpanMut::from(&mut byte[..])
+            .copy_from(self.whole.skip(address - self.whole.as_ptr().addr()).as_span());
+        byte[0]
     }
 
     pub fn check_retired(&self) {

@@ -7,7 +7,7 @@ use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind};
 use ripstop_link::{Fault, Reason};
 use ripstop_memory::SpanMut;
 
-use crate::arena::{Arena, FRESH, pattern};
+use crate::arena::{Arena, FRESH, POISON, pattern};
 
 /// How often each sort of operation ended each way, to show what the seeds reached.
 pub type Tally = BTreeMap<String, u64>;
@@ -69,6 +69,8 @@ pub struct Record {
     pub owed: bool,
     /// Its region has been closed, or was never right for it.
     pub deniable: bool,
+    /// Of a write: a later operation reached the peer first.
+    pub was_passed: bool,
     /// Of a message: the operation that consumed it.
     pub taker: Option<usize>,
     pub taken: u64,
@@ -110,6 +112,12 @@ impl Record {
     }
 }
 
+/// The first byte of an offloaded write is changed as soon as all have landed.
+fn has_landed(number: usize, target: SpanMut<'_>) -> bool {
+    let (bytes, wanted) = (target.as_span().to_vec(), pattern(number as u64, target.len()));
+    bytes == wanted || (bytes[0] == POISON && bytes[1..] == wanted[1..])
+}
+
 #[derive(Default)]
 pub struct Ledger {
     pub records: Vec<Record>,
@@ -133,7 +141,7 @@ impl Ledger {
     pub fn add(&mut self, life: Life, work: Work, buffer: SpanMut<'static>) {
         self.clock += 1;
         let (ending, discarded, cancelled, deniable, taker) = Default::default();
-        let (gives_back, disowned, pooled, owed) = Default::default();
+        let (gives_back, disowned, pooled, owed, was_passed) = Default::default();
         self.records.push(Record {
             life,
             work,
@@ -147,6 +155,7 @@ impl Ledger {
             pooled,
             owed,
             deniable,
+            was_passed,
             taker,
             taken: 0,
         });
@@ -257,10 +266,8 @@ impl Ledger {
                 assert!(bytes == pattern(index as u64, bytes.len()), "a wrong read")
             }
             Work::Write { target, .. } if failure.is_none() && !record.deniable => {
-                assert!(
-                    target.as_span().to_vec() == pattern(index as u64, bytes.len()),
-                    "a write that had not landed"
-                );
+                assert!(has_landed(index, target), "a write that had not landed");
+                assert!(!record.was_passed, "write {index} was passed by a later operation");
             }
             Work::Add { to } if failure.is_none() && !self.is_troubled(to) => {
                 let before = u64::from_ne_bytes(bytes.try_into().expect("one word"));
@@ -268,10 +275,26 @@ impl Ledger {
             }
             _ => {}
         }
+        if failure.is_none() && matches!(completion.kind, Kind::Read | Kind::Write | Kind::FetchAtomic) {
+            self.note_effect(index);
+        }
         if completion.kind != Kind::Part {
             self.clock += 1;
             self.records[index].ending = Some((self.clock, failure));
             arena.retire(self.records[index].buffer);
+        }
+    }
+
+    /// An operation has reached its peer. An earlier write that has not may now only fail.
+    fn note_effect(&mut self, index: usize) {
+        let (life, peer) = (self.records[index].life, self.records[index].peer());
+        for (number, earlier) in self.records[..index].iter_mut().enumerate() {
+            if let Work::Write { to, target } = earlier.work
+                && (earlier.life, Some(to)) == (life, peer)
+                && earlier.is_open()
+            {
+                earlier.was_passed |= !self.datagrams && !has_landed(number, target);
+            }
         }
     }
 
@@ -297,6 +320,7 @@ impl Ledger {
             );
         }
         if !matches!(record.work, Work::Peek(_, false)) {
+            self.note_effect(number as usize);
             assert!(self.records[number as usize].taker.replace(index).is_none(), "a message arrived twice");
             self.clock += 1;
             self.records[number as usize].taken = self.clock;

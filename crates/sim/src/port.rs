@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use ripstop_engine::{Debt, Header, Held, Lane, LinkId, Loan, Position, Sink, Unreadable};
+use ripstop_engine::{Debt, Header, Held, Lane, LinkId, Loan, Position, Rdma, Sink, Unreadable};
 use ripstop_link::handshake::{Bytes, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Links, Notice, PathId, Receiver, Route};
 use ripstop_memory::Span;
@@ -329,6 +329,10 @@ impl Sink for Port<'_> {
         path.and_then(|path| {
             self.paths.with_packet_path(path, |packet, device| packet.moves_ahead(device, len))
         }) == Some(true)
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.paths.rdma()
     }
 
     fn hang_up(&mut self, link: LinkId) {

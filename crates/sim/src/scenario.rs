@@ -67,6 +67,7 @@ fn draw_adapters(hosts: usize, random: &mut Rng) -> Adapters {
         jitter: pick(&[0, 500, 20_000]) as u64,
         is_timed: false,
         notices: pick(&[0, 1, 1]) == 1,
+        survives_fork: pick(&[0, 1, 1, 1]) == 1,
         refusals: pick(&[0, 0, 0, 5]) as f32 / 100.0,
     };
     let sizes = verbs::Sizes { least: pick(&[1000, 5000]), least_reused: 1000, piece: pick(&[5000, 16_000]) };
@@ -189,6 +190,10 @@ impl World<'_> {
                 self.receive(host, wish);
             }
             Action::Peek => self.peek(host),
+            // So that an adapter has several when it fails.
+            Action::Transfer if self.network.adapters.is_some() && self.random.u8(..4) == 0 => {
+                (0..self.random.u8(2..8)).for_each(|_| self.transfer(host, to))
+            }
             Action::Transfer => self.transfer(host, to),
             Action::Add => self.add(host, to),
             Action::Cancel => {
@@ -220,7 +225,7 @@ impl World<'_> {
                 match self.random.u8(..8) {
                     0 => fabric.nics[host].is_down = true,
                     1..4 => fabric.nics[host].is_down = false,
-                    4 => fabric.nics[host].forks += 1,
+                    4 if !fabric.manner.survives_fork => fabric.nics[host].forks += 1,
                     _ => fabric.fail_any(host),
                 }
             }

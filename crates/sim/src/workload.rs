@@ -1,10 +1,12 @@
 //! What the hosts' programs do.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use ripstop_engine::{
-    AtomicRequest, Label, Level, Limits, Options, Peek, PeerId, Pool, PostError, Region, Remote, Selector,
+    AtomicRequest, Label, Level, Limits, Offloading, Options, Peek, PeerId, Pool, PostError, Region,
+    RegionTable, Remote, Selector,
 };
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Scatter, SpanMut};
 
@@ -21,6 +23,8 @@ pub struct Program {
     pub peers: Vec<PeerId>,
     pub counter: SpanMut<'static>,
     pub regions: Vec<Exposed>,
+    /// If it chooses the regions' keys.
+    table: Option<Arc<RegionTable>>,
     /// The peeks that have claimed a message.
     pub claims: Vec<usize>,
 }
@@ -55,7 +59,18 @@ impl World<'_> {
         let fallbacks: Vec<_> =
             (0..self.network.hosts.len()).map(|peer| self.network.fallback(peer)).collect();
         let (hosts, counter) = (self.network.hosts.len(), self.arena.fresh(8));
+        let registrar = self.network.hosts[host].packets.as_ref().map(|packets| packets.registrar.clone());
+        let offloading = registrar.filter(|_| self.random.u8(..4) > 0).map(|registrar| Offloading {
+            only_long: self.random.u8(..8) == 0,
+            embedding: self.random.bool().then(|| (registrar, self.random.u32(..))),
+        });
+        #[expect(clippy::arc_with_non_send_sync, reason = "it is how an engine takes a table")]
+        let table = offloading.map(|offloading| Arc::new(RegionTable::new(Some(offloading))));
         let peers = self.network.with(host, self.arena, |engine, _| {
+            table.iter().for_each(|table| engine.share_regions(table.clone(), 0));
+            if host % 3 < 2 {
+                engine.let_rma_pass_sends();
+            }
             if self.ledger.datagrams {
                 engine.send_datagrams();
             }
@@ -71,7 +86,7 @@ impl World<'_> {
             peers
         });
         let life = (host, self.programs.get(host).map_or(0, |program| program.life.1 + 1));
-        let program = Program { life, peers, counter, regions: Vec::new(), claims: Vec::new() };
+        let program = Program { life, peers, counter, regions: Vec::new(), table, claims: Vec::new() };
         match self.programs.get_mut(host) {
             Some(old) => *old = program,
             None => self.programs.push(program),
@@ -258,10 +273,14 @@ impl World<'_> {
         if newest.is_some_and(|it| it.memory.len() - it.used >= len) {
             return;
         }
-        let (key, spare) = (self.random.u64(..COUNTER), self.random.usize(..2) * LEN_MAX);
+        let spares = if self.network.adapters.is_some() { 5 } else { 2 };
+        let (key, spare) = (self.random.u64(..COUNTER), self.random.usize(..spares) * LEN_MAX);
         let (memory, permits) = (self.arena.fresh(len + spare), [(); 2].map(|()| self.random.u8(..20) > 0));
         let region = Region::new(memory, BASE, permits[0], permits[1]);
-        self.network.with(host, self.arena, |engine, _| engine.expose(key, region));
+        let key = match &self.programs[host].table {
+            Some(table) => table.insert_anywhere(region, key, self.random.u8(..4) > 0).expect("a new key"),
+            None => self.network.with(host, self.arena, |engine, _| (engine.expose(key, region), key).1),
+        };
         self.collect(host);
         self.programs[host].regions.push(Exposed { key, memory, used: 0, permits, operations: Vec::new() });
     }

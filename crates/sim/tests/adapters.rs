@@ -11,7 +11,15 @@ fn play(arguments: &[&str]) -> String {
 #[test]
 fn the_promises_hold_and_the_seeds_reach_the_adapters() {
     let tally = play(&["--adapters", "--seeds", "0..600"]);
-    let reached = ["packet by an adapter", "write by an adapter", "write to a key that had ended"];
+    let reached = [
+        "packet by an adapter",
+        "write by an adapter",
+        "write to a key that had ended",
+        "read of a region by an adapter",
+        "write of a region by an adapter",
+        "access that an adapter refused",
+        "prefetch",
+    ];
     assert!(reached.iter().all(|what| tally.contains(what)), "{tally}");
 }
 

@@ -55,6 +55,7 @@ struct fi_info *hints_for(struct setup setup) {
     hints->domain_attr->threading = setup.threading ? setup.threading : FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = setup.progress;
     hints->domain_attr->mr_mode = setup.mr_mode;
+    hints->tx_attr->msg_order = setup.order;
     hints->fabric_attr->prov_name = strdup(setup.provider ? setup.provider : "ripstop");
     if (setup.key) {
         hints->ep_attr->auth_key = (uint8_t *)strdup(setup.key);
@@ -97,7 +98,7 @@ struct node *open_node(struct setup setup) {
     else MUST(fi_getinfo(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
     fi_freeinfo(hints);
     /* The library needs no mode, and follows those that a program insists on. */
-    if (!node->info->domain_attr->mr_mode) node->info->domain_attr->mr_mode = setup.mr_mode;
+    node->info->domain_attr->mr_mode |= setup.mr_mode;
     MUST(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
     MUST(fi_domain(node->fabric, node->info, &node->domain, NULL));
     MUST(fi_av_open(node->domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &node->av, NULL));

@@ -22,6 +22,8 @@
 enum { KIB = 1024, MIB = 1024 * KIB, LARGE = 2 * MIB };
 /* The values of prov_errno. */
 enum { NEVER_LEFT = 1, OUTCOME_UNKNOWN = 2 };
+/* The address of the verbs device, in the guest that has one. */
+#define DEVICE_HOST "192.0.2.1"
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 _Noreturn void fail(const char *file, int line, const char *what, long got, long wanted);
@@ -50,7 +52,7 @@ void add_scenario(const char *name, void (*run)(void));
 struct setup {
     const char *provider, *host, *key;
     int port, mr_mode;
-    uint64_t more_caps;
+    uint64_t more_caps, order;
     enum fi_ep_type type;
     enum fi_progress progress;
     enum fi_threading threading;

@@ -2,8 +2,6 @@
 #include "harness.h"
 #include <sys/resource.h>
 
-#define DEVICE_HOST "192.0.2.1"
-
 static FILE *captured;
 static int saved_stderr;
 static char said[4096];

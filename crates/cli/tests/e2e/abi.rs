@@ -90,6 +90,17 @@ fn the_layouts_of_verbs_are_those_of_its_header() {
         let whole = fields.iter().all(|(field, ..)| *field != "_rest");
         conditions.extend(whole.then(|| format!("sizeof(struct {name}) == {size}")));
     }
+    use ripstop_abi::verbs::verbs_context;
+    for (field, offset) in [
+        ("advise_mr", std::mem::offset_of!(verbs_context, advise_mr)),
+        ("query_device_ex", std::mem::offset_of!(verbs_context, query_device_ex)),
+        ("sz", std::mem::offset_of!(verbs_context, sz)),
+    ] {
+        let before = size_of::<verbs_context>() - offset;
+        conditions.push(format!(
+            "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {field}) == {before}"
+        ));
+    }
     let asserts: String = conditions.iter().map(|it| format!("_Static_assert({it}, \"{it}\");\n")).collect();
     let directory = tempfile::tempdir().unwrap();
     let file = directory.path().join("layouts.c");

@@ -358,6 +358,11 @@ scenarios! {
         a_stream_between_buffers_in_use_is_not_copied_and_waits_for_no_receive
         a_transfer_uses_the_pages_that_are_now_at_its_address
         verbs_is_chosen_unasked_where_both_ends_have_it
+        regions_are_read_and_written_while_their_owner_is_stopped
+        an_offloaded_access_that_is_denied_fails_alone
+        an_offloaded_write_lands_once_though_its_queue_pair_is_lost
+        messages_and_counters_follow_writes_that_could_be_offloaded
+        a_read_passes_a_message_unless_that_order_is_asked_for
         little_lockable_memory_means_smaller_pools_or_tcp
         a_partition_is_used_if_the_port_is_in_it
         a_link_resumes_after_its_queue_pair_has_failed

@@ -7,6 +7,7 @@ use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, Standing};
 use crate::recv::inbox::{Holder, Inbox};
 use crate::recv::matching::Posted;
+use crate::rma::offload::Chore;
 use crate::wire::Frame;
 
 impl<R: Reporter> Engine<R> {
@@ -21,6 +22,12 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     pub fn queued_injects(&self) -> usize {
         self.operations.copies.owed
+    }
+
+    /// How many of those are not with an adapter either.
+    #[inline(always)]
+    pub fn unsent_injects(&self) -> usize {
+        self.operations.copies.owed - self.operations.offloaded_injects
     }
 
     /// Whether it has given up the memory of its operations, by [`Engine::wind_down`] or [`Engine::close`].
@@ -67,6 +74,11 @@ impl<R: Reporter> Engine<R> {
         self.inbox = Inbox::new(0);
         self.inbox.no_more_messages = Some(Cause::Cancelled);
         self.hungry.clear();
+        for id in self.links.keys().collect::<Vec<_>>() {
+            if self.links[id].offload.take().is_some() {
+                self.chores.push((id, Chore::End));
+            }
+        }
         for link in self.links.values_mut() {
             link.standing = Standing::Closing;
             link.control.retain(|frame| matches!(frame, Frame::Done { .. }));

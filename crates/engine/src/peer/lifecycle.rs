@@ -9,6 +9,7 @@ use crate::operations::{Stage, Transmit};
 use crate::peer::credit::{CreditKind, Each};
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::peer::peers::PeerId;
+use crate::rma::offload::Chore;
 use crate::sink::Sink;
 
 /// Why a link is over.
@@ -124,7 +125,8 @@ impl<R: Reporter> Engine<R> {
         let (awaiting, outflow) = (std::mem::take(&mut link.awaiting), link.outflow);
         let issued = awaiting.iter().map(|awaited| awaited.op).chain(outflow.map(|outflow| outflow.op));
         let (announced, queued) = (std::mem::take(&mut link.announced), std::mem::take(&mut link.requests));
-        for op in issued.chain(announced).chain(queued) {
+        let offloaded = link.offload.as_ref().map(|offload| offload.operations());
+        for op in issued.chain(offloaded.into_iter().flatten()).chain(announced).chain(queued) {
             if let Some(&Transmit { stage, .. }) = self.operations.transmits.get(op) {
                 self.release_copy(op);
                 self.fail_transmit(op, failure(stage != Stage::Queued));
@@ -142,6 +144,9 @@ impl<R: Reporter> Engine<R> {
 
         self.inbox.spares.clear();
         let link = self.links.remove(id).expect("a live link");
+        if link.offload.is_some() {
+            self.add_chore(id, Chore::End);
+        }
         for kind in CreditKind::ALL {
             self.budgets[kind].close(&link.receive_credit[kind]);
         }

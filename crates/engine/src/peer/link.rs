@@ -12,6 +12,7 @@ use crate::peer::credit::{CreditKind, Each, ReceiveCredit, SendCredit};
 use crate::peer::peers::PeerId;
 use crate::recv::inbox::MessageId;
 use crate::rma::answers::{Answers, Awaited};
+use crate::rma::offload::Initiator;
 use crate::rma::target::Landing;
 use crate::send::injects::Copies;
 use crate::wire::Frame;
@@ -63,6 +64,8 @@ pub(crate) struct Link {
     /// How much of the long read at the front of `awaiting` has landed.
     pub answer_landed: usize,
     pub answer_window: usize,
+    /// Once adapters have come into it.
+    pub offload: Option<Box<Initiator>>,
     /// Our sends that are announced here.
     pub announced: FxHashSet<TransmitId>,
     /// The last of them to be deferred, and those whose bodies the peer has asked for. Some may have ended.
@@ -160,6 +163,7 @@ impl Link {
             answered: 0,
             answer_landed: 0,
             answer_window: ANSWER_WINDOW,
+            offload: None,
             announced: FxHashSet::default(),
             last_deferred: TransmitId::default(),
             unmatched: VecDeque::new(),
@@ -198,7 +202,12 @@ impl Link {
     /// Whether any request has left and not ended.
     #[inline]
     pub(crate) fn has_open_requests(&self) -> bool {
-        !self.awaiting.is_empty() || !self.announced.is_empty() || self.held > 0
+        !self.awaiting.is_empty() || !self.announced.is_empty() || self.held > 0 || self.offloaded() > 0
+    }
+
+    #[inline]
+    pub(crate) fn offloaded(&self) -> usize {
+        self.offload.as_ref().map_or(0, |offload| offload.len())
     }
 
     /// Whether there is a control frame to write.
@@ -223,7 +232,12 @@ impl Link {
     pub(crate) fn transmit_count(&self) -> usize {
         let streaming = self.outflow.is_some_and(|outflow| !outflow.awaited);
         let queued = self.requests.len() - self.cancelled_requests;
-        queued + self.awaiting.len() + self.announced.len() + self.held + usize::from(streaming)
+        queued
+            + self.awaiting.len()
+            + self.offloaded()
+            + self.announced.len()
+            + self.held
+            + usize::from(streaming)
     }
 
     /// The peer's messages that have begun to arrive, or been announced.

@@ -131,6 +131,7 @@ impl<R: Reporter> Engine<R> {
                 self.prime_successor(id);
             }
             Frame::Starved { kind, amount } => self.on_starved(id, kind, amount),
+            Frame::Offload(signal) => self.on_signal(id, signal)?,
             Frame::Closing => link.peer_is_closing = true,
         }
         Ok(())

@@ -1,17 +1,18 @@
 //! The memory that peers may reach, and the check before each access.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::Arc;
 
 use ripstop_memory::{Scatter, SpanMut};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::completion::{Denial, Reporter};
 use crate::engine::Engine;
+use crate::peer::link::LinkId;
+use crate::rma::offload::keys::{Offloading, Pinned, Registrar};
+use crate::rma::table::RegionTable;
 
 /// The most regions that an engine keeps copies of.
 const CACHED_MAX: usize = 3584;
-/// The most engines that a region knows by name as its users.
-const NAMED_USERS_MAX: usize = 4;
 
 /// A place in a peer's region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +27,7 @@ pub struct Remote {
 #[derive(Clone, Debug)]
 pub struct Region {
     memory: Scatter,
-    base: u64,
+    pub(super) base: u64,
     readable: bool,
     writable: bool,
 }
@@ -35,6 +36,11 @@ impl Region {
     /// `base` is the address that peers give for the first byte.
     pub fn new(memory: SpanMut<'static>, base: u64, readable: bool, writable: bool) -> Self {
         Region { memory: memory.into(), base, readable, writable }
+    }
+
+    pub(super) fn pin(&self, registrar: &dyn Registrar, address: Option<u64>) -> Option<Pinned> {
+        let memory = self.memory.contiguous().filter(|memory| !memory.is_empty())?;
+        registrar.register(memory, [self.readable, self.writable], address)
     }
 }
 
@@ -67,44 +73,11 @@ impl Cursor {
     }
 }
 
-/// Why a region was not added to a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RegionError {
-    /// Another region has the key.
-    KeyInUse,
-    /// The table could not grow.
-    NoMemory,
-}
-
-/// The engines through which peers have reached a region.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Users {
-    names: [u64; NAMED_USERS_MAX],
-    /// One more than there are names, if there were too many to name.
-    count: usize,
-}
-
-impl Users {
-    /// Their names, or `None` if any engine may be one.
-    pub fn names(&self) -> Option<&[u64]> {
-        self.names.get(..self.count)
-    }
-
-    fn add(&mut self, name: u64) {
-        if self.names().is_some_and(|names| !names.contains(&name)) {
-            if let Some(vacant) = self.names.get_mut(self.count) {
-                *vacant = name;
-            }
-            self.count += 1;
-        }
-    }
-}
-
 /// A region, and a number that tells it from others that have had its key.
 #[derive(Clone)]
-struct Exposed {
-    region: Region,
-    serial: u64,
+pub(super) struct Exposed {
+    pub region: Region,
+    pub serial: u64,
 }
 
 impl Exposed {
@@ -131,58 +104,15 @@ impl Exposed {
     }
 }
 
-/// Regions that any number of engines may [share](Engine::share_regions).
-#[derive(Default)]
-pub struct RegionTable(Mutex<Table>);
-
-#[derive(Default)]
-struct Table {
-    by_key: FxHashMap<u64, (Exposed, Users)>,
-    serial: u64,
-}
-
-impl Table {
-    fn put(&mut self, key: u64, region: Region) {
-        self.serial += 1;
-        self.by_key.insert(key, (Exposed { region, serial: self.serial }, Users::default()));
-    }
-}
-
-impl RegionTable {
-    fn lock(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Whether some thread is using it. In a forked child that may be for ever.
-    pub fn is_locked(&self) -> bool {
-        matches!(self.0.try_lock(), Err(TryLockError::WouldBlock))
-    }
-
-    /// Adds a region, at a cost that does not depend on how many engines there are.
-    pub fn insert(&self, key: u64, region: Region) -> Result<(), RegionError> {
-        let mut table = self.lock();
-        if table.by_key.contains_key(&key) {
-            return Err(RegionError::KeyInUse);
-        }
-        table.by_key.try_reserve(1).map_err(|_| RegionError::NoMemory)?;
-        table.put(key, region);
-        Ok(())
-    }
-
-    /// Takes a region out. Its memory is in use, and its key must not be given to another, until each of the
-    /// engines that this returns has [revoked](Engine::revoke) it.
-    pub fn remove(&self, key: u64) -> Users {
-        self.lock().by_key.remove(&key).map(|(_, users)| users).unwrap_or_default()
-    }
-}
-
 /// An engine's way to its regions.
 #[derive(Default)]
 pub(crate) struct Regions {
     /// Copies of those that peers have reached lately, so that serving a peer seldom takes the table's lock.
     cache: FxHashMap<u64, Exposed>,
-    table: Arc<RegionTable>,
+    pub(super) table: Arc<RegionTable>,
     name: u64,
+    /// By a region's key: the links that have been told whether an adapter has it.
+    pub(super) told: FxHashMap<u64, FxHashSet<LinkId>>,
 }
 
 impl Regions {
@@ -202,11 +132,8 @@ impl Regions {
 
     /// Becomes one of a region's users, and keeps a copy of it if there is memory for that.
     #[cold]
-    fn fetch(&mut self, key: u64) -> Option<Exposed> {
-        let exposed = self.table.lock().by_key.get_mut(&key).map(|(exposed, users)| {
-            users.add(self.name);
-            exposed.clone()
-        })?;
+    pub(super) fn fetch(&mut self, key: u64) -> Option<Exposed> {
+        let exposed = self.table.get(key, self.name)?;
         if self.cache.len() == CACHED_MAX {
             self.cache.clear();
         }
@@ -220,8 +147,7 @@ impl Regions {
     pub(crate) fn resolve(&self, cursor: &Cursor) -> Option<SpanMut<'static>> {
         match self.cache.get(&cursor.key) {
             Some(exposed) => exposed.resolve(cursor),
-            // Making the cursor made this engine a user of its region.
-            None => self.table.lock().by_key.get(&cursor.key)?.0.resolve(cursor),
+            None => self.table.get(cursor.key, self.name)?.resolve(cursor),
         }
     }
 }
@@ -229,18 +155,26 @@ impl Regions {
 impl<R: Reporter> Engine<R> {
     /// Lets peers reach a region, in place of any with that key.
     pub fn expose(&mut self, key: u64, region: Region) {
-        self.regions.cache.remove(&key);
-        self.regions.table.lock().put(key, region);
+        self.revoke(key);
+        self.regions.table.put(key, region);
     }
 
-    /// Lets peers reach the regions in `table`, in place of its own. `name` is what [`Users`] calls it.
+    /// Lets peers reach the regions in `table`, in place of its own. `name` is what [`Users`](crate::Users) calls it.
     pub fn share_regions(&mut self, table: Arc<RegionTable>, name: u64) {
-        self.regions = Regions { cache: FxHashMap::default(), table, name };
+        self.regions = Regions { table, name, ..Regions::default() };
+    }
+
+    /// Lets adapters reach its own regions, of which it must have none yet.
+    pub fn offload_regions(&mut self, offloading: Offloading) {
+        self.share_regions(Arc::new(RegionTable::new(Some(offloading))), 0);
     }
 
     /// After this, the region's memory is not touched again. Transfers under way fail at their initiators.
     pub fn revoke(&mut self, key: u64) {
         self.regions.cache.remove(&key);
         self.regions.table.remove(key);
+        if !self.regions.told.is_empty() {
+            self.retract(key);
+        }
     }
 }

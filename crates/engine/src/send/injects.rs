@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::completion::Reporter;
 use crate::engine::Engine;
 use crate::limits::Limit;
-use crate::operations::{Body, TransmitId};
+use crate::operations::{Body, Stage, TransmitId};
 use crate::peer::link::{Link, LinkId};
 use crate::send::post::PostError;
 
@@ -47,6 +47,15 @@ impl<R: Reporter> Engine<R> {
         Ok(Body::Copied { bytes, owed })
     }
 
+    /// Moves an operation to an adapter, or back.
+    pub(crate) fn set_stage(&mut self, op: TransmitId, stage: Stage) {
+        let transmit = &mut self.operations.transmits[op];
+        let counts = |stage| usize::from(stage == Stage::Offloaded && transmit.is_owed());
+        self.operations.offloaded_injects =
+            self.operations.offloaded_injects + counts(stage) - counts(transmit.stage);
+        transmit.stage = stage;
+    }
+
     /// Frees an operation's copy, if it has one. A free slot keeps its value, so ending would not.
     #[inline]
     pub(crate) fn release_copy(&mut self, op: TransmitId) {
@@ -54,6 +63,7 @@ impl<R: Reporter> Engine<R> {
         let Body::Copied { ref bytes, owed } = transmit.body else { return };
         let (len, id) = (bytes.len(), transmit.link);
         transmit.body = Body::Released(len);
+        self.operations.offloaded_injects -= usize::from(owed && transmit.stage == Stage::Offloaded);
         for copies in [&mut self.links[id].copies, &mut self.operations.copies] {
             *copies = Copies { bytes: copies.bytes - len, owed: copies.owed - usize::from(owed) };
         }

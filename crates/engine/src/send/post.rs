@@ -121,6 +121,7 @@ impl<R: Reporter> Engine<R> {
         if options.level == Level::Sent
             && payload.len() <= FRAME_PAYLOAD_MAX
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
+            && link.offload.as_mut().is_none_or(|offload| offload.admits_message())
             && write_eager(writer, id, link, label, payload.len(), payload, (false, true))
         {
             self.finish(Ticket::new(Kind::send(label.tag), options), |_| {});
@@ -289,6 +290,7 @@ impl<R: Reporter> Engine<R> {
         let mut awaited = Awaited::new(TransmitId::default(), result.len());
         if payload.len() <= FRAME_PAYLOAD_MAX
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
+            && link.offload.is_none()
             && awaited.len <= TRANSFER_MAX
             && link.answer_window >= awaited.cost()
             && writer.take(id, &request.frame(payload.len(), awaited.len).encode(), payload, options.inject)

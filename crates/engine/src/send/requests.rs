@@ -6,10 +6,11 @@ use crate::completion::Reporter;
 use crate::engine::{Engine, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::loans::{Held, Loan};
-use crate::operations::{Body, Request, Stage, TransmitId};
+use crate::operations::{Request, Stage, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Outflow, Standing};
 use crate::rma::answers::Awaited;
+use crate::rma::offload::Route;
 use crate::send::post::Level;
 use crate::sink::{Debt, FrameWriter, Sink};
 use crate::wire::{Frame, Label, Lane};
@@ -49,20 +50,6 @@ impl Request {
     }
 }
 
-/// The payload of a request's frame: the whole body if it fits, or else nothing.
-#[inline]
-fn payload<'a>(body: &'a Body, scratch: &'a mut Vec<u8>) -> Span<'a> {
-    match body {
-        _ if body.len() > FRAME_PAYLOAD_MAX => Span::EMPTY,
-        Body::Lent(pieces) if pieces.contiguous().is_none() => {
-            scratch.resize(pieces.len(), 0);
-            pieces.copy_to(scratch);
-            Span::from(scratch.as_slice())
-        }
-        _ => body.at(0),
-    }
-}
-
 impl<R: Reporter> Engine<R> {
     /// Writes one frame or chunk of the lane.
     #[inline(never)]
@@ -93,7 +80,7 @@ impl<R: Reporter> Engine<R> {
         let step = if self.operations.transmits.get(op).is_some() {
             self.issue(sink, id, op)
         } else if op == BARRIER {
-            if link.awaiting.is_empty() { Step::Advanced } else { Step::Idle }
+            if link.awaiting.is_empty() && link.offloaded() == 0 { Step::Advanced } else { Step::Idle }
         } else {
             link.cancelled_requests -= 1;
             Step::Advanced
@@ -107,11 +94,16 @@ impl<R: Reporter> Engine<R> {
     /// Writes an operation's frame. `Idle` means that it waits for credit or for answers.
     #[inline]
     pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId) -> Step {
-        let link = &mut self.links[id];
-        let transmit = &mut self.operations.transmits[op];
-        if transmit.fence && link.has_open_requests() {
+        let link = &self.links[id];
+        if self.operations.transmits[op].fence && link.has_open_requests() {
             return Step::Idle;
         }
+        match link.offload.is_some().then(|| self.offload(sink, id, op)) {
+            Some(Route::Offloaded) => return Step::Advanced,
+            Some(Route::Waits) => return Step::Idle,
+            Some(Route::Link) | None => {}
+        }
+        let (link, transmit) = (&mut self.links[id], &mut self.operations.transmits[op]);
         let len = transmit.body.len();
         let awaited = Awaited::new(op, transmit.result.len());
         let frame = match transmit.request {
@@ -145,7 +137,8 @@ impl<R: Reporter> Engine<R> {
             return Step::Idle;
         }
 
-        let payload = payload(&transmit.body, &mut self.scratch);
+        let payload = (len <= FRAME_PAYLOAD_MAX).then(|| transmit.body.whole(&mut self.scratch));
+        let payload = payload.flatten().unwrap_or(Span::EMPTY);
         let sent = match frame {
             Frame::Message { label, len, confirm } => {
                 write_eager(sink, id, link, label, len, payload, (confirm, false))
@@ -159,6 +152,7 @@ impl<R: Reporter> Engine<R> {
         link.unsynced |= !answered;
         if answered {
             link.await_answer(awaited);
+            link.offload.iter_mut().for_each(|offload| offload.note_awaited());
         }
         if len > FRAME_PAYLOAD_MAX {
             link.outflow = Some(Outflow { op, sent: 0, awaited: answered });

@@ -230,6 +230,10 @@ impl Reporter for CompletionRouter {
         self.routes[Kind::RemoteRead as usize].counter != u8::MAX
     }
 
+    fn counts_writes(&self) -> bool {
+        self.routes[Kind::RemoteWrite as usize].counter != u8::MAX
+    }
+
     #[inline(always)]
     fn region_written(&mut self, key: u64) {
         if let Some(counters) = &self.region_counters {

@@ -163,6 +163,9 @@ pub unsafe extern "C" fn open_with_flags(
         if parts.tx.msg_order & FI_ORDER_SAR != 0 {
             state.runtime.order_after_reads();
         }
+        if parts.tx.msg_order & (FI_ORDER_RAS | FI_ORDER_WAS) == 0 {
+            state.runtime.let_rma_pass_sends();
+        }
         if endpoint_type == FI_EP_DGRAM {
             state.runtime.send_datagrams();
         }

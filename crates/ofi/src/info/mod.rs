@@ -289,6 +289,7 @@ unsafe fn entries(
             if hints.domain.data_progress == 0 && of_one_provider[0].0.progresses_unasked() {
                 offer.domain.data_progress = FI_PROGRESS_AUTO;
             }
+            offer::keep_mr_modes(&mut offer, hints, of_one_provider[0].0);
             for (provider, place) in of_one_provider {
                 offer.info.nic = if with_nic { nics.of(place) } else { ptr::null_mut() };
                 // SAFETY: an offer points only to what is ours, or to the hints' keys, which our caller answers

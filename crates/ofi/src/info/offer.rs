@@ -5,6 +5,7 @@ use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRAN
 use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
+use super::providers::Provider;
 use super::table::*;
 use crate::diagnostics::tostr::{bits, name};
 
@@ -107,13 +108,26 @@ pub fn message_max(endpoint_type: u32) -> usize {
     if endpoint_type == FI_EP_DGRAM { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
 }
 
-/// We need no mode, so we ask for none: some programs offer modes that they do not then follow.
+/// We need no mode, so we ask for none but those of [`keep_mr_modes`]: some programs offer modes that they do not then follow.
 fn mr_mode(asked: i32, api_version: u32) -> i32 {
     match asked {
         FI_MR_BASIC | FI_MR_SCALABLE => asked,
         _ if api_version < version(1, 5) => FI_MR_SCALABLE,
         _ if asked & FI_MR_BASIC != 0 => FI_MR_BASIC,
         _ => 0,
+    }
+}
+
+/// An adapter's read or write can pass a message that the target has yet to take. So where there may be such, the
+/// order after sends is only for those who ask.
+pub fn keep_mr_modes(offer: &mut Parts, hints: &Parts, provider: &Provider) {
+    if offer.domain.mr_mode == 0 {
+        offer.domain.mr_mode = hints.domain.mr_mode & provider.mr_modes();
+    }
+    if provider.mr_modes() != 0 && offer.domain.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0 {
+        let unasked = (FI_ORDER_RAS | FI_ORDER_WAS) & !(hints.tx.msg_order | hints.rx.msg_order);
+        offer.tx.msg_order &= !unasked;
+        offer.rx.msg_order &= !unasked;
     }
 }
 

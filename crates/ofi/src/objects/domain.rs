@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Mutex;
 
 use ripstop_abi::*;
+use ripstop_engine::Offloading;
 use ripstop_runtime::interfaces::scope;
-use ripstop_runtime::{JobKey, Progress, Settings, lock};
+use ripstop_runtime::{JobKey, Progress, Settings, lock, open_registrar, random};
 
 use crate::address::Format;
 use crate::call::{
@@ -163,6 +164,12 @@ pub unsafe extern "C" fn open_with_flags(
         let automatic =
             attr.data_progress == FI_PROGRESS_AUTO || connects_alone || settings.progress == Progress::Auto;
         let address = interface_address(&parts, format, &settings)?;
+        let chooses_keys = attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0;
+        // An adapter holds the pages that a region has when it is registered.
+        let offloading = (attr.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0).then(|| {
+            let registrar = chooses_keys.then(|| open_registrar(address.ip(), &settings)).flatten();
+            Offloading { only_long: false, embedding: registrar.map(|it| (it, u32::from_ne_bytes(random()))) }
+        });
         let domain = Domain {
             address,
             progress: automatic.then(ProgressThread::start).transpose()?,
@@ -171,8 +178,8 @@ pub unsafe extern "C" fn open_with_flags(
             format,
             locking: if automatic { Locking::Always } else { Locking::Biased },
             virtual_addresses: attr.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0,
-            chooses_keys: attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0,
-            exposure: Mutex::default(),
+            chooses_keys,
+            exposure: Mutex::new(Exposure::new(offloading)),
             eq: Mutex::default(),
         };
         Object::open(out, context, |fid| fid_domain { fid, ops: &OPS, mr: &mr::OPS }, domain)

@@ -6,7 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use ripstop_abi::{FI_ENOKEY, FI_ENOMEM};
-use ripstop_engine::{Region, RegionError, RegionTable};
+use ripstop_engine::{Offloading, Region, RegionError, RegionTable};
+use ripstop_runtime::random;
 use rustc_hash::FxHashMap;
 
 use crate::call::{Error, Result, complain, invalid};
@@ -15,7 +16,6 @@ use crate::objects::counter::Counter;
 use crate::objects::{Object, Shared};
 
 /// Its lock is taken before any endpoint's, and keeps a key from being used again until its region is closed.
-#[derive(Default)]
 pub struct Exposure {
     regions: Arc<RegionTable>,
     /// By the names that the regions know their users by.
@@ -54,6 +54,12 @@ fn name(core: &Arc<Core>) -> u64 {
 }
 
 impl Exposure {
+    #[expect(clippy::arc_with_non_send_sync, reason = "the table goes with its `Exposure`, which is `Send`")]
+    pub fn new(offloading: Option<Offloading>) -> Self {
+        let (endpoints, counters, in_use) = Default::default();
+        Exposure { regions: Arc::new(RegionTable::new(offloading)), endpoints, counters, in_use }
+    }
+
     pub fn add_endpoint(&mut self, core: &Arc<Core>) -> Result {
         self.endpoints.try_reserve(1)?;
         self.endpoints.insert(name(core), core.clone());
@@ -82,6 +88,13 @@ impl Exposure {
             RegionError::KeyInUse => complain(FI_ENOKEY, format_args!("another region has the key {key:#x}")),
             RegionError::NoMemory => Error(FI_ENOMEM),
         })
+    }
+
+    /// The same, under a key of our choosing. One that `is_counted` will be given a counter.
+    pub fn add_region_anywhere(&mut self, region: Region, is_counted: bool) -> Result<u64> {
+        self.regions
+            .insert_anywhere(region, u64::from_ne_bytes(random()), !is_counted)
+            .or(Err(Error(FI_ENOMEM)))
     }
 
     /// Taking the lock of each endpoint that has used the region waits out any copy that is under way.
@@ -116,6 +129,7 @@ impl Exposure {
             vacant.insert(counter.share());
             Ok(())
         })?;
+        self.regions.withhold(key);
         self.in_use.entry(address).or_insert_with(|| (counter.share(), 0)).1 += 1;
         Ok(())
     }

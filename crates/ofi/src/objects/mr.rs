@@ -105,13 +105,17 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     }
     let (readable, writable) = (attr.access & FI_REMOTE_READ != 0, attr.access & FI_REMOTE_WRITE != 0);
     let base = if domain.virtual_addresses { start.addr() as u64 } else { attr.offset };
-    let key = if domain.chooses_keys { u64::from_ne_bytes(random()) >> 1 } else { attr.requested_key };
     let exposed = readable || writable;
     // SAFETY: the program lends the memory until it closes the region, which revokes it.
-    let memory = unsafe { SpanMut::from_raw(start, len) };
-    if exposed {
-        lock(&domain.exposure).add_region(key, Region::new(memory, base, readable, writable))?;
-    }
+    let region = Region::new(unsafe { SpanMut::from_raw(start, len) }, base, readable, writable);
+    let key = match (exposed, domain.chooses_keys) {
+        (true, true) => lock(&domain.exposure).add_region_anywhere(region, flags & FI_RMA_EVENT != 0)?,
+        (true, false) => {
+            lock(&domain.exposure).add_region(attr.requested_key, region).map(|()| attr.requested_key)?
+        }
+        (false, true) => u64::from_ne_bytes(random()) >> 2,
+        (false, false) => attr.requested_key,
+    };
     // Some callers take a null descriptor for a failure. We never read one.
     let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
     // SAFETY: `out` was found not to be null, so it is a place for the region.

@@ -58,6 +58,8 @@ impl<N: Default> BufferTable<N> {
     pub fn bind(binding: Binding, settings: &Settings, message_limit: usize) -> Result<Self> {
         let mut runtime =
             Runtime::bind(binding, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
+        // `Region::copy_out` sees a short write whole.
+        runtime.offload_regions(ripstop_engine::Offloading { only_long: true, embedding: None });
         let address = Address::from(runtime.address());
         let recent = (address, runtime.hold_peer(address.into()));
         let news = News::new(runtime.reporter().inbox.clone());

@@ -23,7 +23,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use ripstop_engine::{
-    Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Reporter, Sink, Unreadable,
+    Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Rdma, Reporter, Sink, Unreadable,
 };
 use ripstop_link::handshake::Identity;
 use ripstop_link::{Config, Links, Role, Sizes};
@@ -34,6 +34,7 @@ pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request};
 use self::listeners::Listening;
 use self::local::Found;
+pub use self::packets::open_registrar;
 use self::paths::Paths;
 pub use self::ports::{Binding, OtherNetworks};
 use self::remote::Remote;
@@ -276,6 +277,10 @@ impl Sink for Network {
         path.and_then(|path| {
             self.paths.with_packet_path(path, |packet, device| packet.moves_ahead(device, len))
         }) == Some(true)
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.paths.packets.device.as_mut()?.rdma()
     }
 
     fn hang_up(&mut self, id: LinkId) {

@@ -1,11 +1,12 @@
 //! Putting remote paths on a carrier, where both ends have the same one, and polling it.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_engine::{Engine, LinkId, Registrar, Reporter, Sink};
 use ripstop_link::{Closed, Driver, Fault, PathId, Receiver};
 use ripstop_os::poller::Interest;
 use ripstop_os::process::random;
@@ -18,6 +19,7 @@ use super::delivery::Counted;
 use super::paths::Paths;
 use super::remote::Remote;
 use super::sockets::Token;
+use crate::Settings;
 
 /// How often a sleeping endpoint looks at a carrier that has no way to wake it, or is still connecting.
 const NAP: Duration = Duration::from_millis(1);
@@ -42,6 +44,14 @@ pub(super) struct Packets {
     probing: Vec<PathId>,
     /// Kept to spare an allocation.
     arrivals: Vec<Arrival>,
+}
+
+/// What registers regions with the device that endpoints at `address` will use, if they will use verbs.
+pub fn open_registrar(address: IpAddr, settings: &Settings) -> Option<Arc<dyn Registrar>> {
+    let uses_verbs = settings.transports.verbs && settings.bridge().is_none();
+    let port = uses_verbs.then(|| verbs::choose(address, settings.verbs_device.as_ref()))?;
+    // An endpoint says why when it finds the same.
+    port.and_then(|port| verbs::open_registrar(&port)).ok()
 }
 
 impl Paths {
@@ -285,7 +295,7 @@ impl Network {
     #[inline(never)]
     pub(super) fn poll_carrier<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
         self.paths.sort_arrivals();
-        let mut found = false;
+        let mut found = self.rdma().is_some_and(|rdma| engine.poll_offloads(rdma));
         while let Some(id) = self.paths.packets.ready.pop() {
             found |= self
                 .links

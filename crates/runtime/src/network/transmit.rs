@@ -1,6 +1,6 @@
 //! Having the engine write, and keeping other processes and adapters out of the memory that it has given back.
 
-use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_engine::{Engine, LinkId, Reporter, Sink};
 use ripstop_link::{Links, PathId};
 use ripstop_os::process::with_stack;
 use ripstop_transport::packet::{PacketDevice, PacketPath};
@@ -66,6 +66,9 @@ impl Network {
     /// After anything that may end an operation early or close a region. See [`PacketPath::review`].
     #[inline]
     pub(crate) fn review_streams<R: Reporter>(&mut self, engine: &mut Engine<R>) {
+        if engine.needs_adapter() {
+            with_stack(|| engine.review_offloads(self.rdma()));
+        }
         if !self.paths.packets.ahead.is_empty() {
             self.with_streams(|packet, device, links| packet.review(device, engine, links));
         }

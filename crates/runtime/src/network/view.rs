@@ -20,7 +20,8 @@ impl Network {
         let summary = &self.paths.summary;
         [("shm", &summary.shm), ("tcp", &summary.tcp), (self.carrier_name(), &summary.carried)]
             .into_iter()
-            .map(|(path, it)| Traffic { path: path.into(), sent: it.sent.get(), received: it.received.get() })
+            .map(|(path, tally)| (path, summary.bytes(tally)))
+            .map(|(path, [sent, received])| Traffic { path: path.into(), sent, received })
             .filter(|traffic| traffic.sent > 0 || traffic.received > 0)
             .collect()
     }

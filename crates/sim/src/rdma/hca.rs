@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use ripstop_engine::{PACKET_NUMBERS, Pinned, Registrar, SHIFT_BITS, Target};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_transport::packet::Buffer;
-use ripstop_transport::verbs::{Access, Completion, Features, Hca, Location, Purpose, Target};
+use ripstop_transport::verbs::{Access, Completion, Features, Hca, Local, Location, Opcode, Purpose};
 
-use super::objects::{Binding, Cq, Effect, Mr, Qp, Request, Srq, Status, Window, Work};
+use super::objects::{Binding, Cq, Effect, Mr, Place, Qp, Rdma, Request, Srq, Status, Window, Work};
 use super::wire::{Fabric, SharedFabric};
 use super::{Profile, cost};
 
@@ -18,6 +19,7 @@ pub struct Model {
     pub fabric: SharedFabric,
     pub host: usize,
     pub profile: Profile,
+    survives_fork: bool,
 }
 
 /// Any object.
@@ -88,12 +90,36 @@ impl Fabric {
 }
 
 impl Model {
+    pub fn new(fabric: SharedFabric, host: usize, profile: Profile) -> Self {
+        let survives_fork = fabric.lock().manner.survives_fork;
+        Model { fabric, host, profile, survives_fork }
+    }
+
     fn make(&self, cost: u64, insert: impl FnOnce(&mut Fabric, u32)) -> io::Result<Handle> {
         let mut fabric = self.fabric.lock();
         let number = fabric.new_number();
         fabric.spend(self.host, cost);
         insert(&mut fabric, number);
         Ok(Handle { model: self.clone(), number })
+    }
+
+    fn add_mr(&self, mr: Mr, pinned: usize) -> io::Result<Handle> {
+        self.fabric.lock().may_refuse()?;
+        self.make(cost::registration(pinned), |fabric, number| _ = fabric.mrs.insert(number, mr))
+    }
+}
+
+impl Registrar for Model {
+    fn device(&self) -> u64 {
+        self.host as u64
+    }
+
+    fn register(&self, memory: SpanMut<'_>, permits: [bool; 2], address: Option<u64>) -> Option<Pinned> {
+        let address = address.unwrap_or_else(|| self.fabric.lock().random.u64(..) & SHIFT_BITS);
+        let (range, region) = (range_of(memory.as_span()), Some((address, permits)));
+        let mr = Mr { host: self.host, range, access: Access::Read, is_stale: false, region };
+        let handle = self.survives_fork.then(|| self.add_mr(mr, memory.len()))?.ok()?;
+        Some(Pinned { start: Target { address, key: handle.number }, hold: Box::new(handle) })
     }
 }
 
@@ -105,11 +131,11 @@ impl Hca for Model {
     type Mw = Handle;
 
     fn features(&self) -> Features {
-        self.profile.features
+        Features { survives_fork: self.survives_fork, ..self.profile.features }
     }
 
     fn location(&self) -> Location {
-        Location::default()
+        Location { mtu: (self.fabric.lock().manner.mtu / 128).ilog2() as u8, ..Location::default() }
     }
 
     fn now(&self) -> Instant {
@@ -177,8 +203,9 @@ impl Hca for Model {
             Purpose::Packets(srq) => srq.map(|srq| srq.number),
             _ => self.fabric.lock().may_refuse().map(|()| None)?,
         };
-        let allows_writes = matches!(purpose, Purpose::Landing);
-        let qp = Qp { host: self.host, cq: cq.number, srq, depth, allows_writes, ..Qp::default() };
+        let permits =
+            [matches!(purpose, Purpose::Target), matches!(purpose, Purpose::Landing | Purpose::Target)];
+        let qp = Qp { host: self.host, cq: cq.number, srq, depth, permits, ..Qp::default() };
         self.make(cost::QUEUE_PAIR, |fabric, number| _ = fabric.qps.insert(number, qp))
     }
 
@@ -186,7 +213,8 @@ impl Hca for Model {
         qp.number
     }
 
-    fn connect(&self, qp: &Handle, _: Location, their_number: u32) -> io::Result<()> {
+    fn connect(&self, qp: &Handle, _: Location, their_number: u32, reads: u8) -> io::Result<()> {
+        assert!((1..=self.features().reads).contains(&reads));
         let mut fabric = self.fabric.lock();
         fabric.spend(self.host, cost::QUEUE_PAIR);
         if fabric.qp(qp).has_failed {
@@ -202,6 +230,12 @@ impl Hca for Model {
 
     fn is_drained(&self, qp: &Handle) -> bool {
         self.profile.says_drained && self.fabric.lock().qp(qp).is_drained
+    }
+
+    fn next_packet(&self, handle: &Handle) -> Option<u32> {
+        let mut fabric = self.fabric.lock();
+        assert!(fabric.qp(handle).has_failed, "a count of packets that can still change");
+        Some(fabric.qp(handle).expected as u32 % PACKET_NUMBERS)
     }
 
     fn post_receive(&self, handle: &Handle, id: u64, buffer: &Buffer) -> io::Result<()> {
@@ -232,23 +266,41 @@ impl Hca for Model {
         Ok(())
     }
 
-    fn post_write(
+    fn post_rdma(
         &self,
         qp: &Handle,
         id: u64,
-        (bytes, mr): (Span<'_>, &Handle),
+        opcode: Opcode,
+        local: Local<'_, Self>,
         target: Target,
     ) -> io::Result<()> {
         let mut fabric = self.fabric.lock();
-        fabric.check_key(self.host, mr.number, bytes, Access::Read);
-        assert!(bytes.len() <= self.features().message_max, "a write that is too long");
-        let mtu = fabric.manner.mtu;
-        let mut parts: Vec<_> =
-            (0..bytes.len()).step_by(mtu).map(|at| at..bytes.len().min(at + mtu)).rev().collect();
+        let (key, bytes, local) = match local {
+            Local::Lent(bytes, mr) => {
+                (mr.number, bytes, Place::Lent { mr: mr.number, address: bytes.as_ptr().addr() })
+            }
+            Local::Buffer(buffer, len) => {
+                fabric.spend(self.host, cost::copy(len));
+                (buffer.key() as u32, buffer.span().as_span().take(len), Place::Buffer(buffer.clone()))
+            }
+        };
+        fabric.check_key(
+            self.host,
+            key,
+            bytes,
+            if opcode == Opcode::Read { Access::Write } else { Access::Read },
+        );
+        let (len, mtu) = (bytes.len(), fabric.manner.mtu);
+        assert!(
+            (1..=self.features().message_max).contains(&len),
+            "a transfer of a length that it cannot move"
+        );
+        let mut parts: Vec<_> = (0..len).step_by(mtu).map(|at| at..len.min(at + mtu)).rev().collect();
         if fabric.manner.jitter > 0 {
             fabric.random.shuffle(&mut parts);
         }
-        let work = Work::Write { mr: mr.number, address: bytes.as_ptr().addr(), target, parts };
+        let rdma = Rdma { local, len, target };
+        let work = if opcode == Opcode::Read { Work::Read(rdma) } else { Work::Write(rdma, parts) };
         fabric.post(qp, (id, true), cost::POST, work);
         Ok(())
     }
@@ -290,9 +342,28 @@ impl Hca for Model {
     }
 
     fn register(&self, memory: Span<'_>, access: Access) -> io::Result<Handle> {
-        self.fabric.lock().may_refuse()?;
-        let mr = Mr { host: self.host, range: range_of(memory), access, is_stale: false };
-        self.make(cost::registration(memory.len()), |fabric, number| _ = fabric.mrs.insert(number, mr))
+        let mr = Mr { host: self.host, range: range_of(memory), access, is_stale: false, region: None };
+        self.add_mr(mr, memory.len())
+    }
+
+    fn register_on_demand(&self, memory: Span<'_>) -> io::Result<Handle> {
+        assert!(self.features().on_demand);
+        let (range, access) = (range_of(memory), Access::Write);
+        self.add_mr(Mr { host: self.host, range, access, is_stale: true, region: None }, 0)
+    }
+
+    fn prefetch(&self, mr: &Handle, bytes: Span<'_>, access: Access) -> io::Result<()> {
+        let mut fabric = self.fabric.lock();
+        fabric.check_key(self.host, mr.number, bytes, access);
+        let mr = fabric.mrs.get_mut(&mr.number).expect("a handle's object is live");
+        let cost = if std::mem::take(&mut mr.is_stale) { cost::registration } else { cost::prefetch };
+        fabric.spend(self.host, cost(bytes.len()));
+        fabric.count("prefetch");
+        Ok(())
+    }
+
+    fn registrar(&self) -> &dyn Registrar {
+        self
     }
 
     fn keys(mr: &Handle) -> (u32, u32) {

@@ -4,6 +4,7 @@
 //! verb or move the wrong pages. It reads and writes memory only as each packet passes, in any order within a write.
 
 mod hca;
+mod memory;
 mod objects;
 mod packets;
 pub mod speed;
@@ -32,6 +33,11 @@ mod cost {
         10_000 + ((60_000 * len as u64) >> 20)
     }
 
+    /// Of pages that the adapter has already. New ones cost what they do in a registration.
+    pub fn prefetch(len: usize) -> u64 {
+        3000 + ((10_000 * len as u64) >> 20)
+    }
+
     /// Into a packet or out of one, at 12 GB/s.
     pub fn copy(len: usize) -> u64 {
         len as u64 / 12
@@ -56,6 +62,9 @@ const MLX5: Profile = Profile {
         shared_receives: 32_767,
         completions: 4_194_303,
         windows: true,
+        reads: 16,
+        on_demand: true,
+        survives_fork: true,
         message_max: 1 << 30,
         lockable: usize::MAX,
     },
@@ -64,17 +73,18 @@ const MLX5: Profile = Profile {
     drops_completions: true,
 };
 
-const NO_SRQ: Features = Features { shared_receives: 0, ..MLX5.features };
+const PINS: Features = Features { on_demand: false, ..MLX5.features };
+const NO_SRQ: Features = Features { shared_receives: 0, ..PINS };
 
 pub const PROFILES: [Profile; 6] = [
     MLX5,
     Profile { name: "irdma", features: NO_SRQ, ..MLX5 },
-    Profile { name: "hns", resizes: false, ..MLX5 },
-    Profile { name: "bnxt_re", features: Features { windows: false, ..MLX5.features }, ..MLX5 },
+    Profile { name: "hns", features: PINS, resizes: false, ..MLX5 },
+    Profile { name: "bnxt_re", features: Features { windows: false, ..PINS }, ..MLX5 },
     Profile { name: "erdma", features: Features { windows: false, ..NO_SRQ }, resizes: false, ..MLX5 },
     Profile {
         name: "rxe",
-        features: Features { completions: 32_767, message_max: 8 << 20, ..MLX5.features },
+        features: Features { completions: 32_767, message_max: 8 << 20, ..PINS },
         says_drained: false,
         drops_completions: false,
         ..MLX5

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use ripstop_engine::Target;
 use ripstop_transport::packet::Buffer;
-use ripstop_transport::verbs::{Access, Completion, Target};
+use ripstop_transport::verbs::{Access, Completion};
 
 /// Why a work request failed.
 #[derive(Clone, Copy, Debug)]
@@ -53,14 +54,17 @@ pub struct Qp {
     pub cq: u32,
     pub srq: Option<u32>,
     pub depth: usize,
-    pub allows_writes: bool,
+    /// Whether its peer may read through it, and write.
+    pub permits: [bool; 2],
     pub peer: Option<u32>,
     pub has_failed: bool,
     pub is_drained: bool,
     pub receives: VecDeque<(u64, Buffer)>,
-    /// Requests that have not all left, and those that wait to be acknowledged, as id and whether signalled.
+    /// Requests that have not all left, and those that wait to be acknowledged, in order.
     pub unsent: VecDeque<Request>,
-    pub unacknowledged: VecDeque<(u64, bool)>,
+    pub unacknowledged: VecDeque<Request>,
+    /// What it owes its peer, from the first read on that it has not answered whole.
+    pub responses: VecDeque<Response>,
     /// The places of the send queue that are in use, and how many of those the next completion frees.
     pub places: usize,
     pub unreported: usize,
@@ -82,12 +86,25 @@ pub struct Request {
 pub enum Work {
     Send(Buffer, usize),
     /// With the parts that have yet to leave, the next last.
-    Write {
-        mr: u32,
-        address: usize,
-        target: Target,
-        parts: Vec<Range<usize>>,
-    },
+    Write(Rdma, Vec<Range<usize>>),
+    Read(Rdma),
+}
+
+pub struct Rdma {
+    pub local: Place,
+    pub len: usize,
+    pub target: Target,
+}
+
+pub enum Place {
+    Lent { mr: u32, address: usize },
+    Buffer(Buffer),
+}
+
+pub enum Response {
+    /// With its length, and the bytes that have left.
+    Read(Target, usize, usize),
+    Ack,
 }
 
 pub struct Mr {
@@ -96,6 +113,8 @@ pub struct Mr {
     pub access: Access,
     /// The process has other pages there now.
     pub is_stale: bool,
+    /// Of a region: what peers call its first byte, and whether they may read and write.
+    pub region: Option<(u64, [bool; 2])>,
 }
 
 impl Mr {

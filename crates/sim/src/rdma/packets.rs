@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ripstop_engine::{Engine, LinkId};
+use ripstop_engine::{Engine, LinkId, Rdma, Registrar};
 use ripstop_link::{Closed, Links, PathId, Receiver};
 use ripstop_memory::Span;
 use ripstop_transport::packet::{Arrival, ControlSocket, PacketDevice, PacketPath};
@@ -18,6 +18,7 @@ use crate::port::{Paths, Port};
 pub struct Packets {
     paths: BTreeMap<PathId, Carried>,
     device: PacketDevice,
+    pub registrar: Arc<dyn Registrar>,
 }
 
 struct Carried {
@@ -59,14 +60,19 @@ impl ControlSocket for Relayed {
 impl Packets {
     /// `None` if it could register no buffers.
     pub fn new(fabric: SharedFabric, host: usize, profile: Profile, sizes: Sizes) -> Option<Self> {
-        let device = PacketDevice::verbs(Model { fabric, host, profile }, sizes, Arc::default()).ok()?;
-        Some(Packets { paths: BTreeMap::new(), device })
+        let model = Model::new(fabric, host, profile);
+        let device = PacketDevice::verbs(model.clone(), sizes, Arc::default()).ok()?;
+        Some(Packets { paths: BTreeMap::new(), device, registrar: Arc::new(model) })
     }
 }
 
 impl Paths<'_> {
     fn packets(&mut self) -> Option<&mut Packets> {
         self.network.hosts[self.host].packets.as_mut()
+    }
+
+    pub fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.packets()?.device.rdma()
     }
 
     fn carried(&mut self) -> Vec<PathId> {
@@ -77,7 +83,7 @@ impl Paths<'_> {
     pub fn offer(&mut self, id: PathId, theirs: Option<&[u8]>) -> Option<Vec<u8>> {
         self.packets()?;
         let token = self.network.random.u64(..);
-        let Packets { paths, device } = self.packets()?;
+        let Packets { paths, device, .. } = self.packets()?;
         let mut path = PacketPath::new(device, token, false).ok()?;
         if theirs.is_some_and(|theirs| path.connect(device, theirs).is_err()) {
             path.close(device);
@@ -90,13 +96,13 @@ impl Paths<'_> {
 
     pub fn hear_answer(&mut self, id: PathId, offer: Option<&[u8]>) {
         let Some(offer) = offer else { return self.drop_packet_path(id) };
-        let Packets { paths, device } = self.packets().expect("it has made an offer");
+        let Packets { paths, device, .. } = self.packets().expect("it has made an offer");
         // If this fails, all its packets are relayed.
         let _ = paths.get_mut(&id).expect("on this path").path.connect(device, offer);
     }
 
     pub fn start_packet_path(&mut self, id: PathId, link: LinkId, dialled: bool) {
-        let Some(Packets { paths, device }) = self.packets() else { return };
+        let Some(Packets { paths, device, .. }) = self.packets() else { return };
         paths.values_mut().filter(|it| it.relayed.is_some()).for_each(|it| it.path.give_way(device, link));
         if let Some(Carried { path, relayed, .. }) = paths.get_mut(&id) {
             path.start(device, relayed.insert(Relayed::default()).clone(), link, dialled);
@@ -105,7 +111,7 @@ impl Paths<'_> {
     }
 
     pub fn drop_packet_path(&mut self, id: PathId) {
-        if let Some(Packets { paths, device }) = self.packets()
+        if let Some(Packets { paths, device, .. }) = self.packets()
             && let Some(Carried { path, arrivals, .. }) = paths.remove(&id)
         {
             arrivals.into_iter().for_each(|arrival| device.discard(arrival));
@@ -119,7 +125,7 @@ impl Paths<'_> {
         id: PathId,
         work: impl FnOnce(&mut PacketPath, &mut PacketDevice) -> T,
     ) -> Option<T> {
-        let Packets { paths, device } = self.packets()?;
+        let Packets { paths, device, .. } = self.packets()?;
         let outcome = work(&mut paths.get_mut(&id).filter(|it| it.relayed.is_some())?.path, device);
         self.relay(id);
         Some(outcome)
@@ -160,7 +166,7 @@ impl Paths<'_> {
 
     /// Returns the paths that have any.
     fn sort_arrivals(&mut self) -> Vec<PathId> {
-        let (Some(Packets { paths, device }), mut arrivals) = (self.packets(), Vec::new()) else {
+        let (Some(Packets { paths, device, .. }), mut arrivals) = (self.packets(), Vec::new()) else {
             return Vec::new();
         };
         device.poll(&mut arrivals);
@@ -174,7 +180,7 @@ impl Paths<'_> {
     }
 
     fn take_arrivals(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        let Some(Packets { paths, device }) = self.packets() else { return Ok(false) };
+        let Some(Packets { paths, device, .. }) = self.packets() else { return Ok(false) };
         let (Some(Carried { path, arrivals, .. }), mut outcome) = (paths.get_mut(&id), Ok(false)) else {
             return Ok(false);
         };
@@ -197,6 +203,7 @@ impl Paths<'_> {
     }
 
     pub fn review_streams(&mut self, engine: &mut Engine<Log>, links: &Links) {
+        engine.review_offloads(self.rdma());
         for id in self.carried() {
             self.with_packet_path(id, |path, device| path.review(device, engine, links));
         }
@@ -206,10 +213,11 @@ impl Paths<'_> {
 impl Port<'_> {
     pub fn poll_adapter(&mut self, engine: &mut Engine<Log>) -> bool {
         let ready = self.paths.sort_arrivals();
+        let found = self.paths.rdma().is_some_and(|rdma| engine.poll_offloads(rdma));
         for &id in &ready {
             self.links.receive(engine, &mut self.paths, id, |paths, inlet| paths.read_arrivals(id, inlet));
         }
-        self.advance_streams(engine) || !ready.is_empty()
+        self.advance_streams(engine) || found || !ready.is_empty()
     }
 
     /// Has the engine write, and returns whether anything moved.

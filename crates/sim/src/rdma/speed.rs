@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
-use ripstop_engine::{Kind, Label, Limits, Options, Region, Remote, Selector};
+use ripstop_engine::{Kind, Label, Limits, Offloading, Options, Region, Remote, Selector};
 use ripstop_memory::SpanMut;
 use ripstop_transport::verbs::Sizes;
 
@@ -33,10 +33,13 @@ struct Case {
     window: usize,
     /// The buffers have new pages for each transfer.
     is_fresh: bool,
+    /// The adapter may reach the region, whose owner then stops polling.
+    is_offloaded: bool,
 }
 
-const STREAM: Case = Case { name: "", operation: Operation::Send, len: MIB, window: 8, is_fresh: false };
-const CASES: [Case; 8] = [
+const STREAM: Case =
+    Case { name: "", operation: Operation::Send, len: MIB, window: 8, is_fresh: false, is_offloaded: true };
+const CASES: [Case; 11] = [
     Case { name: "send-64k", len: 64 << 10, window: 32, ..STREAM },
     Case { name: "send-256k", len: 256 << 10, ..STREAM },
     Case { name: "send-1m", ..STREAM },
@@ -45,6 +48,9 @@ const CASES: [Case; 8] = [
     Case { name: "read-1m", operation: Operation::Read, ..STREAM },
     Case { name: "write-1m", operation: Operation::Write, ..STREAM },
     Case { name: "read-8", operation: Operation::Read, len: 8, window: 1, ..STREAM },
+    Case { name: "served-r1m", operation: Operation::Read, is_offloaded: false, ..STREAM },
+    Case { name: "served-w1m", operation: Operation::Write, is_offloaded: false, ..STREAM },
+    Case { name: "served-r8", operation: Operation::Read, len: 8, window: 1, is_offloaded: false, ..STREAM },
 ];
 
 struct Run<'a> {
@@ -108,8 +114,9 @@ impl Run<'_> {
         }
     }
 
-    /// Returns the nanoseconds that so many more operations take, from the first post to the last ending.
-    fn time(&mut self, count: usize) -> u64 {
+    /// Returns the nanoseconds that so many more operations take, from the first post to the last ending. Only the
+    /// first so many hosts run.
+    fn time(&mut self, count: usize, hosts: usize) -> u64 {
         let (total, start) = (self.posted[0] + count, self.fabric.lock().now);
         let totals = [total, if self.case.operation == Operation::Send { total } else { 0 }];
         while self.posted != totals || self.open.iter().any(|open| !open.is_empty()) {
@@ -118,9 +125,9 @@ impl Run<'_> {
                 fabric.run(STEP, self.arena);
                 (fabric.now, [0, 1].map(|host| fabric.nics[host].clock))
             };
-            assert!(now - start < 1_000_000_000, "it is stuck");
+            assert!(now - start < 1_000_000_000, "{} is stuck", self.case.name);
             self.network.pass(Duration::from_nanos(STEP));
-            for host in [0, 1].into_iter().filter(|&host| clocks[host] <= now) {
+            for host in (0..hosts).filter(|&host| clocks[host] <= now) {
                 while self.posted[host] < totals[host]
                     && self.open[host]
                         .first()
@@ -142,8 +149,11 @@ fn bytes_at(number: usize, offset: usize) -> &'static [u8] {
 
 /// Nanoseconds for each operation, once the link is up and its buffers have been used.
 fn measure(case: &Case, profile: Profile, notices: bool, arena: &mut Arena) -> f64 {
-    let fabric =
-        SharedFabric::new(2, Manner { mtu: 4096, jitter: 0, is_timed: true, notices, refusals: 0.0 }, 0);
+    let fabric = SharedFabric::new(
+        2,
+        Manner { mtu: 4096, jitter: 0, is_timed: true, notices, survives_fork: true, refusals: 0.0 },
+        0,
+    );
     let mut network = Network::new(2, Shape { eager_max: 0, ..Shape::default() }, 0);
     network.adapters = Some(Adapters {
         fabric: fabric.clone(),
@@ -154,19 +164,25 @@ fn measure(case: &Case, profile: Profile, notices: bool, arena: &mut Arena) -> f
     arena.reset();
     let memory = [(); 2].map(|()| arena.fresh(case.len * case.window));
     (0..2).for_each(|host| network.start(host, Limits::new(RECEIVE_BUDGET_DEFAULT)));
-    network.with(1, arena, |engine, _| engine.expose(0, Region::new(memory[1], 0, true, true)));
+    network.with(1, arena, |engine, _| {
+        case.is_offloaded.then(|| engine.offload_regions(Offloading::default()));
+        engine.expose(0, Region::new(memory[1], 0, true, true))
+    });
     let mut run = Run { case, network, fabric, arena, memory, posted: [0; 2], open: Default::default() };
     let count = (64 * MIB / case.len).min(1024);
-    run.time((count / 2).max(2 * case.window));
-    run.time(count) as f64 / count as f64
+    run.time((count / 2).max(2 * case.window), 2);
+    run.time(count, if case.is_offloaded && case.operation != Operation::Send { 1 } else { 2 }) as f64
+        / count as f64
 }
 
-/// A row for each profile, and one for a kernel that does not tell of replaced pages.
+/// A row for each profile, and two for a kernel that does not tell of replaced pages.
 pub fn table(arena: &mut Arena) -> String {
     let mut table =
         CASES.iter().fold(format!("{:20}", "adapter"), |row, case| format!("{row}{:>11}", case.name));
-    for (profile, notices) in
-        PROFILES.map(|profile| (profile, true)).into_iter().chain([(PROFILES[0], false)])
+    for (profile, notices) in PROFILES
+        .map(|profile| (profile, true))
+        .into_iter()
+        .chain([(PROFILES[0], false), (PROFILES[1], false)])
     {
         let _ = write!(
             table,

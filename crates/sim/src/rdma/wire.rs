@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use fastrand::Rng;
-use ripstop_transport::verbs::{Access, Completion, Target};
+use ripstop_engine::Target;
+use ripstop_transport::verbs::Completion;
 
-use super::objects::{Cq, Effect, Entry, Mr, Qp, Srq, Status, Window, Work};
+use super::objects::{Cq, Effect, Entry, Mr, Qp, Rdma, Request, Response, Srq, Status, Window, Work};
 use crate::arena::Arena;
 
 /// 200 Gbit/s.
@@ -31,6 +32,8 @@ pub struct Manner {
     pub is_timed: bool,
     /// Whether the kernel tells of replaced pages.
     pub notices: bool,
+    /// Whether it keeps registered pages with a process that forks.
+    pub survives_fork: bool,
     /// The share of registrations, windows and queue pairs for bulk data that are refused.
     pub refusals: f32,
 }
@@ -58,6 +61,12 @@ enum Event {
         qp: u32,
         outcome: Result<(), Status>,
     },
+    /// Part of the answer to a read.
+    Return {
+        qp: u32,
+        offset: usize,
+        bytes: Vec<u8>,
+    },
     Report {
         qp: u32,
         id: u64,
@@ -72,10 +81,16 @@ struct Packet {
     from: u32,
     to: u32,
     number: u64,
-    /// Where a write's bytes go.
-    target: Option<Target>,
+    body: Body,
     bytes: Vec<u8>,
     is_last: bool,
+}
+
+enum Body {
+    Send,
+    /// The whole write's place and length, and where these bytes are in it.
+    Write(Target, usize, usize),
+    Read(Target, usize),
 }
 
 pub struct Fabric {
@@ -90,6 +105,8 @@ pub struct Fabric {
     pub(super) qps: BTreeMap<u32, Qp>,
     pub(super) mrs: BTreeMap<u32, Mr>,
     pub(super) windows: BTreeMap<u32, Window>,
+    /// The first bytes of the writes that have landed whole in regions. See [`Fabric::consume`].
+    pub(super) consumed: Vec<usize>,
     /// By time, and then in the order of their making.
     events: BTreeMap<(u64, u32), Event>,
     last_number: u32,
@@ -103,7 +120,7 @@ pub struct SharedFabric(Arc<Mutex<Fabric>>);
 
 impl SharedFabric {
     pub fn new(hosts: usize, manner: Manner, seed: u64) -> Self {
-        let (now, cqs, srqs, qps, mrs, windows, events, last_number, tally) = Default::default();
+        let (now, cqs, srqs, qps, mrs, windows, consumed, events, last_number, tally) = Default::default();
         let (wall, random, nics) =
             (Instant::now(), Rng::with_seed(seed), (0..hosts).map(|_| Nic::default()).collect());
         let fabric = Fabric {
@@ -117,6 +134,7 @@ impl SharedFabric {
             qps,
             mrs,
             windows,
+            consumed,
             events,
             last_number,
             tally,
@@ -163,7 +181,7 @@ impl Fabric {
 
     /// Lets time pass. Returns whether anything was under way.
     pub fn run(&mut self, nanoseconds: u64, arena: &Arena) -> bool {
-        self.check_keys(arena);
+        self.check_memory(arena);
         let (end, was_busy) = (self.now + nanoseconds, !self.events.is_empty());
         while let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end) {
             self.now = self.now.max(next.key().0);
@@ -174,6 +192,14 @@ impl Fabric {
                 Event::Transmit { .. } => {}
                 Event::Arrive(packet) => self.arrive(packet, arena),
                 Event::Answer { qp, outcome } => self.answer(qp, outcome),
+                Event::Return { qp, offset, bytes } if self.is_up(qp) => {
+                    let Work::Read(read) = &self.qps[&qp].unacknowledged[0].work else {
+                        panic!("bytes have come back for another request than a read")
+                    };
+                    self.local(&read.local, offset..offset + bytes.len(), arena)
+                        .copy_from(bytes.as_slice().into());
+                }
+                Event::Return { qp, .. } => self.answer(qp, Err(Status::RetriesExceeded)),
                 Event::Report { qp, id, len } => self.complete(qp, self.now, (id, Ok(len)), Effect::Received),
                 Event::Drained { qp } => {
                     self.qps.get_mut(&qp).into_iter().for_each(|qp| qp.is_drained = true)
@@ -184,11 +210,8 @@ impl Fabric {
         was_busy
     }
 
-    /// No peer may so much as have a key to memory that has been given back.
-    fn check_keys(&self, arena: &Arena) {
-        let bound = self.windows.values().filter_map(|window| Some(&window.binding.as_ref()?.range));
-        let open = self.mrs.values().filter(|mr| mr.access == Access::RemoteWrite).map(|mr| &mr.range);
-        bound.chain(open).for_each(|range| _ = arena.live(range.clone()));
+    fn is_up(&self, qp: u32) -> bool {
+        self.qps.get(&qp).is_some_and(|qp| !qp.has_failed && !self.nics[qp.host].is_down)
     }
 
     /// Sends one packet, from the next queue pair in turn that has any.
@@ -196,7 +219,10 @@ impl Fabric {
         let (now, nic) = (self.now, &mut self.nics[host]);
         nic.wakes = None;
         let own = self.qps.iter().filter(|(_, qp)| qp.host == host);
-        let waiting = own.filter_map(|(&number, qp)| Some((qp.unsent.front()?.time.max(now), number)));
+        let waiting = own.filter_map(|(&number, qp)| {
+            let time = qp.responses.front().map(|_| now).or_else(|| Some(qp.unsent.front()?.time))?;
+            Some((time.max(now), number))
+        });
         let Some((time, from)) = waiting.min_by_key(|&(time, number)| (time, number <= nic.last_qp, number))
         else {
             return;
@@ -204,98 +230,156 @@ impl Fabric {
         if time > now {
             return self.ring_doorbell(host, time);
         }
-        let qp = self.qps.get_mut(&from).expect("it has just been found");
-        let request = qp.unsent.front_mut().expect("and has a request");
-        let (bytes, target, is_last) = match &mut request.work {
-            Work::Send(buffer, len) => (buffer.span().as_span().take(*len).to_vec(), None, true),
-            Work::Write { mr, address, target, parts } => {
-                let part = parts.pop().expect("a write has bytes");
-                let mr = self.mrs.get(mr).expect("a registration ended under a write");
-                assert!(!mr.is_stale, "a write read pages that had been replaced");
-                let bytes = arena.live(*address + part.start..*address + part.end).as_span().to_vec();
-                (
-                    bytes,
-                    Some(Target { address: target.address + part.start as u64, ..*target }),
-                    parts.is_empty(),
-                )
-            }
-        };
-        if is_last {
-            qp.unacknowledged.extend(qp.unsent.pop_front().map(|it| (it.id, it.is_signalled)));
-        }
-        let on_wire = bytes.len() + HEADERS * bytes.len().div_ceil(self.manner.mtu);
-        (nic.free, nic.last_qp) = (now + (on_wire as u64).div_ceil(BYTES_PER_NANOSECOND), from);
-        qp.last_arrival = qp.last_arrival.max(nic.free + LATENCY + self.random.u64(..=self.manner.jitter));
-        qp.sent += 1;
-        let (arrival, to) = (qp.last_arrival, qp.peer.expect("it has been connected"));
-        let (packet, is_down) =
-            (Packet { from, to, number: qp.sent - 1, target, bytes, is_last }, nic.is_down);
-        match is_down {
-            true => self.refuse(from, RETRY_TIME, Status::RetriesExceeded),
-            false => self.schedule(arrival, Event::Arrive(packet)),
+        nic.last_qp = from;
+        match self.qps.get_mut(&from).and_then(|qp| qp.responses.pop_front()) {
+            Some(response) => self.respond(from, response, arena),
+            None => self.request(from, arena),
         }
         self.ring_doorbell(host, now);
+    }
+
+    /// Puts so many bytes on the wire, and returns when they arrive, and at which queue pair.
+    fn occupy_wire(&mut self, from: u32, len: usize) -> (u64, u32) {
+        let qp = self.qps.get_mut(&from).expect("a live queue pair");
+        let on_wire = len + HEADERS * len.div_ceil(self.manner.mtu).max(1);
+        let free = self.now + (on_wire as u64).div_ceil(BYTES_PER_NANOSECOND);
+        self.nics[qp.host].free = free;
+        qp.last_arrival = qp.last_arrival.max(free + LATENCY + self.random.u64(..=self.manner.jitter));
+        (qp.last_arrival, qp.peer.expect("it has been connected"))
+    }
+
+    fn request(&mut self, from: u32, arena: &Arena) {
+        let qp = self.qps.get_mut(&from).expect("a live queue pair");
+        let mut request = qp.unsent.pop_front().expect("it has a request");
+        let (body, bytes, is_last) = match &mut request.work {
+            Work::Send(buffer, len) => (Body::Send, buffer.span().as_span().take(*len).to_vec(), true),
+            Work::Read(rdma) => (Body::Read(rdma.target, rdma.len), Vec::new(), true),
+            Work::Write(Rdma { local, len, target }, parts) => {
+                let part = parts.pop().expect("a write has bytes");
+                let bytes = self.local(local, part.clone(), arena).as_span().to_vec();
+                (Body::Write(*target, *len, part.start), bytes, parts.is_empty())
+            }
+        };
+        let ((arrival, to), numbers) = (self.occupy_wire(from, bytes.len()), self.numbers(&body));
+        let qp = self.qps.get_mut(&from).expect("a live queue pair");
+        match is_last {
+            true => qp.unacknowledged.push_back(request),
+            false => qp.unsent.push_front(request),
+        }
+        let packet = Packet { from, to, number: qp.sent, body, bytes, is_last };
+        qp.sent += numbers;
+        match self.is_up(from) {
+            true => self.schedule(arrival, Event::Arrive(packet)),
+            false => self.refuse(from, RETRY_TIME, Status::RetriesExceeded),
+        }
+    }
+
+    /// A read takes a number for each packet of its answer.
+    fn numbers(&self, body: &Body) -> u64 {
+        if let Body::Read(_, len) = body { len.div_ceil(self.manner.mtu) as u64 } else { 1 }
+    }
+
+    /// A read's bytes are taken only as they leave, by when later writes may have landed, and its key ended.
+    fn respond(&mut self, from: u32, response: Response, arena: &Arena) {
+        let to = self.qps[&from].peer.expect("it has been connected");
+        if !self.is_up(from) {
+            self.fail(from);
+            return self.refuse(to, RETRY_TIME, Status::RetriesExceeded);
+        }
+        let Response::Read(target, len, offset) = response else {
+            let (arrival, _) = self.occupy_wire(from, 0);
+            return self.schedule(arrival, Event::Answer { qp: to, outcome: Ok(()) });
+        };
+        let Some(start) = self.permit(from, target, len, false) else {
+            return self.deny(from, to, arena);
+        };
+        let end = len.min(offset + self.manner.mtu);
+        let bytes = arena.live(start + offset..start + end).as_span().to_vec();
+        let (arrival, _) = self.occupy_wire(from, bytes.len());
+        self.schedule(arrival, Event::Return { qp: to, offset, bytes });
+        if end < len {
+            return self
+                .qps
+                .get_mut(&from)
+                .expect("it is up")
+                .responses
+                .push_front(Response::Read(target, len, end));
+        }
+        self.count("read of a region by an adapter");
+        self.schedule(arrival, Event::Answer { qp: to, outcome: Ok(()) });
     }
 
     fn refuse(&mut self, qp: u32, delay: u64, status: Status) {
         self.schedule(self.now + delay + self.manner.jitter, Event::Answer { qp, outcome: Err(status) });
     }
 
-    /// Its sender may have been destroyed since it left.
-    fn arrive(&mut self, Packet { from, to, number, target, bytes, is_last }: Packet, arena: &Arena) {
-        let is_up = |qp: &&mut Qp| !qp.has_failed && !self.nics[qp.host].is_down;
-        let Some(qp) =
-            self.qps.get_mut(&to).filter(is_up).filter(|it| (it.peer, it.expected) == (Some(from), number))
-        else {
-            return self.refuse(from, RETRY_TIME, Status::RetriesExceeded);
-        };
-        qp.expected += 1;
-        if let Some(Target { address, key }) = target {
-            let range = address as usize..address as usize + bytes.len();
-            let Some(mr) = self.permit(to, key, &range) else {
-                self.count("write to a key that had ended");
-                self.fail(to);
-                return self.refuse(from, LATENCY, Status::RemoteAccess);
-            };
-            assert!(!mr.is_stale, "a write landed in pages that had been replaced");
-            arena.live(range).copy_from(bytes.as_slice().into());
-            is_last.then(|| self.count("write by an adapter"));
-        } else {
-            let srq = qp.srq.map(|srq| self.srqs.get_mut(&srq).expect("a queue outlives its queue pairs"));
-            let taken = match srq {
-                Some(srq) => srq.receives.pop_front().inspect(|_| srq.taken += 1),
-                None => {
-                    Some(qp.receives.pop_front().expect("a packet found no buffer on its own queue pair"))
-                }
-            };
-            // The buffers of a link that has closed are promised again before they are all back.
-            let Some((id, buffer)) = taken else {
-                qp.expected -= 1;
-                self.count("packet with no buffer");
-                return self.refuse(from, RETRY_TIME, Status::ReceiverNotReady);
-            };
-            let len = buffer.span().copy_from(bytes.as_slice().into());
-            self.count("packet by an adapter");
-            self.schedule(self.now + SETTLING, Event::Report { qp: to, id, len });
+    /// The error is reported for the peer's oldest request, which may be an earlier read.
+    fn deny(&mut self, target: u32, initiator: u32, arena: &Arena) {
+        let is_ack = |response: &mut Response| matches!(response, Response::Ack);
+        while let Some(ack) = self.qps.get_mut(&target).and_then(|qp| qp.responses.pop_front_if(is_ack)) {
+            self.respond(target, ack, arena);
         }
-        if is_last {
+        let Qp { permits: [is_for_regions, _], last_arrival, .. } = self.qps[&target];
+        self.count(if is_for_regions {
+            "access that an adapter refused"
+        } else {
+            "write to a key that had ended"
+        });
+        self.fail(target);
+        self.refuse(initiator, LATENCY.max(last_arrival.saturating_sub(self.now)), Status::RemoteAccess);
+    }
+
+    /// Its sender may have been destroyed since it left.
+    fn arrive(&mut self, Packet { from, to, number, body, bytes, is_last }: Packet, arena: &Arena) {
+        if !self.is_up(to) || (self.qps[&to].peer, self.qps[&to].expected) != (Some(from), number) {
+            return self.refuse(from, RETRY_TIME, Status::RetriesExceeded);
+        }
+        let (numbers, mut response) = (self.numbers(&body), Response::Ack);
+        match body {
+            Body::Send if self.receive(to, &bytes) => {}
+            Body::Send => return self.refuse(from, RETRY_TIME, Status::ReceiverNotReady),
+            Body::Read(target, len) if self.permit(to, target, len, false).is_none() => {
+                return self.deny(to, from, arena);
+            }
+            Body::Read(target, len) => response = Response::Read(target, len, 0),
+            Body::Write(target, len, offset) => {
+                let Some(start) = self.permit(to, target, len, true) else {
+                    return self.deny(to, from, arena);
+                };
+                arena.live(start + offset..start + offset + bytes.len()).copy_from(bytes.as_slice().into());
+                match self.qps[&to].permits {
+                    [true, _] if is_last => self.consume(start, arena),
+                    _ => _ = is_last.then(|| self.count("write by an adapter")),
+                }
+            }
+        }
+        let qp = self.qps.get_mut(&to).expect("it is up");
+        qp.expected += numbers;
+        if is_last && qp.permits[0] {
+            qp.responses.push_back(response);
+            self.ring_doorbell(self.qps[&to].host, self.now);
+        } else if is_last {
             self.schedule(self.now + LATENCY, Event::Answer { qp: from, outcome: Ok(()) });
         }
     }
 
-    /// The registration behind a remote key, if that lets this queue pair's peer write there.
-    fn permit(&self, number: u32, key: u32, range: &Range<usize>) -> Option<&Mr> {
-        let qp = self.qps.get(&number).filter(|qp| qp.allows_writes)?;
-        match self.windows.values().filter_map(|window| window.binding.as_ref()).find(|it| it.key == key) {
-            Some(it) if it.qp == number && it.range.start <= range.start && range.end <= it.range.end => {
-                Some(&self.mrs[&it.mr])
-            }
-            Some(_) => None,
-            None => self
-                .mrs
-                .get(&key)
-                .filter(|it| it.host == qp.host && it.access == Access::RemoteWrite && it.covers(range)),
-        }
+    /// Returns whether a buffer was waiting.
+    fn receive(&mut self, number: u32, bytes: &[u8]) -> bool {
+        let qp = self.qps.get_mut(&number).expect("it is up");
+        let srq = qp.srq.map(|srq| self.srqs.get_mut(&srq).expect("a queue outlives its queue pairs"));
+        let taken = match srq {
+            Some(srq) => srq.receives.pop_front().inspect(|_| srq.taken += 1),
+            None => Some(qp.receives.pop_front().expect("a packet found no buffer on its own queue pair")),
+        };
+        // The buffers of a link that has closed are promised again before they are all back.
+        let Some((id, buffer)) = taken else {
+            self.count("packet with no buffer");
+            return false;
+        };
+        let len = buffer.span().copy_from(bytes.into());
+        self.count("packet by an adapter");
+        self.schedule(self.now + SETTLING, Event::Report { qp: number, id, len });
+        true
     }
 
     fn answer(&mut self, number: u32, outcome: Result<(), Status>) {
@@ -303,7 +387,8 @@ impl Fabric {
         if let Err(status) = outcome {
             return self.fail_with(number, status);
         }
-        let (id, is_signalled) = qp.unacknowledged.pop_front().expect("an acknowledgement is of a request");
+        let Request { id, is_signalled, .. } =
+            qp.unacknowledged.pop_front().expect("an acknowledgement is of a request");
         qp.unreported += 1;
         if is_signalled {
             let freed = Effect::Freed(std::mem::take(&mut qp.unreported));
@@ -332,7 +417,8 @@ impl Fabric {
     fn fail_with(&mut self, number: u32, mut status: Status) {
         let qp = self.qps.get_mut(&number).expect("a live queue pair");
         qp.has_failed = true;
-        let sends = qp.unacknowledged.drain(..).map(|(id, _)| id).chain(qp.unsent.drain(..).map(|it| it.id));
+        let unanswered = qp.peer.filter(|_| !std::mem::take(&mut qp.responses).is_empty());
+        let sends = qp.unacknowledged.drain(..).chain(qp.unsent.drain(..)).map(|it| it.id);
         let receives = qp.receives.drain(..).map(|(id, _)| (id, Effect::Received));
         for (id, effect) in sends.map(|id| (id, Effect::Freed(1))).chain(receives).collect::<Vec<_>>() {
             self.complete(
@@ -342,6 +428,7 @@ impl Fabric {
                 effect,
             );
         }
+        unanswered.into_iter().for_each(|peer| self.refuse(peer, RETRY_TIME, Status::RetriesExceeded));
         self.schedule(self.now + SETTLING, Event::Drained { qp: number });
     }
 
@@ -350,27 +437,5 @@ impl Fabric {
         let own: Vec<_> =
             self.qps.iter().filter(|(_, qp)| qp.host == host).map(|(&number, _)| number).collect();
         self.random.choice(own).into_iter().for_each(|number| self.fail(number));
-    }
-
-    /// The process has new pages at these addresses, as after `free` and `malloc`.
-    pub fn replace_pages(&mut self, host: usize, range: Range<usize>) {
-        let overlaps =
-            |mr: &&mut Mr| mr.host == host && mr.range.start < range.end && range.start < mr.range.end;
-        self.mrs.values_mut().filter(overlaps).for_each(|mr| mr.is_stale = true);
-        self.nics[host].changes.push(range);
-    }
-
-    /// Once a host has no link, and has polled.
-    pub fn check_freed(&self, host: usize, arena: &Arena) {
-        assert!(self.qps.values().all(|qp| qp.host != host), "a queue pair was left behind");
-        assert!(self.windows.values().all(|window| window.host != host), "a window was left behind");
-        assert!(
-            self.mrs.values().all(|mr| mr.host != host || !arena.has(mr.range.start)),
-            "memory was left pinned"
-        );
-        assert!(
-            self.srqs.values().all(|srq| srq.host != host || srq.taken == 0),
-            "receive buffers were lost"
-        );
     }
 }

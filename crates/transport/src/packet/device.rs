@@ -7,6 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use ripstop_engine::Rdma;
+
 use super::buffer::SLAB_BUFFERS;
 use super::window::{PROBE_ROOM, WINDOW_MAX, WINDOW_MIN, Window};
 use super::{Buffer, Carrier, Registration, Token, Work};
@@ -127,6 +129,11 @@ impl PacketDevice {
     /// Appends what has happened. Each must be given to [`PacketPath::take`](super::PacketPath::take) or [`PacketDevice::discard`].
     pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
         self.carrier.poll(arrivals);
+    }
+
+    /// For [`Engine::poll_offloads`](ripstop_engine::Engine::poll_offloads) after each poll, and its like.
+    pub fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.carrier.rdma()
     }
 
     /// Drops an arrival whose link has gone.

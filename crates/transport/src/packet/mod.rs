@@ -20,10 +20,11 @@ mod window;
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use ripstop_engine::{LinkId, Rdma};
 use ripstop_memory::SpanMut;
 
 pub use buffer::Buffer;
-pub(crate) use buffer::{PACKET_MAX, Registration};
+pub(crate) use buffer::{PACKET_MAX, Registration, SLAB_BUFFERS};
 pub(crate) use bulk::{Bulk, Streams, Verdict};
 pub use control::ControlSocket;
 pub use device::{Arrival, PacketDevice};
@@ -49,6 +50,10 @@ pub struct Work {
     pub copied: Count,
     /// Packet bytes that went over the control socket instead.
     pub relayed: Count,
+    /// Bytes that the adapter has read from peers' regions by itself.
+    pub read: Count,
+    /// And written to them.
+    pub written: Count,
 }
 
 /// Moves whole packets between buffers of ours. It may reorder them, but must say if it loses one.
@@ -61,6 +66,9 @@ pub(crate) trait Carrier: Send {
 
     /// Aims a channel at the peer's.
     fn connect(&mut self, token: Token, theirs: &[u8]) -> io::Result<()>;
+
+    /// A channel has been shown to work, and carries this link.
+    fn prove(&mut self, _token: Token, _link: LinkId) {}
 
     fn close(&mut self, token: Token);
 
@@ -103,6 +111,11 @@ pub(crate) trait Carrier: Send {
 
     /// Its way to move streams without copying them, if it has one.
     fn bulk(&mut self) -> Option<&mut dyn Bulk> {
+        None
+    }
+
+    /// Its way to read and write peers' regions by itself, if it has one.
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         None
     }
 }

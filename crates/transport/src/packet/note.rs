@@ -1,8 +1,7 @@
 //! What the two ends of a path say to each other about streams that are not copied.
 
-use ripstop_engine::{Lane, Position, Stream};
+use ripstop_engine::{Lane, Position, Stream, Target};
 
-use crate::verbs::Target;
 use crate::{Closed, Header};
 
 /// By the end that says it.

@@ -345,11 +345,19 @@ impl PacketPath {
         self.write_heading(&buffer, PROBE, HEADING_LEN);
         let packet = [(buffer, HEADING_LEN)];
         if packet[0].0.is_registered() && device.carrier.send(self.token, &packet) == 1 {
-            self.standing = if heard { Standing::Proven } else { Standing::Probed };
+            self.standing = Standing::Probed;
+            if heard {
+                self.prove(device);
+            }
             self.probe = packet.into_iter().next().map(|(buffer, _)| buffer);
         } else {
             packet.into_iter().for_each(|(buffer, _)| device.recycle(buffer));
         }
+    }
+
+    fn prove(&mut self, device: &mut PacketDevice) {
+        self.standing = Standing::Proven;
+        device.carrier.prove(self.token, self.link);
     }
 
     /// Before a goodbye.
@@ -368,11 +376,13 @@ impl PacketPath {
     ) -> Result<(), Closed> {
         let outcome = match &arrival.packet {
             Ok((buffer, len)) => {
-                self.standing = match self.standing {
-                    Standing::Listening | Standing::MustProbe { .. } => Standing::MustProbe { heard: true },
-                    Standing::Probed => Standing::Proven,
-                    settled => settled,
-                };
+                match self.standing {
+                    Standing::Listening | Standing::MustProbe { .. } => {
+                        self.standing = Standing::MustProbe { heard: true }
+                    }
+                    Standing::Probed => self.prove(device),
+                    Standing::Proven | Standing::Failed => {}
+                }
                 self.take_packet(device, buffer.span().as_span().take(*len), receiver)
             }
             Err(_) if self.standing == Standing::Failed => Ok(()),

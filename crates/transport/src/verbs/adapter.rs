@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::Position;
+use ripstop_engine::{LinkId, Position, Rdma};
 use ripstop_link::Closed;
 use ripstop_memory::SpanMut;
 use rustc_hash::FxHashMap;
@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::bulk::{Context, Lander, Shared, Sizes, WRITE, WRITES_MAX, Writer};
 use super::hca::{Access, Completion, Hca, Location, Purpose};
+use super::offload::Offloads;
 use super::queues::{Cqs, Receives};
 use crate::packet::{
     Arrival, Buffer, Bulk, Carrier, Landed, Note, Registration, Streams, Token, Verdict, WINDOW_MAX, Work,
@@ -37,6 +38,8 @@ struct Channel<H: Hca> {
     posted: u64,
     done: u64,
     peer: Location,
+    /// Once the peer's adapter has been heard.
+    link: Option<LinkId>,
     writer: Writer<H>,
     lander: Lander<H>,
 }
@@ -49,19 +52,25 @@ pub struct Adapter<H: Hca> {
     tokens: FxHashMap<u32, Token>,
     receives: Receives<H>,
     cqs: Cqs<H>,
-    bulk: Shared<H>,
-    hca: H,
+    pub(super) offloads: Offloads<H>,
+    pub(super) bulk: Shared<H>,
+    pub(super) hca: H,
     /// Noticed outside a poll.
     pending: Vec<Arrival>,
-    work: Arc<Work>,
+    pub(super) work: Arc<Work>,
 }
 
 impl<H: Hca> Adapter<H> {
     pub fn new(hca: H, sizes: Sizes, work: Arc<Work>) -> io::Result<Self> {
-        let (channels, draining, tokens, pending) = Default::default();
+        let (channels, draining, tokens, offloads, pending) = Default::default();
         let (receives, cqs) = (Receives::new(&hca)?, Cqs::new(&hca, COMPLETIONS_PER_LINK)?);
         let bulk = Shared::new(&hca, sizes, work.clone());
-        Ok(Adapter { channels, draining, tokens, receives, cqs, bulk, hca, pending, work })
+        Ok(Adapter { channels, draining, tokens, receives, cqs, offloads, bulk, hca, pending, work })
+    }
+
+    pub(super) fn register_buffers(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
+        let mr = self.bulk.registrations.insist(&self.hca, memory.as_span(), Access::Write)?;
+        Ok(Registration { key: H::keys(&mr).0 as usize, _hold: Box::new(mr) })
     }
 
     /// Returns whether a write has ended.
@@ -147,8 +156,8 @@ impl<H: Hca> Carrier for Adapter<H> {
         self.cqs.allow_for(&self.hca, self.receives.count);
         let offer = [self.hca.location().as_bytes(), H::number(&qp).as_bytes()].concat();
         self.tokens.insert(H::number(&qp), token);
-        let (posted, done, peer, writer, lander) = Default::default();
-        self.channels.insert(token, Channel { qp, cq, posted, done, peer, writer, lander });
+        let (posted, done, peer, link, writer, lander) = Default::default();
+        self.channels.insert(token, Channel { qp, cq, posted, done, peer, link, writer, lander });
         Ok(offer)
     }
 
@@ -164,12 +173,18 @@ impl<H: Hca> Carrier for Adapter<H> {
         to.mtu = to.mtu.min(ours.mtu);
         let channel = self.channels.get_mut(&token).expect("an open channel");
         channel.peer = to;
-        self.hca.connect(&channel.qp, to, number)
+        self.hca.connect(&channel.qp, to, number, 1)
+    }
+
+    fn prove(&mut self, token: Token, link: LinkId) {
+        self.channels.get_mut(&token).expect("an open channel").link = Some(link);
+        self.offloads.reach(link, token);
     }
 
     fn close(&mut self, token: Token) {
         self.with_bulk(token, &mut VecDeque::new(), |writer, _, cx| writer.stop(cx));
-        let Some(Channel { qp, cq, .. }) = self.channels.remove(&token) else { return };
+        let Some(Channel { qp, cq, link, .. }) = self.channels.remove(&token) else { return };
+        link.into_iter().for_each(|link| self.offloads.lose(link, token));
         let number = H::number(&qp);
         self.tokens.remove(&number);
         if self.receives.srq.is_some() {
@@ -187,8 +202,7 @@ impl<H: Hca> Carrier for Adapter<H> {
     }
 
     fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
-        let mr = self.bulk.registrations.insist(&self.hca, memory.as_span(), Access::Write)?;
-        Ok(Registration { key: H::keys(&mr).0 as usize, _hold: Box::new(mr) })
+        self.register_buffers(memory)
     }
 
     fn add_receives(&mut self, buffers: Vec<Buffer>) -> io::Result<()> {
@@ -229,6 +243,7 @@ impl<H: Hca> Carrier for Adapter<H> {
             self.destroy_drained();
         }
         self.collect();
+        self.offloads.poll(&self.hca);
         self.bulk.polls += 1;
         self.bulk.registrations.drop_stale(&mut self.hca);
         arrivals.append(&mut self.pending);
@@ -243,7 +258,7 @@ impl<H: Hca> Carrier for Adapter<H> {
     }
 
     fn arm(&mut self) -> bool {
-        let armed = self.cqs.arm(&self.hca);
+        let armed = self.cqs.arm(&self.hca) & self.offloads.arm(&self.hca);
         !self.collect() && armed && self.pending.is_empty()
     }
 
@@ -252,6 +267,10 @@ impl<H: Hca> Carrier for Adapter<H> {
     }
 
     fn bulk(&mut self) -> Option<&mut dyn Bulk> {
+        Some(self)
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         Some(self)
     }
 }

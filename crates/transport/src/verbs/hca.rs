@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use ripstop_engine::{Registrar, Target};
 use ripstop_memory::{Span, SpanMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -21,7 +22,13 @@ pub struct Features {
     pub completions: usize,
     /// Memory windows of type 2B.
     pub windows: bool,
-    /// The longest RDMA write.
+    /// The RDMA reads that a queue pair may have under way, at either end.
+    pub reads: u8,
+    /// Registrations that pin nothing, and follow the process's pages.
+    pub on_demand: bool,
+    /// The kernel gives a forked child copies of registered pages, so the parent keeps its own.
+    pub survives_fork: bool,
+    /// The longest RDMA read or write.
     pub message_max: usize,
     /// The bytes that the process may have registered.
     pub lockable: usize,
@@ -36,6 +43,13 @@ pub struct Location {
     pub lid: u16,
     pub mtu: u8,
     pub infiniband: u8,
+}
+
+impl Location {
+    /// Verbs count an MTU from 1, for 256 bytes, to 5.
+    pub fn mtu_bytes(self) -> usize {
+        128 << self.mtu.clamp(1, 5)
+    }
 }
 
 /// What a registration allows.
@@ -57,15 +71,30 @@ pub enum Purpose<'a, H: Hca> {
     Writing,
     /// The peer's, and the binding of windows for them.
     Landing,
+    /// Our reads and writes of the peer's regions.
+    Initiator,
+    /// The peer's of ours.
+    Target,
 }
 
-/// An address in a peer's memory, and the key to it.
+/// Which way bytes move between our memory and a peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Target {
-    pub address: u64,
-    pub key: u32,
+pub enum Opcode {
+    Read,
+    Write,
 }
+
+/// Our end of an RDMA read or write.
+pub enum Local<'a, H: Hca> {
+    /// The caller's memory, and a registration that covers it.
+    Lent(Span<'a>, &'a H::Mr),
+    /// The first so many bytes of a buffer.
+    Buffer(&'a Buffer, usize),
+}
+
+/// The status of a request whose remote key, range or permission was wrong.
+pub const REMOTE_ACCESS_ERROR: i32 = 10;
 
 /// The end of a work request.
 pub struct Completion {
@@ -104,11 +133,14 @@ pub trait Hca: Send + Sized + 'static {
     /// It has room for `depth` requests in each queue of its own.
     fn create_qp(&self, cq: &Self::Cq, purpose: Purpose<'_, Self>, depth: usize) -> io::Result<Self::Qp>;
     fn number(qp: &Self::Qp) -> u32;
-    fn connect(&self, qp: &Self::Qp, to: Location, their_number: u32) -> io::Result<()>;
+    /// Both ends must agree on how many `reads` may be under way.
+    fn connect(&self, qp: &Self::Qp, to: Location, their_number: u32, reads: u8) -> io::Result<()>;
     /// Moves it to the error state.
     fn fail(&self, qp: &Self::Qp);
     /// Whether one that has failed has given back all that it took from its shared queue.
     fn is_drained(&self, qp: &Self::Qp) -> bool;
+    /// The number of the first of its peer's packets that it has not taken. They count from 0.
+    fn next_packet(&self, qp: &Self::Qp) -> Option<u32>;
 
     fn post_receive(&self, qp: &Self::Qp, id: u64, buffer: &Buffer) -> io::Result<()>;
     /// Posts packets in one call. `label` gives each one's id, and whether it is signalled.
@@ -119,13 +151,25 @@ pub trait Hca: Send + Sized + 'static {
         label: impl FnMut() -> (u64, bool),
     ) -> io::Result<()>;
     /// This and the next two are signalled.
-    fn post_write(&self, qp: &Self::Qp, id: u64, from: (Span<'_>, &Self::Mr), to: Target) -> io::Result<()>;
+    fn post_rdma(
+        &self,
+        qp: &Self::Qp,
+        id: u64,
+        opcode: Opcode,
+        local: Local<'_, Self>,
+        target: Target,
+    ) -> io::Result<()>;
     /// Opens a window for the peer of this queue pair to write through, and returns its new key.
     fn post_bind(&self, qp: &Self::Qp, mw: &mut Self::Mw, on: (SpanMut<'_>, &Self::Mr)) -> io::Result<u32>;
     fn post_invalidate(&self, qp: &Self::Qp, mw: &Self::Mw) -> io::Result<()>;
 
     /// It holds the pages that are at those addresses now.
     fn register(&self, memory: Span<'_>, access: Access) -> io::Result<Self::Mr>;
+    /// One with [`Access::Write`], which must be given each part's pages before it is used there.
+    fn register_on_demand(&self, memory: Span<'_>) -> io::Result<Self::Mr>;
+    /// Does that. Otherwise the adapter would stop for each fault, and have its peer wait and try again.
+    fn prefetch(&self, mr: &Self::Mr, bytes: Span<'_>, access: Access) -> io::Result<()>;
+    fn registrar(&self) -> &dyn Registrar;
     /// The local key and the remote one.
     fn keys(mr: &Self::Mr) -> (u32, u32);
     fn create_mw(&self) -> io::Result<Self::Mw>;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ripstop_engine::Position;
+use ripstop_engine::{Position, Target};
 use ripstop_link::Closed;
 use ripstop_memory::SpanMut;
 
 use super::{Context, WRITES_MAX};
 use crate::packet::{Landed, LanderNote, Note, Streams, WriterNote};
-use crate::verbs::hca::{Access, Hca, Purpose, Target};
+use crate::verbs::hca::{Access, Hca, Purpose};
 
 /// An adapter binds a window by itself, in about a microsecond. This only catches one that is broken.
 const BIND_MAX: Duration = Duration::from_secs(1);
@@ -120,7 +120,7 @@ impl<H: Hca> Lander<H> {
         let qp =
             cx.shared.binds.as_ref().and_then(|cq| cx.hca.create_qp(cq, Purpose::Landing, WRITES_MAX).ok());
         (self.qp, self.generation) =
-            (qp.filter(|qp| cx.hca.connect(qp, cx.peer, number).is_ok()), generation);
+            (qp.filter(|qp| cx.hca.connect(qp, cx.peer, number, 1).is_ok()), generation);
         cx.notes.push_back(Note::Lander(match &self.qp {
             Some(qp) => LanderNote::Opened { generation, number: H::number(qp) },
             None => LanderNote::Closed { generation },

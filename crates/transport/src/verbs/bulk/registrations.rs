@@ -1,4 +1,5 @@
-//! Registrations of the caller's memory, which are kept for reuse only while the kernel would tell us of new pages.
+//! Registrations of the caller's memory, which are kept for reuse only while the kernel would tell us of new pages, or
+//! else the adapter.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,14 +19,20 @@ const LOCKABLE_SHARE: usize = 8;
 
 pub(in crate::verbs) struct Registrations<H: Hca> {
     /// The last to be used comes last. All have [`Access::Write`].
-    kept: Vec<(Range<usize>, Arc<H::Mr>)>,
+    kept: Vec<Kept<H>>,
     /// Memory that was too short to register for one transfer, the latest first.
     seen: VecDeque<Range<usize>>,
     /// As of when they were made.
     forks: u32,
-    /// How many have been made, so that a caller can stop after one.
+    /// How many have been made or prefetched, so that a caller can stop after one.
     pub made: u64,
     work: Arc<Work>,
+}
+
+struct Kept<H: Hca> {
+    range: Range<usize>,
+    mr: Arc<H::Mr>,
+    is_on_demand: bool,
 }
 
 fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -53,36 +60,26 @@ impl<H: Hca> Registrations<H> {
             self.clear();
         }
         hca.watch(range, |changed| {
-            self.kept.retain(|(kept, _)| !overlaps(kept, &changed));
+            self.kept.retain(|kept| !overlaps(&kept.range, &changed));
             self.seen.retain(|seen| !overlaps(seen, &changed));
         })
     }
 
     /// One that covers the bytes. `None` means that they must be copied.
-    pub(super) fn get(
+    pub fn get(
         &mut self,
         hca: &mut H,
         bytes: Span<'_>,
         access: Access,
         only_if_reused: bool,
     ) -> Option<Arc<H::Mr>> {
-        let range = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
         // A remote key must end with its transfer.
-        if access < Access::RemoteWrite && self.watch(hca, Some(range.clone())) {
-            let covers = |(kept, _): &(Range<usize>, _)| kept.start <= range.start && range.end <= kept.end;
-            // Pages that are pinned only for reading may be left behind by the program's next write, with no notice.
-            let found = match self.kept.iter().rposition(covers) {
-                Some(index) => Some(self.kept.remove(index)),
-                None if only_if_reused && !self.sight(&range) => None,
-                None => {
-                    self.count();
-                    hca.register(bytes, Access::Write).ok().map(|mr| (range, Arc::new(mr)))
-                }
-            };
-            if let Some((range, mr)) = found {
-                self.keep(range, mr.clone(), KEPT_BYTES_MAX.min(hca.features().lockable / LOCKABLE_SHARE));
-                return Some(mr);
-            }
+        if access < Access::RemoteWrite
+            && let Some(kept) = self.reuse(hca, bytes, access, only_if_reused)
+        {
+            let mr = kept.mr.clone();
+            self.keep(kept, KEPT_BYTES_MAX.min(hca.features().lockable / LOCKABLE_SHARE));
+            return Some(mr);
         }
         if only_if_reused {
             return None;
@@ -90,6 +87,39 @@ impl<H: Hca> Registrations<H> {
         self.count();
         let made = self.insist(hca, bytes, access);
         made.inspect_err(|error| log::warn!("copying a long transfer: {error}")).ok().map(Arc::new)
+    }
+
+    /// Takes one out of those that are kept, or makes one that can be kept.
+    fn reuse(
+        &mut self,
+        hca: &mut H,
+        bytes: Span<'_>,
+        access: Access,
+        only_if_reused: bool,
+    ) -> Option<Kept<H>> {
+        let range = bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
+        let is_on_demand = !self.watch(hca, Some(range.clone()));
+        // A prefetch takes about as long as copying a short message.
+        if is_on_demand && (only_if_reused || !hca.features().on_demand) {
+            return None;
+        }
+        let covers = |kept: &Kept<H>| kept.range.start <= range.start && range.end <= kept.range.end;
+        let kept = match self.kept.iter().rposition(covers) {
+            Some(index) => self.kept.remove(index),
+            None if only_if_reused && !self.sight(&range) => return None,
+            None => {
+                self.count();
+                // Pages that are pinned only for reading may be left behind by the program's next write, with no notice.
+                let mr = if is_on_demand {
+                    hca.register_on_demand(bytes)
+                } else {
+                    hca.register(bytes, Access::Write)
+                };
+                Kept { range, mr: Arc::new(mr.ok()?), is_on_demand }
+            }
+        };
+        self.made += u64::from(kept.is_on_demand);
+        (!kept.is_on_demand || hca.prefetch(&kept.mr, bytes, access).is_ok()).then_some(kept)
     }
 
     /// Registers, and if that fails tries again without those that are kept, which may have used up the limit.
@@ -114,11 +144,11 @@ impl<H: Hca> Registrations<H> {
         self.work.registrations.add(1);
     }
 
-    fn keep(&mut self, range: Range<usize>, mr: Arc<H::Mr>, bytes_max: usize) {
-        self.kept.push((range, mr));
-        let mut bytes: usize = self.kept.iter().map(|(range, _)| range.len()).sum();
+    fn keep(&mut self, kept: Kept<H>, bytes_max: usize) {
+        self.kept.push(kept);
+        let mut bytes: usize = self.kept.iter().map(|kept| kept.range.len()).sum();
         while self.kept.len() > KEPT_MAX || bytes > bytes_max {
-            bytes -= self.kept.remove(0).0.len();
+            bytes -= self.kept.remove(0).range.len();
         }
     }
 }

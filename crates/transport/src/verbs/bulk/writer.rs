@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use ripstop_engine::Position;
+use ripstop_engine::{Position, Target};
 use smallvec::SmallVec;
 
 use super::{Context, PIECES_MAX, Shared, WRITES_MAX};
 use crate::packet::{LanderNote, Note, Streams, Verdict, WriterNote};
-use crate::verbs::hca::{Access, Hca, Purpose, Target};
+use crate::verbs::hca::{Access, Hca, Local, Opcode, Purpose};
 
 /// After so many misses short messages are sent eagerly again, until there have been this many.
 const MISSES_MAX: u32 = 512;
@@ -123,7 +123,7 @@ impl<H: Hca> Writer<H> {
                 if generation == self.generation && !self.is_connected =>
             {
                 self.is_connected =
-                    self.qp.as_ref().is_some_and(|qp| cx.hca.connect(qp, cx.peer, number).is_ok());
+                    self.qp.as_ref().is_some_and(|qp| cx.hca.connect(qp, cx.peer, number, 1).is_ok());
                 if !self.is_connected {
                     self.disconnect(cx);
                 }
@@ -254,7 +254,13 @@ impl<H: Hca> Writer<H> {
                 (Some((bytes, registered)), Some((target, qp))) => {
                     cx.shared.last_write += 1;
                     let request = cx.shared.last_write;
-                    let posted = cx.hca.post_write(qp, request, (bytes, &registered), target);
+                    let posted = cx.hca.post_rdma(
+                        qp,
+                        request,
+                        Opcode::Write,
+                        Local::Lent(bytes, &*registered),
+                        target,
+                    );
                     cx.shared.writes.insert(request, posted.is_err().then_some(false));
                     cx.shared.work.requests.add(1);
                     piece.state = State::Writing { request, _mr: registered };

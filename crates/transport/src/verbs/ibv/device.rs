@@ -2,13 +2,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{io, mem};
 
 use ripstop_abi::verbs::*;
 use ripstop_memory::Span;
 use ripstop_os::process::{Birth, Global, lock};
+use rustix::process::{Resource, geteuid, getrlimit};
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
@@ -62,6 +63,7 @@ functions! {
     ibv_destroy_srq(*mut ibv_srq) -> c_int;
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 
@@ -113,6 +115,26 @@ impl<T> Drop for Owned<T> {
     }
 }
 
+type Advise = unsafe extern "C" fn(*mut ibv_pd, c_int, u32, *mut ibv_sge, u32) -> c_int;
+
+/// The call that prefetches pages, if reliable connections can read and write memory that is paged on demand.
+fn on_demand_paging(context: &Owned<ibv_context>) -> Option<Advise> {
+    // SAFETY: an extended context follows as many bytes of its `verbs_context` as the word before it says. The query
+    // writes no more than it is given room for.
+    unsafe {
+        let has_all = (*context.raw).abi_compat == usize::MAX
+            && *context.raw.cast::<usize>().sub(1) >= size_of::<verbs_context>() + size_of::<ibv_context>();
+        let calls = has_all.then(|| &*context.raw.cast::<verbs_context>().sub(1))?;
+        let mut limits: ibv_device_attr_ex = mem::zeroed();
+        let outcome =
+            calls.query_device_ex?(context.raw, std::ptr::null(), &mut limits, size_of_val(&limits));
+        let ibv_odp_caps { general_caps, per_transport_caps: [reliable, ..] } = limits.odp_caps;
+        let wanted = IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_WRITE;
+        let has_paging = general_caps as u32 & IBV_ODP_SUPPORT != 0 && reliable & wanted == wanted;
+        calls.advise_mr.filter(|_| outcome == 0 && has_paging)
+    }
+}
+
 /// An open device and its protection domain, which all the process's endpoints share.
 pub struct Device {
     pub pd: Owned<ibv_pd>,
@@ -124,6 +146,11 @@ pub struct Device {
     failed: AtomicBool,
     /// The kernel gives a forked child copies of registered pages, so the parent keeps its own.
     pub survives_fork: bool,
+    /// Only if it has on-demand paging.
+    advise: Option<Advise>,
+    /// The bytes that the process may pin, and those that its regions have.
+    pub lockable: usize,
+    pub region_bytes: AtomicUsize,
     /// The addresses of the queue pairs that have taken their last buffer from a shared queue.
     pub drained: Mutex<Vec<usize>>,
 }
@@ -170,6 +197,10 @@ impl Device {
             Ok(Device {
                 pd,
                 ops: (*context.raw).ops,
+                advise: on_demand_paging(&context),
+                lockable: (getrlimit(Resource::Memlock).current.filter(|_| !geteuid().is_root()))
+                    .map_or(usize::MAX, |bytes| bytes as usize),
+                region_bytes: 0.into(),
                 context,
                 verbs,
                 limits,
@@ -179,6 +210,19 @@ impl Device {
                 drained: Mutex::default(),
             })
         }
+    }
+
+    pub fn pages_on_demand(&self) -> bool {
+        self.advise.is_some()
+    }
+
+    /// Returns once the adapter has the segment's pages.
+    pub fn prefetch(&self, mut segment: ibv_sge, advice: c_int) -> io::Result<()> {
+        let advise = self.advise.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the domain is live, and the kernel checks the segment against its registration.
+        check("ibv_advise_mr", unsafe {
+            advise(self.pd.raw, advice, IBV_ADVISE_MR_FLAG_FLUSH, &mut segment, 1)
+        })
     }
 
     pub fn port(&self, number: u8) -> io::Result<ibv_port_attr> {
@@ -253,17 +297,18 @@ pub struct Mr {
 }
 
 impl Mr {
-    pub fn new(device: &Arc<Device>, memory: Span<'_>, access: u32) -> io::Result<Mr> {
+    /// Peers reach it at `address`, or else at its own.
+    pub fn new(device: &Arc<Device>, memory: Span<'_>, access: u32, address: Option<u64>) -> io::Result<Mr> {
         let verbs = device.verbs;
         // SAFETY: registering touches no byte. The kernel checks the range, and keeps its pages meanwhile.
         let mr = unsafe {
             let (pd, start, len) = (device.pd.raw, memory.as_ptr(), memory.len());
-            // Nothing here reads a byte before a completion says that it has come, so their order does not matter.
-            let raw = match verbs.ibv_reg_mr_iova2 {
-                Some(register) => {
-                    register(pd, start, len, start.addr() as u64, access | IBV_ACCESS_RELAXED_ORDERING)
+            let raw = match (verbs.ibv_reg_mr_iova2, address) {
+                (Some(register), _) => {
+                    register(pd, start, len, address.unwrap_or(start.addr() as u64), access)
                 }
-                None => (verbs.ibv_reg_mr)(pd, start, len, access),
+                (None, None) => (verbs.ibv_reg_mr)(pd, start, len, access & !IBV_ACCESS_RELAXED_ORDERING),
+                (None, Some(_)) => return Err(io::Error::other("libibverbs is too old")),
             };
             Owned::new("cannot register memory (see ulimit -l)", raw, verbs.ibv_dereg_mr)
         }?;

@@ -2,6 +2,7 @@
 
 mod device;
 mod queues;
+mod regions;
 
 use std::io;
 use std::ops::Range;
@@ -10,21 +11,24 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ripstop_abi::verbs::*;
+use ripstop_engine::{Registrar, Target};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_os::process::fork_count;
 use ripstop_os::process::mappings::Mappings;
-use rustix::process::{Resource, getrlimit};
 
 use self::device::{Device, Mr, Mw};
 use self::queues::{Channel, Cq, Qp, Srq, attributes, request, segment};
+use self::regions::Regions;
 use super::discovery::Port;
-use super::hca::{Access, Completion, Features, Hca, Location, Purpose, Target};
+use super::hca::{Access, Completion, Features, Hca, Local, Location, Opcode, Purpose};
 use crate::packet::Buffer;
 
 /// The adapter waits 4.096 µs times two to this power, about a second, for each of its tries.
 const PATIENCE: u8 = 18;
 /// Seven would mean for ever.
 const RETRIES: u8 = 6;
+/// Enough reads under way to hide a round trip, and what most adapters allow.
+const READS_MAX: i32 = 16;
 
 /// How a site's network is to treat our packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +44,7 @@ pub struct Quality {
 /// See the module.
 pub struct Ibv {
     channel: Arc<Channel>,
+    regions: Regions,
     port: Port,
     location: Location,
     features: Features,
@@ -47,6 +52,11 @@ pub struct Ibv {
     partition_index: u16,
     /// Made for the first long transfer, if the system allows it.
     mappings: Option<Option<Mappings>>,
+}
+
+/// What registers regions with a port's device, for all the endpoints that use it.
+pub fn open_registrar(port: &Port) -> io::Result<Arc<dyn Registrar>> {
+    Ok(Arc::new(Regions(Device::open(&port.device)?)))
 }
 
 impl Ibv {
@@ -69,17 +79,33 @@ impl Ibv {
             shared_receives: if limits.max_srq > 0 { limits.max_srq_wr as usize } else { 0 },
             completions: limits.max_cqe as usize,
             windows: limits.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0,
+            reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, READS_MAX) as u8,
+            on_demand: device.pages_on_demand(),
+            survives_fork: device.survives_fork,
             message_max: state.max_msg_sz as usize,
-            lockable: getrlimit(Resource::Memlock).current.map_or(usize::MAX, |bytes| bytes as usize),
+            lockable: device.lockable,
         };
         let (gid, mtu, infiniband) = (port.gid.octets(), state.active_mtu as u8, port.infiniband.into());
+        let regions = Regions(device.clone());
         let (channel, location) =
             (Arc::new(Channel::new(device)?), Location { gid, lid: state.lid, mtu, infiniband });
-        Ok(Ibv { channel, port, location, features, quality, partition_index, mappings: None })
+        Ok(Ibv { channel, regions, port, location, features, quality, partition_index, mappings: None })
     }
 
     fn device(&self) -> &Arc<Device> {
         &self.channel.device
+    }
+
+    /// Nothing here reads a byte before a completion says that it has come, so their order does not matter.
+    fn flags(&self, access: Access) -> u32 {
+        IBV_ACCESS_RELAXED_ORDERING
+            | match access {
+                Access::Read => 0,
+                Access::Write => {
+                    IBV_ACCESS_LOCAL_WRITE | (u32::from(self.features.windows) * IBV_ACCESS_MW_BIND)
+                }
+                Access::RemoteWrite => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+            }
     }
 }
 
@@ -135,6 +161,10 @@ impl Hca for Ibv {
             Purpose::Packets(srq) => (Qp::new(cq, srq, [depth; 2], true)?, 0),
             Purpose::Writing => (Qp::new(cq, None, [depth, 1], false)?, 0),
             Purpose::Landing => (Qp::new(cq, None, [depth, 1], false)?, IBV_ACCESS_REMOTE_WRITE),
+            Purpose::Initiator => (Qp::new(cq, None, [depth, 1], true)?, 0),
+            Purpose::Target => {
+                (Qp::new(cq, None, [depth, 1], false)?, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
+            }
         };
         let (port_num, pkey_index) = (self.port.number, self.partition_index);
         let attr = ibv_qp_attr { port_num, pkey_index, qp_access_flags, ..attributes(IBV_QPS_INIT) };
@@ -145,7 +175,7 @@ impl Hca for Ibv {
         qp.number()
     }
 
-    fn connect(&self, qp: &Qp, to: Location, their_number: u32) -> io::Result<()> {
+    fn connect(&self, qp: &Qp, to: Location, their_number: u32, reads: u8) -> io::Result<()> {
         let (port, mut attr) = (&self.port, attributes(IBV_QPS_RTR));
         let same_subnet = port.infiniband && port.gid.octets()[..8] == to.gid[..8];
         let path = &mut attr.ah_attr;
@@ -154,7 +184,7 @@ impl Hca for Ibv {
             (zerocopy::transmute!(to.gid), port.gid_index, 64);
         (path.sl, path.grh.traffic_class) = (self.quality.service_level, self.quality.traffic_class);
         (attr.path_mtu, attr.dest_qp_num) = (to.mtu.into(), their_number);
-        (attr.max_dest_rd_atomic, attr.max_rd_atomic, attr.min_rnr_timer) = (1, 1, 12);
+        (attr.max_dest_rd_atomic, attr.max_rd_atomic, attr.min_rnr_timer) = (reads, reads, 12);
         let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         qp.modify(attr, peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)?;
         (attr.qp_state, attr.timeout, attr.retry_cnt, attr.rnr_retry) =
@@ -174,6 +204,10 @@ impl Hca for Ibv {
         qp.is_drained()
     }
 
+    fn next_packet(&self, qp: &Qp) -> Option<u32> {
+        qp.next_packet()
+    }
+
     fn post_receive(&self, qp: &Qp, id: u64, buffer: &Buffer) -> io::Result<()> {
         qp.post_receive(id, buffer)
     }
@@ -187,13 +221,28 @@ impl Hca for Ibv {
         qp.send(packets, label)
     }
 
-    fn post_write(&self, qp: &Qp, id: u64, (bytes, mr): (Span<'_>, &Mr), to: Target) -> io::Result<()> {
-        let (mut write, mut local) =
-            (request(IBV_WR_RDMA_WRITE, id, IBV_SEND_SIGNALED), segment(bytes, mr.keys().0));
-        (write.sg_list, write.num_sge, write.wr.remote_addr, write.wr.rkey) =
-            (&mut local, 1, to.address, to.key);
+    fn post_rdma(
+        &self,
+        qp: &Qp,
+        id: u64,
+        opcode: Opcode,
+        local: Local<'_, Self>,
+        target: Target,
+    ) -> io::Result<()> {
+        let mut local = match local {
+            Local::Lent(bytes, mr) => segment(bytes, mr.keys().0),
+            Local::Buffer(buffer, len) => segment(buffer.span().as_span().take(len), buffer.key() as u32),
+        };
+        let mut work = match opcode {
+            Opcode::Read => request(IBV_WR_RDMA_READ, id, IBV_SEND_SIGNALED),
+            Opcode::Write => {
+                request(IBV_WR_RDMA_WRITE, id, IBV_SEND_SIGNALED | qp.inline_flag(local.length as usize))
+            }
+        };
+        (work.sg_list, work.num_sge, work.wr.remote_addr, work.wr.rkey) =
+            (&mut local, 1, target.address, target.key);
         // SAFETY: it points only to `local`.
-        unsafe { qp.post(&mut write) }
+        unsafe { qp.post(&mut work) }
     }
 
     fn post_bind(&self, qp: &Qp, mw: &mut Mw, (place, mr): (SpanMut<'_>, &Mr)) -> io::Result<u32> {
@@ -219,12 +268,24 @@ impl Hca for Ibv {
     }
 
     fn register(&self, memory: Span<'_>, access: Access) -> io::Result<Mr> {
-        let flags = match access {
-            Access::Read => 0,
-            Access::Write => IBV_ACCESS_LOCAL_WRITE | (u32::from(self.features.windows) * IBV_ACCESS_MW_BIND),
-            Access::RemoteWrite => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+        Mr::new(self.device(), memory, self.flags(access), None)
+    }
+
+    fn register_on_demand(&self, memory: Span<'_>) -> io::Result<Mr> {
+        Mr::new(self.device(), memory, self.flags(Access::Write) | IBV_ACCESS_ON_DEMAND, None)
+    }
+
+    fn prefetch(&self, mr: &Mr, bytes: Span<'_>, access: Access) -> io::Result<()> {
+        let advice = if access == Access::Read {
+            IBV_ADVISE_MR_ADVICE_PREFETCH
+        } else {
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE
         };
-        Mr::new(self.device(), memory, flags)
+        self.device().prefetch(segment(bytes, mr.keys().0), advice)
+    }
+
+    fn registrar(&self) -> &dyn Registrar {
+        &self.regions
     }
 
     fn keys(mr: &Mr) -> (u32, u32) {

@@ -211,6 +211,18 @@ impl Qp {
         unsafe { (*self.owned().raw).qp_num }
     }
 
+    pub fn next_packet(&self) -> Option<u32> {
+        let (query, mut attr) = (self.cq.device().verbs.ibv_query_qp, attributes(0));
+        // SAFETY: it is live, and zero is a valid value of every attribute.
+        let outcome = unsafe { query(self.owned().raw, &mut attr, IBV_QP_RQ_PSN, &mut mem::zeroed()) };
+        (outcome == 0).then_some(attr.rq_psn)
+    }
+
+    /// The flag for a send or a write of this length.
+    pub fn inline_flag(&self, len: usize) -> u32 {
+        u32::from(len <= self.inline_max) * IBV_SEND_INLINE
+    }
+
     pub fn is_drained(&self) -> bool {
         lock(&self.cq.device().drained).contains(&self.owned().raw.addr())
     }
@@ -235,8 +247,7 @@ impl Qp {
         let mut work: SmallVec<[(ibv_send_wr, ibv_sge); 4]> = SmallVec::with_capacity(packets.len());
         for (buffer, len) in packets {
             let (id, signalled) = label();
-            let flags = u32::from(signalled) * IBV_SEND_SIGNALED
-                + u32::from(*len <= self.inline_max) * IBV_SEND_INLINE;
+            let flags = u32::from(signalled) * IBV_SEND_SIGNALED + self.inline_flag(*len);
             work.push((
                 request(IBV_WR_SEND, id, flags),
                 segment(buffer.span().as_span().take(*len), buffer.key() as u32),
