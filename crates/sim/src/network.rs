@@ -203,7 +203,7 @@ impl Network {
         };
         let (engine, links) =
             (Some(Engine::with_limits(Log::default(), limits)), Some(Links::new(config, self.now)));
-        let open = |it: &Adapters| Packets::new(it.fabric.clone(), host, it.profiles[host]?, it.sizes);
+        let open = |it: &Adapters| Packets::new(&it.fabric, &it.nics(host), it.profiles[host]?, it.sizes);
         let packets = self.adapters.as_ref().and_then(open);
         self.hosts[host] = Host { engine, links, packets, listening: true, ..Host::default() };
     }
@@ -417,4 +417,11 @@ fn poll(engine: &mut Engine<Log>, port: &mut Port<'_>) -> bool {
     moved |= is_failing || links.has_failures() || links.is_holding();
     links.release_held(engine, paths);
     port.transmit(engine) | moved
+}
+
+impl Adapters {
+    /// The fabric has every host's first, and then perhaps every host's second.
+    pub fn nics(&self, host: usize) -> Vec<usize> {
+        (host..self.fabric.lock().nics.len()).step_by(self.profiles.len()).collect()
+    }
 }

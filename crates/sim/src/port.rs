@@ -29,6 +29,10 @@ impl Paths<'_> {
         self.network.hosts[self.host].paths[&path]
     }
 
+    pub fn network_of(&self, path: PathId) -> usize {
+        self.network.connections[self.find(path).0].network.unwrap_or(0)
+    }
+
     fn end(&mut self, path: PathId) -> &mut End {
         let (connection, side) = self.find(path);
         &mut self.network.connections[connection].ends[side]

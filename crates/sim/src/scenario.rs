@@ -71,10 +71,11 @@ fn draw_adapters(hosts: usize, random: &mut Rng) -> Adapters {
         refusals: pick(&[0, 0, 0, 5]) as f32 / 100.0,
     };
     let sizes = verbs::Sizes { least: pick(&[1000, 5000]), least_reused: 1000, piece: pick(&[5000, 16_000]) };
+    let nics = hosts * pick(&[1, 2]);
     let pace = pick(&[500, 5000, 100_000]) as u64;
     let profiles = (0..hosts).map(|_| random.choice(PROFILES).filter(|_| random.u8(..20) > 0)).collect();
     log::info!("{manner:?}, {sizes:?}, {profiles:?}");
-    Adapters { fabric: SharedFabric::new(hosts, manner, random.u64(..)), profiles, sizes, pace }
+    Adapters { fabric: SharedFabric::new(nics, manner, random.u64(..)), profiles, sizes, pace }
 }
 
 pub fn play(seed: u64, has_adapters: bool, arena: &mut Arena, tally: &mut Tally) {
@@ -221,7 +222,9 @@ impl World<'_> {
             }
             Action::Adapter => {
                 self.ledger.reset = true;
-                let mut fabric = self.network.adapters.as_ref().expect("the seed has adapters").fabric.lock();
+                let adapters = self.network.adapters.as_ref().expect("the seed has adapters");
+                let host = self.random.choice(adapters.nics(host)).expect("a host has one");
+                let mut fabric = adapters.fabric.lock();
                 match self.random.u8(..8) {
                     0 => fabric.nics[host].is_down = true,
                     1..4 => fabric.nics[host].is_down = false,
@@ -362,7 +365,12 @@ impl World<'_> {
             assert!(links.is_empty() && paths.is_empty(), "a link or a path was left behind");
             self.programs[host].peers.drain(..).for_each(|peer| engine.release_peer(peer));
             assert_eq!(engine.usage(), Usage::default(), "state was left behind");
-            self.network.adapters.iter().for_each(|it| it.fabric.lock().check_freed(host, self.arena));
+            if let Some(adapters) = &self.network.adapters {
+                adapters
+                    .nics(host)
+                    .into_iter()
+                    .for_each(|nic| adapters.fabric.lock().check_freed(nic, self.arena));
+            }
         }
     }
 }

@@ -97,9 +97,12 @@ impl Network {
             Found::Awaited => return true,
             found => found == Found::Backlog,
         };
-        if self.paths.packets.device.is_some() {
+        if !self.paths.packets.devices.is_empty() {
             std::hint::cold_path();
-            found |= with_stack(|| self.poll_carrier(engine));
+            found |= with_stack(
+                #[inline(always)]
+                || self.poll_carriers(engine),
+            );
         }
         if self.paths.schedule.is_due(found, &self.paths.remotes) {
             std::hint::cold_path();
@@ -179,13 +182,11 @@ impl Network {
         self.links.send(&mut self.paths, id, &header, payload)
     }
 
-    /// A whole post, if its link is on plain TCP.
+    /// A whole post, if its link is to another host.
     #[inline(never)]
     fn post_remote(&mut self, id: LinkId, header: Header, payload: Span<'_>, owed: bool, more: bool) -> bool {
         let Some(path) = self.links.first_path(id) else { return false };
-        let Some(Remote { tcp, packet: None, started: true, .. }) = self.paths.table.remote(path) else {
-            return false;
-        };
+        let Some(Remote { tcp, started: true, .. }) = self.paths.table.remote(path) else { return false };
         let written = |paths: &mut Paths| paths.posted_on(path, owed, more);
         let taken = !tcp.has_ended() && self.links.send_then(&mut self.paths, id, &header, payload, written);
         if taken && owed {
@@ -200,7 +201,7 @@ impl Network {
     }
 }
 
-/// Takes only the frames that need nothing else of their post: on shared memory or plain TCP. If `SHORT`, only those
+/// Takes only the frames that need nothing else of their post. If `SHORT`, only those
 /// that fill one slot of a ring, which takes no call.
 pub(crate) struct Express<'a, const SHORT: bool> {
     pub network: &'a mut Network,
@@ -280,7 +281,7 @@ impl Sink for Network {
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        self.paths.packets.device.as_mut()?.rdma()
+        self.paths.packets.devices.first_mut()?.rdma()
     }
 
     fn hang_up(&mut self, id: LinkId) {

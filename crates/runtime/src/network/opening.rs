@@ -113,9 +113,11 @@ impl Paths {
         network: usize,
         hello: impl FnOnce(Option<Bytes>) -> Bytes,
     ) -> io::Result<Remote> {
-        let may_carry =
-            self.settings.transports.tcp || self.packets.device.is_some() || self.settings.may_have_carrier();
-        let packet = may_carry.then(|| self.new_packet_path(peer)).flatten();
+        let may_carry = self.settings.transports.tcp
+            || !self.packets.devices.is_empty()
+            || self.settings.may_have_carrier();
+        let source = self.networks.source_toward(peer.ip(), network);
+        let packet = may_carry.then(|| self.new_packet_path(source.map(|it| it.ip()), peer)).flatten();
         if packet.is_none() && !self.settings.transports.tcp {
             if self.settings.transports.verbs || may_carry {
                 self.check_descriptors()?;
@@ -126,14 +128,13 @@ impl Paths {
             );
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        let mut tcp =
-            match tcp::Path::dial(peer, self.networks.source_toward(peer.ip(), network), self.patience()) {
-                Ok(tcp) => tcp,
-                Err(error) => {
-                    packet.into_iter().for_each(|packet| packet.close(self.device()));
-                    return Err(error);
-                }
-            };
+        let mut tcp = match tcp::Path::dial(peer, source, self.patience()) {
+            Ok(tcp) => tcp,
+            Err(error) => {
+                packet.into_iter().for_each(|packet| self.close_packet_path(*packet));
+                return Err(error);
+            }
+        };
         tcp.greet(&hello(packet.as_ref().map(|packet| packet.offer())));
         // A program that has asked for a connection need not call again for its peer to hear of it.
         if self.role == Role::Connected {
@@ -222,7 +223,11 @@ impl Paths {
         welcome: impl FnOnce(Option<Bytes>) -> Bytes,
     ) -> Result<(), Fault> {
         let (peer, offer) = (hello.identity.address, hello.terms.offer.as_deref());
-        let packet = self.answer_offer(peer, offer);
+        let ours = match &self.table.live(id).channel {
+            Channel::Arrived(socket, _) if offer.is_some() => tcp::local_address(socket).ok(),
+            _ => None,
+        };
+        let packet = self.answer_offer(ours.map(|address| address.ip().to_canonical()), peer, offer);
         if packet.is_none() && (!self.settings.transports.tcp || offer.is_some_and(PacketPath::is_required)) {
             log::warn!("{} has no path for {peer}: {}", self.me.address, Refusal::Path);
             return Err(Fault::Unusable);

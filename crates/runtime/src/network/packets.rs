@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, LinkId, Registrar, Reporter, Sink};
+use ripstop_engine::{Engine, LinkId, Registrar, Reporter};
 use ripstop_link::{Closed, Driver, Fault, PathId, Receiver};
 use ripstop_os::poller::Interest;
 use ripstop_os::process::random;
@@ -29,11 +29,14 @@ const READS_MAX: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Packets {
-    /// Opened for the first link that could use it.
-    pub device: Option<PacketDevice>,
+    /// The first is opened for the first link that could use it, and the rest for the endpoint's other networks.
+    pub devices: Vec<PacketDevice>,
     tried: bool,
-    /// Its news makes the poller readable.
-    wakes: bool,
+    /// The port of each, on verbs, and which of them each address of ours has been given.
+    ports: Vec<verbs::Port>,
+    chosen: FxHashMap<IpAddr, usize>,
+    /// The news of one does not make the poller readable.
+    must_poll: bool,
     /// It has been said that a link stays on TCP.
     said: bool,
     paths: FxHashMap<packet::Token, PathId>,
@@ -58,24 +61,55 @@ impl Paths {
     /// Fails if there is no carrier. `NotFound` means that none was to be expected.
     pub(super) fn open_device(&mut self) -> io::Result<()> {
         if std::mem::replace(&mut self.packets.tried, true) {
-            return self.packets.device.as_ref().map(drop).ok_or(ErrorKind::NotFound.into());
+            return self.packets.devices.first().map(drop).ok_or(ErrorKind::NotFound.into());
         }
         let (address, work) = (self.networks.address.ip(), self.summary.work.clone());
-        let device = match self.settings.bridge() {
-            Some((provider, library)) => PacketDevice::bridge(library, provider, address, work),
-            None if self.settings.transports.verbs => {
-                let port = verbs::choose(address, self.settings.verbs_device.as_ref());
-                let hca = port.and_then(|port| verbs::Ibv::open(port, self.settings.verbs_quality));
-                hca.and_then(|hca| PacketDevice::verbs(hca, verbs::Sizes::default(), work))
+        match self.settings.bridge() {
+            Some((provider, library)) => {
+                PacketDevice::bridge(library, provider, address, work).map(|device| self.add_device(device))
             }
+            None if self.settings.transports.verbs => self.open_port(address).map(drop),
             None => Err(ErrorKind::NotFound.into()),
         }
-        .inspect_err(|_| self.packets.tried = self.check_descriptors().is_ok())?;
+        .inspect_err(|_| self.packets.tried = self.check_descriptors().is_ok())
+    }
+
+    /// Returns the index of the device for one of our addresses.
+    fn open_port(&mut self, address: IpAddr) -> io::Result<usize> {
+        let port = verbs::choose(address, self.settings.verbs_device.as_ref())?;
+        if let Some(index) = self.packets.ports.iter().position(|open| *open == port) {
+            return Ok(index);
+        }
+        let (index, hca) =
+            (self.packets.ports.len(), verbs::Ibv::open(port.clone(), self.settings.verbs_quality)?);
+        self.add_device(PacketDevice::verbs(index, hca, verbs::Sizes::default(), self.summary.work.clone())?);
+        self.packets.ports.push(port);
+        Ok(index)
+    }
+
+    fn add_device(&mut self, device: PacketDevice) {
         // The kernel limits how many chains of pollers may lead to one file, and a vendor's may share one.
         let watch = |descriptor| self.poller.watch(descriptor, Token::Carrier.into(), Interest::Read).is_ok();
-        self.packets.wakes = !device.descriptors().is_empty() && device.descriptors().into_iter().all(watch);
-        self.packets.device = Some(device);
-        Ok(())
+        self.packets.must_poll |=
+            device.descriptors().is_empty() || !device.descriptors().into_iter().all(watch);
+        self.packets.devices.push(device);
+    }
+
+    /// The index of the device for a path that has this address of ours. Each of the endpoint's networks has its own
+    /// port, if there is one, so a link that changes its network changes its adapter.
+    fn device_for(&mut self, address: Option<IpAddr>) -> usize {
+        let is_another =
+            |address: &IpAddr| self.networks.others.iter().any(|other| other.address == *address);
+        let Some(address) = address.filter(is_another).filter(|_| !self.packets.ports.is_empty()) else {
+            return 0;
+        };
+        let index = self.packets.chosen.get(&address).copied().unwrap_or_else(|| {
+            let opened = self.open_port(address);
+            opened
+                .inspect_err(|error| log::warn!("{address} has no adapter of its own: {error}"))
+                .unwrap_or(0)
+        });
+        *self.packets.chosen.entry(address).or_insert(index)
     }
 
     /// Fails if so few descriptors are free that a device might seem to be absent, or broken.
@@ -85,13 +119,16 @@ impl Paths {
         spares.collect::<io::Result<Vec<_>>>().map(drop)
     }
 
-    /// A channel for a new link, if we have a carrier.
-    pub(super) fn new_packet_path(&mut self, peer: SocketAddr) -> Option<Box<PacketPath>> {
+    /// A channel for a new path from the address `ours`, if we have a carrier.
+    pub(super) fn new_packet_path(
+        &mut self,
+        ours: Option<IpAddr>,
+        peer: SocketAddr,
+    ) -> Option<Box<PacketPath>> {
         let required = !self.settings.transports.tcp;
-        match self
-            .open_device()
-            .and_then(|()| PacketPath::new(self.device(), u64::from_ne_bytes(random()), required))
-        {
+        let index = self.open_device().map(|()| self.device_for(ours));
+        let token = u64::from_ne_bytes(random());
+        match index.and_then(|index| PacketPath::new(&mut self.packets.devices[index], token, required)) {
             Ok(packet_path) => return Some(Box::new(packet_path)),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => self.say_no_carrier(peer, &error),
@@ -99,8 +136,9 @@ impl Paths {
         None
     }
 
-    pub(super) fn device(&mut self) -> &mut PacketDevice {
-        self.packets.device.as_mut().expect("a packet path has a device")
+    pub(super) fn close_packet_path(&mut self, packet: PacketPath) {
+        let device = &mut self.packets.devices[packet.device()];
+        packet.close(device);
     }
 
     pub(super) fn say_no_carrier(&mut self, peer: SocketAddr, reason: &dyn std::fmt::Display) {
@@ -110,7 +148,12 @@ impl Paths {
     }
 
     /// The acceptor's side: a channel that is connected to the dialer's offer.
-    pub(super) fn answer_offer(&mut self, peer: SocketAddr, offer: Option<&[u8]>) -> Option<Box<PacketPath>> {
+    pub(super) fn answer_offer(
+        &mut self,
+        ours: Option<IpAddr>,
+        peer: SocketAddr,
+        offer: Option<&[u8]>,
+    ) -> Option<Box<PacketPath>> {
         let Some(offer) = offer else {
             match self.open_device() {
                 Ok(()) => self.say_no_carrier(peer, &"it offers no other network"),
@@ -119,9 +162,9 @@ impl Paths {
             }
             return None;
         };
-        let mut packet_path = self.new_packet_path(peer)?;
-        if let Err(error) = packet_path.connect(self.device(), offer) {
-            packet_path.close(self.device());
+        let mut packet_path = self.new_packet_path(ours, peer)?;
+        if let Err(error) = packet_path.connect(&mut self.packets.devices[packet_path.device()], offer) {
+            self.close_packet_path(*packet_path);
             self.say_no_carrier(peer, &error);
             return None;
         }
@@ -135,11 +178,8 @@ impl Paths {
         peer: SocketAddr,
         offer: Option<&[u8]>,
     ) -> Result<(), Fault> {
-        let (Some(Remote { packet: Some(packet), .. }), Some(device)) =
-            (self.table.remote(id), &mut self.packets.device)
-        else {
-            return Ok(());
-        };
+        let Some(Remote { packet: Some(packet), .. }) = self.table.remote(id) else { return Ok(()) };
+        let device = &mut self.packets.devices[packet.device()];
         // A peer that has answered already sends packets, so even without a carrier the path goes on with those.
         let connected = match offer {
             Some(offer) => packet.connect(device, offer),
@@ -154,20 +194,19 @@ impl Paths {
 
     /// Returns whether it is one.
     pub(super) fn start_packet_path(&mut self, id: PathId, link: LinkId) -> bool {
-        let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
-            return false;
-        };
+        let Some(remote) = self.table.remote(id) else { return false };
         let Some(packet) = &mut remote.packet else { return false };
-        packet.start(device, remote.tcp.relay(), link, remote.dialled);
+        packet.start(&mut self.packets.devices[packet.device()], remote.tcp.relay(), link, remote.dialled);
         self.packets.paths.insert(packet.token(), id);
         self.remotes.wrote(id, remote);
         true
     }
 
     pub(super) fn drop_packet_path(&mut self, id: PathId) {
-        if let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device)
+        if let Some(remote) = self.table.remote(id)
             && let Some(packet) = remote.packet.take()
         {
+            let device = &mut self.packets.devices[packet.device()];
             remote.arrivals.drain(..).for_each(|arrival| device.discard(arrival));
             self.packets.paths.remove(&packet.token());
             packet.close(device);
@@ -181,7 +220,8 @@ impl Paths {
         work: impl FnOnce(&mut PacketPath, &mut PacketDevice) -> T,
     ) -> Option<T> {
         let Remote { packet: Some(packet), started: true, .. } = self.table.remote(id)? else { return None };
-        Some(work(packet, self.packets.device.as_mut()?))
+        let device = &mut self.packets.devices[packet.device()];
+        Some(work(packet, device))
     }
 
     /// Has what carriers still owe go by TCP, which needs no more polling.
@@ -208,14 +248,21 @@ impl Paths {
         }
     }
 
-    /// Gives each path what the carrier has for it.
+    /// Gives each path what the carriers have for it. The first's other events wait for the next poll.
     fn sort_arrivals(&mut self) {
-        let Packets { device: Some(device), paths, ready, arrivals, .. } = &mut self.packets else { return };
-        device.poll(arrivals);
+        for index in 0..self.packets.devices.len() {
+            self.packets.devices[index].poll(&mut self.packets.arrivals);
+            self.sort_arrivals_of(index);
+        }
+    }
+
+    #[inline(never)]
+    fn sort_arrivals_of(&mut self, device: usize) {
+        let Packets { devices, paths, ready, arrivals, .. } = &mut self.packets;
         for arrival in arrivals.drain(..) {
             let id = paths.get(&arrival.token).copied();
             let Some((id, remote)) = id.and_then(|id| Some((id, self.table.remote(id)?))) else {
-                device.discard(arrival);
+                devices[device].discard(arrival);
                 continue;
             };
             ready.extend(remote.arrivals.is_empty().then_some(id));
@@ -223,13 +270,36 @@ impl Paths {
         }
     }
 
+    /// The path that the last poll has found a packet for, if it found nothing else.
+    #[inline(always)]
+    fn only_arrival(&self) -> Option<PathId> {
+        let [only] = &self.packets.arrivals[..] else { return None };
+        self.packets
+            .paths
+            .get(&only.token)
+            .copied()
+            .filter(|_| only.is_packet() && self.packets.ready.is_empty())
+    }
+
+    #[inline(always)]
+    fn take_only_arrival(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
+        let Some(Remote { packet: Some(packet), .. }) = self.table.remote(id) else { return Ok(false) };
+        let Some(arrival) = self.packets.arrivals.pop() else { return Ok(false) };
+        let mut counted = Counted { receiver, bytes: &self.summary.carried.received };
+        let outcome = packet.take(&mut self.packets.devices[packet.device()], arrival, &mut counted);
+        if packet.needs_attention() {
+            self.flush_later(id);
+            self.watch_if_ahead(id);
+        }
+        outcome.map(|()| true).map_err(|closed| self.explain(id, closed, receiver))
+    }
+
     /// Delivers a path's arrivals, and returns whether it had any.
     fn take_arrivals(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
-            return Ok(false);
-        };
+        let Some(remote) = self.table.remote(id) else { return Ok(false) };
         self.remotes.wrote(id, remote);
         let Some(packet) = &mut remote.packet else { return Ok(false) };
+        let device = &mut self.packets.devices[packet.device()];
         let (mut receiver, mut outcome) =
             (Counted { receiver, bytes: &self.summary.carried.received }, Ok(false));
         for arrival in remote.arrivals.drain(..) {
@@ -243,18 +313,12 @@ impl Paths {
     }
 
     /// A peer that has closed takes its carrier with it, and its control socket knows better how it went.
-    fn read_arrivals(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        match self.take_arrivals(id, receiver) {
-            Err(failed @ (Closed::Lost | Closed::Failed)) => {
-                let reads = std::iter::repeat_with(|| self.read_control_socket(id, receiver));
-                Err(reads
-                    .take(READS_MAX)
-                    .find(|read| *read != Ok(true))
-                    .and_then(Result::err)
-                    .unwrap_or(failed))
-            }
-            outcome => outcome,
-        }
+    #[cold]
+    fn explain(&mut self, id: PathId, closed: Closed, receiver: &mut impl Receiver) -> Closed {
+        let reads = std::iter::repeat_with(|| self.read_control_socket(id, receiver));
+        let mut reads =
+            reads.take(if matches!(closed, Closed::Lost | Closed::Failed) { READS_MAX } else { 0 });
+        reads.find(|read| *read != Ok(true)).and_then(Result::err).unwrap_or(closed)
     }
 
     pub(super) fn read_control_socket(
@@ -262,11 +326,10 @@ impl Paths {
         id: PathId,
         receiver: &mut impl Receiver,
     ) -> Result<bool, Closed> {
-        let (Some(remote), Some(device)) = (self.table.remote(id), &mut self.packets.device) else {
-            return Ok(false);
-        };
+        let Some(remote) = self.table.remote(id) else { return Ok(false) };
         self.remotes.wrote(id, remote);
         let Some(packet) = &mut remote.packet else { return Ok(false) };
+        let device = &mut self.packets.devices[packet.device()];
         let mut counted = Counted { receiver, bytes: &self.summary.carried.received };
         let outcome = remote.tcp.poll(&mut self.remotes.staging, &mut packet.unwrap(device, &mut counted));
         self.watch_if_ahead(id);
@@ -282,9 +345,8 @@ impl Paths {
 
     /// Returns `false` if it has news already.
     pub(super) fn arm_carrier(&mut self) -> bool {
-        let Some(device) = &mut self.packets.device else { return true };
-        let quiet = device.arm() && self.packets.ready.is_empty();
-        if !self.packets.wakes && !self.packets.paths.is_empty() {
+        let quiet = self.packets.devices.iter_mut().all(PacketDevice::arm) && self.packets.ready.is_empty();
+        if self.packets.must_poll && !self.packets.paths.is_empty() {
             self.wake_at(Instant::now() + NAP);
         }
         quiet
@@ -292,17 +354,45 @@ impl Paths {
 }
 
 impl Network {
-    #[inline(never)]
-    pub(super) fn poll_carrier<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        self.paths.sort_arrivals();
-        let mut found = self.rdma().is_some_and(|rdma| engine.poll_offloads(rdma));
-        while let Some(id) = self.paths.packets.ready.pop() {
-            found |= self
-                .links
-                .receive(engine, &mut self.paths, id, |paths, inlet| paths.read_arrivals(id, inlet));
+    #[inline(always)]
+    pub(super) fn poll_carriers<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
+        let (mut found, mut index) = (false, 0);
+        while let Packets { devices, arrivals, .. } = &mut self.paths.packets
+            && let Some(device) = devices.get_mut(index)
+        {
+            if device.poll(arrivals) {
+                found |= device.rdma().is_some_and(|rdma| engine.poll_offloads(rdma));
+            }
+            if let Some(id) = self.paths.only_arrival() {
+                found |= self.links.receive(
+                    engine,
+                    &mut self.paths,
+                    id,
+                    #[inline(always)]
+                    |paths, inlet| paths.take_only_arrival(id, inlet),
+                );
+            }
+            if !self.paths.packets.arrivals.is_empty() {
+                self.paths.sort_arrivals_of(index);
+            }
+            index += 1;
+        }
+        if !self.paths.packets.ready.is_empty() {
+            found |= self.take_arrivals(engine);
         }
         found |= self.advance_streams(engine);
         self.flush();
+        found
+    }
+
+    #[inline(never)]
+    fn take_arrivals<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
+        let mut found = false;
+        while let Some(id) = self.paths.packets.ready.pop() {
+            found |= self.links.receive(engine, &mut self.paths, id, |paths, inlet| {
+                paths.take_arrivals(id, inlet).map_err(|closed| paths.explain(id, closed, inlet))
+            });
+        }
         found
     }
 }

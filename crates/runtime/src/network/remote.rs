@@ -76,9 +76,9 @@ impl Paths {
     #[inline(always)]
     pub(super) fn send_remote(&mut self, id: PathId, header: &Header, payload: Span<'_>) -> Option<bool> {
         let remote = self.table.remote(id)?;
-        let sent = match (&mut remote.packet, &mut self.packets.device) {
-            (Some(packet), Some(device)) if remote.started => {
-                with_stack(|| packet.send(device, header, payload))
+        let sent = match &mut remote.packet {
+            Some(packet) if remote.started => {
+                packet.send(&mut self.packets.devices[packet.device()], header, payload)
             }
             _ => {
                 let sent = remote.tcp.send(header, payload);
@@ -103,13 +103,13 @@ impl Paths {
     ) -> Result<usize, Unreadable> {
         let Some(remote) = self.table.remote(id) else { return Ok(0) };
         self.remotes.wrote(id, remote);
-        let (Some(packet), Some(device)) = (&mut remote.packet, &mut self.packets.device) else {
+        let Some(packet) = &mut remote.packet else {
             let taken = remote.tcp.push(lane, bytes)?;
             remote.wants_room |= taken == 0;
             self.summary.tcp.sent.add(taken);
             return Ok(taken);
         };
-        let taken = packet.push(device, lane, bytes, position);
+        let taken = packet.push(&mut self.packets.devices[packet.device()], lane, bytes, position);
         self.summary.carried.sent.add(taken);
         if taken == 0 && position.is_some() {
             self.watch_ahead(id);
@@ -133,17 +133,30 @@ impl Paths {
     /// `owed` marks the frame before it is written, for a post that tells its link only afterwards.
     pub(super) fn posted_on(&mut self, id: PathId, owed: bool, more_follow: bool) {
         self.remotes.written = None;
-        let remote = self.table.remote(id);
-        if let Some(remote) = remote.as_deref().filter(|_| owed) {
-            remote.tcp.owe();
-        }
-        match remote {
-            _ if self.remotes.several_written => self.flush_paths(),
+        match self.table.remote(id) {
             // No thread would post what a carrier was left holding.
-            Some(Remote { packet: Some(_), started: true, .. }) => self.flush_paths(),
-            Some(remote) => remote.tcp.posted(more_follow),
+            Some(Remote { packet: Some(packet), started: true, unflushed, .. }) => {
+                if owed {
+                    packet.owe();
+                }
+                let device = &mut self.packets.devices[packet.device()];
+                if self.remotes.unflushed[..] == [id] && with_stack(|| packet.try_flush(device)) {
+                    (*unflushed, self.remotes.several_written) = (false, false);
+                    return self.remotes.unflushed.clear();
+                }
+            }
+            Some(remote) => {
+                if owed {
+                    remote.tcp.owe();
+                }
+                if !self.remotes.several_written {
+                    return remote.tcp.posted(more_follow);
+                }
+            }
+            None if !self.remotes.several_written => return,
             None => {}
         }
+        self.flush_paths();
     }
 
     #[inline(always)]
@@ -162,6 +175,7 @@ impl Paths {
         Some(tcp)
     }
 
+    #[inline(never)]
     fn flush_paths(&mut self) {
         (self.remotes.written, self.remotes.several_written) = (None, false);
         if !self.only_unflushed().is_some_and(tcp::Path::awaits_reply) {

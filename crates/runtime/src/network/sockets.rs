@@ -164,7 +164,7 @@ impl Network {
         for &event in &events {
             match event.into() {
                 Token::Timer => self.tend(engine),
-                Token::Carrier => self.paths.packets.device.iter_mut().for_each(|device| device.on_ready()),
+                Token::Carrier => self.paths.packets.devices.iter_mut().for_each(|device| device.on_ready()),
                 Token::Listeners => self.accept(engine),
                 Token::Path(index) => {
                     self.paths.table.id_at(index).into_iter().for_each(|id| _ = self.on_socket(engine, id))

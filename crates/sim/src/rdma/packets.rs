@@ -17,7 +17,8 @@ use crate::port::{Paths, Port};
 
 pub struct Packets {
     paths: BTreeMap<PathId, Carried>,
-    device: PacketDevice,
+    /// For the first network, and perhaps another for the rest.
+    devices: Vec<PacketDevice>,
     pub registrar: Arc<dyn Registrar>,
 }
 
@@ -59,10 +60,11 @@ impl ControlSocket for Relayed {
 
 impl Packets {
     /// `None` if it could register no buffers.
-    pub fn new(fabric: SharedFabric, host: usize, profile: Profile, sizes: Sizes) -> Option<Self> {
-        let model = Model::new(fabric, host, profile);
-        let device = PacketDevice::verbs(model.clone(), sizes, Arc::default()).ok()?;
-        Some(Packets { paths: BTreeMap::new(), device, registrar: Arc::new(model) })
+    pub fn new(fabric: &SharedFabric, nics: &[usize], profile: Profile, sizes: Sizes) -> Option<Self> {
+        let model = |nic| Model::new(fabric.clone(), nic, profile);
+        let open = |(index, &nic)| PacketDevice::verbs(index, model(nic), sizes, Arc::default()).ok();
+        let devices = nics.iter().enumerate().map(open).collect::<Option<_>>()?;
+        Some(Packets { paths: BTreeMap::new(), devices, registrar: Arc::new(model(nics[0])) })
     }
 }
 
@@ -72,7 +74,7 @@ impl Paths<'_> {
     }
 
     pub fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        self.packets()?.device.rdma()
+        self.packets()?.devices[0].rdma()
     }
 
     fn carried(&mut self) -> Vec<PathId> {
@@ -82,8 +84,10 @@ impl Paths<'_> {
     /// Makes a channel, aimed at the peer's if that has made an offer, and returns ours.
     pub fn offer(&mut self, id: PathId, theirs: Option<&[u8]>) -> Option<Vec<u8>> {
         self.packets()?;
-        let token = self.network.random.u64(..);
-        let Packets { paths, device, .. } = self.packets()?;
+        let (token, network) = (self.network.random.u64(..), self.network_of(id));
+        let Packets { paths, devices, .. } = self.packets()?;
+        let last = devices.len() - 1;
+        let device = &mut devices[network.min(last)];
         let mut path = PacketPath::new(device, token, false).ok()?;
         if theirs.is_some_and(|theirs| path.connect(device, theirs).is_err()) {
             path.close(device);
@@ -96,24 +100,33 @@ impl Paths<'_> {
 
     pub fn hear_answer(&mut self, id: PathId, offer: Option<&[u8]>) {
         let Some(offer) = offer else { return self.drop_packet_path(id) };
-        let Packets { paths, device, .. } = self.packets().expect("it has made an offer");
+        let Packets { paths, devices, .. } = self.packets().expect("it has made an offer");
+        let path = &mut paths.get_mut(&id).expect("on this path").path;
         // If this fails, all its packets are relayed.
-        let _ = paths.get_mut(&id).expect("on this path").path.connect(device, offer);
+        let _ = path.connect(&mut devices[path.device()], offer);
     }
 
     pub fn start_packet_path(&mut self, id: PathId, link: LinkId, dialled: bool) {
-        let Some(Packets { paths, device, .. }) = self.packets() else { return };
-        paths.values_mut().filter(|it| it.relayed.is_some()).for_each(|it| it.path.give_way(device, link));
+        let Some(Packets { paths, devices, .. }) = self.packets() else { return };
+        for Carried { path, .. } in paths.values_mut().filter(|it| it.relayed.is_some()) {
+            path.give_way(&mut devices[path.device()], link);
+        }
         if let Some(Carried { path, relayed, .. }) = paths.get_mut(&id) {
-            path.start(device, relayed.insert(Relayed::default()).clone(), link, dialled);
+            path.start(
+                &mut devices[path.device()],
+                relayed.insert(Relayed::default()).clone(),
+                link,
+                dialled,
+            );
         }
         self.relay(id);
     }
 
     pub fn drop_packet_path(&mut self, id: PathId) {
-        if let Some(Packets { paths, device, .. }) = self.packets()
+        if let Some(Packets { paths, devices, .. }) = self.packets()
             && let Some(Carried { path, arrivals, .. }) = paths.remove(&id)
         {
+            let device = &mut devices[path.device()];
             arrivals.into_iter().for_each(|arrival| device.discard(arrival));
             path.close(device);
         }
@@ -125,8 +138,10 @@ impl Paths<'_> {
         id: PathId,
         work: impl FnOnce(&mut PacketPath, &mut PacketDevice) -> T,
     ) -> Option<T> {
-        let Packets { paths, device, .. } = self.packets()?;
-        let outcome = work(&mut paths.get_mut(&id).filter(|it| it.relayed.is_some())?.path, device);
+        let Packets { paths, devices, .. } = self.packets()?;
+        let path = &mut paths.get_mut(&id).filter(|it| it.relayed.is_some())?.path;
+        let device = &mut devices[path.device()];
+        let outcome = work(path, device);
         self.relay(id);
         Some(outcome)
     }
@@ -142,7 +157,9 @@ impl Paths<'_> {
     }
 
     pub fn flush_packet_paths(&mut self) {
-        self.carried().into_iter().for_each(|id| _ = self.with_packet_path(id, PacketPath::flush));
+        for id in self.carried() {
+            self.with_packet_path(id, |path, device| path.try_flush(device) || path.flush(device));
+        }
     }
 
     /// Gives `None` if it is no packet path.
@@ -154,7 +171,8 @@ impl Paths<'_> {
         self.packets()?.paths.get(&id)?;
         let mut packets = self.network.hosts[self.host].packets.take()?;
         let path = &mut packets.paths.get_mut(&id)?.path;
-        let outcome = self.read_connection(id, &mut path.unwrap(&mut packets.device, receiver));
+        let device = &mut packets.devices[path.device()];
+        let outcome = self.read_connection(id, &mut path.unwrap(device, receiver));
         self.network.hosts[self.host].packets = Some(packets);
         // What the adapter has of this path may be older than the end of its connection.
         if outcome.is_err() {
@@ -166,24 +184,26 @@ impl Paths<'_> {
 
     /// Returns the paths that have any.
     fn sort_arrivals(&mut self) -> Vec<PathId> {
-        let (Some(Packets { paths, device, .. }), mut arrivals) = (self.packets(), Vec::new()) else {
-            return Vec::new();
-        };
-        device.poll(&mut arrivals);
-        for arrival in arrivals {
-            match paths.values_mut().find(|it| it.relayed.is_some() && it.path.token() == arrival.token) {
-                Some(carried) => carried.arrivals.push(arrival),
-                None => device.discard(arrival),
+        let Some(Packets { paths, devices, .. }) = self.packets() else { return Vec::new() };
+        for device in devices {
+            let mut arrivals = Vec::new();
+            device.poll(&mut arrivals);
+            for arrival in arrivals {
+                match paths.values_mut().find(|it| it.relayed.is_some() && it.path.token() == arrival.token) {
+                    Some(carried) => carried.arrivals.push(arrival),
+                    None => device.discard(arrival),
+                }
             }
         }
         paths.iter().filter(|(_, it)| !it.arrivals.is_empty()).map(|(&id, _)| id).collect()
     }
 
     fn take_arrivals(&mut self, id: PathId, receiver: &mut impl Receiver) -> Result<bool, Closed> {
-        let Some(Packets { paths, device, .. }) = self.packets() else { return Ok(false) };
+        let Some(Packets { paths, devices, .. }) = self.packets() else { return Ok(false) };
         let (Some(Carried { path, arrivals, .. }), mut outcome) = (paths.get_mut(&id), Ok(false)) else {
             return Ok(false);
         };
+        let device = &mut devices[path.device()];
         for arrival in arrivals.drain(..) {
             match outcome {
                 Ok(_) => outcome = path.take(device, arrival, receiver).map(|()| true),

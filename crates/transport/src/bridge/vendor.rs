@@ -103,7 +103,7 @@ impl Vendor {
             self.sends += usize::from(peer.is_some());
         } else if let Some(token) = token.filter(|_| !is_passing(result)) {
             let reason = check("fi_send", result).err().map(|error| error.to_string());
-            self.pending.push(Arrival { token, packet: Err(reason.unwrap_or_default()) });
+            self.pending.push(Arrival::failure(token, reason.unwrap_or_default()));
         }
         result == 0
     }
@@ -129,7 +129,7 @@ impl Vendor {
             (Some(_), Ok(_)) => {}
             (Some(token), Err(error)) => {
                 let reason = check("a send", -error as isize).err().map(|error| error.to_string());
-                self.pending.push(Arrival { token, packet: Err(reason.unwrap_or_default()) });
+                self.pending.push(Arrival::failure(token, reason.unwrap_or_default()));
             }
             (None, _) => {
                 match outcome.ok().and_then(|len| Some((token_of(buffer.span().as_span().take(len))?, len))) {
@@ -267,9 +267,10 @@ impl Carrier for Vendor {
         self.opened.provider.never_lets_go
     }
 
-    fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
+    fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> bool {
         self.collect();
         arrivals.append(&mut self.pending);
+        false
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

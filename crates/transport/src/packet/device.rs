@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ripstop_engine::Rdma;
+use ripstop_os::process::with_stack;
 
 use super::buffer::SLAB_BUFFERS;
 use super::window::{PROBE_ROOM, WINDOW_MAX, WINDOW_MIN, Window};
@@ -22,11 +23,25 @@ pub struct Arrival {
     /// Which link. It may have closed.
     pub token: Token,
     /// A packet and its length, or why the carrier has failed.
-    pub(crate) packet: Result<(Buffer, usize), String>,
+    pub(crate) packet: Result<(Buffer, usize), Box<str>>,
+}
+
+impl Arrival {
+    #[cold]
+    pub(crate) fn failure(token: Token, reason: impl ToString) -> Self {
+        Arrival { token, packet: Err(reason.to_string().into()) }
+    }
+
+    /// Whether it is a packet, and not a failure.
+    pub fn is_packet(&self) -> bool {
+        self.packet.is_ok()
+    }
 }
 
 /// See the module.
 pub struct PacketDevice {
+    /// Its place among its endpoint's devices. Only the first has reads and writes offloaded to it.
+    pub(super) index: usize,
     /// Buffers to send from. Those that a carrier still holds collect at the front.
     spare: VecDeque<Buffer>,
     pub(super) carrier: Box<dyn Carrier>,
@@ -41,19 +56,24 @@ pub struct PacketDevice {
 }
 
 impl PacketDevice {
-    /// On an RDMA adapter.
-    pub fn verbs(hca: impl verbs::Hca, sizes: verbs::Sizes, work: Arc<Work>) -> io::Result<Self> {
-        PacketDevice::new(Box::new(verbs::Adapter::new(hca, sizes, work.clone())?), work)
+    /// On an RDMA adapter. `index` is its place among its endpoint's devices.
+    pub fn verbs(
+        index: usize,
+        hca: impl verbs::Hca,
+        sizes: verbs::Sizes,
+        work: Arc<Work>,
+    ) -> io::Result<Self> {
+        PacketDevice::new(index, Box::new(verbs::Adapter::new(hca, sizes, work.clone())?), work)
     }
 
     /// On a provider of another libfabric.
     pub fn bridge(library: &Path, provider: &str, address: IpAddr, work: Arc<Work>) -> io::Result<Self> {
-        PacketDevice::new(Box::new(bridge::Vendor::open(library, provider, address, work.clone())?), work)
+        PacketDevice::new(0, Box::new(bridge::Vendor::open(library, provider, address, work.clone())?), work)
     }
 
-    fn new(carrier: Box<dyn Carrier>, work: Arc<Work>) -> io::Result<Self> {
+    fn new(index: usize, carrier: Box<dyn Carrier>, work: Arc<Work>) -> io::Result<Self> {
         let (spare, posted, promised, shared, exhausted) = Default::default();
-        let mut device = PacketDevice { spare, carrier, work, posted, promised, shared, exhausted };
+        let mut device = PacketDevice { index, spare, carrier, work, posted, promised, shared, exhausted };
         device.add_spares()?;
         Ok(device)
     }
@@ -64,7 +84,12 @@ impl PacketDevice {
     }
 
     /// A buffer to send from. If no more can be registered it is a plain one, which can only be relayed.
+    #[inline(always)]
     pub(super) fn take_buffer(&mut self) -> Option<Buffer> {
+        self.spare.pop_back_if(|buffer| buffer.is_only_ours()).or_else(|| with_stack(|| self.find_buffer()))
+    }
+
+    fn find_buffer(&mut self) -> Option<Buffer> {
         for _ in 0..self.spare.len().min(SLAB_BUFFERS) {
             match self.spare.pop_back_if(|buffer| buffer.is_only_ours()) {
                 None => self.spare.rotate_right(1),
@@ -77,6 +102,7 @@ impl PacketDevice {
         self.spare.pop_back()
     }
 
+    #[inline]
     pub(super) fn recycle(&mut self, buffer: Buffer) {
         self.spare.push_back(buffer);
     }
@@ -107,7 +133,15 @@ impl PacketDevice {
     }
 
     /// Before a link gives room back: a window in use grows, or shrinks if little is left for the others.
+    #[inline(always)]
     pub(super) fn review(&mut self, token: Token, window: &mut Window) {
+        if window.size < WINDOW_MAX || self.shared > SHARED_MAX - SHARED_MAX / 8 {
+            self.resize(token, window);
+        }
+    }
+
+    #[inline(never)]
+    fn resize(&mut self, token: Token, window: &mut Window) {
         let left = SHARED_MAX - self.shared;
         if left < SHARED_MAX / 8 && self.carrier.shares_receives() {
             let less = ((window.size - WINDOW_MIN) / 2).min(window.untold().saturating_sub(window.size / 4));
@@ -126,17 +160,20 @@ impl PacketDevice {
         }
     }
 
-    /// Appends what has happened. Each must be given to [`PacketPath::take`](super::PacketPath::take) or [`PacketDevice::discard`].
-    pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
-        self.carrier.poll(arrivals);
+    /// Appends what has happened, and returns whether [`PacketDevice::rdma`] has events too. Each arrival must be given
+    /// to [`PacketPath::take`](super::PacketPath::take) or [`PacketDevice::discard`].
+    #[inline]
+    pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> bool {
+        self.carrier.poll(arrivals)
     }
 
-    /// For [`Engine::poll_offloads`](ripstop_engine::Engine::poll_offloads) after each poll, and its like.
+    /// For [`Engine::poll_offloads`](ripstop_engine::Engine::poll_offloads) and its like.
     pub fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         self.carrier.rdma()
     }
 
     /// Drops an arrival whose link has gone.
+    #[inline]
     pub fn discard(&mut self, arrival: Arrival) {
         if let Ok((buffer, _)) = arrival.packet {
             self.carrier.repost(arrival.token, buffer);

@@ -4,7 +4,7 @@ use ripstop_memory::{Span, SpanMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Token;
-use crate::record::{Kind, Prefix};
+use crate::record::{HEADER_END, Kind, LINE, Prefix};
 use crate::{Closed, Header};
 
 pub const HEADING_LEN: usize = size_of::<Heading>();
@@ -25,12 +25,15 @@ pub struct Heading {
     pub len: u32,
 }
 
+#[inline(always)]
 fn read<T: FromBytes + IntoBytes>(bytes: Span<'_>) -> Option<T> {
     let mut value = T::new_zeroed();
-    (SpanMut::from(value.as_mut_bytes()).copy_from(bytes) == size_of::<T>()).then_some(value)
+    (bytes.len() >= size_of::<T>()).then(|| SpanMut::from(value.as_mut_bytes()).copy_from(bytes))?;
+    Some(value)
 }
 
 impl Heading {
+    #[inline(always)]
     pub fn of(packet: Span<'_>) -> Option<Heading> {
         read(packet)
     }
@@ -41,9 +44,24 @@ pub fn token_of(packet: Span<'_>) -> Option<Token> {
     Heading::of(packet).map(|heading| heading.token)
 }
 
+#[inline(always)]
 pub fn write_record(place: SpanMut<'_>, prefix: Prefix, header: &Header, payload: Span<'_>) {
-    place.copy_from(prefix.head(header).as_slice().into());
+    assert!(place.len() >= LINE);
+    let head = prefix.head(header);
+    // In two, since a longer copy would be a call.
+    let (first, rest) = head.split_at(size_of::<u64>());
+    place.copy_from(first.into());
+    place.skip(first.len()).copy_from(rest.into());
     place.skip(prefix.payload_offset()).copy_from(payload);
+}
+
+/// The frame, if these records are just one of one line.
+#[inline(always)]
+pub fn only_short_frame(records: Span<'_>) -> Option<(Header, Span<'_>)> {
+    let word = read::<u64>(records).filter(|_| records.len() == LINE)?;
+    let len = Prefix::short_frame_len(u64::from_le(word), 0)?;
+    let header: Header = read(records.skip(size_of::<u64>()))?;
+    Some((header.map(u64::from_le), records.skip(HEADER_END).take(len)))
 }
 
 /// Splits off the first record.

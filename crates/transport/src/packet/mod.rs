@@ -97,8 +97,8 @@ pub(crate) trait Carrier: Send {
         false
     }
 
-    /// Appends what has happened.
-    fn poll(&mut self, arrivals: &mut Vec<Arrival>);
+    /// Appends what has happened. Returns whether [`Carrier::rdma`] has events too.
+    fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> bool;
 
     /// Those that become readable after [`Carrier::arm`]. With none, it must be polled.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ripstop_engine::{Engine, LinkId, Position, Reporter};
 use ripstop_link::Links;
 use ripstop_memory::{Span, SpanMut};
-use ripstop_os::process::{at_exit, lock};
+use ripstop_os::process::{at_exit, lock, with_stack};
 use zerocopy::IntoBytes;
 
 use super::bulk::LinkStreams;
@@ -24,6 +24,7 @@ const BACKLOG_MAX: usize = 1024 * PACKET_MAX;
 
 /// A link's channel, from its offer on. It must be given back with [`PacketPath::close`].
 pub struct PacketPath {
+    device: usize,
     token: Token,
     /// For our greeting.
     offer: Vec<u8>,
@@ -49,6 +50,10 @@ pub struct PacketPath {
     early: BTreeMap<u64, Vec<u8>>,
     partial: Vec<u8>,
     notes: VecDeque<Note>,
+    /// A note has come since [`PacketPath::needs_attention`] was last asked.
+    has_heard_note: bool,
+    /// The control socket may have a backlog.
+    has_relayed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +79,7 @@ impl PacketPath {
         let (their_token, link, open, batch, kept, owed, early, partial, notes) = Default::default();
         let standing = Standing::Listening;
         Ok(PacketPath {
+            device: device.index,
             token,
             offer,
             their_token,
@@ -90,12 +96,20 @@ impl PacketPath {
             early,
             partial,
             notes,
+            has_heard_note: false,
+            has_relayed: false,
         })
     }
 
     /// What arrivals for it will say.
     pub fn token(&self) -> Token {
         self.token
+    }
+
+    /// The index of the device that it was made on, and that each call must be given.
+    #[inline]
+    pub fn device(&self) -> usize {
+        self.device
     }
 
     /// For our hello or our welcome.
@@ -148,10 +162,12 @@ impl PacketPath {
         matches!(self.standing, Standing::MustProbe { .. }) && self.pulse.is_none()
     }
 
+    #[inline]
     fn kept(&self) -> &Kept {
         self.kept.as_ref().expect("a link that has started")
     }
 
+    #[inline(always)]
     fn begin_packet(&mut self, device: &mut PacketDevice) {
         self.open = device.take_buffer().map(|buffer| (buffer, HEADING_LEN));
     }
@@ -194,9 +210,17 @@ impl PacketPath {
     }
 
     /// Takes a frame, if there is room. A flush must follow.
+    #[inline(always)]
     pub fn send(&mut self, device: &mut PacketDevice, header: &Header, payload: Span<'_>) -> bool {
-        self.write_notes(device)
-            && self.append(device, Prefix::new(Kind::Frame, payload.len()), header, payload)
+        let prefix = Prefix::new(Kind::Frame, payload.len());
+        if self.open.is_some() || !self.notes.is_empty() || !self.window.may_send_records() {
+            return with_stack(|| self.write_notes(device) && self.append(device, prefix, header, payload));
+        }
+        let Some(buffer) = device.take_buffer() else { return false };
+        format::write_record(buffer.span().skip(HEADING_LEN), prefix, header, payload);
+        device.work.copied.add(payload.len());
+        self.open = Some((buffer, HEADING_LEN + prefix.size()));
+        true
     }
 
     /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow.
@@ -284,10 +308,12 @@ impl PacketPath {
     }
 
     /// All that the link has taken must arrive, even if the caller closes or exits.
+    #[inline]
     pub fn owe(&mut self) {
         self.owed = self.window.next + u64::from(self.open.is_some());
     }
 
+    #[inline(always)]
     fn write_heading(&self, buffer: &Buffer, number: u64, len: usize) {
         let (token, taken, window) = (self.their_token, self.window.taken, self.window.size as u32);
         buffer.span().copy_from(Heading { token, number, taken, window, len: len as u32 }.as_bytes().into());
@@ -299,6 +325,41 @@ impl PacketPath {
         let number = self.window.tell();
         self.write_heading(&buffer, number, len);
         self.batch.push((buffer, len));
+    }
+
+    /// A [flush](PacketPath::flush), if that is only one packet that the carrier can take. Otherwise it returns `false`,
+    /// and one must follow.
+    #[inline(always)]
+    pub fn try_flush(&mut self, device: &mut PacketDevice) -> bool {
+        let is_simple = self.standing == Standing::Proven
+            && self.batch.is_empty()
+            && self.notes.is_empty()
+            && self.window.has_room_for(self.window.next);
+        let Some((buffer, len)) = self.open.take_if(|(buffer, _)| is_simple && buffer.is_registered()) else {
+            return false;
+        };
+        device.review(self.token, &mut self.window);
+        let number = self.window.tell();
+        self.write_heading(&buffer, number, len);
+        let packet = [(buffer, len)];
+        if device.carrier.send(self.token, &packet) == 0 {
+            std::hint::cold_path();
+            self.batch.extend(packet);
+            return false;
+        }
+        let ([(buffer, _)], mut unacknowledged) = (packet, lock(&self.kept().packets));
+        unacknowledged.owed = self.owed;
+        unacknowledged.packets.push_back((number, buffer, len));
+        true
+    }
+
+    /// After [`PacketPath::take`]: whether it has anything to flush, or may have begun to move a stream ahead.
+    #[inline]
+    pub fn needs_attention(&mut self) -> bool {
+        std::mem::take(&mut self.has_heard_note)
+            || self.standing != Standing::Proven
+            || self.window.must_tell()
+            || !self.notes.is_empty()
     }
 
     /// Sends all that has been taken, and whatever the peer is owed for what it sent. Returns whether any
@@ -322,6 +383,7 @@ impl PacketPath {
         let mut unacknowledged = lock(&kept.packets);
         unacknowledged.owed = self.owed;
         let relayed = carried < self.batch.len();
+        self.has_relayed |= relayed;
         for (number, (buffer, len)) in (first..).zip(self.batch.drain(..)) {
             if number < first + carried as u64 {
                 unacknowledged.packets.push_back((number, buffer, len));
@@ -355,42 +417,55 @@ impl PacketPath {
         }
     }
 
+    #[cold]
     fn prove(&mut self, device: &mut PacketDevice) {
         self.standing = Standing::Proven;
-        device.carrier.prove(self.token, self.link);
+        if device.index == 0 {
+            device.carrier.prove(self.token, self.link);
+        }
     }
 
     /// Before a goodbye.
     pub fn relay_owed(&mut self, device: &mut PacketDevice) {
         self.flush(device);
         self.kept().relay_owed();
+        self.has_relayed = true;
         self.owed = 0;
     }
 
-    /// Takes what the carrier has for this link. A flush must follow.
+    /// Takes what the carrier has for this link. A flush must follow if it [needs that](PacketPath::needs_attention).
+    #[inline(always)]
     pub fn take(
         &mut self,
         device: &mut PacketDevice,
         arrival: Arrival,
         receiver: &mut impl Receiver,
     ) -> Result<(), Closed> {
-        let outcome = match &arrival.packet {
-            Ok((buffer, len)) => {
-                match self.standing {
-                    Standing::Listening | Standing::MustProbe { .. } => {
-                        self.standing = Standing::MustProbe { heard: true }
-                    }
-                    Standing::Probed => self.prove(device),
-                    Standing::Proven | Standing::Failed => {}
-                }
-                self.take_packet(device, buffer.span().as_span().take(*len), receiver)
+        let (buffer, len) = match arrival.packet {
+            Ok(packet) => packet,
+            Err(reason) => return self.on_failure(device, &reason),
+        };
+        match self.standing {
+            Standing::Proven | Standing::Failed => {}
+            Standing::Probed => self.prove(device),
+            Standing::Listening | Standing::MustProbe { .. } => {
+                self.standing = Standing::MustProbe { heard: true }
             }
-            Err(_) if self.standing == Standing::Failed => Ok(()),
-            Err(reason) if self.standing == Standing::Proven || self.required => {
+        }
+        let outcome = self.take_packet(device, buffer.span().as_span().take(len), receiver);
+        device.carrier.repost(self.token, buffer);
+        outcome
+    }
+
+    #[cold]
+    fn on_failure(&mut self, device: &PacketDevice, reason: &str) -> Result<(), Closed> {
+        match self.standing {
+            Standing::Failed => Ok(()),
+            _ if self.standing == Standing::Proven || self.required => {
                 log::warn!("{} failed: {reason}", device.carrier.name());
                 Err(if self.standing == Standing::Proven { Closed::Failed } else { Closed::Lost })
             }
-            Err(reason) => {
+            _ => {
                 log::error!(
                     "{} cannot reach a peer, which gets TCP instead: {reason}",
                     device.carrier.name()
@@ -398,11 +473,10 @@ impl PacketPath {
                 self.standing = Standing::Failed;
                 Ok(())
             }
-        };
-        device.discard(arrival);
-        outcome
+        }
     }
 
+    #[inline(always)]
     fn take_packet(
         &mut self,
         device: &mut PacketDevice,
@@ -418,8 +492,12 @@ impl PacketPath {
         if !self.window.admits(number) {
             return Err(Closed::Broken("a packet beyond its window"));
         }
-        if self.kept().relay.backlog() > BACKLOG_MAX {
-            return Err(Closed::Broken("acknowledgements of packets that it has not read"));
+        if self.has_relayed {
+            let backlog = self.kept().relay.backlog();
+            self.has_relayed = backlog > 0;
+            if backlog > BACKLOG_MAX {
+                return Err(Closed::Broken("acknowledgements of packets that it has not read"));
+            }
         }
         self.window.hear(taken, window);
         let mut unacknowledged = lock(&self.kept().packets);
@@ -427,6 +505,25 @@ impl PacketPath {
             device.recycle(buffer);
         }
         drop(unacknowledged);
+        let is_next = number == self.window.taken && self.early.is_empty();
+        let Some((header, payload)) = format::only_short_frame(packet.skip(HEADING_LEN)).filter(|_| is_next)
+        else {
+            return self.sequence(device, number, packet, receiver);
+        };
+        self.window.taken += 1;
+        device.work.copied.add(payload.len());
+        receiver.frame(&header, payload)
+    }
+
+    /// Delivers a packet if it is the next, and those that have been waiting for it.
+    #[inline(never)]
+    fn sequence(
+        &mut self,
+        device: &mut PacketDevice,
+        number: u64,
+        packet: Span<'_>,
+        receiver: &mut impl Receiver,
+    ) -> Result<(), Closed> {
         if number > self.window.taken {
             self.early.insert(number, packet.to_vec());
             return Ok(());
@@ -453,6 +550,7 @@ impl PacketPath {
                 (Kind::Frame, _) => receiver.frame(&header, payload)?,
                 (Kind::Chunk, _) => deliver_chunk(receiver, prefix.lane, payload)?,
                 (_, Some(bulk)) => {
+                    self.has_heard_note = true;
                     let landed = bulk.on_note(self.token, Note::decode(header)?, &mut self.notes)?;
                     landed.map_or(Ok(()), |landed| landed.deliver(receiver))?
                 }

@@ -73,34 +73,48 @@ impl<H: Hca> Adapter<H> {
         Ok(Registration { key: H::keys(&mr).0 as usize, _hold: Box::new(mr) })
     }
 
-    /// Returns whether a write has ended.
-    fn collect(&mut self) -> bool {
-        let Adapter { channels, tokens, receives, cqs, bulk, hca, pending, .. } = self;
+    /// Adds to `arrivals`, and returns whether a write has ended.
+    #[inline(always)]
+    fn collect_into(&mut self, arrivals: &mut Vec<Arrival>) -> bool {
+        let Adapter { channels, tokens, receives, cqs, bulk, hca, .. } = self;
         let mut has_written = false;
-        cqs.poll(hca, |Completion { id, qp, outcome }| {
-            if id & WRITE != 0 {
-                has_written = true;
-                if let Err(status) = outcome {
-                    log::info!("an RDMA write failed, so its bytes are copied: {}", hca.describe(status));
+        cqs.poll(
+            hca,
+            #[inline(always)]
+            |Completion { id, qp, outcome }| {
+                let token = tokens.get(&qp).copied();
+                if id & WRITE != 0 {
+                    has_written = true;
+                    return bulk.on_write(hca, id, outcome);
                 }
-                return bulk.on_write(id, outcome.is_ok());
-            }
-            let (buffer, token) = ((id & SEND == 0).then(|| receives.take(id)).flatten(), tokens.get(&qp));
-            match (token, outcome, buffer) {
-                (Some(&token), Ok(len), Some(buffer)) => {
-                    pending.push(Arrival { token, packet: Ok((buffer, len)) })
-                }
-                (Some(token), Ok(_), None) => {
-                    channels.get_mut(token).into_iter().for_each(|it| it.done = (id & !SEND).min(it.posted))
-                }
-                (token, outcome, buffer) => {
-                    buffer.into_iter().for_each(|buffer| drop(receives.give(hca, buffer)));
-                    if let (Some(&token), Err(status)) = (token, outcome) {
-                        pending.push(Arrival { token, packet: Err(hca.describe(status)) });
+                match (token, outcome, (id & SEND == 0).then(|| receives.take(id)).flatten()) {
+                    (Some(token), Ok(len), Some(buffer)) => {
+                        arrivals.push(Arrival { token, packet: Ok((buffer, len)) })
+                    }
+                    (Some(token), Ok(_), None) => channels
+                        .get_mut(&token)
+                        .into_iter()
+                        .for_each(|it| it.done = (id & !SEND).min(it.posted)),
+                    (token, outcome, buffer) => {
+                        std::hint::cold_path();
+                        // This fails only with the device, which an event tells of.
+                        buffer.into_iter().for_each(|buffer| drop(receives.give(hca, buffer)));
+                        let failure = token.zip(outcome.err());
+                        arrivals.extend(
+                            failure.map(|(token, status)| Arrival::failure(token, hca.describe(status))),
+                        );
                     }
                 }
-            }
-        });
+            },
+        );
+        has_written
+    }
+
+    #[inline(never)]
+    fn collect(&mut self) -> bool {
+        let mut pending = std::mem::take(&mut self.pending);
+        let has_written = self.collect_into(&mut pending);
+        self.pending = pending;
         has_written
     }
 
@@ -116,12 +130,10 @@ impl<H: Hca> Adapter<H> {
         drained.into_iter().for_each(|(_, cq, _)| self.cqs.leave(cq));
     }
 
-    fn hand_out(&mut self, token: Token, count: usize) {
-        if let Some(channel) = self.channels.get(&token).filter(|_| self.receives.srq.is_none())
-            && let Err(error) = self.receives.hand_out(&self.hca, &channel.qp, count)
-        {
-            self.pending.push(Arrival { token, packet: Err(error.to_string()) });
-        }
+    /// Where there is no shared queue.
+    fn hand_out(&mut self, token: Token, count: usize) -> io::Result<()> {
+        let channel = self.channels.get(&token).filter(|_| self.receives.srq.is_none());
+        channel.map_or(Ok(()), |channel| self.receives.hand_out(&self.hca, &channel.qp, count))
     }
 
     fn with_bulk<T>(
@@ -215,13 +227,18 @@ impl<H: Hca> Carrier for Adapter<H> {
     }
 
     fn widen(&mut self, token: Token, count: u64) {
-        self.hand_out(token, count as usize);
+        if let Err(error) = self.hand_out(token, count as usize) {
+            self.pending.push(Arrival::failure(token, error));
+        }
     }
 
     fn repost(&mut self, token: Token, buffer: Buffer) {
-        // It has just left the queue, so this fails only with the device, which an event tells of.
-        let _ = self.receives.give(&self.hca, buffer);
-        self.hand_out(token, 1);
+        // The link has been promised that buffer, so it cannot go on without it.
+        if let Err(error) = self.receives.give(&self.hca, buffer) {
+            self.pending.push(Arrival::failure(token, error));
+        } else if self.receives.srq.is_none() {
+            self.widen(token, 1);
+        }
     }
 
     fn send(&mut self, token: Token, packets: &[(Buffer, usize)]) -> usize {
@@ -232,25 +249,30 @@ impl<H: Hca> Carrier for Adapter<H> {
             (SEND | *posted, posted.is_multiple_of(SIGNAL_EVERY))
         };
         if let Some(Err(error)) = (!packets.is_empty()).then(|| self.hca.post_sends(qp, packets, label)) {
-            self.pending.push(Arrival { token, packet: Err(error.to_string()) });
+            self.pending.push(Arrival::failure(token, error));
         }
         self.work.requests.add(packets.len());
         packets.len()
     }
 
-    fn poll(&mut self, arrivals: &mut Vec<Arrival>) {
+    fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> bool {
         if !self.draining.is_empty() {
             self.destroy_drained();
         }
-        self.collect();
+        if !self.pending.is_empty() {
+            arrivals.append(&mut self.pending);
+        }
+        self.collect_into(arrivals);
         self.offloads.poll(&self.hca);
         self.bulk.polls += 1;
         self.bulk.registrations.drop_stale(&mut self.hca);
-        arrivals.append(&mut self.pending);
         if self.hca.has_failed() {
-            let failure = |(_, token)| Arrival { token, packet: Err("the device has failed".into()) };
-            arrivals.extend(self.tokens.drain().map(failure));
+            std::hint::cold_path();
+            arrivals.extend(
+                self.tokens.drain().map(|(_, token)| Arrival::failure(token, "the device has failed")),
+            );
         }
+        self.offloads.has_events()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

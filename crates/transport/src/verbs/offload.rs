@@ -119,6 +119,7 @@ impl<H: Hca> Offloads<H> {
         }
     }
 
+    #[inline(never)]
     fn collect(&mut self, hca: &H) {
         let Offloads { cqs: Some(cqs), initiators, links, ready, .. } = self else { return };
         let mut note = |link, initiator: &mut Initiator<H>, outcome: Result<usize, i32>| {

@@ -2,8 +2,6 @@
 
 use std::io;
 
-use slab::Slab;
-
 use super::hca::{Completion, Hca};
 use crate::packet::Buffer;
 
@@ -74,8 +72,15 @@ impl<H: Hca> Cqs<H> {
         &self.queues[index].cq
     }
 
+    #[inline(always)]
     pub fn poll(&self, hca: &H, mut each: impl FnMut(Completion)) {
-        self.queues.iter().for_each(|it| hca.poll_cq(&it.cq, &mut each));
+        for queue in &self.queues {
+            hca.poll_cq(
+                &queue.cq,
+                #[inline(always)]
+                |completion| each(completion),
+            );
+        }
     }
 
     pub fn arm(&self, hca: &H) -> bool {
@@ -88,7 +93,8 @@ pub struct Receives<H: Hca> {
     /// Declared first, since the adapter has the buffers until it is gone.
     pub srq: Option<H::Srq>,
     /// By the id of their work requests, each with the number of its queue pair if it has one.
-    posted: Slab<(Buffer, Option<u32>)>,
+    posted: Vec<Option<(Buffer, Option<u32>)>>,
+    vacant: Vec<usize>,
     unposted: Vec<Buffer>,
     pub count: usize,
     most: usize,
@@ -99,46 +105,53 @@ impl<H: Hca> Receives<H> {
         let shared = hca.features().shared_receives.min(RECEIVES_MAX);
         let srq = (shared > 0).then(|| hca.create_srq(shared)).transpose()?;
         let most = if srq.is_some() { shared } else { RECEIVES_MAX };
-        Ok(Receives { srq, posted: Slab::new(), unposted: Vec::new(), count: 0, most })
+        Ok(Receives { srq, posted: Vec::new(), vacant: Vec::new(), unposted: Vec::new(), count: 0, most })
     }
 
     pub fn add(&mut self, hca: &H, buffers: Vec<Buffer>) -> io::Result<()> {
         if self.count + buffers.len() > self.most {
             return Err(io::Error::other("the device's receive queue is full"));
         }
+        self.vacant.extend(self.count..self.count + buffers.len());
         self.count += buffers.len();
+        self.posted.resize(self.count, None);
         buffers.into_iter().try_for_each(|buffer| self.give(hca, buffer))
     }
 
+    #[inline(always)]
     pub fn give(&mut self, hca: &H, buffer: Buffer) -> io::Result<()> {
         let Some(srq) = &self.srq else {
             self.unposted.push(buffer);
             return Ok(());
         };
-        hca.post_srq_receive(srq, self.posted.vacant_key() as u64, &buffer)?;
-        self.posted.insert((buffer, None));
-        Ok(())
+        let id = self.vacant.pop().expect("each buffer has a place");
+        hca.post_srq_receive(srq, id as u64, &self.posted[id].insert((buffer, None)).0)
     }
 
     /// Posts so many to a queue pair, if there is no shared queue.
     pub fn hand_out(&mut self, hca: &H, qp: &H::Qp, count: usize) -> io::Result<()> {
         for buffer in self.unposted.drain(self.unposted.len().saturating_sub(count)..) {
-            let id = self.posted.insert((buffer, Some(H::number(qp))));
-            hca.post_receive(qp, id as u64, &self.posted[id].0)?;
+            let id = self.vacant.pop().expect("each buffer has a place");
+            hca.post_receive(qp, id as u64, &self.posted[id].insert((buffer, Some(H::number(qp)))).0)?;
         }
         Ok(())
     }
 
     /// The buffer that a completion is for.
+    #[inline(always)]
     pub fn take(&mut self, id: u64) -> Option<Buffer> {
-        self.posted.try_remove(id as usize).map(|(buffer, _)| buffer)
+        let (buffer, _) = self.posted.get_mut(id as usize)?.take()?;
+        self.vacant.push(id as usize);
+        Some(buffer)
     }
 
     /// Takes back those of a queue pair that has been destroyed, and has no completion left.
     pub fn reclaim(&mut self, number: u32) {
-        self.posted.retain(|_, (buffer, owner)| {
-            self.unposted.extend((*owner == Some(number)).then(|| buffer.clone()));
-            *owner != Some(number)
-        });
+        for (id, place) in self.posted.iter_mut().enumerate() {
+            if let Some((buffer, _)) = place.take_if(|(_, owner)| *owner == Some(number)) {
+                self.unposted.push(buffer);
+                self.vacant.push(id);
+            }
+        }
     }
 }

@@ -91,8 +91,12 @@ impl<H: Hca> Shared<H> {
         }
     }
 
-    pub fn on_write(&mut self, id: u64, succeeded: bool) {
-        self.writes.entry(id).and_modify(|outcome| *outcome = Some(succeeded));
+    #[inline(never)]
+    pub fn on_write(&mut self, hca: &H, id: u64, outcome: Result<usize, i32>) {
+        if let Err(status) = outcome {
+            log::info!("an RDMA write failed, so its bytes are copied: {}", hca.describe(status));
+        }
+        self.writes.entry(id).and_modify(|known| *known = Some(outcome.is_ok()));
     }
 }
 

@@ -49,12 +49,14 @@ impl<H: Hca> Registrations<H> {
     }
 
     /// Lets go of pages that the program has freed.
+    #[inline]
     pub fn drop_stale(&mut self, hca: &mut H) {
         if !self.kept.is_empty() {
             self.watch(hca, None);
         }
     }
 
+    #[inline(never)]
     fn watch(&mut self, hca: &mut H, range: Option<Range<usize>>) -> bool {
         if std::mem::replace(&mut self.forks, hca.forks()) != self.forks {
             self.clear();

@@ -67,11 +67,14 @@ functions! {
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 
+#[inline(always)]
 pub fn check(call: &str, result: c_int) -> io::Result<()> {
-    match result {
-        0 => Ok(()),
-        _ => Err(io::Error::other(format!("{call}: {}", io::Error::from_raw_os_error(result.abs())))),
-    }
+    if result == 0 { Ok(()) } else { Err(failure(call, result)) }
+}
+
+#[cold]
+fn failure(call: &str, result: c_int) -> io::Error {
+    io::Error::other(format!("{call}: {}", io::Error::from_raw_os_error(result.abs())))
 }
 
 /// An object of the library's, which is destroyed before whatever its owner declares after it.

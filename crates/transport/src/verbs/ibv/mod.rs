@@ -136,11 +136,16 @@ impl Hca for Ibv {
         cq.resize(entries)
     }
 
+    #[inline(always)]
     fn poll_cq(&self, cq: &Arc<Cq>, mut each: impl FnMut(Completion)) {
-        cq.poll(|it| {
-            let outcome = if it.status == IBV_WC_SUCCESS { Ok(it.byte_len as usize) } else { Err(it.status) };
-            each(Completion { id: it.wr_id, qp: it.qp_num, outcome })
-        });
+        cq.poll(
+            #[inline(always)]
+            |it| {
+                let outcome =
+                    if it.status == IBV_WC_SUCCESS { Ok(it.byte_len as usize) } else { Err(it.status) };
+                each(Completion { id: it.wr_id, qp: it.qp_num, outcome })
+            },
+        );
     }
 
     fn arm_cq(&self, cq: &Arc<Cq>) -> bool {
@@ -151,6 +156,7 @@ impl Hca for Ibv {
         Srq::new(self.device(), capacity).map(Arc::new)
     }
 
+    #[inline(always)]
     fn post_srq_receive(&self, srq: &Arc<Srq>, id: u64, buffer: &Buffer) -> io::Result<()> {
         srq.post(id, buffer)
     }
@@ -212,6 +218,7 @@ impl Hca for Ibv {
         qp.post_receive(id, buffer)
     }
 
+    #[inline(always)]
     fn post_sends(
         &self,
         qp: &Qp,

@@ -78,6 +78,7 @@ impl Cq {
         check("ibv_resize_cq", unsafe { (self.device().verbs.ibv_resize_cq)(self.cq.raw, entries as c_int) })
     }
 
+    #[inline(always)]
     pub fn poll(&self, mut each: impl FnMut(&ibv_wc)) {
         let Some(poll) = self.device().ops.poll_cq else { return };
         let (mut entries, mut count) = ([mem::MaybeUninit::<ibv_wc>::uninit(); POLL_MAX], POLL_MAX);
@@ -85,7 +86,9 @@ impl Cq {
             // SAFETY: it fills at most so many entries, and says how many.
             unsafe {
                 count = poll(self.cq.raw, POLL_MAX as c_int, entries.as_mut_ptr().cast()).max(0) as usize;
-                entries[..count].iter().for_each(|entry| each(entry.assume_init_ref()));
+                for entry in &entries[..count] {
+                    each(entry.assume_init_ref());
+                }
             }
         }
     }
@@ -116,6 +119,7 @@ impl Srq {
         Ok(Srq { srq, device: device.clone() })
     }
 
+    #[inline(always)]
     pub fn post(&self, id: u64, buffer: &Buffer) -> io::Result<()> {
         post_receive(self.device.ops.post_srq_recv, &self.srq, id, buffer)
     }
@@ -123,6 +127,7 @@ impl Srq {
 
 type PostReceive<T> = unsafe extern "C" fn(*mut T, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 
+#[inline(always)]
 fn post_receive<T>(
     post: Option<PostReceive<T>>,
     queue: &Owned<T>,
@@ -233,26 +238,44 @@ impl Qp {
 
     /// # Safety
     /// The request's pointers, and those of the requests that it leads to, must be null or live.
+    #[inline(always)]
     pub unsafe fn post(&self, first: *mut ibv_send_wr) -> io::Result<()> {
         let post = self.cq.device().ops.post_send.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue pair is live, and our caller answers for the requests.
         check("ibv_post_send", unsafe { post(self.owned().raw, first, &mut ptr::null_mut()) })
     }
 
+    #[inline(always)]
+    fn describe(
+        &self,
+        (buffer, len): &(Buffer, usize),
+        (id, signalled): (u64, bool),
+    ) -> (ibv_send_wr, ibv_sge) {
+        let flags = u32::from(signalled) * IBV_SEND_SIGNALED + self.inline_flag(*len);
+        (request(IBV_WR_SEND, id, flags), segment(buffer.span().as_span().take(*len), buffer.key() as u32))
+    }
+
+    #[inline(always)]
     pub fn send(
         &self,
         packets: &[(Buffer, usize)],
         mut label: impl FnMut() -> (u64, bool),
     ) -> io::Result<()> {
-        let mut work: SmallVec<[(ibv_send_wr, ibv_sge); 4]> = SmallVec::with_capacity(packets.len());
-        for (buffer, len) in packets {
-            let (id, signalled) = label();
-            let flags = u32::from(signalled) * IBV_SEND_SIGNALED + self.inline_flag(*len);
-            work.push((
-                request(IBV_WR_SEND, id, flags),
-                segment(buffer.span().as_span().take(*len), buffer.key() as u32),
-            ));
-        }
+        let [only] = packets else { return self.send_chain(packets, label) };
+        let (mut request, mut segment) = self.describe(only, label());
+        (request.sg_list, request.num_sge) = (&mut segment, 1);
+        // SAFETY: it points only to `segment`, and that to a buffer that is borrowed.
+        unsafe { self.post(&mut request) }
+    }
+
+    #[inline(never)]
+    fn send_chain(
+        &self,
+        packets: &[(Buffer, usize)],
+        mut label: impl FnMut() -> (u64, bool),
+    ) -> io::Result<()> {
+        let mut work: SmallVec<[_; 4]> =
+            packets.iter().map(|packet| self.describe(packet, label())).collect();
         let first = work.iter_mut().rev().fold(ptr::null_mut(), |next, (request, segment)| {
             (request.next, request.sg_list, request.num_sge) = (next, segment, 1);
             ptr::from_mut(request)
