@@ -39,14 +39,22 @@ fn long_transfers_fill_the_modelled_wire() {
         let row = table.lines().find_map(|row| row.strip_prefix(&format!("{adapter}  "))).unwrap();
         row.split_whitespace().nth(column - 1).unwrap().trim_end_matches('%').parse().unwrap()
     };
-    for adapter in ["mlx5", "irdma", "hns", "rxe"] {
-        for (case, least) in [("send-64k", 80.0), ("send-1m", 95.0), ("read-1m", 95.0), ("send-8m", 85.0)] {
-            assert!(figure(adapter, case) >= least, "{adapter} {case} in\n{table}");
+    let reach = |adapters: &[&str], cases: &[(&str, f64)]| {
+        for (adapter, (case, least)) in
+            adapters.iter().flat_map(|it| cases.iter().map(move |case| (it, case)))
+        {
+            assert!(figure(adapter, case) >= *least, "{adapter} {case} in\n{table}");
         }
-    }
+    };
+    let long = [("send-1m", 95.0), ("served-r1m", 95.0), ("send-8m", 85.0)];
+    reach(&["mlx5", "irdma", "hns", "rxe"], &[&long[..], &[("send-64k", 80.0)]].concat());
+    // By paging on demand.
+    reach(&["mlx5, no notices"], &long);
+    // The region's owner does not run for these.
+    reach(&["mlx5", "bnxt_re", "erdma"], &[("read-1m", 95.0), ("write-1m", 95.0)]);
     for adapter in ["mlx5", "bnxt_re", "erdma", "mlx5, no notices"] {
         assert!(
-            figure(adapter, "fresh-8m") >= 50.0 && figure(adapter, "read-8") < 2.0,
+            figure(adapter, "fresh-8m") >= 50.0 && figure(adapter, "read-8") < 1.5,
             "{adapter} in\n{table}"
         );
     }

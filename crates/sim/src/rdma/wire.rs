@@ -291,6 +291,8 @@ impl Fabric {
             return self.schedule(arrival, Event::Answer { qp: to, outcome: Ok(()) });
         };
         let Some(start) = self.permit(from, target, len, false) else {
+            // The writes that followed it are not acknowledged.
+            self.qps.get_mut(&from).expect("it is up").responses.clear();
             return self.deny(from, to, arena);
         };
         let end = len.min(offset + self.manner.mtu);
