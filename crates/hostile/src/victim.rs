@@ -312,6 +312,7 @@ impl Victim {
     }
 
     pub fn transmit(&mut self) {
+        self.engine.review_offloads(None);
         while self.engine.transmit(&mut self.sink) {}
         assert!(self.engine.usage().lent <= BUDGET, "more credit was lent than the budget has");
     }

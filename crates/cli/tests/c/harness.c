@@ -91,6 +91,8 @@ struct node *as_node(struct node *node, struct fid_ep *ep) {
 
 struct node *open_node(struct setup setup) {
     struct node *node = calloc(1, sizeof *node);
+    /* So that the scenarios of RMA can be played with adapters doing it. */
+    if (getenv("RIPSTOP_TEST_OFFLOAD") && !setup.mr_mode) setup.mr_mode = FI_MR_ALLOCATED | FI_MR_PROV_KEY;
     struct fi_info *hints = hints_for(setup);
     char port[16];
     sprintf(port, "%d", setup.port);
