@@ -35,7 +35,7 @@ macro_rules! call {
 #[repr(C)]
 pub struct verbs_context {
     pub advise_mr: call!(*mut ibv_pd, c_int, u32, *mut ibv_sge, u32 => c_int),
-    _0: [usize; 24],
+    _0: [usize; 25],
     pub query_device_ex: call!(*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize => c_int),
     _1: [usize; 11],
     /// Of all the members that this library has, with the `ibv_context`.

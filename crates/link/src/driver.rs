@@ -119,6 +119,11 @@ pub trait Receiver {
     /// how many it put there.
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed>;
 
+    /// Whether the link would outlive this path.
+    fn may_resume(&self) -> bool {
+        false
+    }
+
     /// The place that the last [`Receiver::chunk`] gave could not be written. Unless this ends the path, the
     /// next must give another.
     fn unwritable(&mut self, _lane: u8) -> Result<(), Closed> {

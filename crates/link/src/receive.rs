@@ -202,6 +202,10 @@ impl<R: Reporter> Receiver for Inlet<'_, R> {
         self.catch_up()
     }
 
+    fn may_resume(&self) -> bool {
+        self.link.kind != Kind::Plain
+    }
+
     #[cold]
     fn unwritable(&mut self, lane: u8) -> Result<(), Closed> {
         self.engine.handle_unwritable(self.link.id, Lane::try_from(lane).map_err(broken)?);

@@ -11,7 +11,7 @@ use ripstop_transport::packet::PacketPath;
 
 use crate::arena::Arena;
 use crate::connection::{Connection, End, Progress, Record};
-use crate::network::{Network, host_at};
+use crate::network::{Network, address, host_at};
 
 pub struct Paths<'a> {
     pub network: &'a mut Network,
@@ -31,6 +31,11 @@ impl Paths<'_> {
 
     pub fn network_of(&self, path: PathId) -> usize {
         self.network.connections[self.find(path).0].network.unwrap_or(0)
+    }
+
+    pub fn peer_of(&self, path: PathId) -> SocketAddr {
+        let (connection, side) = self.find(path);
+        address(self.network.connections[connection].hosts[1 - side])
     }
 
     fn end(&mut self, path: PathId) -> &mut End {

@@ -19,6 +19,7 @@ fn the_promises_hold_and_the_seeds_reach_the_adapters() {
         "write of a region by an adapter",
         "access that an adapter refused",
         "prefetch",
+        "path that avoided its adapter",
     ];
     assert!(reached.iter().all(|what| tally.contains(what)), "{tally}");
 }

@@ -79,6 +79,10 @@ impl<T: Receiver> Receiver for Counted<'_, T> {
         })
     }
 
+    fn may_resume(&self) -> bool {
+        self.receiver.may_resume()
+    }
+
     fn unwritable(&mut self, lane: u8) -> Result<(), Closed> {
         self.receiver.unwritable(lane)
     }

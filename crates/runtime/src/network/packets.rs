@@ -127,8 +127,11 @@ impl Paths {
     ) -> Option<Box<PacketPath>> {
         let required = !self.settings.transports.tcp;
         let index = self.open_device().map(|()| self.device_for(ours));
-        let token = u64::from_ne_bytes(random());
-        match index.and_then(|index| PacketPath::new(&mut self.packets.devices[index], token, required)) {
+        let (token, now) = (u64::from_ne_bytes(random()), Instant::now());
+        match index.and_then(|index| match &mut self.packets.devices[index] {
+            device if device.avoids(peer, now) => Err(ErrorKind::NotFound.into()),
+            device => PacketPath::new(device, token, required, peer, now),
+        }) {
             Ok(packet_path) => return Some(Box::new(packet_path)),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => self.say_no_carrier(peer, &error),

@@ -85,10 +85,15 @@ impl Paths<'_> {
     pub fn offer(&mut self, id: PathId, theirs: Option<&[u8]>) -> Option<Vec<u8>> {
         self.packets()?;
         let (token, network) = (self.network.random.u64(..), self.network_of(id));
+        let (peer, now) = (self.peer_of(id), self.network.now);
         let Packets { paths, devices, .. } = self.packets()?;
         let last = devices.len() - 1;
         let device = &mut devices[network.min(last)];
-        let mut path = PacketPath::new(device, token, false).ok()?;
+        if device.avoids(peer, now) {
+            self.network.adapters.as_ref()?.fabric.lock().count("path that avoided its adapter");
+            return None;
+        }
+        let mut path = PacketPath::new(device, token, false, peer, now).ok()?;
         if theirs.is_some_and(|theirs| path.connect(device, theirs).is_err()) {
             path.close(device);
             return None;

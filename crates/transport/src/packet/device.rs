@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ripstop_engine::Rdma;
 use ripstop_os::process::with_stack;
+use rustc_hash::FxHashMap;
 
 use super::buffer::SLAB_BUFFERS;
 use super::window::{PROBE_ROOM, WINDOW_MAX, WINDOW_MIN, Window};
@@ -17,6 +19,8 @@ use crate::{bridge, verbs};
 
 /// The receive buffers that busy links may have among them, beyond what every link has: 8 MiB.
 const SHARED_MAX: u64 = 1024;
+/// From a path's making until the next may try a peer that its probe did not reach. An adapter gives up in about 7 s.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// What a carrier has to report about one link.
 pub struct Arrival {
@@ -53,6 +57,8 @@ pub struct PacketDevice {
     shared: u64,
     /// No more memory could be registered, so windows stay as they are.
     exhausted: bool,
+    /// The peers that probes have not reached, and when each of those paths was made.
+    unreached: FxHashMap<SocketAddr, Instant>,
 }
 
 impl PacketDevice {
@@ -72,10 +78,21 @@ impl PacketDevice {
     }
 
     fn new(index: usize, carrier: Box<dyn Carrier>, work: Arc<Work>) -> io::Result<Self> {
-        let (spare, posted, promised, shared, exhausted) = Default::default();
-        let mut device = PacketDevice { index, spare, carrier, work, posted, promised, shared, exhausted };
+        let (spare, posted, promised, shared, exhausted, unreached) = Default::default();
+        let mut device =
+            PacketDevice { index, spare, carrier, work, posted, promised, shared, exhausted, unreached };
         device.add_spares()?;
         Ok(device)
+    }
+
+    pub(super) fn note_unreached(&mut self, peer: SocketAddr, tried: Instant) {
+        self.unreached.retain(|_, earlier| tried < *earlier + RETRY_AFTER);
+        self.unreached.insert(peer, tried);
+    }
+
+    /// Whether a new path to this peer had better be plain TCP, which is quicker than relaying packets.
+    pub fn avoids(&self, peer: SocketAddr, now: Instant) -> bool {
+        self.unreached.get(&peer).is_some_and(|&tried| now < tried + RETRY_AFTER)
     }
 
     fn add_spares(&mut self) -> io::Result<()> {

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use ripstop_engine::{Engine, LinkId, Position, Reporter};
 use ripstop_link::Links;
@@ -25,6 +27,8 @@ const BACKLOG_MAX: usize = 1024 * PACKET_MAX;
 /// A link's channel, from its offer on. It must be given back with [`PacketPath::close`].
 pub struct PacketPath {
     device: usize,
+    peer: SocketAddr,
+    made: Instant,
     token: Token,
     /// For our greeting.
     offer: Vec<u8>,
@@ -70,7 +74,13 @@ enum Standing {
 
 impl PacketPath {
     /// Makes a channel. With `required`, the link is refused or lost rather than left on TCP.
-    pub fn new(device: &mut PacketDevice, token: Token, required: bool) -> io::Result<Self> {
+    pub fn new(
+        device: &mut PacketDevice,
+        token: Token,
+        required: bool,
+        peer: SocketAddr,
+        now: Instant,
+    ) -> io::Result<Self> {
         let window = device.open_window()?;
         let channel = device.carrier.open(token).inspect_err(|_| device.close_window(&window))?;
         device.carrier.widen(token, window.size + PROBE_ROOM);
@@ -80,6 +90,8 @@ impl PacketPath {
         let standing = Standing::Listening;
         Ok(PacketPath {
             device: device.index,
+            peer,
+            made: now,
             token,
             offer,
             their_token,
@@ -443,7 +455,7 @@ impl PacketPath {
     ) -> Result<(), Closed> {
         let (buffer, len) = match arrival.packet {
             Ok(packet) => packet,
-            Err(reason) => return self.on_failure(device, &reason),
+            Err(reason) => return self.on_failure(device, &reason, receiver.may_resume()),
         };
         match self.standing {
             Standing::Proven | Standing::Failed => {}
@@ -458,7 +470,12 @@ impl PacketPath {
     }
 
     #[cold]
-    fn on_failure(&mut self, device: &PacketDevice, reason: &str) -> Result<(), Closed> {
+    fn on_failure(
+        &mut self,
+        device: &mut PacketDevice,
+        reason: &str,
+        may_resume: bool,
+    ) -> Result<(), Closed> {
         match self.standing {
             Standing::Failed => Ok(()),
             _ if self.standing == Standing::Proven || self.required => {
@@ -471,7 +488,9 @@ impl PacketPath {
                     device.carrier.name()
                 );
                 self.standing = Standing::Failed;
-                Ok(())
+                device.note_unreached(self.peer, self.made);
+                // The link's next path will be plain TCP. One that can have no other goes on relaying.
+                if may_resume { Err(Closed::Failed) } else { Ok(()) }
             }
         }
     }
