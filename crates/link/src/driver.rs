@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Header, LinkId, Position, Unreadable};
+use ripstop_engine::{Header, LinkId, Position, Rdma, Unreadable};
 use ripstop_memory::{Span, SpanMut};
 use slotmap::Key;
 
@@ -226,6 +226,11 @@ pub trait Driver {
 
     /// Whether the other end has closed, even if what it sent has not all been read.
     fn has_hung_up(&mut self, path: PathId) -> bool;
+
+    /// See [`Sink::rdma`](ripstop_engine::Sink::rdma).
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
+    }
 
     /// Makes the coming hang-up a goodbye.
     fn say_goodbye(&mut self, path: PathId);

@@ -396,6 +396,11 @@ impl Links {
         let has_gap = self.note_gap(engine, &link, &reason);
 
         let (peer, ending) = (link.peer, reason.ending());
+        // The peer may have closed because it saw a write land, which must then not fail.
+        if let Some(rdma) = driver.rdma() {
+            rdma.poll();
+            engine.poll_offloads(rdma);
+        }
         engine.handle_ending(id, ending);
         if self.common.config.role == Role::Connected {
             engine.fail_receives(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });

@@ -262,6 +262,10 @@ impl Driver for Paths<'_> {
         end.failed.is_some() || matches!(end.arrived.records.back(), Some(Record::HangUp))
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.first_adapter()
+    }
+
     fn say_goodbye(&mut self, path: PathId) {
         self.with_packet_path(path, PacketPath::relay_owed);
         if self.network.hosts[self.host].goodbyes.insert(path) {

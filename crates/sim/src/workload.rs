@@ -64,8 +64,7 @@ impl World<'_> {
             only_long: self.random.u8(..8) == 0,
             embedding: self.random.bool().then(|| (registrar, self.random.u32(..))),
         });
-        #[expect(clippy::arc_with_non_send_sync, reason = "it is how an engine takes a table")]
-        let table = offloading.map(|offloading| Arc::new(RegionTable::new(Some(offloading))));
+        let table = offloading.map(|offloading| RegionTable::new(Some(offloading)));
         let peers = self.network.with(host, self.arena, |engine, _| {
             table.iter().for_each(|table| engine.share_regions(table.clone(), 0));
             if host % 3 < 2 {

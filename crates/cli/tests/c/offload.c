@@ -124,6 +124,31 @@ SCENARIO(an_offloaded_access_that_is_denied_fails_alone) {
     }
 }
 
+static void close_under_a_write(struct node *me, struct peer *parent) {
+    struct window window;
+    volatile char *bytes = pages(LENT);
+    struct fid_mr *mr = expose(me, (char *)bytes, LENT, BOTH, &window);
+    put(parent, &window, sizeof window);
+    UNTIL(me, bytes[0]);
+    MUST(fi_close(&mr->fid));
+    memset((char *)bytes, 0, LENT);
+    tell(parent), hear(me, parent);
+    CHECK(is_all((char *)bytes, LENT, 0));
+}
+
+SCENARIO(closing_a_region_stops_an_offloaded_write) {
+    struct node *me = open_node(VERBS);
+    struct peer owner = start(me, close_under_a_write, VERBS);
+    struct window window = borrow(me, &owner);
+    struct op op = {0};
+    MUST(fi_write(me->ep, memset(pages(8 * MIB), 1, 8 * MIB), 8 * MIB, NULL, owner.addr, window.base, window.key, &op));
+    /* It may have been quicker than the owner. */
+    CHECK(!await(me, &op) || (op.entry.err == FI_EKEYREJECTED && op.entry.prov_errno == OUTCOME_UNKNOWN));
+    hear(me, &owner);
+    EXPECT(write_now(me, &owner, "x", 1, window), FI_EKEYREJECTED);
+    tell(&owner), finish(me, &owner), close_node(me);
+}
+
 /* The cancel destroys the queue pair, with the completions of the writes before it. */
 SCENARIO(an_offloaded_write_lands_once_though_its_queue_pair_is_lost) {
     progress_only_in_calls();

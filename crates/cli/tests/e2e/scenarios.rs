@@ -360,6 +360,7 @@ scenarios! {
         verbs_is_chosen_unasked_where_both_ends_have_it
         regions_are_read_and_written_while_their_owner_is_stopped
         an_offloaded_access_that_is_denied_fails_alone
+        closing_a_region_stops_an_offloaded_write
         an_offloaded_write_lands_once_though_its_queue_pair_is_lost
         messages_and_counters_follow_writes_that_could_be_offloaded
         a_read_passes_a_message_unless_that_order_is_asked_for

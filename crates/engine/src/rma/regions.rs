@@ -166,7 +166,7 @@ impl<R: Reporter> Engine<R> {
 
     /// Lets adapters reach its own regions, of which it must have none yet.
     pub fn offload_regions(&mut self, offloading: Offloading) {
-        self.share_regions(Arc::new(RegionTable::new(Some(offloading))), 0);
+        self.share_regions(RegionTable::new(Some(offloading)), 0);
     }
 
     /// After this, the region's memory is not touched again. Transfers under way fail at their initiators.

@@ -1,6 +1,6 @@
 //! The regions of a domain, which its engines share, and their registrations with adapters.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use rustc_hash::FxHashMap;
 
@@ -75,8 +75,9 @@ impl Table {
 
 impl RegionTable {
     /// Without `offloading`, engines serve every access.
-    pub fn new(offloading: Option<Offloading>) -> Self {
-        RegionTable { table: Mutex::default(), offloading }
+    #[expect(clippy::arc_with_non_send_sync, reason = "whoever lends its memory answers for the threads")]
+    pub fn new(offloading: Option<Offloading>) -> Arc<Self> {
+        Arc::new(RegionTable { table: Mutex::default(), offloading })
     }
 
     fn lock(&self) -> MutexGuard<'_, Table> {

@@ -167,7 +167,9 @@ pub unsafe extern "C" fn open_with_flags(
         let chooses_keys = attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0;
         // An adapter holds the pages that a region has when it is registered.
         let offloading = (attr.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0).then(|| {
-            let registrar = chooses_keys.then(|| open_registrar(address.ip(), &settings)).flatten();
+            let registrar = (chooses_keys && parts.info.caps & FI_RMA != 0)
+                .then(|| open_registrar(address.ip(), &settings))
+                .flatten();
             Offloading { only_long: false, embedding: registrar.map(|it| (it, u32::from_ne_bytes(random()))) }
         });
         let domain = Domain {

@@ -54,10 +54,9 @@ fn name(core: &Arc<Core>) -> u64 {
 }
 
 impl Exposure {
-    #[expect(clippy::arc_with_non_send_sync, reason = "the table goes with its `Exposure`, which is `Send`")]
     pub fn new(offloading: Option<Offloading>) -> Self {
         let (endpoints, counters, in_use) = Default::default();
-        Exposure { regions: Arc::new(RegionTable::new(offloading)), endpoints, counters, in_use }
+        Exposure { regions: RegionTable::new(offloading), endpoints, counters, in_use }
     }
 
     pub fn add_endpoint(&mut self, core: &Arc<Core>) -> Result {

@@ -26,7 +26,7 @@ use ripstop_engine::{
     Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Rdma, Reporter, Sink, Unreadable,
 };
 use ripstop_link::handshake::Identity;
-use ripstop_link::{Config, Links, Role, Sizes};
+use ripstop_link::{Config, Driver, Links, Role, Sizes};
 use ripstop_memory::Span;
 use ripstop_os::process::{random, with_stack};
 
@@ -281,7 +281,7 @@ impl Sink for Network {
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        self.paths.packets.devices.first_mut()?.rdma()
+        self.paths.rdma()
     }
 
     fn hang_up(&mut self, id: LinkId) {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ripstop_engine::{Header, LinkId, Position, Unreadable};
+use ripstop_engine::{Header, LinkId, Position, Rdma, Unreadable};
 use ripstop_link::handshake::{Bytes, Identity, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Notice, Origin, PathId, Receiver, Role, Route};
 use ripstop_memory::Span;
@@ -339,6 +339,10 @@ impl Driver for Paths {
 
     fn has_hung_up(&mut self, id: PathId) -> bool {
         has_hung_up(self.table.live(id).channel.socket(&self.locals))
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.packets.devices.first_mut()?.rdma()
     }
 
     fn say_goodbye(&mut self, id: PathId) {

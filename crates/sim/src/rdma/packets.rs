@@ -73,7 +73,7 @@ impl Paths<'_> {
         self.network.hosts[self.host].packets.as_mut()
     }
 
-    pub fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+    pub fn first_adapter(&mut self) -> Option<&mut dyn Rdma> {
         self.packets()?.devices[0].rdma()
     }
 
@@ -228,7 +228,7 @@ impl Paths<'_> {
     }
 
     pub fn review_streams(&mut self, engine: &mut Engine<Log>, links: &Links) {
-        engine.review_offloads(self.rdma());
+        engine.review_offloads(self.first_adapter());
         for id in self.carried() {
             self.with_packet_path(id, |path, device| path.review(device, engine, links));
         }
@@ -238,7 +238,7 @@ impl Paths<'_> {
 impl Port<'_> {
     pub fn poll_adapter(&mut self, engine: &mut Engine<Log>) -> bool {
         let ready = self.paths.sort_arrivals();
-        let found = self.paths.rdma().is_some_and(|rdma| engine.poll_offloads(rdma));
+        let found = self.paths.first_adapter().is_some_and(|rdma| engine.poll_offloads(rdma));
         for &id in &ready {
             self.links.receive(engine, &mut self.paths, id, |paths, inlet| paths.read_arrivals(id, inlet));
         }

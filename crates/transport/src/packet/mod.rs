@@ -52,7 +52,7 @@ pub struct Work {
     pub relayed: Count,
     /// Bytes that the adapter has read from peers' regions by itself.
     pub read: Count,
-    /// And written to them.
+    /// And that it has been given to write to them.
     pub written: Count,
 }
 

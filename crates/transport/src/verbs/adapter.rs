@@ -190,13 +190,13 @@ impl<H: Hca> Carrier for Adapter<H> {
 
     fn prove(&mut self, token: Token, link: LinkId) {
         self.channels.get_mut(&token).expect("an open channel").link = Some(link);
-        self.offloads.reach(link, token);
+        self.offloads.reach(link);
     }
 
     fn close(&mut self, token: Token) {
         self.with_bulk(token, &mut VecDeque::new(), |writer, _, cx| writer.stop(cx));
         let Some(Channel { qp, cq, link, .. }) = self.channels.remove(&token) else { return };
-        link.into_iter().for_each(|link| self.offloads.lose(link, token));
+        link.into_iter().for_each(|link| self.offloads.lose(link));
         let number = H::number(&qp);
         self.tokens.remove(&number);
         if self.receives.srq.is_some() {

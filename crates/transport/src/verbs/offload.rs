@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 use super::Adapter;
 use super::hca::{Access, Completion, Hca, Local, Location, Opcode, Purpose, REMOTE_ACCESS_ERROR};
 use super::queues::Cqs;
-use crate::packet::{Buffer, PACKET_MAX, SLAB_BUFFERS, Token};
+use crate::packet::{Buffer, PACKET_MAX, SLAB_BUFFERS};
 
 /// The transfers that a link may have under way.
 const DEPTH: usize = 64;
@@ -58,8 +58,8 @@ pub(super) struct Offloads<H: Hca> {
     /// Made for the first queue pair, and polled only while there are so many transfers.
     cqs: Option<Cqs<H>>,
     under_way: usize,
-    /// The links that have a packet path on which the peer's adapter has been heard, and the last such path.
-    reachable: FxHashMap<LinkId, Token>,
+    /// The links that have a packet path on which the peer's adapter has been heard, and how many.
+    reachable: FxHashMap<LinkId, usize>,
     /// Those that have just joined them, and those with transfers that have ended.
     reached: Vec<LinkId>,
     ready: Vec<LinkId>,
@@ -96,14 +96,14 @@ impl<H: Hca> Default for Offloads<H> {
 }
 
 impl<H: Hca> Offloads<H> {
-    pub fn reach(&mut self, link: LinkId, token: Token) {
-        self.reachable.insert(link, token);
+    pub fn reach(&mut self, link: LinkId) {
+        *self.reachable.entry(link).or_default() += 1;
         self.reached.push(link);
     }
 
-    pub fn lose(&mut self, link: LinkId, token: Token) {
-        if self.reachable.get(&link) == Some(&token) {
-            self.reachable.remove(&link);
+    pub fn lose(&mut self, link: LinkId) {
+        if let Some(paths @ 2..) = self.reachable.remove(&link) {
+            self.reachable.insert(link, paths - 1);
         }
     }
 
@@ -226,6 +226,7 @@ impl<H: Hca> Rdma for Adapter<H> {
         initiator.packets += packets;
         self.offloads.under_way += 1;
         self.work.requests.add(1);
+        self.work.written.add(if opcode == Opcode::Write { len } else { 0 });
         Start::Posted { packets, is_lent }
     }
 
@@ -262,6 +263,10 @@ impl<H: Hca> Rdma for Adapter<H> {
         self.hca.registrar()
     }
 
+    fn poll(&mut self) {
+        self.offloads.poll(&self.hca);
+    }
+
     fn take_events(&mut self, each: &mut dyn FnMut(LinkId, RdmaEvent<'_>)) {
         self.offloads.reached.drain(..).for_each(|link| each(link, RdmaEvent::Reachable));
         let mut ready = std::mem::take(&mut self.offloads.ready);
@@ -271,7 +276,7 @@ impl<H: Hca> Rdma for Adapter<H> {
             for Posted { opcode, len, packets, memory } in initiator.posted.drain(..done) {
                 let copy = memory.as_ref().ok().filter(|_| opcode == Opcode::Read);
                 each(link, RdmaEvent::Done(copy.map_or(Span::EMPTY, |it| it.span().as_span().take(len))));
-                if opcode == Opcode::Read { &self.work.read } else { &self.work.written }.add(len);
+                self.work.read.add(if opcode == Opcode::Read { len } else { 0 });
                 self.offloads.spare.extend(memory.ok());
                 initiator.packets -= packets;
             }

@@ -73,6 +73,7 @@ impl<H: Hca> Cqs<H> {
     }
 
     #[inline(always)]
+    #[expect(clippy::redundant_closure, reason = "a call through `&mut each` would not be inlined")]
     pub fn poll(&self, hca: &H, mut each: impl FnMut(Completion)) {
         for queue in &self.queues {
             hca.poll_cq(

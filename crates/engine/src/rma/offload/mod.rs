@@ -102,6 +102,9 @@ pub trait Rdma {
     /// What makes regions reachable through it.
     fn registrar(&self) -> &dyn Registrar;
 
+    /// Looks for transfers that have ended, as each poll of its endpoint does.
+    fn poll(&mut self);
+
     /// Gives `each` what the last poll has found.
     fn take_events(&mut self, each: &mut dyn FnMut(LinkId, RdmaEvent<'_>));
 }
