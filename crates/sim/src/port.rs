@@ -235,7 +235,8 @@ impl Driver for Paths<'_> {
     }
 
     fn backlog(&mut self, path: PathId) -> u64 {
-        self.end(path).sending.bytes as u64
+        self.with_packet_path(path, |packet, _| packet.backlog()).unwrap_or(0)
+            + self.end(path).sending.bytes as u64
     }
 
     /// A modelled path already has little room.

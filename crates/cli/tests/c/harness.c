@@ -54,7 +54,7 @@ struct fi_info *hints_for(struct setup setup) {
     hints->tx_attr->op_flags = hints->rx_attr->op_flags = setup.selective ? 0 : FI_COMPLETION;
     hints->domain_attr->threading = setup.threading ? setup.threading : FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = setup.progress;
-    hints->domain_attr->mr_mode = setup.mr_mode;
+    hints->domain_attr->mr_mode = setup.mr_mode | setup.offered_modes;
     hints->tx_attr->msg_order = setup.order;
     hints->fabric_attr->prov_name = strdup(setup.provider ? setup.provider : "ripstop");
     if (setup.key) {

@@ -51,7 +51,8 @@ void add_scenario(const char *name, void (*run)(void));
 /* How to open a node. Zero gives what MPI uses, on loopback. */
 struct setup {
     const char *provider, *host, *key;
-    int port, mr_mode;
+    /* It insists on `mr_mode`, and only offers `offered_modes`. */
+    int port, mr_mode, offered_modes;
     uint64_t more_caps, order;
     enum fi_ep_type type;
     enum fi_progress progress;

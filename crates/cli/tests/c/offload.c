@@ -3,7 +3,7 @@
 
 enum { BOTH = FI_REMOTE_READ | FI_REMOTE_WRITE, REGION = 4 * MIB, ODD = 24 };
 
-/* What a program that is written for verbs offers, and what an MPI is given. */
+/* What a program that is written for verbs offers, and what one with keys of its own can insist on. */
 static const struct setup VERBS = {.provider = "verbs;ofi_rxm", .host = DEVICE_HOST,
                                    .mr_mode = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR};
 static const struct setup OWN_KEYS = {.mr_mode = FI_MR_ALLOCATED};

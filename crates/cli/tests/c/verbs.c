@@ -143,8 +143,9 @@ static void replace_pages_under_a_region(struct node *me, struct peer *parent) {
 }
 
 SCENARIO(a_transfer_uses_the_pages_that_are_now_at_its_address) {
-    struct node *me = open_node((struct setup){0});
-    struct peer peer = start(me, replace_pages_under_a_region, (struct setup){0});
+    const struct setup as_open_mpi = {.offered_modes = FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR};
+    struct node *me = open_node(as_open_mpi);
+    struct peer peer = start(me, replace_pages_under_a_region, as_open_mpi);
     uint64_t key = borrow(me, &peer).key;
     char *bytes = pages(MIB);
     for (int i = 0; i < 20; i++) check_echo(me, &peer, 0);

@@ -118,13 +118,17 @@ fn mr_mode(asked: i32, api_version: u32) -> i32 {
     }
 }
 
-/// An adapter's read or write can pass a message that the target has yet to take. So where there may be such, the
-/// order after sends is only for those who ask.
+/// A program that is written for `verbs` follows the modes that let an adapter reach its regions. Others cannot be
+/// trusted to: Open MPI 5 offers `FI_MR_ALLOCATED`, and keeps a region open while `brk` replaces its pages.
 pub fn keep_mr_modes(offer: &mut Parts, hints: &Parts, provider: &Provider) {
-    if offer.domain.mr_mode == 0 {
-        offer.domain.mr_mode = hints.domain.mr_mode & provider.mr_modes();
+    if !provider.needs_device() {
+        return;
     }
-    if provider.mr_modes() != 0 && offer.domain.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0 {
+    if offer.domain.mr_mode == 0 {
+        offer.domain.mr_mode = hints.domain.mr_mode & (FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR);
+    }
+    // An adapter's read or write can pass a message that the target has yet to take.
+    if offer.domain.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0 {
         let unasked = (FI_ORDER_RAS | FI_ORDER_WAS) & !(hints.tx.msg_order | hints.rx.msg_order);
         offer.tx.msg_order &= !unasked;
         offer.rx.msg_order &= !unasked;

@@ -60,14 +60,10 @@ impl Provider {
         self.has_layer("verbs")
     }
 
-    /// The registration modes that it keeps of those that a program offers, since they let an adapter reach regions by
-    /// itself. A program that is written for `verbs` follows all three.
-    pub fn mr_modes(&self) -> i32 {
-        match self.name {
-            "ripstop" => FI_MR_ALLOCATED,
-            _ if self.needs_device() => FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR,
-            _ => 0,
-        }
+    /// Whether a region is pinned for adapters to reach, if its domain says that its pages stay. The programs of the
+    /// other names have never had to keep to that.
+    pub fn pins_regions(&self) -> bool {
+        self.needs_device() || self.name == "ripstop"
     }
 
     /// Programs written for it count on automatic progress without asking.

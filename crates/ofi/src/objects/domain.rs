@@ -166,7 +166,8 @@ pub unsafe extern "C" fn open_with_flags(
         let address = interface_address(&parts, format, &settings)?;
         let chooses_keys = attr.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) != 0;
         // An adapter holds the pages that a region has when it is registered.
-        let offloading = (attr.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0).then(|| {
+        let pins = fabric.provider.pins_regions() && attr.mr_mode & (FI_MR_BASIC | FI_MR_ALLOCATED) != 0;
+        let offloading = pins.then(|| {
             let registrar = (chooses_keys && parts.info.caps & FI_RMA != 0)
                 .then(|| open_registrar(address.ip(), &settings))
                 .flatten();

@@ -317,7 +317,8 @@ impl Driver for Paths {
     }
 
     fn backlog(&mut self, id: PathId) -> u64 {
-        self.table.remote(id).map_or(0, |remote| remote.tcp.backlog())
+        let carried = self.with_packet_path(id, |packet, _| packet.backlog()).unwrap_or(0);
+        carried + self.table.remote(id).map_or(0, |remote| remote.tcp.backlog())
     }
 
     fn limit_unsent(&mut self, id: PathId, bytes: usize) {

@@ -319,6 +319,12 @@ impl PacketPath {
         }
     }
 
+    /// The bytes that it has taken and not relayed, and that the peer has not acknowledged.
+    pub fn backlog(&self) -> u64 {
+        let unsent = self.open.iter().chain(&self.batch).map(|&(_, len)| len);
+        lock(&self.kept().packets).packets.iter().map(|&(_, _, len)| len).chain(unsent).sum::<usize>() as u64
+    }
+
     /// All that the link has taken must arrive, even if the caller closes or exits.
     #[inline]
     pub fn owe(&mut self) {
