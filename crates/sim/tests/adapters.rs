@@ -66,3 +66,9 @@ fn long_transfers_fill_the_modelled_wire() {
 fn a_closing_endpoint_waits_for_what_a_failed_socket_has_refused() {
     assert!(play(&["--adapters", "--seeds", "65584..65585"]).contains("path after a link's first"));
 }
+
+/// In this one a read waits for room on a link that takes one frame at a time, and its key is unknown there.
+#[test]
+fn a_waiting_request_asks_for_its_key_once() {
+    assert!(play(&["--adapters", "--seeds", "78338..78339"]).contains("packet by an adapter"));
+}

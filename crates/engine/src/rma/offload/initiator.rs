@@ -35,6 +35,7 @@ pub(crate) struct Initiator {
     has_sent: bool,
     /// The operations that go again as ordinary requests, and whether each may have moved some bytes.
     repeats: FxHashMap<TransmitId, bool>,
+    last_to_ask: TransmitId,
     detours: u32,
     failures: u8,
 }
@@ -146,7 +147,9 @@ impl<R: Reporter> Engine<R> {
         let is_long = len > FRAME_PAYLOAD_MAX;
         let target = initiator.keys.find(remote, is_long);
         let Some(target) = target.filter(|_| initiator.state == State::Open) else {
-            self.prepare_offload(rdma, id, target.is_none().then_some((remote.key, is_long)));
+            // A request that is tried again and again would otherwise fill the link with its questions.
+            let is_new = std::mem::replace(&mut initiator.last_to_ask, op) != op;
+            self.prepare_offload(rdma, id, (is_new && target.is_none()).then_some((remote.key, is_long)));
             return Route::Link;
         };
         if initiator.has_sent && (transmit.fence || !self.rma_passes_sends) {
