@@ -319,10 +319,12 @@ impl PacketPath {
         }
     }
 
-    /// The bytes that it has taken and not relayed, and that the peer has not acknowledged.
+    /// The bytes that it has taken and not relayed, and whose acknowledgement is due.
     pub fn backlog(&self) -> u64 {
-        let unsent = self.open.iter().chain(&self.batch).map(|&(_, len)| len);
-        lock(&self.kept().packets).packets.iter().map(|&(_, _, len)| len).chain(unsent).sum::<usize>() as u64
+        let unacknowledged = lock(&self.kept().packets);
+        let sent = unacknowledged.packets.iter().map(|&(_, _, len)| len);
+        let lens = sent.chain(self.batch.iter().chain(&self.open).map(|&(_, len)| len));
+        lens.skip(self.window.may_go_untold() as usize).sum::<usize>() as u64
     }
 
     /// All that the link has taken must arrive, even if the caller closes or exits.

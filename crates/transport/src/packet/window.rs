@@ -44,6 +44,11 @@ impl Window {
         self.untold() >= self.size / 2
     }
 
+    /// How many of ours the peer may take before it [must tell](Window::must_tell) us.
+    pub fn may_go_untold(&self) -> u64 {
+        self.limit.saturating_sub(self.acknowledged) / 2
+    }
+
     /// The room that the peer has not heard of, by which the window can shrink.
     pub fn untold(&self) -> u64 {
         self.taken + self.size - self.told
