@@ -170,6 +170,13 @@ impl Links {
         origin: Origin,
         hello: Introduction,
     ) {
+        // Joining would drop our own dials, and a peer that has closed since counts on our reading what they have.
+        let dialling = self.named(&hello.terms).filter(|link| !link.is_established());
+        let attempts =
+            dialling.into_iter().flat_map(|link| &link.addresses).filter_map(|it| it.attempt.as_ref());
+        for own in attempts.map(|attempt| attempt.path).collect::<Vec<_>>() {
+            self.on_ready(engine, driver, own);
+        }
         let outcome = match (self.named(&hello.terms), hello.terms.purpose) {
             (Some(link), purpose) => {
                 let is_the_peer = match purpose {

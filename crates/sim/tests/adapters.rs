@@ -72,3 +72,9 @@ fn a_closing_endpoint_waits_for_what_a_failed_socket_has_refused() {
 fn a_waiting_request_asks_for_its_key_once() {
     assert!(play(&["--adapters", "--seeds", "78338..78339"]).contains("packet by an adapter"));
 }
+
+/// In this one the welcome and a message wait unread on a first dial, when a dial of the peer's arrives.
+#[test]
+fn a_first_dial_is_read_before_the_peers_replaces_it() {
+    assert!(play(&["--adapters", "--seeds", "87466..87467"]).contains("path after a link's first"));
+}
