@@ -190,6 +190,7 @@ SCENARIO(verbs_is_chosen_unasked_where_both_ends_have_it) {
 }
 
 SCENARIO(little_lockable_memory_means_smaller_pools_or_tcp) {
+    may_be_relayed("what its few buffers cannot hold is relayed, and how much goes by the clock");
     setenv("RIPSTOP_TRANSPORTS", "tcp,verbs", 1);
     struct peer peers[2];
     peer_body = echo;
@@ -204,6 +205,7 @@ SCENARIO(little_lockable_memory_means_smaller_pools_or_tcp) {
         for (int k = 0; k < 4; k++) check_echo(me, &peers[i], MIB);
         tell(&peers[i]), finish(me, &peers[i]), close_and_read(me);
         CHECK(times_said("ulimit -l") == 1 && field(i ? "ripstop: tcp" : "ripstop: verbs", "sent=") == 4 * MIB);
+        CHECK(i || field("ripstop: verbs", "requests=") > 0);
     }
 }
 
