@@ -3,6 +3,7 @@
 mod absence;
 mod connection;
 mod delivery;
+mod devices;
 mod hot_path;
 mod listeners;
 mod local;
@@ -32,9 +33,9 @@ use ripstop_os::process::{random, with_stack};
 
 pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request};
+pub use self::devices::open_registrar;
 use self::listeners::Listening;
 use self::local::Found;
-pub use self::packets::open_registrar;
 use self::paths::Paths;
 pub use self::ports::{Binding, OtherNetworks};
 use self::remote::Remote;
