@@ -38,7 +38,13 @@ fn long_transfers_fill_the_modelled_wire() {
     let figure = |adapter: &str, case: &str| -> f64 {
         let column = table.split_whitespace().position(|name| name == case).unwrap();
         let row = table.lines().find_map(|row| row.strip_prefix(&format!("{adapter}  "))).unwrap();
-        row.split_whitespace().nth(column - 1).unwrap().trim_end_matches('%').parse().unwrap()
+        row.split_whitespace()
+            .filter(|word| *word != "trips")
+            .nth(column - 1)
+            .unwrap()
+            .trim_end_matches('%')
+            .parse()
+            .unwrap()
     };
     let reach = |adapters: &[&str], cases: &[(&str, f64)]| {
         for (adapter, (case, least)) in
