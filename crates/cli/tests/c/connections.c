@@ -117,6 +117,8 @@ SCENARIO(a_dead_peer_ends_its_connection_and_every_operation) {
     struct peer peer = start_caller(me, connect_and_wait);
     struct op ops[3] = {0};
     answer(me, ""), warm(me, &peer), hear(me, &peer);
+    /* A carrier is judged by the payload that it moves, and none of those below has any that leaves. */
+    send_now(me, 0, pages(KIB), KIB, 3);
     MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, 0, 2, &ops[0]));
     MUST(fi_trecv(me->ep, pages(8), 8, NULL, 0, 2, 0, &ops[1]));
     MUST(fi_read(me->ep, pages(8), 8, NULL, 0, 0, 0, &ops[2]));
