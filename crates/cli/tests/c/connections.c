@@ -119,6 +119,8 @@ SCENARIO(a_dead_peer_ends_its_connection_and_every_operation) {
     answer(me, ""), warm(me, &peer), hear(me, &peer);
     /* A carrier is judged by the payload that it moves, and none of those below has any that leaves. */
     send_now(me, 0, pages(KIB), KIB, 3);
+    /* Its standby thread would answer the read. */
+    stop_peer(&peer);
     MUST(fi_tsend(me->ep, pages(LARGE), LARGE, NULL, 0, 2, &ops[0]));
     MUST(fi_trecv(me->ep, pages(8), 8, NULL, 0, 2, 0, &ops[1]));
     MUST(fi_read(me->ep, pages(8), 8, NULL, 0, 0, 0, &ops[2]));
