@@ -25,6 +25,7 @@ fn main() {
     let status = Command::new(variable("CARGO"))
         .args(["build", "--quiet", "--package", "ripstop-ofi", "--target", &target])
         .args((profile == "release").then_some("--release"))
+        .args(env::var_os("CARGO_FEATURE_STOCK").is_none().then_some("--no-default-features"))
         .arg("--target-dir")
         .arg(&directory)
         .current_dir(&crates)

@@ -102,7 +102,7 @@ structures! {
         av_set: Untyped,
         insert_auth_key: Untyped,
         lookup_auth_key: Untyped,
-        set_user_id: Untyped,
+        set_user_id: call!(Av, Addr, Addr, u64 => c_int),
     }
     fi_ops_cq {
         size: usize,

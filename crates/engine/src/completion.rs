@@ -213,6 +213,8 @@ pub enum Cause {
     NoMemory,
     #[error("part of its buffer is not mapped, or lies beyond the end of a mapped file")]
     BadBuffer,
+    #[error("the peer's protocol has no such operation")]
+    Unsupported,
     #[error(transparent)]
     Denied(Denial),
 }

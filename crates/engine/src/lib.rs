@@ -33,6 +33,7 @@ mod send;
 mod sink;
 mod stalls;
 mod streams;
+pub mod translation;
 mod view;
 mod wire;
 

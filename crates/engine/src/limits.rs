@@ -31,9 +31,9 @@ pub(crate) const BYTES_STEADY: usize = 8 << 20;
 pub(crate) const ANNOUNCEMENTS_INITIAL: usize = 64;
 pub(crate) const ANNOUNCEMENTS_STEADY: usize = 4096;
 
-/// What a peer's unanswered requests may make us hold. Each costs [`ANSWER_OVERHEAD`] and the bytes
+/// What a peer's unanswered requests may make us hold. Each costs a little, and the bytes
 /// of a reply that fits one frame; longer replies are read from the region as they leave.
-pub(crate) const ANSWER_WINDOW: usize = 128 << 10;
+pub const ANSWER_WINDOW: usize = 128 << 10;
 pub(crate) const ANSWER_OVERHEAD: usize = 64;
 
 /// How many completions are made for a program that is away: far fewer than its queue holds.
@@ -132,4 +132,9 @@ pub enum Limit {
     Memory,
     #[error("a completion queue has all the unread entries that it may, so posts get FI_EAGAIN; read it")]
     Completions,
+    #[error(
+        "stock libfabric's tcp has no atomics, nor FI_MATCH_COMPLETE for tagged messages on a connection, so \
+         those fail with FI_EOPNOTSUPP; run the peer on ripstop too"
+    )]
+    Untranslatable,
 }

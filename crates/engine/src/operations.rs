@@ -132,6 +132,7 @@ pub(crate) struct Transmit {
     pub request: Request,
     pub body: Body,
     pub fence: bool,
+    pub level: Level,
 }
 
 impl Transmit {
@@ -142,7 +143,7 @@ impl Transmit {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
-    Message { label: Label, level: Level },
+    Message { label: Label },
     Write { remote: Remote, data: Option<u64> },
     Read { remote: Remote },
     Atomic { remote: Remote, len: usize, atomic: Atomic, fetch: bool, data: Option<u64> },
@@ -150,7 +151,7 @@ pub(crate) enum Request {
 
 impl Default for Request {
     fn default() -> Self {
-        Request::Message { label: Label::default(), level: Level::Sent }
+        Request::Message { label: Label::default() }
     }
 }
 

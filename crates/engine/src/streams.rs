@@ -56,7 +56,7 @@ impl<R: Reporter> Engine<R> {
     /// can change while it arrives.
     pub(crate) fn write_position(&self, id: LinkId) -> Option<Position> {
         let link = &self.links[id];
-        let outflow = link.outflow?;
+        let outflow = link.outflow.filter(|outflow| outflow.awaited)?;
         let transmit = self.operations.transmits.get(outflow.op)?;
         let (Request::Write { .. }, Body::Lent(body)) = (transmit.request, &transmit.body) else {
             return None;

@@ -8,7 +8,7 @@ use crate::completion::{Cause, Kind, Reporter};
 use crate::engine::Engine;
 use crate::operations::{ReceiveId, Request, Role, Stage, TransmitId};
 use crate::peer::credit::CreditKind;
-use crate::peer::link::LinkId;
+use crate::peer::link::{LinkId, Standing};
 use crate::recv::inbox::{Content, Holder, Message};
 use crate::recv::matching::Filter;
 
@@ -69,9 +69,11 @@ impl<R: Reporter> Engine<R> {
         self.operations.failures
     }
 
-    /// The bytes that may be sent on a link before its peer grants more.
-    pub fn credit(&self, link: LinkId) -> usize {
-        self.links.get(link).map_or(0, |link| link.send_credit[CreditKind::Bytes].available)
+    /// The bytes that may be sent on a link before its peer grants more. A stock peer grants none, and needs none.
+    pub fn credit(&self, link: LinkId) -> Option<usize> {
+        let link =
+            self.links.get(link).filter(|link| !matches!(link.standing, Standing::Translated { .. }))?;
+        Some(link.send_credit[CreditKind::Bytes].available)
     }
 
     /// The oldest unfinished operations, up to `most` receives and as many others, in posting order.

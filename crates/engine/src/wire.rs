@@ -46,7 +46,8 @@ pub struct Label {
 
 /// A decoded header. `send` and `receive` are handles of operations, chosen by their owners.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Frame {
+#[allow(missing_docs)]
+pub enum Frame {
     // Requests keep their posting order. A body that is not in the frame follows as a stream.
     Message {
         label: Label,
@@ -66,6 +67,12 @@ pub(crate) enum Frame {
         len: usize,
     },
     Write {
+        remote: Remote,
+        len: usize,
+        data: Option<u64>,
+    },
+    /// A write that nothing answers. It is only ever [translated](crate::translation), and never taken.
+    Put {
         remote: Remote,
         len: usize,
         data: Option<u64>,
@@ -156,6 +163,7 @@ pub(crate) mod kind {
     pub const BODY: u8 = 19;
     pub const UNMATCHED: u8 = 20;
     pub const OFFLOAD: u8 = 21;
+    pub const PUT: u8 = 22;
 }
 
 const HAS_TAG: u64 = 1 << 8;
@@ -168,8 +176,9 @@ const OPERATOR_SHIFT: u32 = 16;
 const LEN_SHIFT: u32 = 24;
 
 impl Frame {
+    /// The frame as it travels.
     #[inline(always)]
-    pub(crate) fn encode(self) -> Header {
+    pub fn encode(self) -> Header {
         let flag = |bit, set: bool| if set { bit } else { 0 };
         let word = |kind: u8, len: usize| u64::from(kind) | (len as u64) << LEN_SHIFT;
         let labelled = |first, Label { tag, data }, last| {
@@ -189,6 +198,7 @@ impl Frame {
             Frame::Body { send, len } => [word(kind::BODY, len), send, 0, 0],
             Frame::Unmatched { send } => [word(kind::UNMATCHED, 0), send, 0, 0],
             Frame::Write { remote, len, data } => aimed(word(kind::WRITE, len), remote, data),
+            Frame::Put { remote, len, data } => aimed(word(kind::PUT, len), remote, data),
             Frame::Read { remote, len } => aimed(word(kind::READ, len), remote, None),
             Frame::Atomic { remote, len, atomic, fetch, data } => {
                 let what = (atomic.datatype() as u64) << DATATYPE_SHIFT
@@ -235,8 +245,9 @@ impl Frame {
         Label { tag: (first & HAS_TAG != 0).then_some(tag), data: (first & HAS_DATA != 0).then_some(data) }
     }
 
+    /// Checks only that the header is of a known kind, with known numbers in it.
     #[inline(always)]
-    pub(crate) fn decode(header @ &[first, a, b, c]: &Header) -> Result<Frame, Violation> {
+    pub fn decode(header @ &[first, a, b, c]: &Header) -> Result<Frame, Violation> {
         let has = |bit| first & bit != 0;
         let (len, label @ Label { data, .. }) = (Frame::len(header), Frame::label(header));
         let remote = Remote { key: a, address: c };
@@ -246,6 +257,7 @@ impl Frame {
             kind::BODY => Frame::Body { send: a, len },
             kind::UNMATCHED => Frame::Unmatched { send: a },
             kind::WRITE => Frame::Write { remote, len, data },
+            kind::PUT => Frame::Put { remote, len, data },
             kind::READ => Frame::Read { remote, len },
             kind::ATOMIC => {
                 let datatype = pick(Datatype::ALL, first >> DATATYPE_SHIFT & 0xf)?;
@@ -286,7 +298,7 @@ mod tests {
         #![proptest_config(crate::collections::chains::tests::seeded(4096))]
 
         #[test]
-        fn whatever_decodes_survives_a_round_trip(kind in 0..23u64, first: u64, a in 0..8u64, b: u64, c: u64) {
+        fn whatever_decodes_survives_a_round_trip(kind in 0..24u64, first: u64, a in 0..8u64, b: u64, c: u64) {
             if let Ok(frame) = Frame::decode(&[first & !0xe000ff | kind, a, b, c]) {
                 prop_assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
             }

@@ -73,6 +73,7 @@ pub fn links(port: u16) -> Links {
         timeout: Duration::from_secs(600),
         local: false,
         remote: true,
+        firewalled: false,
         datagrams: false,
         sizes: Sizes { window: 32 << 10, copied: 1000, ..Sizes::default() },
     };

@@ -8,6 +8,7 @@ use ripstop_engine::{Engine, LinkId, Reporter};
 use crate::config::{RETRY, Role};
 use crate::context::Context;
 use crate::driver::{Driver, Fault, Notice, Origin, PathId};
+use crate::foreign::Handover;
 use crate::handshake::{self, Bytes, Introduction, Next, Purpose, Refusal, Secret, Terms};
 use crate::link::{Accepted, Kind, Link, Path, Reason, State};
 use crate::links::Links;
@@ -99,7 +100,8 @@ impl Links {
         }
     }
 
-    fn refuse(&mut self, driver: &mut impl Driver, path: PathId, origin: Origin, refusal: Refusal) {
+    /// Turns a dial away, and logs why.
+    pub fn refuse(&mut self, driver: &mut impl Driver, path: PathId, origin: Origin, refusal: Refusal) {
         let me = self.common.config.me;
         let level = if refusal.is_a_mistake() { log::Level::Error } else { log::Level::Warn };
         match origin {
@@ -136,6 +138,13 @@ impl Links {
         };
         let next = match driver.greeting(path) {
             Ok(None) => None,
+            Ok(Some(greeting))
+                if let Origin::Remote(ip) = origin
+                    && self.sharing.listeners
+                    && handshake::is_foreign(&greeting) =>
+            {
+                return self.sharing.hand_over(Handover::Arrival { path, ip, start: greeting });
+            }
             Ok(Some(greeting)) => {
                 Some(pending.handshake.receive(&greeting, config.me, driver.random(), key_for))
             }
@@ -193,6 +202,10 @@ impl Links {
             }
             (None, _) if self.acceptor.ended.contains(&hello.terms.link.token) => Err(Refusal::Unknown),
             (None, Purpose::Open { .. }) if self.acceptor.closed => Err(Refusal::Closing),
+            (None, Purpose::Open { .. }) if self.has_foreign_link(engine, hello.identity.address) => {
+                self.sharing.hand_over(Handover::Superseded(hello.identity.address));
+                Ok(false)
+            }
             (None, Purpose::Open { secret, first }) => {
                 self.create(engine, driver, (path, origin), &hello, (secret, first))
             }

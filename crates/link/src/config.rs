@@ -12,9 +12,9 @@ pub const NETWORKS_MAX: usize = 4;
 pub const EARLY_MAX: usize = 187 * 64;
 
 /// How often a link that is in use looks at its paths, and acknowledges what no reply has.
-pub(crate) const TICK: Duration = Duration::from_millis(500);
+pub const TICK: Duration = Duration::from_millis(500);
 /// How often a step is tried again that lacked descriptors or memory.
-pub(crate) const RETRY: Duration = Duration::from_millis(10);
+pub const RETRY: Duration = Duration::from_millis(10);
 /// A silence this long is logged. With only one network, it is also when dialling begins.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(10);
 
@@ -50,6 +50,8 @@ pub struct Config {
     pub local: bool,
     /// Whether it may be reached in any other way.
     pub remote: bool,
+    /// Peers cannot dial us, and are told not to try.
+    pub firewalled: bool,
     /// Messages may be lost without an error.
     pub datagrams: bool,
     /// The usual ones, except in the simulator.
@@ -62,6 +64,7 @@ impl Config {
         Terms {
             others: self.others.clone(),
             stripes: self.stripes,
+            firewalled: self.firewalled,
             note: self.note.clone(),
             ..Terms::default()
         }

@@ -16,7 +16,8 @@ use crate::spares::Spares;
 const BACKOFF_MIN: Duration = Duration::from_millis(1);
 const BACKOFF_MAX: Duration = Duration::from_millis(250);
 
-pub(crate) fn backoff(failures: u32) -> Duration {
+/// How long to wait after this many failures in a row.
+pub fn backoff(failures: u32) -> Duration {
     BACKOFF_MAX.min(BACKOFF_MIN * (1 << failures.saturating_sub(1).min(16)))
 }
 

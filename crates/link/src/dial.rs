@@ -31,14 +31,24 @@ impl Link {
         cx: &mut Context<'_, impl Driver>,
         id: LinkId,
         (peer, fallback): (SocketAddr, Option<IpAddr>),
-        serial: u64,
+        (serial, may_be_foreign): (u64, bool),
     ) -> Self {
         let (now, random) = (cx.driver.now(), cx.driver.random());
         let [token, secret] =
             [&random[..16], &random[16..]].map(|half| half.try_into().expect("half of 32 bytes"));
         let (early_cost, exposed, resets, probe, untold) = Default::default();
         let (silence, local) = (Silence::since(now), cx.common.config.local);
-        let dial = FirstDial { silence, started: now, local, early_cost, exposed, resets, probe, untold };
+        let dial = FirstDial {
+            silence,
+            started: now,
+            local,
+            may_be_foreign,
+            early_cost,
+            exposed,
+            resets,
+            probe,
+            untold,
+        };
         let name = LinkName { token: u128::from_le_bytes(token), serial };
         let mut link = Link::new(id, peer, (name, Secret(secret)), State::Dialling(Box::new(dial)));
         link.addresses = vec![Address::new(peer, now, true)];
@@ -154,6 +164,9 @@ impl Link {
                 let early = first.then_some(0);
                 let attempt = Attempt { path, number, dialer, started: now, local, early, answered: local };
                 self.addresses[network].attempt = Some(Box::new(attempt));
+                if let State::Dialling(dial) = &mut self.state {
+                    dial.may_be_foreign &= !local;
+                }
                 self.write_early(cx);
             }
             (opened, _) => {
@@ -372,6 +385,9 @@ impl Link {
             cx.common.last_local = now;
         }
         cx.common.forgive(self.peer);
+        if terms.firewalled {
+            engine.note_firewall(self.peer);
+        }
         self.report_gaps(cx, engine, terms.lost);
         // An acceptor's owner has had the dialer's note with the request.
         let note = terms.note.clone().filter(|_| self.dialled).unwrap_or_default();
@@ -460,6 +476,11 @@ impl Link {
                 if !dial.local || fault == Fault::Busy {
                     dial.silence.since = now;
                 }
+            }
+            State::Dialling(dial)
+                if dial.may_be_foreign && network == 0 && matches!(fault, Fault::Reset | Fault::HungUp) =>
+            {
+                self.end(cx, Reason::Foreign)
             }
             State::Dialling(dial) => {
                 dial.resets += u32::from(fault == Fault::Reset && network == 0);

@@ -34,9 +34,10 @@ pub const NOTE_MAX: usize = 256;
 const TERMS_MAX: usize = 2048;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
-pub const VERSIONS: RangeInclusive<u16> = 4..=4;
+pub const VERSIONS: RangeInclusive<u16> = 5..=5;
 
-const MAGIC: [u8; 8] = *b"ripstop\0";
+/// What every greeting starts with.
+pub const MAGIC: [u8; 8] = *b"ripstop\0";
 
 /// A greeting as it travels.
 pub type Bytes = Vec<u8>;
@@ -60,6 +61,8 @@ pub struct Terms {
     /// The sender's addresses on other networks, and whether it would use them all at once.
     pub(crate) others: Vec<IpAddr>,
     pub(crate) stripes: bool,
+    /// The sender takes no dials.
+    pub(crate) firewalled: bool,
     /// The incarnation that may have missed messages of the sender's on an earlier link.
     pub(crate) lost: Option<u64>,
     /// If the link's first hello never came: for how long back the acceptor can be sure of that.
@@ -189,7 +192,7 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     /// The other side is not ripstop, or broke the order of greetings.
-    #[error("it does not speak ripstop's protocol; every process of a job must use ripstop")]
+    #[error("it does not speak ripstop's protocol")]
     Stranger,
     /// No version is common to both.
     #[error(
@@ -248,9 +251,14 @@ impl Refusal {
     }
 }
 
+/// Whether no greeting of ours starts like this.
+pub fn is_foreign(start: &[u8]) -> bool {
+    start.iter().zip(MAGIC).any(|(byte, magic)| *byte != magic)
+}
+
 /// How long the greeting is that starts like this, as far as that shows. A stranger is not waited for.
 pub fn length(start: &[u8]) -> usize {
-    if start.iter().zip(MAGIC).any(|(byte, magic)| *byte != magic) {
+    if is_foreign(start) {
         return start.len();
     }
     let greeting = Greeting::read_from_prefix(start).ok().filter(|(greeting, _)| greeting.is_our_version());

@@ -117,6 +117,8 @@ pub(crate) struct FirstDial {
     pub started: Instant,
     /// Shared memory has not been ruled out.
     pub local: bool,
+    /// The peer may speak another protocol, so the link takes no frame until it is welcomed.
+    pub may_be_foreign: bool,
     /// What its frames take of [`EARLY_MAX`](crate::EARLY_MAX).
     pub early_cost: usize,
     /// The start of a dial that had frames behind its hello, and ended with no answer. The peer may have them.
@@ -159,6 +161,8 @@ pub enum Reason {
     Undiallable,
     #[error("the handshake was cut short, and it may or may not have the first frames")]
     Uncertain,
+    #[error("it hung up on our hello, and may speak another protocol")]
+    Foreign,
     #[error(transparent)]
     Failed(Fault),
     #[error(transparent)]

@@ -13,6 +13,7 @@ use crate::accept::Acceptor;
 use crate::config::{Config, Role};
 use crate::context::{Common, Context};
 use crate::driver::{Closed, Driver, Notice, PathId};
+use crate::foreign::Sharing;
 use crate::gaps::Loss;
 use crate::link::{Kind, Link, Reason, Stage, State};
 use crate::receive::Inlet;
@@ -30,6 +31,7 @@ pub struct Links {
     /// Dials that have failed. Their engine is told once the driver has looked for links from the same peers.
     failed: Vec<LinkId>,
     dials: u64,
+    pub(crate) sharing: Sharing,
 }
 
 /// By [`LinkId::index`].
@@ -51,10 +53,7 @@ impl Table {
 #[allow(missing_docs, reason = "they are those of `Sink`")]
 impl Links {
     pub fn dial(&mut self, driver: &mut impl Driver, id: LinkId, peer: SocketAddr, fallback: Option<IpAddr>) {
-        self.dials += 1;
-        let link =
-            Link::dial(&mut Context { common: &mut self.common, driver }, id, (peer, fallback), self.dials);
-        self.insert(link);
+        self.start_dial(driver, id, (peer, fallback), self.sharing.dials);
     }
 
     #[inline]
@@ -111,7 +110,7 @@ impl Links {
 impl Links {
     /// A table with no link in it.
     pub fn new(config: Config, now: Instant) -> Self {
-        let (table, by_name, failed, dials) = Default::default();
+        let (table, by_name, failed, dials, sharing) = Default::default();
         Links {
             table,
             by_name,
@@ -119,6 +118,7 @@ impl Links {
             acceptor: Acceptor::new(now),
             failed,
             dials,
+            sharing,
         }
     }
 
@@ -138,6 +138,23 @@ impl Links {
         (link, Context { common: &mut self.common, driver })
     }
 
+    pub(crate) fn start_dial(
+        &mut self,
+        driver: &mut impl Driver,
+        id: LinkId,
+        to: (SocketAddr, Option<IpAddr>),
+        may_be_foreign: bool,
+    ) {
+        self.dials += 1;
+        let link = Link::dial(
+            &mut Context { common: &mut self.common, driver },
+            id,
+            to,
+            (self.dials, may_be_foreign),
+        );
+        self.insert(link);
+    }
+
     pub(crate) fn insert(&mut self, link: Link) {
         let index = link.id.index();
         if self.table.0.len() <= index {
@@ -147,7 +164,7 @@ impl Links {
         self.table.0[index] = Some(Box::new(link));
     }
 
-    fn remove(&mut self, driver: &mut impl Driver, id: LinkId, abort: bool) -> Box<Link> {
+    pub(crate) fn remove(&mut self, driver: &mut impl Driver, id: LinkId, abort: bool) -> Box<Link> {
         let mut link = self.table.0[id.index()].take().expect("a link is removed once");
         self.by_name.remove(&(link.name.token, link.dialled));
         self.acceptor.forget(&link, driver.now());
@@ -386,27 +403,25 @@ impl Links {
             unreachable!("only a link that has ended is concluded")
         };
         let reason = reason.clone();
+        if reason == Reason::Foreign {
+            return self.hand_over_dial(engine, driver, id);
+        }
         // A peer that is closing need then wait no longer.
         if reason == Reason::Goodbye && link.kind != Kind::Plain && link.inbound.unacknowledged() > 0 {
             link.acknowledge(&mut cx);
         }
         let mut link = self.remove(driver, id, matches!(reason, Reason::Silent | Reason::Undiallable));
         link.held.drain(..).for_each(|(send, _)| engine.release(id, send));
-        self.log_ending(&link, &reason);
+        self.log_ending(link.peer, &reason);
         let has_gap = self.note_gap(engine, &link, &reason);
 
-        let (peer, ending) = (link.peer, reason.ending());
         // The peer may have closed because it saw a write land, which must then not fail.
         if let Some(rdma) = driver.rdma() {
             rdma.poll();
             engine.poll_offloads(rdma);
         }
-        engine.handle_ending(id, ending);
-        if self.common.config.role == Role::Connected {
-            engine.fail_receives(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });
-        }
-        let others = engine.peers().links(peer).to_vec();
-        driver.notify(Notice::Ended { peer, reason, last: others.is_empty() });
+        self.report_ending(engine, driver, (id, link.peer), reason);
+        let others = engine.peers().links(link.peer).to_vec();
         // Only a new link's handshake tells of a gap, so no older one may carry later messages.
         for other in others.into_iter().filter(|_| has_gap) {
             let (other, mut cx) = self.with(driver, other);
@@ -416,8 +431,25 @@ impl Links {
         }
     }
 
-    fn log_ending(&self, link: &Link, reason: &Reason) {
-        let (me, peer) = (self.common.config.me.address, link.peer);
+    /// Tells the engine and the endpoint's owner that a link is over.
+    pub fn report_ending<R: Reporter>(
+        &self,
+        engine: &mut Engine<R>,
+        driver: &mut impl Driver,
+        (id, peer): (LinkId, SocketAddr),
+        reason: Reason,
+    ) {
+        let ending = reason.ending();
+        engine.handle_ending(id, ending);
+        if self.common.config.role == Role::Connected {
+            engine.fail_receives(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });
+        }
+        driver.notify(Notice::Ended { peer, reason, last: engine.peers().links(peer).is_empty() });
+    }
+
+    /// Logs why a link has ended, at the level that this deserves.
+    pub fn log_ending(&self, peer: SocketAddr, reason: &Reason) {
+        let me = self.common.config.me.address;
         match reason {
             Reason::Goodbye | Reason::Rejected(_) => log::debug!("{me} closed its link to {peer}: {reason}"),
             Reason::Broken(_) | Reason::Silent => log::error!("{me} dropped its link to {peer}: {reason}"),

@@ -78,7 +78,7 @@ impl Link {
         payload: Span<'_>,
     ) -> bool {
         match &mut self.state {
-            State::Dialling(dial) => {
+            State::Dialling(dial) if !dial.may_be_foreign => {
                 let cost = dial.early_cost
                     + LINE
                     + if payload.len() > 24 { payload.len().next_multiple_of(LINE) } else { 0 };
@@ -90,7 +90,7 @@ impl Link {
                 self.write_early(cx);
                 true
             }
-            State::Ended(_) => false,
+            State::Dialling(_) | State::Ended(_) => false,
             _ if self.kind == Kind::Plain && self.outbound.next == self.outbound.end => {
                 self.mark_busy(cx);
                 cx.driver.send(self.paths[0].id, &header, payload)

@@ -50,6 +50,7 @@ impl From<PostError> for Error {
             PostError::Full => Error(FI_EAGAIN),
             PostError::NoMemory => Error(FI_ENOMEM),
             PostError::TooLong => complain(FI_EMSGSIZE, error),
+            PostError::Firewalled => complain(FI_EFIREWALLADDR, error),
             PostError::Invalid(problem) => invalid(problem),
         }
     }

@@ -26,6 +26,8 @@ pub enum Interest {
     Read,
     /// That, or room to write.
     ReadWrite,
+    /// Only room to write.
+    Write,
     /// As `Read`, but after one event it must be watched anew.
     ReadOnce,
 }
@@ -35,6 +37,7 @@ impl Interest {
         match self {
             Interest::Read => EventFlags::IN,
             Interest::ReadWrite => EventFlags::IN | EventFlags::OUT,
+            Interest::Write => EventFlags::OUT,
             Interest::ReadOnce => EventFlags::IN | EventFlags::ONESHOT,
         }
     }

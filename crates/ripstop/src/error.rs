@@ -127,6 +127,9 @@ impl Error {
         match refusal {
             PostError::Full | PostError::NoMemory => Error::Full,
             PostError::TooLong => Error::Invalid("the transfer is longer than this kind of operation allows"),
+            PostError::Firewalled => {
+                Error::Invalid("the peer is behind a firewall, and has no link to this endpoint")
+            }
             PostError::Invalid(problem) => Error::Invalid(problem),
         }
     }

@@ -58,7 +58,7 @@ impl<R: Reporter> Endpoint<R> {
     pub fn shut_down(&mut self) {
         self.end_early(Engine::cancel_all);
         self.deliver_injects();
-        self.engine.close();
+        self.network.close_engine(&mut self.engine);
         self.linger(|this| this.engine.backlog().len() as u64);
         self.network.shut_down(&mut self.engine);
         self.wake_sleepers(None);

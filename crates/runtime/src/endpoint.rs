@@ -88,6 +88,11 @@ impl<R: Reporter> Endpoint<R> {
         self.network.links.config_mut().datagrams = true;
     }
 
+    /// Before it has any link: takes peers that run stock libfabric's `tcp` provider too, unless it has a key.
+    pub fn take_stock_peers(&mut self) {
+        self.network.take_stock_peers();
+    }
+
     /// Where peers reach it.
     pub fn address(&self) -> SocketAddr {
         self.network.address()
@@ -98,9 +103,20 @@ impl<R: Reporter> Endpoint<R> {
         self.network.paths.networks.address
     }
 
-    /// Its address on its next best network, for peers that cannot reach the first.
+    /// Its address on its next best network, for peers that cannot reach the first. There is none if it takes stock
+    /// peers, which compare names whole.
     pub fn fallback(&self) -> Option<IpAddr> {
-        self.network.links.config().others.first().copied()
+        self.network.links.config().others.first().copied().filter(|_| !self.network.takes_stock_peers())
+    }
+
+    /// Whether it tells its peers that it cannot be dialled.
+    pub fn is_firewalled(&self) -> bool {
+        self.network.links.config().firewalled
+    }
+
+    /// See [`Engine::note_firewall`].
+    pub fn note_firewall(&mut self, address: SocketAddr) {
+        self.engine.note_firewall(address);
     }
 
     /// See [`Engine::set_fallback`].
@@ -261,7 +277,7 @@ impl<R: Reporter> Drop for Endpoint<R> {
         self.network.paths.recall_offers();
         // Each wait begins only if the last has not given up, so that all share one deadline.
         let delivered = self.deliver_injects();
-        self.engine.close();
+        self.network.close_engine(&mut self.engine);
         let written = delivered && self.linger(|this| this.engine.backlog().len() as u64);
         // The goodbye does not wait for the kernel: a peer that reads it hangs up, and so ends the wait at once.
         if written {

@@ -37,6 +37,8 @@ impl AtExit for Process {
 pub(crate) struct Summary {
     pub shm: Tally,
     pub tcp: Tally,
+    /// TCP to peers that run stock libfabric.
+    pub stock: Tally,
     /// Verbs or the bridge, of which an endpoint has only one.
     pub carried: Tally,
     pub work: Arc<Work>,
@@ -99,9 +101,12 @@ impl Summary {
         );
         let none = format_args!("");
         let carrier = if self.bridged { "bridge" } else { "verbs" };
-        for (path, tally, more) in
-            [("shm", &self.shm, none), ("tcp", &self.tcp, none), (carrier, &self.carried, work)]
-        {
+        for (path, tally, more) in [
+            ("shm", &self.shm, none),
+            ("tcp", &self.tcp, none),
+            ("stock", &self.stock, none),
+            (carrier, &self.carried, work),
+        ] {
             let (peers, [sent, received]) = (tally.peer_count.load(Relaxed), self.bytes(tally));
             if peers > 0 || sent > 0 {
                 PRINTED.store(true, Relaxed);

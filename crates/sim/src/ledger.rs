@@ -244,7 +244,7 @@ impl Ledger {
                 record.deniable && !matches!(denial, Denial::NoRoom | Denial::NoMemory)
             }
             Some(Cause::Removed) => record.disowned,
-            Some(Cause::NoMemory) => false,
+            Some(Cause::NoMemory | Cause::Unsupported) => false,
             // One peer's failure stays that peer's.
             Some(Cause::Reset | Cause::Refused | Cause::Unreachable) => match record.peer() {
                 Some(peer) => self.is_troubled(peer) || self.is_troubled(life.0),

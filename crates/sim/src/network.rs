@@ -198,6 +198,7 @@ impl Network {
             timeout: self.shape.timeout,
             local: self.shape.neighbours > 0,
             remote: true,
+            firewalled: false,
             datagrams: self.shape.datagrams,
             sizes: self.shape.sizes,
         };

@@ -147,7 +147,12 @@ impl<'a> Text<'a> {
                 LinkState::Open => "open",
                 LinkState::Resuming => "its path is down, and it is dialling again",
             };
-            vec![self.peer(link.peer), or_dash(link.path.as_ref()), bytes(link.credit as u64), state.into()]
+            vec![
+                self.peer(link.peer),
+                or_dash(link.path.as_ref()),
+                or_dash(link.credit.map(|credit| bytes(credit as u64))),
+                state.into(),
+            ]
         }));
         section("Links", &rows, rows.len() - 1, links.len())
     }

@@ -10,7 +10,8 @@ use crate::limits::{
 
 /// What credit is counted in. Announcements are apart so that full buffers cannot block them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CreditKind {
+#[allow(missing_docs)]
+pub enum CreditKind {
     Bytes,
     Announcements,
 }
@@ -63,7 +64,8 @@ impl<T> IndexMut<CreditKind> for Each<T> {
 }
 
 /// The sender's side of a link's credit.
-pub(crate) struct SendCredit {
+pub struct SendCredit {
+    /// What it may spend.
     pub available: usize,
     /// We have run short, and the peer has not granted anything since.
     pub asked: bool,
@@ -76,7 +78,8 @@ pub(crate) struct SendCredit {
 }
 
 impl SendCredit {
-    pub(crate) fn new(kind: CreditKind) -> Self {
+    /// That of a new link.
+    pub fn new(kind: CreditKind) -> Self {
         SendCredit {
             available: kind.initial(),
             asked: false,
@@ -95,14 +98,15 @@ impl SendCredit {
 
     /// Whether we can pay. If not, we ask.
     #[inline]
-    pub(crate) fn afford(&mut self, amount: usize) -> bool {
+    pub fn afford(&mut self, amount: usize) -> bool {
         if self.available < amount {
             self.ask(amount);
         }
         self.available >= amount
     }
 
-    pub(crate) fn on_grant(&mut self, amount: usize) {
+    /// Takes a [`Frame::Grant`](crate::translation::Frame::Grant).
+    pub fn on_grant(&mut self, amount: usize) {
         self.refused = amount == 0;
         if amount > 0 {
             (self.available, self.topped_up) = (self.available.saturating_add(amount), true);

@@ -10,6 +10,7 @@ use crate::peer::credit::{CreditKind, Each};
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::peer::peers::PeerId;
 use crate::rma::offload::Chore;
+use crate::send::post::PostError;
 use crate::sink::Sink;
 
 /// Why a link is over.
@@ -37,21 +38,32 @@ impl Ending {
 }
 
 impl<R: Reporter> Engine<R> {
-    /// Dials a peer now, unless it has a link.
+    /// Dials a peer now, unless it has a link or is behind a firewall.
     pub fn connect(&mut self, sink: &mut impl Sink, peer: PeerId) {
-        self.route(sink, peer);
+        let _ = self.route(sink, peer);
+    }
+
+    /// The peer at this address, if there is one, takes no dials. So it is reached only by a link of its own.
+    pub fn note_firewall(&mut self, address: SocketAddr) {
+        if let Some(peer) = self.peers.find(address) {
+            self.peers[peer].firewalled = true;
+        }
     }
 
     /// The link for requests to a peer, dialled if there is none.
     #[inline]
-    pub(crate) fn route(&mut self, sink: &mut impl Sink, peer: PeerId) -> LinkId {
-        self.peers.route(peer).unwrap_or_else(|| {
-            self.peers.hold(peer);
-            let id = self.add_link(peer, Standing::Unheard);
-            self.peers.set_route(peer, Some(id));
-            sink.dial(id, self.peers[peer].address, self.peers[peer].fallback);
-            id
-        })
+    pub(crate) fn route(&mut self, sink: &mut impl Sink, peer: PeerId) -> Result<LinkId, PostError> {
+        match self.peers.route(peer) {
+            Some(id) => Ok(id),
+            None if self.peers[peer].firewalled => Err(PostError::Firewalled),
+            None => {
+                self.peers.hold(peer);
+                let id = self.add_link(peer, Standing::Unheard);
+                self.peers.set_route(peer, Some(id));
+                sink.dial(id, self.peers[peer].address, self.peers[peer].fallback);
+                Ok(id)
+            }
+        }
     }
 
     /// Takes a link that a peer dialled. If we have dialled too, exactly one side must say that the

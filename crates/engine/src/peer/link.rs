@@ -97,6 +97,10 @@ pub(crate) enum Standing {
         successor: LinkId,
         synced: bool,
     },
+    /// The peer speaks another protocol, and the sink [translates](crate::translation).
+    Translated {
+        announces: bool,
+    },
     /// The endpoint is closing: what arrives is dropped.
     Closing,
 }

@@ -29,6 +29,7 @@ pub struct Peers {
 pub struct Peer {
     pub(crate) address: SocketAddr,
     pub(crate) fallback: Option<IpAddr>,
+    pub(crate) firewalled: bool,
     /// Two when both sides dialled at once, until one is retired.
     pub(crate) links: SmallVec<[LinkId; 2]>,
     /// The driver's handles, links and messages.
@@ -72,7 +73,15 @@ impl Peers {
     }
 
     pub(crate) fn hold_address(&mut self, address: SocketAddr) -> PeerId {
-        let new = || self.entries.insert(Peer { address, fallback: None, links: SmallVec::new(), holds: 0 });
+        let new = || {
+            self.entries.insert(Peer {
+                address,
+                fallback: None,
+                firewalled: false,
+                links: SmallVec::new(),
+                holds: 0,
+            })
+        };
         let peer = *self.by_address.entry(address).or_insert_with(new);
         self.routes.resize(self.routes.len().max(peer.slot() + 1), LinkId::null());
         self.hold(peer);

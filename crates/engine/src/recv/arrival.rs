@@ -78,7 +78,7 @@ impl<R: Reporter> Engine<R> {
         match link.standing {
             Standing::Unheard => link.standing = Standing::Established,
             Standing::Closing => return Ok(()),
-            Standing::Established | Standing::Retiring { .. } => {}
+            Standing::Established | Standing::Retiring { .. } | Standing::Translated { .. } => {}
         }
         match Frame::decode(header)? {
             Frame::Message { label, len, confirm } => {
@@ -89,6 +89,7 @@ impl<R: Reporter> Engine<R> {
                 check_request(link, len, payload)?;
                 self.on_write(id, remote, len, data, payload);
             }
+            Frame::Put { .. } => return Err(Violation("a write that wants no answer")),
             Frame::Announce { label, len, send, deferred } => {
                 check_request(link, 0, payload)?;
                 self.on_announce(id, label, len, (send, deferred))?;

@@ -41,8 +41,14 @@ impl Awaited {
     /// What the peer must hold for it at worst.
     #[inline]
     pub(crate) fn cost(self) -> usize {
-        ANSWER_OVERHEAD + if self.is_streamed() { 0 } else { self.len }
+        answer_cost(self.len)
     }
+}
+
+/// What a request takes of the [`ANSWER_WINDOW`] until its answer, which brings `len` bytes, has left.
+#[inline]
+pub fn answer_cost(len: usize) -> usize {
+    ANSWER_OVERHEAD + if len > FRAME_PAYLOAD_MAX { 0 } else { len }
 }
 
 impl Link {
@@ -142,6 +148,14 @@ impl Answers {
         let start = self.replies.len();
         self.replies.resize(start + len, 0);
         SpanMut::from(&mut self.replies[start..])
+    }
+
+    /// Why the last request was turned down, if it was and that has not been sent.
+    pub(crate) fn last_denial(&self) -> Option<Denial> {
+        match self.queue.back() {
+            Some(&Answer::Deny(denial)) if self.acks == 0 => Some(denial),
+            _ => None,
+        }
     }
 
     pub(crate) fn stream(&mut self, cursor: Cursor) {

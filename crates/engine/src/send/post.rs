@@ -28,7 +28,8 @@ pub struct Options {
     pub inject: bool,
     /// Of an injected message: if it cannot leave at once, the post fails with [`PostError::Full`].
     pub unqueued: bool,
-    /// How far a send must get before it ends. RMA and atomics always wait for delivery.
+    /// How far a send must get before it ends. RMA and atomics wait for delivery, except for a write
+    /// that is [translated](crate::translation).
     pub level: Level,
     /// It does not leave, and so nor does any later one, until all earlier ones to that peer have ended.
     pub fence: bool,
@@ -73,6 +74,8 @@ pub enum PostError {
     NoMemory,
     #[error("the transfer is longer than this kind of operation allows")]
     TooLong,
+    #[error("the peer is behind a firewall, and has no link to this endpoint")]
+    Firewalled,
     #[error("{0}")]
     Invalid(&'static str),
 }
@@ -142,7 +145,7 @@ impl<R: Reporter> Engine<R> {
         if self.datagrams && body.len() > FRAME_PAYLOAD_MAX {
             return Err(PostError::TooLong);
         }
-        let request = Request::Message { label, level: options.level };
+        let request = Request::Message { label };
         self.post(
             sink,
             peer,
@@ -209,7 +212,7 @@ impl<R: Reporter> Engine<R> {
         result: &Scatter,
         options: Options,
     ) -> Result<(), PostError> {
-        let id = self.route(sink, peer);
+        let id = self.route(sink, peer)?;
         let requests = &mut self.links[id].requests;
         if requests.try_reserve(2).is_err() {
             return Err(self.reach(Limit::Memory));
@@ -331,7 +334,7 @@ impl<R: Reporter> Engine<R> {
         if parts[0].len() + parts[1].len() > longest || result.len() > TRANSFER_MAX {
             return Err(PostError::TooLong);
         }
-        let id = self.route(sink, peer);
+        let id = self.route(sink, peer)?;
         if self.transmit_room(&self.links[id]) == 0 {
             return Err(self.reach(Limit::Transmits));
         }
@@ -352,8 +355,8 @@ impl<R: Reporter> Engine<R> {
         };
         let order = self.operations.next_order();
         let (op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
-        let result = result.clone();
-        *transmit = Transmit { link: id, request, body, result, fence: options.fence, stage: Stage::Queued };
+        let (result, Options { fence, level, .. }) = (result.clone(), options);
+        *transmit = Transmit { link: id, request, body, result, fence, level, stage: Stage::Queued };
         let mut outcome = Ok(());
         if !clear || self.issue(sink, id, op) != Step::Advanced {
             if options.unqueued {

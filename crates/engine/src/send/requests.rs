@@ -13,6 +13,7 @@ use crate::rma::answers::Awaited;
 use crate::rma::offload::Route;
 use crate::send::post::Level;
 use crate::sink::{Debt, FrameWriter, Sink};
+use crate::translation::Form;
 use crate::wire::{Frame, Label, Lane};
 
 /// Writes an eager message's frame, if there is credit and room for it.
@@ -106,8 +107,16 @@ impl<R: Reporter> Engine<R> {
         let (link, transmit) = (&mut self.links[id], &mut self.operations.transmits[op]);
         let len = transmit.body.len();
         let awaited = Awaited::new(op, transmit.result.len());
+        let level = transmit.level;
         let frame = match transmit.request {
-            Request::Message { label, level } => {
+            request if let Standing::Translated { announces } = link.standing => {
+                match Form::of(request, (len, awaited.len), level, announces.then(|| sink.eager_max(id))) {
+                    Form::Frame(frame) => frame,
+                    Form::Announced(label) => return self.announce(sink, id, op, label, (len, false)),
+                    Form::None => return self.fail_untranslatable(op),
+                }
+            }
+            Request::Message { label } => {
                 let buffered = len <= self.limits.buffered;
                 if len > FRAME_PAYLOAD_MAX
                     && buffered
@@ -132,7 +141,7 @@ impl<R: Reporter> Engine<R> {
             }
             request => request.frame(len, transmit.result.len()),
         };
-        let answered = !matches!(frame, Frame::Message { confirm: false, .. });
+        let answered = !matches!(frame, Frame::Message { confirm: false, .. } | Frame::Put { .. });
         if answered && link.answer_window < awaited.cost() {
             return Step::Idle;
         }

@@ -54,6 +54,11 @@ unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, out: Out,
     // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let endpoint = Object::<Endpoint>::of(ep);
+        if (level, option) == (FI_OPT_ENDPOINT, FI_OPT_FIREWALL_ADDR) {
+            // The header says `bool`, but libfabric writes an `int`, and Mercury reads one.
+            let value = c_int::from(endpoint.core.with(|state| Ok(state.runtime.is_firewalled()))?);
+            return copy_out(&value.to_ne_bytes(), out, len)?.then_some(()).ok_or(Error(FI_ETOOSMALL));
+        }
         let value = match (level, option) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => endpoint.core.with(|state| Ok(state.min_multi_recv)),
             _ => limit(level, option, endpoint.endpoint_type),

@@ -164,6 +164,7 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
         Cause::NoMemory | Cause::Denied(Denial::NoMemory) => FI_ENOMEM,
         Cause::BadBuffer | Cause::Denied(Denial::BadMemory) => FI_EFAULT,
         Cause::Cancelled => FI_ECANCELED,
+        Cause::Unsupported => FI_EOPNOTSUPP,
         Cause::Denied(Denial::UnknownKey | Denial::Interrupted) => FI_EKEYREJECTED,
         Cause::Denied(Denial::OutOfBounds | Denial::Forbidden) => FI_EACCES,
         Cause::Denied(Denial::NoRoom) => FI_EOVERRUN,
@@ -174,8 +175,9 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
 
 fn name_source(entries: &mut Entries, av: &Av, source: Option<SocketAddr>, report_stranger: bool) {
     let (entry, Some(source)) = (entries.newest(), source) else { return };
-    entry.source = av.index(source);
-    if report_stranger && entry.source == FI_ADDR_NOTAVAIL && entry.error == 0 {
+    let known = av.source(source);
+    entry.source = known.unwrap_or(FI_ADDR_NOTAVAIL);
+    if report_stranger && known.is_none() && entry.error == 0 {
         (entry.error, entry.prov_errno, entry.overflow) = (FI_EADDRNOTAVAIL, 0, 0);
         entries.strangers.push_back(source);
     }
@@ -217,7 +219,7 @@ impl Reporter for CompletionRouter {
         let kind = if gap == Gap::Sent { Kind::Send } else { Kind::Receive };
         let Route { flags, counter, entries, .. } = self.routes[kind as usize];
         if let Some(entries) = self.entries.get_mut(usize::from(entries)) {
-            let source = self.sources.as_ref().map_or(FI_ADDR_NOTAVAIL, |av| av.index(peer));
+            let source = self.sources.as_ref().and_then(|av| av.source(peer)).unwrap_or(FI_ADDR_NOTAVAIL);
             let (error, prov_errno) = (FI_ECONNRESET, OUTCOME_UNKNOWN);
             entries.push(|entry| *entry = Entry { flags, source, error, prov_errno, ..Entry::default() });
         }

@@ -138,9 +138,10 @@ pub unsafe extern "C" fn open_with_flags(
         let Binding { mut address, everywhere, others } = Binding::new(address, domain.address);
         // `fi_getinfo` puts a fallback in an address that the program did not choose.
         let source = array(parts.info.src_addr.cast::<u8>(), parts.info.src_addrlen).unwrap_or_default();
+        let has_fallback = fallback::is_offered(domain.format, source);
         let others = match domain.format {
             Format::Text => OtherNetworks::Never,
-            format if fallback::is_offered(format, source) => OtherNetworks::Any,
+            _ if has_fallback => OtherNetworks::Any,
             _ => others,
         };
         let (connectable, handle) = (endpoint_type == FI_EP_MSG, parts.info.handle);
@@ -160,6 +161,12 @@ pub unsafe extern "C" fn open_with_flags(
         let mut state =
             State::new(bind_runtime(binding, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
         (state.connectable, state.request) = (connectable, request);
+        // Stock would take a name with a fallback for another peer's, and only a setting can make us do without that.
+        if domain.fabric.provider.has_stock_wire()
+            && settings.stock_peers.unwrap_or(connectable || !has_fallback)
+        {
+            state.runtime.take_stock_peers();
+        }
         if parts.tx.msg_order & FI_ORDER_SAR != 0 {
             state.runtime.order_after_reads();
         }

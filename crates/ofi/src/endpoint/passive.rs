@@ -103,7 +103,10 @@ pub unsafe extern "C" fn open(
         let settings = keyed_settings(&settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
         let interface = interface_address(&parts, format, &settings)?;
         let address = source_address(&parts.info, format)?.unwrap_or(interface);
-        let state = State::new(bind_runtime(address.into(), Role::Passive, &settings)?, 0, [0; 2]);
+        let mut state = State::new(bind_runtime(address.into(), Role::Passive, &settings)?, 0, [0; 2]);
+        if fabric.provider.has_stock_wire() && settings.stock_peers != Some(false) {
+            state.runtime.take_stock_peers();
+        }
         let core = Core::new(state, Locking::Always);
         let passive = Passive {
             core: core.clone(),

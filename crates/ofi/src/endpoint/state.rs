@@ -301,6 +301,9 @@ impl State {
         }
         let peer = self.runtime.hold_peer(name.address);
         self.runtime.set_fallback(peer, name.fallback.map(Into::into));
+        if name.is_firewalled {
+            self.runtime.note_firewall(name.address);
+        }
         Ok(*self.peers[index as usize].insert(peer))
     }
 

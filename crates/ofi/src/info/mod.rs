@@ -260,7 +260,11 @@ unsafe fn entries(
         for &Candidate { provider, .. } in alike {
             // A provider that is not named after its interface is listed once.
             let listed = if provider.format == Format::Text { 1 } else { places.len() };
-            pairs.extend(places.iter().take(listed).map(|place| (provider, place.clone())));
+            // A program that asks for socket addresses takes them apart, as Mercury does, and may have stock peers.
+            let is_plain = provider.has_stock_wire() && ends.are_taken_apart;
+            let own =
+                |place: &Place| Place { fallback: place.fallback.filter(|_| !is_plain), ..place.clone() };
+            pairs.extend(places.iter().take(listed).map(|place| (provider, own(place))));
         }
     }
     if let Some(mismatch) = mismatch.filter(|_| pairs.is_empty()) {

@@ -19,7 +19,7 @@ const OBJECTS: usize = 1 << 16;
 /// Given when no capability is asked for. MPICH asks for all of these back, so they cost nothing.
 const DEFAULT_CAPS: u64 = MESSAGES | ONE_SIDED | FI_DIRECTED_RECV | FI_FENCE | FI_RMA_EVENT;
 const TX_CAPS: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
-const RX_CAPS: u64 = !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | REACH | FI_REMOTE_CQ_DATA);
+const RX_CAPS: u64 = !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | REACH | FI_REMOTE_CQ_DATA | FI_AV_USER_ID);
 
 pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
@@ -78,7 +78,7 @@ fn capabilities(hints: &Parts, offering: &Offering) -> Result<u64, Mismatch> {
         ("caps", hints.info.caps, offered),
         ("tx_attr->caps", hints.tx.caps, offered),
         ("rx_attr->caps", hints.rx.caps, offered),
-        ("domain_attr->caps", hints.domain.caps, offered & (REACH | FI_DIRECTED_RECV)),
+        ("domain_attr->caps", hints.domain.caps, offered & (REACH | FI_DIRECTED_RECV | FI_AV_USER_ID)),
     ] {
         subset(hint, asked, offered, &[CAPABILITIES])?;
     }
@@ -230,7 +230,7 @@ fn offer(
         one_of("domain_attr->av_type", asked.av_type, &[FI_AV_UNSPEC, FI_AV_TABLE, FI_AV_MAP], AV_TYPES)?;
     domain.mr_mode = mr_mode(asked.mr_mode, api_version);
     domain.mr_key_size = 8;
-    domain.caps = REACH | asked.caps;
+    domain.caps = REACH | asked.caps | caps & FI_AV_USER_ID;
 
     if asked.auth_key_size == FI_AV_AUTH_KEY {
         return Err(

@@ -40,6 +40,8 @@ pub struct Ends {
     destinations: Vec<SocketAddr>,
     /// The caller has named a host, a fabric or a domain to be on.
     chosen: bool,
+    /// It has asked for one family of socket addresses.
+    pub are_taken_apart: bool,
 }
 
 impl Ends {
@@ -84,6 +86,7 @@ impl Ends {
         // Programs give an entry back as their hints, and so choose nothing.
         let is_ours = sources.is_none() && fallback::is_offered(format, source);
         Ok(Ends {
+            are_taken_apart: !is_ours && matches!(hints.addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6),
             chosen: !is_ours && (names_network || sources.is_some() || !source.is_empty()),
             sources: sources
                 .unwrap_or_else(|| given("src_addr", hints.src_addr, hints.src_addrlen))?

@@ -66,6 +66,11 @@ impl Provider {
         self.needs_device() || self.name == "ripstop"
     }
 
+    /// Whether libfabric's provider of this name has the wire that stock peers speak.
+    pub fn has_stock_wire(&self) -> bool {
+        self.protocol == FI_PROTO_XNET
+    }
+
     /// Programs written for it count on automatic progress without asking.
     pub fn progresses_unasked(&self) -> bool {
         self.name == "sockets"

@@ -24,6 +24,8 @@ use crate::objects::{Class, Object, Shared};
 pub struct Av {
     pub domain: Shared<Domain>,
     table: Mutex<Table>,
+    /// It was opened with `FI_AV_USER_ID`, so an entry has no identifier until it is given one.
+    has_user_ids: bool,
     /// They remember what they have looked up, and must forget what is removed.
     pub endpoints: Mutex<Vec<Arc<Core>>>,
 }
@@ -32,12 +34,21 @@ pub struct Av {
 pub struct Name {
     pub address: SocketAddr,
     pub fallback: Option<Ipv4Addr>,
+    pub is_firewalled: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    name: Name,
+    /// How many times it has been inserted.
+    uses: u32,
+    /// What completions call it, if not by its index.
+    user_id: Option<fi_addr_t>,
 }
 
 #[derive(Default)]
 struct Table {
-    /// Each name, and how many times it has been inserted.
-    entries: Vec<(Name, u32)>,
+    entries: Vec<Entry>,
     indices: FxHashMap<SocketAddr, u32>,
     free: BinaryHeap<Reverse<u32>>,
 }
@@ -48,33 +59,40 @@ impl Class for Av {
 }
 
 impl Table {
-    fn insert(&mut self, name: Name) -> Result<fi_addr_t> {
+    fn insert(&mut self, name: Name, user_id: Option<fi_addr_t>) -> Result<fi_addr_t> {
         self.indices.try_reserve(1)?;
         self.entries.try_reserve(1)?;
         // So that removing needs no memory.
         self.free.try_reserve(self.entries.len() + 1 - self.free.len())?;
         let index = *self.indices.entry(name.address).or_insert_with(|| {
+            let entry = Entry { name, uses: 0, user_id: None };
             let Some(Reverse(index)) = self.free.pop() else {
-                self.entries.push((name, 0));
+                self.entries.push(entry);
                 return self.entries.len() as u32 - 1;
             };
-            self.entries[index as usize].0 = name;
+            self.entries[index as usize] = entry;
             index
         });
-        let (known, uses) = &mut self.entries[index as usize];
-        (known.fallback, *uses) = (name.fallback.or(known.fallback), *uses + 1);
+        let entry = &mut self.entries[index as usize];
+        entry.name.fallback = name.fallback.or(entry.name.fallback);
+        entry.name.is_firewalled |= name.is_firewalled;
+        (entry.uses, entry.user_id) = (entry.uses + 1, user_id.or(entry.user_id));
         Ok(index.into())
+    }
+
+    fn entry(&mut self, index: fi_addr_t) -> Result<&mut Entry> {
+        self.entries.get_mut(index as usize).filter(|entry| entry.uses > 0).ok_or_else(|| unknown(index))
     }
 
     /// Returns whether that was the address's last insertion.
     fn remove(&mut self, index: fi_addr_t) -> Result<bool> {
-        let (name, uses) =
-            self.entries.get_mut(index as usize).filter(|entry| entry.1 > 0).ok_or_else(|| unknown(index))?;
-        *uses -= 1;
-        if *uses == 0 {
+        let entry = self.entry(index)?;
+        entry.uses -= 1;
+        let Entry { name, uses, .. } = *entry;
+        if uses == 0 {
             self.indices.remove(&name.address);
         }
-        Ok(*uses == 0)
+        Ok(uses == 0)
     }
 }
 
@@ -84,12 +102,26 @@ fn unknown(index: fi_addr_t) -> Error {
 
 impl Av {
     pub fn name(&self, index: fi_addr_t) -> Result<Name> {
-        let entry = lock(&self.table).entries.get(index as usize).copied();
-        entry.filter(|entry| entry.1 > 0).map(|entry| entry.0).ok_or_else(|| unknown(index))
+        lock(&self.table).entry(index).map(|entry| entry.name)
     }
 
-    pub fn index(&self, address: SocketAddr) -> fi_addr_t {
-        lock(&self.table).indices.get(&address).map_or(FI_ADDR_NOTAVAIL, |&index| index.into())
+    /// What a completion calls the peer at an address, if that has been inserted.
+    pub fn source(&self, address: SocketAddr) -> Option<fi_addr_t> {
+        let table = lock(&self.table);
+        let index = *table.indices.get(&address)?;
+        let unnamed = if self.has_user_ids { FI_ADDR_NOTAVAIL } else { index.into() };
+        Some(table.entries[index as usize].user_id.unwrap_or(unnamed))
+    }
+
+    fn insert(&self, name: Name, user_id: Option<fi_addr_t>) -> Result<fi_addr_t> {
+        let index = lock(&self.table).insert(name, user_id)?;
+        // Endpoints may have looked the address up after an earlier insertion.
+        if name.is_firewalled {
+            lock(&self.endpoints)
+                .iter()
+                .for_each(|core| core.visit(|state| state.runtime.note_firewall(name.address)));
+        }
+        Ok(index)
     }
 
     /// Inserts those that a peer could have, and returns how many that was.
@@ -103,7 +135,13 @@ impl Av {
         flags: u64,
         context: Opaque,
     ) -> Result<usize> {
-        check_flags(flags, FI_MORE | FI_SYNC_ERR)?;
+        check_flags(flags, FI_MORE | FI_SYNC_ERR | FI_FIREWALL_ADDR | FI_AV_USER_ID)?;
+        let (is_firewalled, has_ids) = (flags & FI_FIREWALL_ADDR != 0, flags & FI_AV_USER_ID != 0);
+        if has_ids && self.has_user_ids {
+            return Err(invalid("this address vector's identifiers are given by fi_av_set_user_id"));
+        } else if has_ids {
+            non_null(out)?;
+        }
         let errors =
             if flags & FI_SYNC_ERR != 0 { non_null(context.cast::<c_int>())? } else { std::ptr::null_mut() };
         let mut inserted = 0;
@@ -111,11 +149,14 @@ impl Av {
             let address = address.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
             let address = address.map(|address| scope::of_peer(address, self.domain.address));
             let address = address.ok_or_else(|| invalid("fi_av_insert: not the name of an endpoint"));
-            let (index, error) =
-                match address.and_then(|address| lock(&self.table).insert(Name { address, fallback })) {
-                    Ok(index) => (index, 0),
-                    Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
-                };
+            // SAFETY: with this flag `out` has an identifier for each address.
+            let user_id = has_ids.then(|| unsafe { out.add(position).read() });
+            let (index, error) = match address
+                .and_then(|address| self.insert(Name { address, fallback, is_firewalled }, user_id))
+            {
+                Ok(index) => (index, 0),
+                Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
+            };
             inserted += usize::from(error == 0);
             // SAFETY: our caller promises that each array is null or has an element for each address.
             unsafe {
@@ -153,7 +194,7 @@ static OPS: fi_ops_av = fi_ops_av {
     av_set: unsupported,
     insert_auth_key: unsupported,
     lookup_auth_key: unsupported,
-    set_user_id: unsupported,
+    set_user_id,
 };
 
 pub unsafe extern "C" fn open(
@@ -167,7 +208,7 @@ pub unsafe extern "C" fn open(
     int(|| unsafe {
         let given = read(attr)?;
         // Every endpoint has only the receive context 0, which leaves any bits for that at 0.
-        if !given.name.is_null() || given.flags & !FI_SYMMETRIC != 0 {
+        if !given.name.is_null() || given.flags & !(FI_SYMMETRIC | FI_AV_USER_ID) != 0 {
             return Err(complain(FI_ENOSYS, "address vectors are private and synchronous"));
         }
         match given.r#type {
@@ -178,6 +219,7 @@ pub unsafe extern "C" fn open(
         let av = Av {
             domain: Object::<Domain>::of(domain).share(),
             table: Mutex::default(),
+            has_user_ids: given.flags & FI_AV_USER_ID != 0,
             endpoints: Mutex::default(),
         };
         Object::open(out, context, |fid| fid_av { fid, ops: &OPS }, av)
@@ -291,6 +333,20 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
             Ok(())
         });
         outcomes.fold(Ok(()), Result::and)
+    })
+}
+
+unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, user_id: fi_addr_t, flags: u64) -> c_int {
+    int(|| {
+        check_flags(flags, 0)?;
+        // SAFETY: the call came through the table of an open address vector.
+        let av = unsafe { Object::<Av>::of(av) };
+        if !av.has_user_ids {
+            return Err(invalid(
+                "fi_av_set_user_id needs an address vector that was opened with FI_AV_USER_ID",
+            ));
+        }
+        lock(&av.table).entry(index).map(|entry| entry.user_id = Some(user_id))
     })
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ripstop_engine::{Cause, Ending, Engine, Reporter};
 use ripstop_link::handshake::{Identity, Introduction, Refusal};
-use ripstop_link::{Notice, Origin, Reason, Role, Stage};
+use ripstop_link::{Notice, Origin, PathId, Reason, Role, Stage};
 use ripstop_transport::greeter;
 
 use super::Network;
@@ -44,6 +44,8 @@ pub struct Request {
     /// Gone once the request is accepted.
     path: Option<Box<Entry>>,
     hello: Box<Introduction>,
+    /// The peer runs stock libfabric, and `hello` has only its address and its note.
+    is_stock: bool,
     passive: Identity,
     reply: Vec<u8>,
     /// Its place in the passive endpoint's backlog.
@@ -70,7 +72,10 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         if let Some(Channel::Arrived(socket, _)) = self.path.as_ref().map(|path| &path.channel) {
-            let refusal = Refusal::Rejected.to_bytes(self.passive, Some(std::mem::take(&mut self.reply)));
+            let refusal = match self.is_stock {
+                true => super::stock::rejection(&self.reply),
+                false => Refusal::Rejected.to_bytes(self.passive, Some(std::mem::take(&mut self.reply))),
+            };
             let _ = greeter::send(socket, &refusal, &[]);
         }
     }
@@ -88,16 +93,7 @@ pub(crate) enum Phase {
 impl Paths {
     pub(super) fn take_notice(&mut self, notice: Notice) {
         match notice {
-            Notice::Request { path, hello } => {
-                let (path, _place) = (Some(self.take(path)), self.requests.clone());
-                self.tell(Event::Request(Request {
-                    path,
-                    hello,
-                    passive: self.me,
-                    reply: Vec::new(),
-                    _place,
-                }));
-            }
+            Notice::Request { path, hello } => self.tell_request(path, hello, false),
             Notice::Linked { peer, note } => {
                 if self.phase == Phase::Pending {
                     self.phase = Phase::Open;
@@ -120,6 +116,18 @@ impl Paths {
         }
     }
 
+    pub(super) fn tell_request(&mut self, path: PathId, hello: Box<Introduction>, is_stock: bool) {
+        let (path, _place) = (Some(self.take(path)), self.requests.clone());
+        self.tell(Event::Request(Request {
+            path,
+            hello,
+            is_stock,
+            passive: self.me,
+            reply: Vec::new(),
+            _place,
+        }));
+    }
+
     fn tell(&mut self, event: Event) {
         if let Some(observer) = &mut self.observer {
             observer(event);
@@ -139,8 +147,11 @@ impl Network {
         let (id, entry) = (self.links.new_path(), request.path.take().expect("a request is accepted once"));
         let origin = if let Channel::Arrived(_, origin) = entry.channel { origin } else { Origin::Local };
         self.paths.table.insert(Entry { id, ..*entry });
-        self.paths.watch_greetings(id);
-        self.links.admit(engine, &mut self.paths, id, origin, (*request.hello).clone());
+        self.paths.watch(id);
+        match request.is_stock {
+            true => self.accept_stock(engine, id, request.peer()),
+            false => self.links.admit(engine, &mut self.paths, id, origin, (*request.hello).clone()),
+        }
         if self.links.is_empty() && self.paths.phase == Phase::Pending {
             self.paths.phase = Phase::Over;
             engine.fail_receives(Cause::Refused);
@@ -152,6 +163,7 @@ impl Network {
     /// Says goodbye, and leaves it to the peer to hang up. A dial just ends.
     pub(crate) fn shut_down<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         self.paths.phase = Phase::Over;
+        self.shut_down_stock(engine);
         let Some((id, _, stage)) = self.links.list().next() else { return };
         match self.links.first_path(id).filter(|_| matches!(stage, Stage::Open | Stage::Resuming)) {
             Some(path) => self.paths.shut_down(path),

@@ -3,11 +3,9 @@
 use std::os::fd::AsFd;
 
 use ripstop_link::PathId;
-use ripstop_os::poller::Interest;
 
 use super::paths::Paths;
 use super::remote::Remote;
-use super::sockets::Token;
 
 /// After this many deliveries in a row a path is read directly, which saves each message a system call.
 const DIRECT_STREAK: u32 = 8;
@@ -57,10 +55,7 @@ impl Paths {
         hot.streak = hot.streak.min(DIRECT_STREAK);
         let id = hot.path;
         hot.unwatched = hot.unwatched
-            && self.table.remote(id).is_some_and(|remote| {
-                let interest = if remote.stalled { Interest::ReadWrite } else { Interest::Read };
-                self.poller.watch(&remote.tcp, Token::Path(id.index()).into(), interest).is_err()
-            });
+            && self.table.remote(id).is_some_and(|remote| remote.watch(&self.poller, id).is_err());
         !hot.unwatched
     }
 }

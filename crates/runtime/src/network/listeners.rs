@@ -155,7 +155,7 @@ impl Network {
             channel: Channel::Arrived(socket, origin),
             greeter: Greeter::default(),
         });
-        self.paths.watch_greetings(id);
+        self.paths.watch(id);
         self.links.on_arrival(engine, &mut self.paths, id, origin);
     }
 }

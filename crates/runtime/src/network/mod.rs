@@ -15,6 +15,10 @@ mod paths;
 mod ports;
 mod remote;
 mod sockets;
+#[cfg_attr(not(feature = "stock"), path = "no_stock.rs")]
+mod stock;
+#[cfg(feature = "stock")]
+mod streams;
 mod transmit;
 mod view;
 
@@ -27,7 +31,7 @@ use ripstop_engine::{
     Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Rdma, Reporter, Sink, Unreadable,
 };
 use ripstop_link::handshake::Identity;
-use ripstop_link::{Config, Driver, Links, Role, Sizes};
+use ripstop_link::{Config, Driver, Links, PathId, Role, Sizes};
 use ripstop_memory::Span;
 use ripstop_os::process::{random, with_stack};
 
@@ -39,6 +43,7 @@ use self::local::Found;
 use self::paths::Paths;
 pub use self::ports::{Binding, OtherNetworks};
 use self::remote::Remote;
+use self::stock::Stock;
 use crate::Settings;
 
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. This is about where
@@ -48,6 +53,7 @@ const TCP_EAGER_MAX: usize = 1 << 20;
 pub(crate) struct Network {
     pub links: Links,
     pub paths: Paths,
+    stock: Stock,
     listening: Listening,
 }
 
@@ -67,12 +73,14 @@ impl Network {
             timeout: settings.peer_timeout,
             local: settings.transports.shm,
             remote: settings.transports.tcp,
+            firewalled: settings.firewalled,
             datagrams: false,
             sizes: Sizes::default(),
         };
         let paths = Paths::new(me, role, settings, segment)?;
-        let mut network =
-            Network { links: Links::new(config, Instant::now()), paths, listening: Listening::default() };
+        let mut links = Links::new(config, Instant::now());
+        let stock = Stock::new(&mut links);
+        let mut network = Network { links, paths, stock, listening: Listening::default() };
         network.take_listeners(listeners, binding)?;
         // With no other path, a carrier that does not work is an error now rather than at every post.
         let transports = network.paths.settings.transports;
@@ -149,8 +157,13 @@ impl Network {
 
     #[inline(never)]
     fn has_remote_ended(&mut self, id: LinkId) -> bool {
-        let remote = self.links.first_path(id).and_then(|path| self.paths.table.remote(path));
+        let remote = self.path_of(id).and_then(|path| self.paths.table.remote(path));
         remote.is_some_and(|remote| remote.started && remote.tcp.has_ended())
+    }
+
+    #[inline]
+    fn path_of(&self, id: LinkId) -> Option<PathId> {
+        self.links.first_path(id).or_else(|| self.stock.path(id))
     }
 
     /// Arranges for the poller to become readable on any news, including room on the links that have a backlog.
@@ -169,18 +182,28 @@ impl Network {
         paths.flush_every_path();
         !self.links.has_failures()
             && !self.links.is_holding()
+            && !self.stock.has_work(&self.links)
             && paths.watch_hot_path()
             && paths.arm_carrier()
     }
 
     /// See [`Links::say_goodbye`].
     pub(crate) fn say_goodbye(&mut self) -> u64 {
-        self.links.say_goodbye(&mut self.paths)
+        self.links.say_goodbye(&mut self.paths) + self.stock.debt(&mut self.paths)
+    }
+
+    /// See [`Engine::close`].
+    pub(crate) fn close_engine<R: Reporter>(&mut self, engine: &mut Engine<R>) {
+        engine.close();
+        self.stock.close(&mut self.paths);
     }
 
     #[inline(never)]
     fn send_by_link(&mut self, id: LinkId, header: Header, payload: Span<'_>) -> bool {
-        self.links.send(&mut self.paths, id, &header, payload)
+        match self.stock.has(id) {
+            true => self.send_stock(id, &header, payload),
+            false => self.links.send(&mut self.paths, id, &header, payload),
+        }
     }
 
     /// A whole post, if its link is to another host.
@@ -198,7 +221,10 @@ impl Network {
 
     #[inline(never)]
     fn owe_by_link(&mut self, id: LinkId, debt: Debt) {
-        self.links.owe(&mut self.paths, id, debt);
+        match self.stock.has(id) {
+            true => self.stock.owe(&mut self.paths, id, debt),
+            false => self.links.owe(&mut self.paths, id, debt),
+        }
     }
 }
 
@@ -242,12 +268,13 @@ impl Sink for Network {
     ) -> Result<usize, Unreadable> {
         match self.paths.push_local(id.index(), lane as u8, bytes) {
             Some(taken) => Ok(taken),
+            None if self.stock.has(id) => self.push_stock(id, lane, bytes),
             None => with_stack(|| self.links.push(&mut self.paths, id, lane, bytes, loan)),
         }
     }
 
     fn hold(&mut self, id: LinkId, send: Held) -> bool {
-        let is_held = self.links.hold(&mut self.paths, id, send);
+        let is_held = !self.stock.has(id) && self.links.hold(&mut self.paths, id, send);
         if is_held {
             self.paths.remotes.keep_warm();
         }
@@ -270,6 +297,7 @@ impl Sink for Network {
     fn eager_max(&self, id: LinkId) -> usize {
         match self.links.first_path(id).and_then(|path| self.paths.table.get_remote(path)) {
             Some(Remote { started: true, packet: None, .. }) => TCP_EAGER_MAX,
+            None if self.stock.has(id) => self.paths.settings.stock_eager_max,
             _ => 0,
         }
     }

@@ -36,6 +36,14 @@ impl Networks {
         !is_ours && (!self.others.is_empty() || self.own().any(|it| is_on_link(it, peer)))
     }
 
+    /// The address to dial from so that the peer sees the endpoint's own, if that can lead there.
+    #[cfg(feature = "stock")]
+    pub(super) fn own_toward(&self, peer: IpAddr) -> Option<SocketAddr> {
+        let mut own = self.address;
+        own.set_port(if self.has_port { own.port() } else { 0 });
+        (own.is_ipv4() == peer.is_ipv4() && (!own.ip().is_loopback() || peer.is_loopback())).then_some(own)
+    }
+
     /// The address to dial from, where the kernel's choice might lead out by another interface than ours. Toward
     /// other networks the kernel knows best, unless the user has chosen. `network` is the peer's count of its own.
     pub(super) fn source_toward(&self, peer: IpAddr, network: usize) -> Option<SocketAddr> {

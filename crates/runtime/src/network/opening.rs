@@ -87,10 +87,14 @@ impl Paths {
                 Channel::Remote(Remote::new(tcp::Path::dial(nowhere, source, self.patience())?, None, true))
             }
         };
+        self.add_dial(id, channel);
+        Ok(())
+    }
+
+    pub(super) fn add_dial(&mut self, id: PathId, channel: Channel) {
         self.table.insert(Entry { id, channel, greeter: Greeter::default() });
         self.flush_later(id);
-        self.watch_greetings(id);
-        Ok(())
+        self.watch(id);
     }
 
     fn dial_local(&mut self, peer: SocketAddr, hello: &[u8]) -> io::Result<Channel> {
@@ -144,13 +148,17 @@ impl Paths {
     }
 
     /// Puts a path in the poller, or else tries again later.
-    pub(super) fn watch_greetings(&mut self, id: PathId) {
+    pub(super) fn watch(&mut self, id: PathId) {
         let Some(entry) = self.table.get(id) else { return };
-        let stalled = matches!(entry.channel, Channel::Remote(Remote { stalled: true, .. }));
-        let interest = if stalled { Interest::ReadWrite } else { Interest::Read };
-        if let Err(error) =
-            self.poller.watch(entry.channel.socket(&self.locals), Token::Path(id.index()).into(), interest)
-        {
+        let watched = match &entry.channel {
+            Channel::Remote(remote) => remote.watch(&self.poller, id),
+            channel => self.poller.watch(
+                channel.socket(&self.locals),
+                Token::Path(id.index()).into(),
+                Interest::Read,
+            ),
+        };
+        if let Err(error) = watched {
             self.pause(id, &error);
         }
     }
@@ -170,14 +178,16 @@ impl Paths {
                 self.pause(id, &error);
                 Ok(None)
             }
-            Err(error) => {
-                let written = self.table.remote(id).and_then(|remote| remote.tcp.write_error());
-                let error = written.filter(|_| error.kind() == ErrorKind::UnexpectedEof).unwrap_or(error);
-                let is_rejected = error.kind() == ErrorKind::ConnectionRefused
-                    && self.table.remote(id).is_some_and(|remote| remote.tcp.was_rejected());
-                Err(if is_rejected { Fault::Unreachable } else { self.fault_of(&error) })
-            }
+            Err(error) => Err(self.fault_of_read(id, error)),
         }
+    }
+
+    pub(super) fn fault_of_read(&mut self, id: PathId, error: io::Error) -> Fault {
+        let written = self.table.remote(id).and_then(|remote| remote.tcp.write_error());
+        let error = written.filter(|_| error.kind() == ErrorKind::UnexpectedEof).unwrap_or(error);
+        let is_rejected = error.kind() == ErrorKind::ConnectionRefused
+            && self.table.remote(id).is_some_and(|remote| remote.tcp.was_rejected());
+        if is_rejected { Fault::Unreachable } else { self.fault_of(&error) }
     }
 
     pub(super) fn accept_local(&mut self, id: PathId, peer: SocketAddr, welcome: &[u8]) -> Result<(), Fault> {
@@ -209,7 +219,7 @@ impl Paths {
             // A dialer that has gone may still have left messages.
             _ => {
                 if was_waiting {
-                    self.watch_greetings(id);
+                    self.watch(id);
                 }
                 Ok(())
             }

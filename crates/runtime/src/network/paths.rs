@@ -34,7 +34,7 @@ pub(crate) struct Paths {
     pub observer: Option<Observer>,
     /// Each undecided request holds a count of this.
     pub(super) requests: Arc<()>,
-    pub(super) settings: Settings,
+    pub settings: Settings,
     pub networks: Networks,
     pub(super) table: Table,
     /// Those whose greetings wait for descriptors. They are out of the poller until the timer runs.

@@ -1,12 +1,11 @@
 //! Writing, flushing and reading the paths that start as TCP sockets.
 
-use std::io::ErrorKind;
-use std::os::fd::AsFd;
+use std::io::{self, ErrorKind};
 
 use ripstop_engine::{Header, Position, Unreadable};
 use ripstop_link::{Closed, PathId, Receiver};
 use ripstop_memory::Span;
-use ripstop_os::poller::Interest;
+use ripstop_os::poller::{Interest, Poller};
 use ripstop_os::process::with_stack;
 use ripstop_transport::packet::{Arrival, PacketPath};
 use ripstop_transport::tcp::{self, Staging};
@@ -30,15 +29,31 @@ pub(super) struct Remote {
     /// It is among [`Remotes::unflushed`].
     unflushed: bool,
     /// It has turned a record down since it was last flushed.
-    wants_room: bool,
+    pub wants_room: bool,
     /// The poller watches for room in its socket.
     pub stalled: bool,
+    /// The poller does not watch for its bytes.
+    pub paused: bool,
 }
 
 impl Remote {
     pub(super) fn new(tcp: tcp::Path, packet: Option<Box<PacketPath>>, dialled: bool) -> Self {
-        let (arrivals, started, unflushed, wants_room, stalled) = Default::default();
-        Remote { tcp, packet, arrivals, dialled, started, unflushed, wants_room, stalled }
+        let (arrivals, started, unflushed, wants_room, stalled, paused) = Default::default();
+        Remote { tcp, packet, arrivals, dialled, started, unflushed, wants_room, stalled, paused }
+    }
+
+    /// Has the poller watch for what it waits for.
+    pub(super) fn watch(&self, poller: &Poller, id: PathId) -> io::Result<()> {
+        let interest = match (self.paused, self.stalled) {
+            (false, false) => Interest::Read,
+            (false, true) => Interest::ReadWrite,
+            (true, true) => Interest::Write,
+            (true, false) => {
+                poller.forget(&self.tcp);
+                return Ok(());
+            }
+        };
+        poller.watch(&self.tcp, Token::Path(id.index()).into(), interest)
     }
 }
 
@@ -205,12 +220,15 @@ impl Paths {
     fn set_stalled(&mut self, id: PathId, stalled: bool) {
         let Some(remote) = self.table.remote(id).filter(|remote| remote.stalled != stalled) else { return };
         remote.stalled = stalled;
+        self.watch_again(id);
+    }
+
+    /// After what a path waits for has changed.
+    pub(super) fn watch_again(&mut self, id: PathId) {
         if self.remotes.hot.unwatched() == Some(id) {
             self.watch_hot_path();
         } else {
-            let interest = if stalled { Interest::ReadWrite } else { Interest::Read };
-            // Changing what a watched descriptor is watched for allocates nothing, so it cannot fail.
-            let _ = self.poller.watch(remote.tcp.as_fd(), Token::Path(id.index()).into(), interest);
+            self.watch(id);
         }
     }
 

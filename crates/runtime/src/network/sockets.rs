@@ -134,6 +134,9 @@ impl Network {
         }
         let may_skip_poller = same_tick && paths.schedule.polls < POLLS_PER_OTHERS && !found_local;
         let (found, has_asked) = match paths.remotes.hot.direct() {
+            Some(id) if may_skip_poller && self.stock.has_path(id) => {
+                (self.on_stock_socket(engine, id), false)
+            }
             Some(id) if may_skip_poller => (self.links.poll(engine, paths, id), false),
             _ => (self.ask_poller(engine), true),
         };
@@ -186,12 +189,19 @@ impl Network {
             self.links.report_failures(engine, &mut self.paths);
             found = true;
         }
+        if self.stock.has_work(&self.links) {
+            self.work_for_stock(engine);
+            found = true;
+        }
         found
     }
 
     fn on_socket<R: Reporter>(&mut self, engine: &mut Engine<R>, id: PathId) -> bool {
         self.paths.resume(id);
-        self.links.on_ready(engine, &mut self.paths, id)
+        match self.stock.has_path(id) {
+            true => self.on_stock_socket(engine, id),
+            false => self.links.on_ready(engine, &mut self.paths, id),
+        }
     }
 
     /// The engine is holding a peer back.
@@ -209,7 +219,7 @@ impl Network {
         paths.take_second_looks(now);
         paths.probe_again();
         for id in std::mem::take(&mut paths.paused) {
-            paths.watch_greetings(id);
+            paths.watch(id);
         }
         if paths.schedule.stall_due.take_if(|due| *due <= now).is_some() {
             engine.log_holding_back();
@@ -217,5 +227,6 @@ impl Network {
         paths.schedule.stall_due.into_iter().for_each(|due| paths.wake_at(due));
         self.resume_listeners();
         self.links.on_timer(engine, &mut self.paths);
+        self.time_stock(engine);
     }
 }

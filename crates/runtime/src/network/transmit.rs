@@ -54,7 +54,7 @@ impl Network {
         }
         self.flush();
         let advanced = self.advance_streams(engine);
-        if !engine.backlog().is_empty() {
+        if !engine.backlog().is_empty() || self.stock.has_work(&self.links) {
             self.left_work();
         }
         if engine.is_holding_back() {

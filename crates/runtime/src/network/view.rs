@@ -18,18 +18,24 @@ impl Network {
 
     pub(crate) fn traffic(&self) -> Vec<Traffic> {
         let summary = &self.paths.summary;
-        [("shm", &summary.shm), ("tcp", &summary.tcp), (self.carrier_name(), &summary.carried)]
-            .into_iter()
-            .map(|(path, tally)| (path, summary.bytes(tally)))
-            .map(|(path, [sent, received])| Traffic { path: path.into(), sent, received })
-            .filter(|traffic| traffic.sent > 0 || traffic.received > 0)
-            .collect()
+        [
+            ("shm", &summary.shm),
+            ("tcp", &summary.tcp),
+            ("stock", &summary.stock),
+            (self.carrier_name(), &summary.carried),
+        ]
+        .into_iter()
+        .map(|(path, tally)| (path, summary.bytes(tally)))
+        .map(|(path, [sent, received])| Traffic { path: path.into(), sent, received })
+        .filter(|traffic| traffic.sent > 0 || traffic.received > 0)
+        .collect()
     }
 
     pub(crate) fn view_links<R: Reporter>(&self, engine: &Engine<R>) -> Vec<view::Link> {
         let describe = |(id, peer, stage)| {
-            let entry = self.links.first_path(id).and_then(|path| self.paths.table.get(path));
+            let entry = self.path_of(id).and_then(|path| self.paths.table.get(path));
             let (path, reached) = match entry.map(|entry| &entry.channel) {
+                _ if self.stock.has(id) => (Some("stock"), true),
                 None => (None, false),
                 Some(Channel::Remote(remote)) => (
                     Some(if remote.packet.is_some() { self.carrier_name() } else { "tcp" }),
@@ -45,6 +51,6 @@ impl Network {
             };
             view::Link { peer, path: path.map(Into::into), state, credit: engine.credit(id) }
         };
-        self.links.list().map(describe).collect()
+        self.links.list().chain(self.stock.list()).map(describe).collect()
     }
 }

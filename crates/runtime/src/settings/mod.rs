@@ -54,6 +54,10 @@ pub struct Settings {
     pub key: Option<JobKey>,
     /// With port 0, each endpoint keeps its own.
     pub advertise: Option<SocketAddr>,
+    /// With none, it depends on the endpoint's name.
+    pub stock_peers: Option<bool>,
+    pub stock_eager_max: usize,
+    pub firewalled: bool,
     pub verbs_device: Option<Choice>,
     pub verbs_quality: Quality,
     pub bridge_provider: Option<String>,
@@ -139,6 +143,9 @@ impl Default for Settings {
             progress: Progress::Standby,
             key: None,
             advertise: None,
+            stock_peers: None,
+            stock_eager_max: usize::MAX,
+            firewalled: false,
             verbs_device: None,
             verbs_quality: Quality::default(),
             bridge_provider: None,
@@ -239,6 +246,12 @@ pub const VARIABLES: &[Variable] = &[
         default: "the bound address",
         help: "IP or IP:PORT: what endpoints give peers as their address, from behind a NAT",
         apply: |settings, text| advertised(text).map(|value| settings.advertise = Some(value)),
+    },
+    Variable {
+        name: "RIPSTOP_STOCK_PEERS",
+        default: "unless a name holds a second network",
+        help: "Whether endpoints of the alias tcp take peers that run stock libfabric: 1 or 0",
+        apply: |settings, text| switch(text).map(|value| settings.stock_peers = Some(value)),
     },
     Variable {
         name: "RIPSTOP_VERBS_DEVICE",
@@ -343,6 +356,22 @@ pub const VARIABLES: &[Variable] = &[
         default: "any",
         help: "The highest port that an endpoint picks for itself",
         apply: |settings, text| settings.network.set_highest_port(text),
+    },
+    Variable {
+        name: "FI_TCP_FIREWALL_ADDR",
+        default: "0",
+        help: "1 tells peers that this process cannot be dialled",
+        apply: |settings, text| switch(text).map(|value| settings.firewalled = value),
+    },
+    Variable {
+        name: "FI_TCP_MAX_SAVED_SIZE",
+        default: "no limit",
+        help: "The longest tagged message that a stock peer is sent before it has a receive for it",
+        apply: |settings, text| {
+            let bytes = parse_like_strtol(text);
+            settings.stock_eager_max = bytes.try_into().unwrap_or(usize::MAX);
+            if text.parse() == Ok(bytes) { Ok(()) } else { Err(format!("is taken as {bytes}")) }
+        },
     },
     Variable {
         name: "FI_SOCKETS_IFACE",

@@ -74,7 +74,7 @@ pub struct Link {
     /// How far it has come.
     pub state: LinkState,
     /// The bytes that may be sent before the peer grants more.
-    pub credit: usize,
+    pub credit: Option<usize>,
 }
 
 /// How far a link has come.

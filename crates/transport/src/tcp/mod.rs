@@ -10,6 +10,7 @@ mod inbound;
 mod path;
 mod piggyback;
 mod socket;
+mod stream;
 mod wire;
 
 pub use inbound::Staging;

@@ -26,14 +26,14 @@ use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
 use crate::{Closed, Header, Receiver};
 
 /// An outbox this full is written before it takes more.
-const OUTBOX_MAX: usize = 124 << 10;
+pub(super) const OUTBOX_MAX: usize = 124 << 10;
 /// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
 const COPIED_CHUNK_MAX: usize = 44 << 10;
 /// The same for the first chunk since a flush, which is likely to have a call to itself anyway.
-const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
+pub(super) const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk. Half of it would
 /// cost a stream a tenth of its rate.
-const CHUNK_MAX: usize = 1 << 20;
+pub(super) const CHUNK_MAX: usize = 1 << 20;
 /// No peer can close and be replaced in less time than this.
 const RESTART_MIN: Duration = Duration::from_micros(50);
 /// Reading the clock for every read would slow a round trip by a hundredth.
@@ -41,7 +41,7 @@ const READS_PER_CLOCK: u8 = 8;
 
 /// One end of a path.
 pub struct Path {
-    wire: Arc<Wire>,
+    pub(super) wire: Arc<Wire>,
     inbound: Inbound,
     /// How reading ended.
     closed: Option<Closed>,
@@ -50,12 +50,12 @@ pub struct Path {
     checked: Instant,
     reads: u8,
     /// The length of the stream so far, kept here so that [`Path::owe`] needs no lock.
-    end: u64,
+    pub(super) end: u64,
     bursts: Bursts,
     /// A chunk has been pushed since the last flush.
-    pushed: bool,
+    pub(super) pushed: bool,
     piggyback: Piggyback,
-    flusher: Option<Arc<Flusher>>,
+    pub(super) flusher: Option<Arc<Flusher>>,
 }
 
 impl Path {
@@ -91,7 +91,7 @@ impl Path {
     /// Queues a greeting. Like frames, it needs a flush.
     pub fn greet(&mut self, greeting: &[u8]) {
         let mut outbox = self.wire.outbox();
-        if !outbox.append_raw(greeting) {
+        if !outbox.append_raw(greeting, Span::EMPTY) {
             outbox.fail(&self.wire.socket, Errno::NOMEM);
         }
         self.end = outbox.end();
@@ -365,7 +365,7 @@ impl ControlSocket for Relay {
 
 /// Leaves an outbox to the flusher. With no thread to be had, it is written now.
 #[inline]
-fn defer(wire: &Arc<Wire>, outbox: &mut Outbox, flusher: &mut Option<Arc<Flusher>>) {
+pub(super) fn defer(wire: &Arc<Wire>, outbox: &mut Outbox, flusher: &mut Option<Arc<Flusher>>) {
     wire.deferred.store(true, Relaxed);
     if wire.is_listed() {
         return;

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use ripstop_engine::Unreadable;
 use ripstop_memory::Span;
 use ripstop_os::process::{ExitGuard, ExitMutex, Fd};
 use ripstop_os::sys;
@@ -52,6 +53,8 @@ pub(super) struct Outbox {
     pub blocked: bool,
     /// The kernel holds back a last short packet, to fill it with the next write.
     corked: bool,
+    /// The stream ends with what it holds now.
+    pub is_last: bool,
     /// Why writing failed for good. Nothing more is taken, and the read side ends the link.
     pub error: Option<Errno>,
 }
@@ -75,10 +78,11 @@ impl Outbox {
     }
 
     /// Returns `false` if there is no memory for them.
-    pub(super) fn append_raw(&mut self, bytes: &[u8]) -> bool {
-        let room = self.make_room(bytes.len());
+    pub(super) fn append_raw(&mut self, head: &[u8], payload: Span<'_>) -> bool {
+        let room = self.make_room(head.len() + payload.len());
         if room {
-            self.bytes.extend_from_slice(bytes);
+            self.bytes.extend_from_slice(head);
+            payload.append_to(&mut self.bytes);
         }
         room
     }
@@ -136,6 +140,10 @@ impl Outbox {
             }
         }
         self.uncork(socket);
+        if self.is_last && self.len() == 0 {
+            // It fails only if the connection has ended anyway.
+            let _ = rustix::net::shutdown(socket, Shutdown::Write);
+        }
         self.len() == 0
     }
 
@@ -207,6 +215,23 @@ impl Outbox {
             skipped = skipped.saturating_sub(part.len());
         }
         Through::Taken
+    }
+
+    /// Writes bytes from the caller's memory in the same call as what is waiting. Returns how many the kernel took.
+    pub(super) fn write_raw_through(&mut self, socket: &Fd, bytes: Span<'_>) -> Result<usize, Unreadable> {
+        if self.blocked || self.error.is_some() {
+            return Ok(0);
+        }
+        let waiting = self.len();
+        let sent = sys::send_parts(socket.as_fd(), [self.bytes[self.head..].into(), bytes]);
+        if sent == Err(Errno::FAULT) {
+            return Err(Unreadable { filler: 0 });
+        }
+        let Some(taken) = self.taken(socket, sent, waiting + bytes.len()) else { return Ok(0) };
+        if waiting > 0 {
+            self.consume(taken.min(waiting));
+        }
+        Ok(taken.saturating_sub(waiting))
     }
 
     /// How many of the bytes offered the kernel has, unless writing has failed for good.

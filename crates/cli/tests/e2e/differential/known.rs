@@ -76,7 +76,6 @@ pub const KNOWN: &[Known] = known! {
         "region with FI_RMA_PMEM: code", "0" => "FI_EBADFLAGS": "persistent memory";
         "region of the whole address space: code", "0" => "FI_EINVAL": "a region is real memory";
         "counter bound after fi_enable: code", "0" => "FI_EOPBADSTATE": "bindings are final once enabled";
-        "FI_FIREWALL_ADDR: code", "1" => "FI_EBADFLAGS": "any peer may be dialled";
         "queue with FI_WAIT_POLLFD: code", "0" => "FI_ENOSYS": "FI_WAIT_FD serves instead";
         "wait set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";
         "poll set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";

@@ -48,7 +48,7 @@ pub struct Offloading {
 
 /// An adapter's key to a region, and what to add to the addresses in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RemoteKey {
+pub struct RemoteKey {
     pub number: u32,
     pub shift: u64,
     pub only_long: bool,

@@ -6,7 +6,7 @@ use crate::engine::Violation;
 use crate::wire::{Header, kind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Signal {
+pub enum Signal {
     Open(Contact),
     /// With a `salt`, the target's keys may embed its adapter's.
     Opened {
