@@ -113,6 +113,16 @@ static void use_FI_SOURCE_ERR(void) {
     partner_addr = insert(me, entry.err_data);
 }
 
+static void use_FI_AV_USER_ID(void) {
+    if (!any_message(FI_RECV) || !HAS(FI_SOURCE)) return;
+    fi_addr_t id = 0xabc0;
+    CHECK(fi_av_insert(me->av, partner_name, 1, &id, FI_AV_USER_ID, NULL) == 1 && id == partner_addr);
+    EXPECT(pass(any_message(FI_RECV), true, FI_ADDR_UNSPEC, 0).source, 0xabc0);
+    /* An identifier goes with the last insertion. */
+    MUST(fi_av_remove(me->av, (fi_addr_t[]){id, id}, 2, 0));
+    partner_addr = insert(me, partner_name);
+}
+
 static void use_FI_RMA_EVENT(void) {
     if (!HAS(FI_REMOTE_WRITE) || !(caps & (FI_RMA | FI_ATOMIC))) return;
     uint64_t before = fi_cntr_read(me->remote);

@@ -51,6 +51,7 @@ struct fi_info *hints_for(struct setup setup) {
     if (setup.type == FI_EP_MSG) hints->caps &= ~FI_DIRECTED_RECV;
     if (setup.type == FI_EP_DGRAM) hints->caps &= ~(FI_RMA | FI_ATOMIC);
     if (setup.shared_receives) hints->caps &= ~(FI_DIRECTED_RECV | FI_MULTI_RECV), hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
+    if (setup.stock) hints->caps &= ~(FI_ATOMIC | (setup.type == FI_EP_MSG ? FI_TAGGED | FI_MULTI_RECV : 0));
     hints->tx_attr->op_flags = hints->rx_attr->op_flags = setup.selective ? 0 : FI_COMPLETION;
     hints->domain_attr->threading = setup.threading ? setup.threading : FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = setup.progress;
@@ -89,6 +90,8 @@ struct node *as_node(struct node *node, struct fid_ep *ep) {
     return &copy;
 }
 
+#define CHOSEN(function) (node->stock ? (typeof(&function))dlsym(node->stock, #function) : function)
+
 struct node *open_node(struct setup setup) {
     struct node *node = calloc(1, sizeof *node);
     /* So that the scenarios of RMA can be played with adapters doing it. */
@@ -96,12 +99,13 @@ struct node *open_node(struct setup setup) {
     struct fi_info *hints = hints_for(setup);
     char port[16];
     sprintf(port, "%d", setup.port);
-    if (setup.anywhere) MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &node->info));
-    else MUST(fi_getinfo(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
+    if (setup.stock) CHECK(node->stock = dlopen(getenv("RIPSTOP_TEST_STOCK"), RTLD_NOW | RTLD_DEEPBIND));
+    if (setup.anywhere) MUST(CHOSEN(fi_getinfo)(FI_VERSION(1, 17), NULL, NULL, 0, hints, &node->info));
+    else MUST(CHOSEN(fi_getinfo)(FI_VERSION(1, 17), setup.host ? setup.host : "127.0.0.1", port, FI_SOURCE, hints, &node->info));
     fi_freeinfo(hints);
     /* The library needs no mode, and follows those that a program insists on. */
     node->info->domain_attr->mr_mode |= setup.mr_mode;
-    MUST(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
+    MUST(CHOSEN(fi_fabric)(node->info->fabric_attr, &node->fabric, NULL));
     MUST(fi_domain(node->fabric, node->info, &node->domain, NULL));
     MUST(fi_av_open(node->domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &node->av, NULL));
     struct fi_cq_attr cq = {.format = FI_CQ_FORMAT_TAGGED, .size = 4, .wait_obj = setup.wait};
@@ -143,7 +147,7 @@ void close_node(struct node *node) {
     void *all[] = {node->ep, node->pep, node->srx, node->eq, node->local, node->remote, node->cq, node->av, node->domain, node->fabric};
     for (size_t i = 0; i < COUNT(all); i++)
         if (all[i]) MUST(fi_close(all[i]));
-    fi_freeinfo(node->info);
+    CHOSEN(fi_freeinfo)(node->info);
     free(node);
 }
 
@@ -241,8 +245,8 @@ static void record(struct node *node, const struct fi_cq_err_entry *entry, fi_ad
     op->entry = *entry;
     op->source = source;
     if (node->watcher) node->watcher(entry);
-    /* A message in a multi-receive buffer has a place, and is not the buffer's ending. */
-    if (entry->buf && !(entry->flags & FI_MULTI_RECV)) op->parts++, EXPECT(op->endings, 0);
+    /* A message in a multi-receive buffer has a place, and is not the buffer's ending. Stock gives every receive a place. */
+    if (entry->buf && !node->stock && !(entry->flags & FI_MULTI_RECV)) op->parts++, EXPECT(op->endings, 0);
     else if (++op->endings > 1) CHECK(op == &node->anonymous);
 }
 

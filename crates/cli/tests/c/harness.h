@@ -20,6 +20,10 @@
 
 /* No path sends a LARGE message before its receiver asks for it. */
 enum { KIB = 1024, MIB = 1024 * KIB, LARGE = 2 * MIB };
+/* Newer than the headers. */
+#define FI_FIREWALL_ADDR (1ULL << 42)
+#define FI_EFIREWALLADDR 271
+#define FI_OPT_FIREWALL_ADDR 20
 /* The values of prov_errno. */
 enum { NEVER_LEFT = 1, OUTCOME_UNKNOWN = 2 };
 /* The address of the verbs device, in the guest that has one. */
@@ -60,6 +64,8 @@ struct setup {
     enum fi_wait_obj wait;
     /* With `anywhere`, the library chooses the address. With `cold`, `start` makes no link. */
     bool selective, counters, shared_receives, anywhere, cold;
+    /* It is opened on the libfabric that RIPSTOP_TEST_STOCK names, and lacks what its tcp provider does. */
+    bool stock;
 };
 #define COLD ((struct setup){.cold = true})
 
@@ -86,6 +92,8 @@ struct node {
     /* Sees every entry, if set. */
     void (*watcher)(const struct fi_cq_err_entry *);
     char name[FI_NAME_MAX];
+    /* The other library, if it is opened on that. */
+    void *stock;
 };
 
 /* Another process, and the channel to it that does not go through the library. */

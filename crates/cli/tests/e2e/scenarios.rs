@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::support::{HEADERS, LIBRARY, OPTIMISED_LIBRARY, artifact, command, have, run, source};
+use crate::support::{HEADERS, LIBRARY, OPTIMISED_LIBRARY, Outcome, artifact, command, have, run, source};
 
 #[allow(dead_code)]
 #[path = "../../../ofi/src/info/table.rs"]
@@ -68,6 +68,42 @@ fn play_on(library: fn() -> &'static PathBuf, name: &str, paths: &str, needs: &[
     }
 }
 
+/// `RIPSTOP_TEST_STOCK` names another libfabric for the stock peers. Returns the log, unless the test is skipped.
+fn play_beside_stock(name: &str) -> Option<Outcome> {
+    let stock = std::env::var_os("RIPSTOP_TEST_STOCK").map_or_else(crate::mpi::stock, PathBuf::from);
+    (cfg!(feature = "stock") && have(&["cc", HEADERS, "root", "nft", stock.to_str().unwrap()])).then(|| {
+        let mut program = program();
+        program.env("RIPSTOP_TEST_STOCK", stock).env("RIPSTOP_SUMMARY", "1");
+        let outcome = run(program.args([name, "mixed"])).success();
+        assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
+        outcome
+    })
+}
+
+#[test]
+fn the_summary_tells_stock_peers_from_others() {
+    if let Some(outcome) = play_beside_stock("one_endpoint_has_stock_peers_and_its_own_kind") {
+        let [stock, tcp, shm] = ["stock", "tcp", "shm"].map(|path| outcome.summary(path));
+        // Only ripstop's end of a link to stock has a line. All that is sent is echoed.
+        assert_eq!((stock[0], stock[1], stock[2]), (1, 2, stock[3]), "{}", outcome.stderr);
+        assert!(stock[2] > 8 << 20 && tcp[2] > 8 << 20 && shm[2] > 8 << 20, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn the_log_names_what_a_refused_peer_speaks() {
+    if let Some(Outcome { stderr, .. }) = play_beside_stock("other_stock_peers_are_turned_away") {
+        for line in [
+            "refused 127.0.0.1: it speaks stock libfabric's tcp;ofi_rxm",
+            "cannot link to 127.0.0.1:7001: it speaks stock libfabric's tcp;ofi_rxm",
+            "stock libfabric's tcp, which has no keys",
+            "stock libfabric's tcp, which is taken only under the provider name tcp",
+        ] {
+            assert!(stderr.contains(line), "no \"{line}\" in:\n{stderr}");
+        }
+    }
+}
+
 /// All its data arrives, by the control socket, so only the checks of the path can fail a scenario.
 #[test]
 fn a_vendor_that_never_sends_fails_the_scenarios() {
@@ -108,7 +144,7 @@ fn an_empty_poll_takes_no_more_instructions_with_more_endpoints() {
 }
 
 macro_rules! scenarios {
-    (on_every_path { $($each:ident)* } with_standby { $($served:ident)* } on_shm { $($local:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } with_a_device { $($verbs:ident)* }) => {
+    (on_every_path { $($each:ident)* } with_standby { $($served:ident)* } on_shm { $($local:ident)* } once { $($once:ident)* } optimised { $($fast:ident)* } in_namespaces { $($apart:ident)* } beside_stock { $($mixed:ident)* } with_a_device { $($verbs:ident)* }) => {
         $(mod $each {
             #[test]
             fn shm() {
@@ -160,10 +196,15 @@ macro_rules! scenarios {
             play(stringify!($apart), "mixed", &["root", "ip", "nft", "ss", "tc"]);
         })*
 
+        $(#[test]
+        fn $mixed() {
+            play_beside_stock(stringify!($mixed));
+        })*
+
         #[test]
         fn none_is_left_out() {
             if have(&["cc", HEADERS]) {
-                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($served),)* $(stringify!($local),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($verbs),)*]);
+                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($served),)* $(stringify!($local),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($mixed),)* $(stringify!($verbs),)*]);
                 // For scripts/rdma-tests.
                 let in_guest = [$(stringify!($each),)* $(stringify!($verbs),)*].join("\n");
                 artifact("scenarios-for-verbs", |out| fs::write(out, in_guest).unwrap());
@@ -351,6 +392,24 @@ scenarios! {
         a_connection_leaves_from_the_port_that_the_program_chose
         a_long_transfer_uses_every_network_that_the_user_has_named
         ranks_with_few_descriptors_stay_on_shared_memory
+    }
+    beside_stock {
+        one_endpoint_has_stock_peers_and_its_own_kind
+        a_stock_peers_messages_are_received_in_any_order
+        completion_levels_hold_toward_a_stock_peer
+        stock_peers_read_and_write_in_both_directions
+        nothing_follows_a_stock_peers_bad_key
+        a_dead_stock_peer_ends_every_operation_once
+        a_peer_restarts_on_either_library
+        a_cancel_needs_no_help_from_a_stopped_stock_peer
+        a_stock_peer_and_we_dial_together
+        a_stock_peers_flood_is_held_back
+        a_first_inject_reaches_a_stock_peer_though_we_close_at_once
+        a_connection_is_made_with_a_stock_peer_either_way
+        a_stock_peers_silent_host_times_out
+        a_peer_behind_a_firewall_is_not_dialled
+        completions_name_peers_by_their_user_ids
+        other_stock_peers_are_turned_away
     }
     with_a_device {
         a_short_message_is_one_request_and_no_registration
