@@ -7,6 +7,7 @@
 mod handshake;
 mod link;
 mod ring;
+mod stock;
 mod stream;
 mod victim;
 
@@ -19,6 +20,7 @@ use ripstop_transport::{greeter, shm, tcp};
 pub use handshake::handshake;
 pub use link::link;
 pub use ring::ring;
+pub use stock::stock;
 pub use stream::stream;
 
 fn identity(port: u16) -> Identity {

@@ -1,5 +1,6 @@
 //! A live engine with one hostile link and one honest one, and the promises that it must keep.
 
+use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
 use arbitrary::Arbitrary;
@@ -7,8 +8,11 @@ use ripstop_engine::{
     AtomicRequest, Completion, Debt, Ending, Engine, Header, Held, Kind, Label, Lane, Level, LinkId, Loan,
     Options, Peek, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable,
 };
-use ripstop_link::{Closed, Inlet, Links, Receiver};
+use ripstop_link::{Closed, Inlet, Links, PathId, Receiver};
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Span, SpanMut};
+use ripstop_stock::{Staging, Translator};
+
+use crate::stock::Pipe;
 
 const MEMORY_LEN: usize = 1 << 20;
 /// Buffers reach a little beyond two frames.
@@ -124,6 +128,21 @@ impl Overheard {
 struct Port {
     links: Option<Links>,
     paths: Overheard,
+    stock: Option<Stock>,
+}
+
+/// The hostile link, if it is to a stock peer.
+struct Stock {
+    link: LinkId,
+    translator: Translator,
+    unread: VecDeque<u8>,
+}
+
+impl Port {
+    fn translated(&mut self, link: LinkId) -> Option<(&mut Translator, Pipe<'_>)> {
+        let Stock { translator, unread, .. } = self.stock.as_mut().filter(|stock| stock.link == link)?;
+        Some((translator, Pipe { unread, written: &mut self.paths }))
+    }
 }
 
 impl Sink for Port {
@@ -132,6 +151,9 @@ impl Sink for Port {
     }
 
     fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        if let Some((translator, mut pipe)) = self.translated(link) {
+            return translator.send(&mut pipe, header, payload);
+        }
         match &mut self.links {
             Some(links) => links.send(&mut self.paths, link, header, payload),
             None => self.paths.take_frame(header),
@@ -145,6 +167,9 @@ impl Sink for Port {
         bytes: Span<'_>,
         loan: Option<Loan>,
     ) -> Result<usize, Unreadable> {
+        if let Some((translator, mut pipe)) = self.translated(link) {
+            return translator.push(&mut pipe, lane, bytes);
+        }
         match &mut self.links {
             Some(links) => links.push(&mut self.paths, link, lane, bytes, loan),
             None => Ok(self.paths.take_chunk(bytes)),
@@ -188,6 +213,33 @@ impl Victim {
         Victim::with(Some(crate::link::links(3)))
     }
 
+    /// One whose hostile peer speaks stock libfabric's wire.
+    pub fn translated() -> Self {
+        let mut this = Victim::new();
+        this.engine.translate(this.link, true);
+        let translator = Translator::new(this.link, PathId::default(), BUDGET);
+        this.sink.stock = Some(Stock { link: this.link, translator, unread: VecDeque::new() });
+        this
+    }
+
+    /// Of such a one: takes what it can of these bytes and those before them. Returns whether the link goes on.
+    pub fn receive_bytes(&mut self, bytes: &[u8]) -> bool {
+        self.sink.stock.as_mut().expect("it is translated").unread.extend(bytes);
+        loop {
+            self.transmit();
+            let (translator, mut pipe) = self.sink.translated(self.link).expect("it is translated");
+            match translator.receive(&mut self.engine, &mut pipe, &mut Staging::default()) {
+                Ok(true) => {}
+                outcome => return outcome.is_ok(),
+            }
+        }
+    }
+
+    /// The length of the last buffer that was lent.
+    pub fn last_len(&mut self) -> usize {
+        self.engine.reporter().open.iter().flatten().last().map_or(0, |buffer| buffer.len())
+    }
+
     fn with(mut links: Option<Links>) -> Self {
         thread_local! {
             static MEMORY: SpanMut<'static> = vec![0; MEMORY_LEN].leak().into();
@@ -200,7 +252,7 @@ impl Victim {
             None => engine.accept(address, false),
         });
         let [attacker, bystander] = [hostile, honest].map(|address| engine.hold_peer(address));
-        let sink = Port { links, paths };
+        let sink = Port { links, paths, stock: None };
         let spare = MEMORY.with(|memory| *memory);
         let mut this = Victim { engine, sink, attacker, link, spare, region: None, claims: Vec::new() };
 
@@ -245,7 +297,7 @@ impl Victim {
 
     /// Of one that is numbered: has the hostile link's path deliver something, if it still has one.
     pub fn receive(&mut self, deliver: impl FnOnce(&mut Inlet<'_, Ledger>) -> Result<(), Closed>) {
-        let Port { links: Some(links), paths } = &mut self.sink else { panic!("it is not numbered") };
+        let Port { links: Some(links), paths, .. } = &mut self.sink else { panic!("it is not numbered") };
         if let Some(path) = links.first_path(self.link) {
             links.receive(&mut self.engine, paths, path, |_, inlet| deliver(inlet).map(|()| true));
             links.release_held(&mut self.engine, paths);

@@ -28,3 +28,8 @@ fn scribbled_rings() {
 fn false_numbers() {
     play(ripstop_hostile::link, 20_000);
 }
+
+#[test]
+fn forged_stock_frames() {
+    play(ripstop_hostile::stock, 20_000);
+}

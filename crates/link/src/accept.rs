@@ -140,10 +140,10 @@ impl Links {
             Ok(None) => None,
             Ok(Some(greeting))
                 if let Origin::Remote(ip) = origin
-                    && self.sharing.listeners
+                    && self.common.sharing.listeners
                     && handshake::is_foreign(&greeting) =>
             {
-                return self.sharing.hand_over(Handover::Arrival { path, ip, start: greeting });
+                return self.common.sharing.hand_over(Handover::Arrival { path, ip, start: greeting });
             }
             Ok(Some(greeting)) => {
                 Some(pending.handshake.receive(&greeting, config.me, driver.random(), key_for))
@@ -203,7 +203,7 @@ impl Links {
             (None, _) if self.acceptor.ended.contains(&hello.terms.link.token) => Err(Refusal::Unknown),
             (None, Purpose::Open { .. }) if self.acceptor.closed => Err(Refusal::Closing),
             (None, Purpose::Open { .. }) if self.has_foreign_link(engine, hello.identity.address) => {
-                self.sharing.hand_over(Handover::Superseded(hello.identity.address));
+                self.common.sharing.hand_over(Handover::Superseded(hello.identity.address));
                 Ok(false)
             }
             (None, Purpose::Open { secret, first }) => {

@@ -9,6 +9,7 @@ use slotmap::SlotMap;
 
 use crate::config::{Config, LONG_SILENCE};
 use crate::driver::{Driver, PathId};
+use crate::foreign::Sharing;
 use crate::gaps::Gaps;
 use crate::spares::Spares;
 
@@ -33,6 +34,7 @@ pub(crate) struct Common {
     pub may_withhold: bool,
     pub gaps: Gaps,
     pub spares: Spares,
+    pub sharing: Sharing,
     /// When a local link was last made.
     pub last_local: Instant,
     /// How many local dials in a row have lacked descriptors or memory, and when the next may be tried. The wait
@@ -51,7 +53,7 @@ pub(crate) struct Context<'a, D> {
 
 impl Common {
     pub(crate) fn new(config: Config, now: Instant) -> Self {
-        let (owners, timed, holding, ended, may_withhold, gaps, spares, backoffs, last_alarm) =
+        let (owners, timed, holding, ended, may_withhold, gaps, spares, sharing, backoffs, last_alarm) =
             Default::default();
         let (last_local, shortage) = (now, (0, now));
         Common {
@@ -63,6 +65,7 @@ impl Common {
             may_withhold,
             gaps,
             spares,
+            sharing,
             last_local,
             shortage,
             backoffs,

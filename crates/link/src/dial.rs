@@ -8,6 +8,7 @@ use ripstop_engine::{Engine, Gap, LinkId, Reporter};
 use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
 use crate::context::{Context, backoff};
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
+use crate::foreign::Handover;
 use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Refusal, Secret, Terms};
 use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
 use crate::routes::{Address, Attempt, REJOIN_AFTER};
@@ -497,7 +498,12 @@ impl Link {
                 }
             }
             State::Resuming { .. } if is_gone => self.end(cx, Reason::Vanished),
-            State::Resuming { may_be_dead, .. } if fault == Fault::Reset => *may_be_dead = false,
+            State::Resuming { may_be_dead, .. } if fault == Fault::Reset => {
+                *may_be_dead = false;
+                if cx.common.sharing.dials && network == 0 {
+                    cx.common.sharing.hand_over(Handover::Doubt(self.peer));
+                }
+            }
             _ => {}
         }
         if !matches!(self.state, State::Open | State::Ended(_)) {

@@ -22,6 +22,9 @@ pub enum Handover {
     Arrival { path: PathId, ip: IpAddr, start: Bytes },
     /// The peer at this address has dialled in our protocol, and waits until its other link is gone.
     Superseded(SocketAddr),
+    /// Our dials to resume a link to this address are reset. If its holder now speaks the other protocol,
+    /// [`Links::give_way`] is due.
+    Doubt(SocketAddr),
 }
 
 #[derive(Default)]
@@ -44,23 +47,23 @@ impl Sharing {
 impl Links {
     /// From now on strangers' dials are handed over.
     pub fn share_listeners(&mut self) {
-        self.sharing.listeners = true;
+        self.common.sharing.listeners = true;
     }
 
     /// From now on so are our own, if their peers hang up. No frame then leaves ahead of a welcome by TCP.
     pub fn share_dials(&mut self) {
-        self.sharing.dials = true;
+        self.common.sharing.dials = true;
     }
 
     /// Whether [`Links::next_handover`] has any.
     #[inline]
     pub fn has_handovers(&self) -> bool {
-        !self.sharing.handovers.is_empty()
+        !self.common.sharing.handovers.is_empty()
     }
 
     /// Takes the next one.
     pub fn next_handover(&mut self) -> Option<Handover> {
-        self.sharing.handovers.pop_front()
+        self.common.sharing.handovers.pop_front()
     }
 
     /// Takes back a dial that was handed over, for good.
@@ -125,7 +128,7 @@ impl Links {
         let peer = self.remove(driver, id, true).peer;
         // A link that the peer has dialled meanwhile shows what it speaks.
         match engine.peers().links(peer).len() {
-            1 => self.sharing.hand_over(Handover::Dial { id, peer }),
+            1 => self.common.sharing.hand_over(Handover::Dial { id, peer }),
             _ => self.take_back(driver, id, peer),
         }
     }

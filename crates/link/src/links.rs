@@ -13,7 +13,6 @@ use crate::accept::Acceptor;
 use crate::config::{Config, Role};
 use crate::context::{Common, Context};
 use crate::driver::{Closed, Driver, Notice, PathId};
-use crate::foreign::Sharing;
 use crate::gaps::Loss;
 use crate::link::{Kind, Link, Reason, Stage, State};
 use crate::receive::Inlet;
@@ -31,7 +30,6 @@ pub struct Links {
     /// Dials that have failed. Their engine is told once the driver has looked for links from the same peers.
     failed: Vec<LinkId>,
     dials: u64,
-    pub(crate) sharing: Sharing,
 }
 
 /// By [`LinkId::index`].
@@ -53,7 +51,7 @@ impl Table {
 #[allow(missing_docs, reason = "they are those of `Sink`")]
 impl Links {
     pub fn dial(&mut self, driver: &mut impl Driver, id: LinkId, peer: SocketAddr, fallback: Option<IpAddr>) {
-        self.start_dial(driver, id, (peer, fallback), self.sharing.dials);
+        self.start_dial(driver, id, (peer, fallback), self.common.sharing.dials);
     }
 
     #[inline]
@@ -110,7 +108,7 @@ impl Links {
 impl Links {
     /// A table with no link in it.
     pub fn new(config: Config, now: Instant) -> Self {
-        let (table, by_name, failed, dials, sharing) = Default::default();
+        let (table, by_name, failed, dials) = Default::default();
         Links {
             table,
             by_name,
@@ -118,7 +116,6 @@ impl Links {
             acceptor: Acceptor::new(now),
             failed,
             dials,
-            sharing,
         }
     }
 

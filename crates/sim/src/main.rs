@@ -11,6 +11,7 @@ mod network;
 mod port;
 mod rdma;
 mod scenario;
+mod stock;
 mod storm;
 mod workload;
 
@@ -32,6 +33,9 @@ struct Arguments {
     /// Give the hosts modelled RDMA adapters, of profiles that the seed draws
     #[arg(long, conflicts_with_all = ["storm", "group"])]
     adapters: bool,
+    /// Play two engines that speak the wire of stock libfabric's tcp provider
+    #[arg(long, conflicts_with_all = ["storm", "group", "adapters"])]
+    stock: bool,
     /// Print the share of the wire that streams reach on each modelled adapter
     #[arg(long, exclusive = true)]
     adapter_speeds: bool,
@@ -63,7 +67,7 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, storm, adapters, adapter_speeds, trace, group } = Arguments::parse();
+    let Arguments { seeds, storm, adapters, stock, adapter_speeds, trace, group } = Arguments::parse();
     if trace && log::set_logger(&Trace).is_ok() {
         log::set_max_level(log::LevelFilter::Trace);
     }
@@ -79,12 +83,19 @@ fn main() -> ExitCode {
     for seed in seeds {
         let play = || match group {
             Some(size) => println!("{}", group::play(seed, size)),
+            None if stock => stock::play(seed, &mut arena, &mut tally),
             None => scenario::play(seed, adapters, &mut arena, &mut tally),
         };
         if catch_unwind(AssertUnwindSafe(play)).is_err() {
             let group = group.map(|size| format!(" --group {size}")).unwrap_or_default();
-            let adapters = if adapters { " --adapters" } else { "" };
-            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}{group}{adapters}", seed + 1);
+            let mode = if adapters {
+                " --adapters"
+            } else if stock {
+                " --stock"
+            } else {
+                ""
+            };
+            eprintln!("seed {seed} failed; replay it with --seeds {seed}..{}{group}{mode}", seed + 1);
             return ExitCode::FAILURE;
         }
     }

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::dial::Dial;
 use crate::driver::Sockets;
 use crate::inbound::Staging;
+use crate::probe::Probe;
 use crate::translator::{Cut, Stop, Translator};
 
 /// A peer that goes on writing cannot keep us reading a connection that is about to be closed.
@@ -59,6 +60,7 @@ pub struct Connections {
     receive_budget: Option<usize>,
     pub(crate) table: FxHashMap<LinkId, Box<Connection>>,
     pub(crate) owners: FxHashMap<PathId, LinkId>,
+    pub(crate) probes: FxHashMap<PathId, Probe>,
     /// Those that were paused and may go on, and those that wait for a time.
     woken: Vec<LinkId>,
     pub(crate) timed: Vec<LinkId>,
@@ -167,7 +169,7 @@ impl Connections {
     /// Whether a path is one of these connections.
     #[inline]
     pub fn has_path(&self, path: PathId) -> bool {
-        !self.owners.is_empty() && self.owners.contains_key(&path)
+        self.owners.contains_key(&path) || self.probes.contains_key(&path)
     }
 
     /// A link's connection, or the one that is being dialled for it.
@@ -229,6 +231,7 @@ impl Connections {
                 Handover::Dial { id, peer } => self.dial(cx, id, peer),
                 Handover::Arrival { path, ip, start } => self.on_arrival(cx, path, ip, start),
                 Handover::Superseded(peer) => self.give_way(cx, peer),
+                Handover::Doubt(peer) => self.probe(cx, peer),
             }
         }
         for id in std::mem::take(&mut self.woken) {
@@ -238,7 +241,7 @@ impl Connections {
 
     /// A path has something to read, has ended, or has room again. Returns whether anything had arrived.
     pub fn on_ready<R: Reporter>(&mut self, cx: &mut Context<'_, R, impl Sockets>, path: PathId) -> bool {
-        let Some(&id) = self.owners.get(&path) else { return false };
+        let Some(&id) = self.owners.get(&path) else { return self.hear_probe(cx, path) };
         let was_dialling = self.open(id).is_none();
         if was_dialling {
             self.hear_acceptor(cx, id);

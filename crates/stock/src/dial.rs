@@ -22,6 +22,37 @@ pub(crate) struct Dial {
     rejections: u32,
 }
 
+impl<R, D: Sockets> Context<'_, R, D> {
+    /// Starts a connection, with our request on it.
+    pub(crate) fn request(&mut self, peer: SocketAddr) -> Result<PathId, Fault> {
+        let path = self.links.new_path();
+        self.driver.connect(path, peer).inspect_err(|_| self.links.release_path(path))?;
+        let config = self.links.config();
+        let card = Card::request(self.me().port(), self.process(), config.firewalled);
+        let request =
+            Greeting { kind: Kind::Request, data: config.note.as_deref().unwrap_or(card.as_bytes()) };
+        if !self.driver.write(path, &request.to_bytes(), Span::EMPTY) {
+            self.abort(path);
+            return Err(Fault::Shortage);
+        }
+        Ok(path)
+    }
+
+    /// The answer, once it is whole. Frames may follow it, so nothing beyond it is read.
+    pub(crate) fn read_answer(&mut self, path: PathId, so_far: &mut Bytes) -> Result<Option<Bytes>, Fault> {
+        while let missing @ 1.. = greeting::length(so_far) - so_far.len() {
+            let mut more = vec![0; missing];
+            match self.driver.read_some(path, SpanMut::EMPTY, &mut more) {
+                Ok(0) => return Ok(None),
+                Ok(len) => so_far.extend_from_slice(&more[..len]),
+                Err(Unread::Ended(fault)) => return Err(fault),
+                Err(Unread::Unwritable) => unreachable!("our own memory can be written"),
+            }
+        }
+        Ok(Some(std::mem::take(so_far)))
+    }
+}
+
 impl Connections {
     pub(crate) fn dial<R: Reporter>(
         &mut self,
@@ -42,43 +73,28 @@ impl Connections {
     }
 
     pub(crate) fn attempt<R: Reporter>(&mut self, cx: &mut Context<'_, R, impl Sockets>, id: LinkId) {
-        let ((peer, dial), path, now) = (self.dialling(id), cx.links.new_path(), cx.driver.now());
-        if let Err(fault) = cx.driver.connect(path, peer) {
-            cx.links.release_path(path);
-            return match fault {
-                Fault::Shortage => self.look_at(cx.driver, id, now + RETRY),
-                _ => self.end(cx, id, Reason::Failed(fault)),
-            };
+        let ((peer, dial), now) = (self.dialling(id), cx.driver.now());
+        match cx.request(peer) {
+            Ok(path) => {
+                dial.path = Some(path);
+                self.owners.insert(path, id);
+                self.look_at(cx.driver, id, now + TICK);
+            }
+            Err(Fault::Shortage) => self.look_at(cx.driver, id, now + RETRY),
+            Err(fault) => self.end(cx, id, Reason::Failed(fault)),
         }
-        dial.path = Some(path);
-        self.owners.insert(path, id);
-        let config = cx.links.config();
-        let card = Card::request(cx.me().port(), cx.process(), config.firewalled);
-        let request =
-            Greeting { kind: Kind::Request, data: config.note.as_deref().unwrap_or(card.as_bytes()) };
-        if !cx.driver.write(path, &request.to_bytes(), Span::EMPTY) {
-            return self.end(cx, id, Reason::Failed(Fault::Shortage));
-        }
-        self.look_at(cx.driver, id, now + TICK);
     }
 
-    /// A dial's socket has something to say. Frames may follow the answer, so nothing beyond that is read.
+    /// A dial's socket has something to say.
     pub(crate) fn hear_acceptor<R: Reporter>(&mut self, cx: &mut Context<'_, R, impl Sockets>, id: LinkId) {
         let (peer, dial) = self.dialling(id);
         let Some(path) = dial.path else { return };
-        while let missing @ 1.. = greeting::length(&dial.answer) - dial.answer.len() {
-            let mut more = vec![0; missing];
-            match cx.driver.read_some(path, SpanMut::EMPTY, &mut more) {
-                Ok(0) => return,
-                Ok(len) => dial.answer.extend_from_slice(&more[..len]),
-                Err(Unread::Ended(fault @ (Fault::Reset | Fault::HungUp))) => {
-                    return self.hand_back(cx, id, fault);
-                }
-                Err(Unread::Ended(fault)) => return self.end(cx, id, Reason::Failed(fault)),
-                Err(Unread::Unwritable) => unreachable!("our own memory can be written"),
-            }
-        }
-        let answer = std::mem::take(&mut dial.answer);
+        let answer = match cx.read_answer(path, &mut dial.answer) {
+            Ok(Some(answer)) => answer,
+            Ok(None) => return,
+            Err(fault @ (Fault::Reset | Fault::HungUp)) => return self.hand_back(cx, id, fault),
+            Err(fault) => return self.end(cx, id, Reason::Failed(fault)),
+        };
         let answer = match Greeting::parse(&answer) {
             Ok(answer) if answer.kind != Kind::Request => answer,
             Err(Misfit::Ours) => return self.hand_back(cx, id, Fault::Reset),

@@ -15,6 +15,7 @@ mod driver;
 mod greeting;
 mod inbound;
 mod outbound;
+mod probe;
 mod translator;
 mod watch;
 pub mod wire;

@@ -188,25 +188,33 @@ SCENARIO(a_dead_stock_peer_ends_every_operation_once) {
     tell(&bystander), finish(me, &bystander), close_node(me);
 }
 
+static void leave(struct node *none, struct peer *parent) { none, parent; }
+
 /* Every order of the two libraries, with either side dialling, and with the death noticed first or not. */
 SCENARIO(a_peer_restarts_on_either_library) {
     progress_only_in_calls();
     struct node *me = open_node(OURS);
-    int port = 0;
-    for (int life = 0; life < 33; life++) {
-        struct setup setup = life % 4 < 2 ? STOCK : OURS;
-        /* Only a poll shows that a peer on shared memory was killed. */
-        bool dials = life & 4, is_noticed = life & 8 || life % 8 == 7;
-        struct op watch = {0};
-        setup.port = port;
-        struct peer peer = start(me, dials ? dial_and_echo : echo, setup);
-        if (dials) pause_ms(life & 16 ? 20 : 0), receive_now(me, FI_ADDR_UNSPEC, NULL, 0, 1);
-        check_echo(me, &peer, LARGE), port = port_of(peer.name);
-        if (is_noticed) MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 2, 0, &watch));
+    struct op watch = {0};
+    struct peer peer = start(me, echo, STOCK);
+    bool was_stock = true;
+    for (int life = 0; life < 64; life++) {
+        struct setup setup = life % 4 < 2 ? OURS : STOCK;
+        bool dials = life & 4, is_noticed = life & 8, resets = life & 16;
+        /* Under "mixed", this moves our own kind between TCP and shared memory. */
+        if (life == 32) finish(NULL, (struct peer[]){start(NULL, leave, OURS)});
+        check_echo(me, &peer, LARGE), watch = (struct op){0};
+        MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 2, 0, &watch));
+        /* A process that dies with bytes unread resets its connections, and our own links then try to resume. */
+        if (resets) stop_peer(&peer), send_now(me, peer.addr, NULL, 0, 3);
         kill_peer(&peer);
-        if (is_noticed) EXPECT(await(me, &watch), FI_ECONNRESET);
+        if (is_noticed) await(me, &watch);
+        setup.port = port_of(peer.name), peer = start(me, dials ? dial_and_echo : echo, setup);
+        if (dials) pause_ms(5), receive_now(me, FI_ADDR_UNSPEC, NULL, 0, 1);
+        /* A post finds out for itself that a stock peer has gone. */
+        if (was_stock) check_echo(me, &peer, 8);
+        EXPECT(await(me, &watch), FI_ECONNRESET), was_stock = setup.stock;
     }
-    EXPECT(me->anonymous.endings, 0), close_node(me);
+    EXPECT(me->anonymous.endings, 0), kill_peer(&peer), close_node(me);
 }
 
 static void receive_and_lend(struct node *me, struct peer *parent) {
