@@ -80,6 +80,7 @@ fn greet(
         interfaces::source_for(peer.ip()).ok_or((format!("this host has no route to {peer}"), NO_ROUTE))?;
     let mut endpoint = Endpoint::bind(SocketAddr::new(own, 0), Role::Unconnected, settings, NoOperations)
         .map_err(|error| (error.to_string(), "run `ripstop doctor` with no address, to check this host"))?;
+    endpoint.take_stock_peers();
     let (sender, events) = mpsc::channel();
     endpoint.observe(Box::new(move |event| match event {
         Event::Linked { .. } => drop(sender.send(None)),
@@ -101,9 +102,11 @@ fn greet(
     let reason = std::mem::take(&mut *lock(&LAST_WARNING.0));
     match outcome {
         Ok(None) => {
-            let path =
-                link.and_then(|link| link.path).map(|path| format!(" over {path}")).unwrap_or_default();
-            Ok(format!("{peer} is a ripstop endpoint, and answered{path} in {:.0?}", start.elapsed()))
+            let (what, path) = match link.and_then(|link| link.path).as_deref() {
+                Some("stock") => ("an endpoint of stock libfabric's tcp", String::new()),
+                path => ("a ripstop endpoint", path.map(|path| format!(" over {path}")).unwrap_or_default()),
+            };
+            Ok(format!("{peer} is {what}, and answered{path} in {:.0?}", start.elapsed()))
         }
         Ok(Some(Ending::Unreachable)) => Err((reason, NO_ROUTE)),
         Ok(Some(_)) => Err((reason.clone(), remedy_for_refusal(&reason))),

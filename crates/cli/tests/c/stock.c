@@ -1,5 +1,6 @@
 /* Peers that run stock libfabric's tcp provider. */
 #include "harness.h"
+#include <arpa/inet.h>
 
 #define OURS ((struct setup){.provider = "tcp"})
 #define STOCK ((struct setup){.provider = "tcp", .stock = true, .progress = FI_PROGRESS_MANUAL})
@@ -468,4 +469,14 @@ SCENARIO(other_stock_peers_are_turned_away) {
         CHECK(await(me, &op) == FI_ECONNREFUSED || op.entry.err == FI_ECONNRESET);
         tell(&peer), pump_ms(me, 300), tell(&peer), finish(me, &peer), close_node(me);
     }
+}
+
+SCENARIO(the_commands_are_pointed_at_a_stock_peer) {
+    struct node *me = open_node(OURS);
+    struct peer peer = start(me, echo, STOCK);
+    char command[200];
+    check_echo(me, &peer, 8);
+    sprintf(command, "\"$RIPSTOP\" doctor %s:%d --timeout 300 && \"$RIPSTOP\" top --once --pid %d", inet_ntoa(((struct sockaddr_in *)peer.name)->sin_addr), port_of(peer.name), getpid());
+    shell(command), check_echo(me, &peer, 8);
+    tell(&peer), finish(me, &peer), close_node(me);
 }

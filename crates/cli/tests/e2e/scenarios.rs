@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::support::{HEADERS, LIBRARY, OPTIMISED_LIBRARY, Outcome, artifact, command, have, run, source};
+use crate::support::{
+    HEADERS, LIBRARY, OPTIMISED_LIBRARY, Outcome, RIPSTOP, artifact, command, have, run, source,
+};
 
 #[allow(dead_code)]
 #[path = "../../../ofi/src/info/table.rs"]
@@ -73,7 +75,7 @@ fn play_beside_stock(name: &str) -> Option<Outcome> {
     let stock = std::env::var_os("RIPSTOP_TEST_STOCK").map_or_else(crate::mpi::stock, PathBuf::from);
     (cfg!(feature = "stock") && have(&["cc", HEADERS, "root", "nft", stock.to_str().unwrap()])).then(|| {
         let mut program = program();
-        program.env("RIPSTOP_TEST_STOCK", stock).env("RIPSTOP_SUMMARY", "1");
+        program.env("RIPSTOP_TEST_STOCK", stock).env("RIPSTOP_SUMMARY", "1").env("RIPSTOP", RIPSTOP);
         let outcome = run(program.args([name, "mixed"])).success();
         assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
         outcome
@@ -87,6 +89,14 @@ fn the_summary_tells_stock_peers_from_others() {
         // Only ripstop's end of a link to stock has a line. All that is sent is echoed.
         assert_eq!((stock[0], stock[1], stock[2]), (1, 2, stock[3]), "{}", outcome.stderr);
         assert!(stock[2] > 8 << 20 && tcp[2] > 8 << 20 && shm[2] > 8 << 20, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn the_doctor_and_top_name_a_stock_peer() {
+    if let Some(Outcome { stdout, .. }) = play_beside_stock("the_commands_are_pointed_at_a_stock_peer") {
+        assert!(stdout.contains("is an endpoint of stock libfabric's tcp"), "{stdout}");
+        assert!(stdout.contains(" 1 stock "), "{stdout}");
     }
 }
 
@@ -410,6 +420,7 @@ scenarios! {
         a_peer_behind_a_firewall_is_not_dialled
         completions_name_peers_by_their_user_ids
         other_stock_peers_are_turned_away
+        the_commands_are_pointed_at_a_stock_peer
     }
     with_a_device {
         a_short_message_is_one_request_and_no_registration
