@@ -127,3 +127,32 @@ impl Streams for Pipe<'_> {
         Ok(len)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each of these needs a state that random bytes seldom reach.
+    #[test]
+    fn a_frame_out_of_turn_ends_the_connection() {
+        let ready =
+            Head::Ready { label: Label { tag: Some(0), data: None }, len: 50, index: 1, confirm: false };
+        let receive = || Post::Receive { tag: Some(false), len: 100, directed: false };
+        let send = Post::Send { tag: None, len: 8000, level: 1, fence: false };
+        let cases = [
+            ([Post::Room(1), send], vec![Head::Ack]),
+            ([Post::Room(0), receive()], vec![ready, Head::Data { index: 1, len: 50 }]),
+            ([Post::Room(9), receive()], vec![ready, Head::Data { index: 1, len: 51 }]),
+            ([Post::Room(9), receive()], vec![ready, ready]),
+            ([Post::Room(9), Post::Read { len: 8 }], vec![Head::Response { len: 9 }]),
+            ([Post::Room(9), Post::Read { len: 8 }], vec![Head::Ack]),
+        ];
+        for (case, (posts, heads)) in cases.into_iter().enumerate() {
+            let mut victim = Victim::translated();
+            posts.into_iter().for_each(|post| victim.post(post));
+            let taken = heads.iter().take_while(|head| victim.receive_bytes(head.encode(0).as_ref())).count();
+            assert_eq!(taken, heads.len() - 1, "case {case}");
+            victim.finish();
+        }
+    }
+}

@@ -1,26 +1,16 @@
 //! What an endpoint's links have in common.
 
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ripstop_engine::LinkId;
-use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
+use crate::backoff::Backoffs;
 use crate::config::{Config, LONG_SILENCE};
 use crate::driver::{Driver, PathId};
 use crate::foreign::Sharing;
 use crate::gaps::Gaps;
 use crate::spares::Spares;
-
-/// The wait before dialling again an address that has just failed. It doubles each time.
-const BACKOFF_MIN: Duration = Duration::from_millis(1);
-const BACKOFF_MAX: Duration = Duration::from_millis(250);
-
-/// How long to wait after this many failures in a row.
-pub fn backoff(failures: u32) -> Duration {
-    BACKOFF_MAX.min(BACKOFF_MIN * (1 << failures.saturating_sub(1).min(16)))
-}
 
 pub(crate) struct Common {
     pub config: Config,
@@ -40,8 +30,7 @@ pub(crate) struct Common {
     /// How many local dials in a row have lacked descriptors or memory, and when the next may be tried. The wait
     /// is the endpoint's, since the retries of many dials would keep the host from the work that ends a shortage.
     pub shortage: (u32, Instant),
-    /// How often each address has lately failed, and when the wait after the last ends.
-    backoffs: FxHashMap<SocketAddr, (u32, Instant)>,
+    pub backoffs: Backoffs,
     last_alarm: Option<Instant>,
 }
 
@@ -71,24 +60,6 @@ impl Common {
             backoffs,
             last_alarm,
         }
-    }
-
-    pub(crate) fn back_off(&mut self, peer: SocketAddr, now: Instant) {
-        let recent = |&(_, until): &(u32, Instant)| now < until + 4 * BACKOFF_MAX;
-        if self.backoffs.len() == self.backoffs.capacity() {
-            self.backoffs.retain(|_, backoff| recent(backoff));
-        }
-        let failures =
-            self.backoffs.get(&peer).copied().filter(recent).map_or(1, |(failures, _)| failures + 1);
-        self.backoffs.insert(peer, (failures, now + backoff(failures)));
-    }
-
-    pub(crate) fn backoff_end(&self, peer: SocketAddr) -> Option<Instant> {
-        self.backoffs.get(&peer).map(|&(_, until)| until)
-    }
-
-    pub(crate) fn forgive(&mut self, peer: SocketAddr) {
-        self.backoffs.remove(&peer);
     }
 
     /// The level for a line about the network. One outage hits many links, and only the first is shown unasked.

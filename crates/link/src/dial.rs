@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Gap, LinkId, Reporter};
 
+use crate::backoff::{REDIAL, backoff};
 use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
-use crate::context::{Context, backoff};
+use crate::context::Context;
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
 use crate::foreign::Handover;
 use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Refusal, Secret, Terms};
@@ -42,6 +43,7 @@ impl Link {
         let dial = FirstDial {
             silence,
             started: now,
+            failures: cx.common.backoffs.failures(peer, now),
             local,
             may_be_foreign,
             early_cost,
@@ -129,8 +131,11 @@ impl Link {
             State::Dialling(dial) => (dial.local, network == 0 && dial.exposed.is_none()),
             _ => (false, false),
         };
-        let wait =
-            if local { Some(cx.common.shortage.1) } else { cx.common.backoff_end(address).filter(|_| first) };
+        let wait = if local {
+            Some(cx.common.shortage.1)
+        } else {
+            cx.common.backoffs.end(address).filter(|_| first)
+        };
         if let Some(end) = wait.filter(|&end| end > now) {
             self.addresses[network].next = end;
             return;
@@ -385,7 +390,7 @@ impl Link {
         if local {
             cx.common.last_local = now;
         }
-        cx.common.forgive(self.peer);
+        cx.common.backoffs.forgive(self.peer);
         if terms.firewalled {
             engine.note_firewall(self.peer);
         }
@@ -426,8 +431,11 @@ impl Link {
     }
 
     fn fail_dial(&mut self, cx: &mut Context<'_, impl Driver>, reason: Reason) {
-        let exposed = matches!(&self.state, State::Dialling(dial) if dial.exposed.is_some());
-        cx.common.back_off(self.peer, cx.driver.now());
+        let (exposed, failures) = match &self.state {
+            State::Dialling(dial) => (dial.exposed.is_some(), dial.failures),
+            _ => (false, 0),
+        };
+        cx.common.backoffs.note(self.peer, failures.saturating_add(1), cx.driver.now());
         let is_certain = !exposed || reason.ending() == ripstop_engine::Ending::Lost;
         self.end(cx, if is_certain { reason } else { Reason::Vanished });
     }
@@ -482,6 +490,17 @@ impl Link {
                 if dial.may_be_foreign && network == 0 && matches!(fault, Fault::Reset | Fault::HungUp) =>
             {
                 self.end(cx, Reason::Foreign)
+            }
+            State::Dialling(dial)
+                if is_gone
+                    && fault == Fault::Refused
+                    && dial.exposed.is_none()
+                    && now - dial.started
+                        < cx.common.backoffs.patience(dial.failures).min(cx.common.config.timeout) =>
+            {
+                // Whoever takes the address may be on this host.
+                (dial.local, dial.silence.since) = (network == 0 && cx.common.config.local, now);
+                (address.next, address.rejections) = (now + REDIAL, 0);
             }
             State::Dialling(dial) => {
                 dial.resets += u32::from(fault == Fault::Reset && network == 0);

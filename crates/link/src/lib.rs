@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod accept;
+mod backoff;
 mod config;
 mod context;
 mod control;
@@ -30,8 +31,8 @@ mod spares;
 mod stripe;
 mod watch;
 
+pub use backoff::backoff;
 pub use config::{Config, EARLY_MAX, NETWORKS_MAX, RETRY, Role, Sizes, TICK};
-pub use context::backoff;
 pub use driver::{Closed, Driver, Fault, Health, Notice, Origin, PathId, Receiver, Route, deliver_chunk};
 pub use foreign::Handover;
 pub use link::{Reason, Stage};

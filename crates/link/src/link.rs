@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Ending, Held, LinkId, Loan};
 
+use crate::backoff::backoff;
 use crate::config::{NETWORKS_MAX, TICK};
-use crate::context::{Context, backoff};
+use crate::context::Context;
 use crate::driver::{Closed, Driver, Fault, PathId};
 use crate::handshake::{LinkName, Refusal, Secret};
 use crate::inbound::Inbound;
@@ -115,6 +116,8 @@ impl State {
 pub(crate) struct FirstDial {
     pub silence: Silence,
     pub started: Instant,
+    /// How many dials to the address had failed just before.
+    pub failures: u32,
     /// Shared memory has not been ruled out.
     pub local: bool,
     /// The peer may speak another protocol, so the link takes no frame until it is welcomed.

@@ -492,9 +492,15 @@ impl Links {
         true
     }
 
-    /// From now on no new link is accepted.
+    /// Whether a dial that follows a run of refusals waits for the address to come back, longer each time. A program
+    /// that retries at once would otherwise spin.
+    pub fn pace_refusals(&mut self, is_paced: bool) {
+        self.common.backoffs.is_paced = is_paced;
+    }
+
+    /// From now on no new link is accepted, and no address that refuses is waited for.
     pub fn stop_accepting(&mut self) {
-        self.acceptor.closed = true;
+        (self.acceptor.closed, self.common.backoffs.is_paced) = (true, false);
     }
 
     /// A quick test, which stays true until [`Links::withholding`] finds none.

@@ -93,6 +93,11 @@ impl<R: Reporter> Endpoint<R> {
         self.network.take_stock_peers();
     }
 
+    /// See [`Links::pace_refusals`](ripstop_link::Links::pace_refusals).
+    pub fn pace_refusals(&mut self) {
+        self.network.links.pace_refusals(true);
+    }
+
     /// Where peers reach it.
     pub fn address(&self) -> SocketAddr {
         self.network.address()

@@ -33,6 +33,7 @@ impl<R: Reporter> Endpoint<R> {
 
     /// See [`Engine::wind_down`].
     pub fn wind_down(&mut self) {
+        self.network.links.pace_refusals(false);
         self.end_early(Engine::wind_down);
     }
 

@@ -202,8 +202,9 @@ impl Network {
             datagrams: self.shape.datagrams,
             sizes: self.shape.sizes,
         };
-        let (engine, links) =
-            (Some(Engine::with_limits(Log::default(), limits)), Some(Links::new(config, self.now)));
+        let mut links = Links::new(config, self.now);
+        links.pace_refusals(host % 2 == 1);
+        let (engine, links) = (Some(Engine::with_limits(Log::default(), limits)), Some(links));
         let open = |it: &Adapters| Packets::new(&it.fabric, &it.nics(host), it.profiles[host]?, it.sizes);
         let packets = self.adapters.as_ref().and_then(open);
         self.hosts[host] = Host { engine, links, packets, listening: true, ..Host::default() };

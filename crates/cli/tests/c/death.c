@@ -63,6 +63,36 @@ SCENARIO(a_send_to_nobody_ends_in_an_error) {
     close_node(me);
 }
 
+/* As DAOS does, which logs each failure. Leaves a send waiting, and returns how many failed first. */
+static int retry_until_held(struct node *me, fi_addr_t to, struct op *op) {
+    for (int failures = 0; failures < 12; failures++) {
+        *op = (struct op){0};
+        MUST(fi_tsend(me->ep, NULL, 0, NULL, to, ECHO_TAG, op));
+        for (int turn = 0; turn < 150 && !op->endings; turn++) pump_ms(me, 10);
+        if (!op->endings) return failures;
+        CHECK(op->entry.err == FI_ECONNREFUSED || op->entry.err == FI_ECONNRESET);
+    }
+    return -1;
+}
+
+SCENARIO(a_send_that_is_retried_at_once_waits_for_its_peers_return) {
+    struct setup alias = {.provider = "tcp"};
+    struct node *me = open_node(alias);
+    struct peer peer = start(me, echo, alias);
+    struct op op;
+    kill_peer(&peer), CHECK(retry_until_held(me, peer.addr, &op) > 0);
+    alias.port = port_of(peer.name), peer = start(me, echo, alias);
+    /* Only a very slow start outlasts the wait. */
+    if (await(me, &op)) send_now(me, peer.addr, NULL, 0, ECHO_TAG);
+    receive_now(me, peer.addr, NULL, 0, ECHO_TAG);
+
+    /* The peer's return ended the run. Neither a cancel nor closing waits for the next. */
+    op = (struct op){0};
+    MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &op)), kill_peer(&peer), CHECK(await(me, &op));
+    CHECK(retry_until_held(me, peer.addr, &op) > 0), cancel(me, &op);
+    MUST(fi_tinject(me->ep, NULL, 0, peer.addr, 1)), close_node(me);
+}
+
 /* As Mercury does: it reads that its request failed, and cancels the receive for the reply. */
 SCENARIO(a_failure_that_is_cancelled_unread_reads_as_a_cancel) {
     may_be_relayed("it makes no link");

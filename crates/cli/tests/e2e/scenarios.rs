@@ -332,6 +332,7 @@ scenarios! {
         a_buffered_message_is_copied_by_the_time_its_post_returns
     }
     once {
+        a_send_that_is_retried_at_once_waits_for_its_peers_return
         getinfo_lists_ripstop_and_then_its_aliases
         what_is_not_built_is_not_offered
         a_program_chooses_its_shm_name

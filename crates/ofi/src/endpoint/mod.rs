@@ -167,6 +167,9 @@ pub unsafe extern "C" fn open_with_flags(
         {
             state.runtime.take_stock_peers();
         }
+        if endpoint_type == FI_EP_RDM && domain.fabric.provider.is_retried_at_once() {
+            state.runtime.pace_refusals();
+        }
         if parts.tx.msg_order & FI_ORDER_SAR != 0 {
             state.runtime.order_after_reads();
         }

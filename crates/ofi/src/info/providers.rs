@@ -71,6 +71,12 @@ impl Provider {
         self.protocol == FI_PROTO_XNET
     }
 
+    /// libfabric's provider of this name never fails a post to an address that refuses. Its programs, DAOS among
+    /// them, thus retry a failure with no pause.
+    pub fn is_retried_at_once(&self) -> bool {
+        self.name != "ripstop"
+    }
+
     /// Programs written for it count on automatic progress without asking.
     pub fn progresses_unasked(&self) -> bool {
         self.name == "sockets"
