@@ -25,11 +25,16 @@ fn carry(greeting: &[u8], split: usize) -> Option<Bytes> {
     })
 }
 
-/// Nothing may panic, and a side with a key lets in only the true holder of that key.
+/// Nothing may panic, and a side with a key lets in only a true holder of it.
 pub fn handshake(input: &[u8]) {
     let mut input = Unstructured::new(input);
-    let secrets: [Option<bool>; 2] = input.arbitrary().unwrap_or_default();
-    let keys = secrets.map(|secret| secret.map(|which| JobKey::new(&[which.into(); 32])));
+    let holdings: [Option<(u8, Option<u8>)>; 2] = input.arbitrary().unwrap_or_default();
+    let secrets = holdings.map(|it| it.map(|(new, old)| [new % 3, old.unwrap_or(new) % 3]));
+    let key = |which: u8| JobKey::new(&[which; 32]);
+    let keys = secrets
+        .map(|it| it.map(|[new, old]| if new == old { key(new) } else { key(new).with_old(key(old)) }));
+    let share_a_key =
+        matches!(secrets, [Some(ours), Some(theirs)] if ours.iter().any(|it| theirs.contains(it)));
     let ([caller, callee], mut said) = ([1, 2].map(crate::identity), Terms::default());
     said.note = input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![7; len.into()]);
     said.offer = input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![8; len.into()]);
@@ -53,7 +58,7 @@ pub fn handshake(input: &[u8]) {
             Ok(Next::Send(reply)) => seen.push(reply),
             Ok(Next::Open(Introduction { identity, terms: heard })) if to_acceptor && keys[1].is_some() => {
                 assert!(
-                    keys[0] == keys[1] && identity == caller && heard == said,
+                    share_a_key && identity == caller && heard == said,
                     "the acceptor let an impostor in"
                 );
             }
@@ -61,6 +66,6 @@ pub fn handshake(input: &[u8]) {
             Err(refusal) => seen.push(refusal.to_bytes(callee, said.note.clone())),
         }
         let trusts = keys[0].is_some() && dialer.may_send_frames();
-        assert!(!trusts || keys[0] == keys[1], "the dialer would send frames to an impostor");
+        assert!(!trusts || share_a_key, "the dialer would send frames to an impostor");
     }
 }

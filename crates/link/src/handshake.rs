@@ -14,7 +14,6 @@
 //! A link's first hello gives it a secret. That is the key for each later path, so that neither end takes
 //! another process for its peer, although hosts share addresses.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -24,6 +23,10 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+pub use crate::key::JobKey;
+use crate::key::Key;
+pub(crate) use crate::key::Secret;
 
 /// The size of a greeting with no terms. Any greeting is whole cache lines, so that records stay aligned.
 const GREETING_LEN: usize = 128;
@@ -98,23 +101,6 @@ pub(crate) struct LinkName {
     pub serial: u64,
 }
 
-/// What only the two ends of a link know.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Secret(pub [u8; 16]);
-
-impl Secret {
-    /// The key for a link's later paths. The secret has crossed the wire, so it does not replace a job key.
-    pub(crate) fn key(self, job: Option<&JobKey>) -> JobKey {
-        JobKey([&self.0[..], job.map_or(&[][..], |job| &job.0)].concat().into())
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("Secret(..)")
-    }
-}
-
 impl Introduction {
     /// That of a whole greeting, if it is one of this version.
     pub fn of(bytes: &[u8]) -> Option<Self> {
@@ -146,6 +132,7 @@ struct Greeting {
     terms_len: U16,
     reserved: [u8; 21],
     nonce: [u8; 32],
+    /// In a hello, it names the keys that the dialer holds.
     proof: [u8; 32],
 }
 
@@ -155,28 +142,10 @@ const PROOF: u8 = 3;
 const WELCOME: u8 = 4;
 const REFUSAL: u8 = 5;
 
-/// A secret that all processes of a job hold.
-#[derive(Clone, PartialEq, Eq)]
-pub struct JobKey(Box<[u8]>);
-
-impl JobKey {
-    /// A key of these bytes.
-    pub fn new(secret: &[u8]) -> Self {
-        JobKey(secret.into())
-    }
-
-    /// Signs both greetings and the signer's step, so that a proof serves no other link or direction.
-    fn signer(&self, step: u8, hello: &[u8], challenge: &Greeting) -> Hmac<Sha256> {
-        let signer = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
-        let unsigned = Greeting { proof: [0; 32], ..*challenge };
-        signer.chain_update([step]).chain_update(hello).chain_update(unsigned.as_bytes())
-    }
-}
-
-impl fmt::Debug for JobKey {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("JobKey(..)")
-    }
+/// Signs both greetings and the signer's step, so that a proof serves no other link or direction.
+fn signer(key: &Key, step: u8, hello: &[u8], challenge: &Greeting) -> Hmac<Sha256> {
+    let unsigned = Greeting { proof: [0; 32], ..*challenge };
+    key.signer(step).chain_update(hello).chain_update(unsigned.as_bytes())
 }
 
 /// Who an endpoint is.
@@ -346,10 +315,9 @@ pub struct Dialer {
 impl Dialer {
     /// Starts a handshake.
     pub fn new(me: Identity, key: Option<JobKey>, nonce: [u8; 32], terms: &Terms) -> Self {
-        Dialer {
-            hello: Greeting::introducing(HELLO, me, key.is_some().then_some(nonce)).enclose(terms),
-            unproven: key,
-        }
+        let proof = key.as_ref().map(|key| key.marks(&nonce)).unwrap_or_default();
+        let hello = Greeting { proof, ..Greeting::introducing(HELLO, me, key.is_some().then_some(nonce)) };
+        Dialer { hello: hello.enclose(terms), unproven: key }
     }
 
     /// The first greeting.
@@ -369,10 +337,11 @@ impl Dialer {
             (WELCOME, None) => open(bytes),
             (WELCOME, Some(_)) => Err(Refusal::Key),
             (CHALLENGE, Some(key)) => {
-                key.signer(CHALLENGE, &self.hello, &greeting)
-                    .verify_slice(&greeting.proof)
-                    .or(Err(Refusal::Key))?;
-                let proof = key.signer(PROOF, &self.hello, &greeting).finalize().into_bytes().into();
+                let has_signed = |key: &&Key| {
+                    signer(key, CHALLENGE, &self.hello, &greeting).verify_slice(&greeting.proof).is_ok()
+                };
+                let key = key.keys().find(has_signed).ok_or(Refusal::Key)?;
+                let proof = signer(key, PROOF, &self.hello, &greeting).finalize().into_bytes().into();
                 self.unproven = None;
                 Ok(Next::Send(Greeting { proof, ..Greeting::new(PROOF) }.as_bytes().into()))
             }
@@ -385,7 +354,7 @@ impl Dialer {
 #[derive(Default)]
 pub struct Acceptor {
     /// The hello, our challenge and the key, while the proof is awaited.
-    challenged: Option<Box<(Bytes, Greeting, JobKey)>>,
+    challenged: Option<Box<(Bytes, Greeting, Key)>>,
 }
 
 impl Acceptor {
@@ -404,9 +373,11 @@ impl Acceptor {
                 match (key_for(&hello.terms)?, greeting.has_key != 0) {
                     (None, false) => Ok(Next::Open(hello)),
                     (Some(key), true) => {
+                        let key =
+                            key.shared_with(&greeting.proof, &greeting.nonce).ok_or(Refusal::Key)?.clone();
                         let mut challenge = Greeting::introducing(CHALLENGE, me, Some(nonce));
                         challenge.proof =
-                            key.signer(CHALLENGE, bytes, &challenge).finalize().into_bytes().into();
+                            signer(&key, CHALLENGE, bytes, &challenge).finalize().into_bytes().into();
                         self.challenged = Some(Box::new((bytes.into(), challenge, key)));
                         Ok(Next::Send(challenge.as_bytes().into()))
                     }
@@ -414,7 +385,7 @@ impl Acceptor {
                 }
             }
             (PROOF, Some((hello, challenge, key))) => {
-                key.signer(PROOF, hello, challenge).verify_slice(&greeting.proof).or(Err(Refusal::Key))?;
+                signer(key, PROOF, hello, challenge).verify_slice(&greeting.proof).or(Err(Refusal::Key))?;
                 open(hello)
             }
             _ => Err(Refusal::Stranger),

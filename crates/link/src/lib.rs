@@ -21,6 +21,7 @@ mod foreign;
 mod gaps;
 pub mod handshake;
 mod inbound;
+mod key;
 mod link;
 mod links;
 mod outbound;

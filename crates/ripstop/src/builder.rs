@@ -41,6 +41,7 @@ pub struct Builder {
     receive_budget: Option<usize>,
     message_limit: Option<usize>,
     key: Option<Vec<u8>>,
+    old_key: Option<Vec<u8>>,
 }
 
 impl Builder {
@@ -82,6 +83,11 @@ impl Builder {
         Builder { key: Some(secret.to_vec()), ..self }
     }
 
+    /// Also lets in, and reaches, peers that still hold this secret instead of the [key](Builder::key).
+    pub fn old_key(self, secret: &[u8]) -> Self {
+        Builder { old_key: Some(secret.to_vec()), ..self }
+    }
+
     /// Opens an async endpoint.
     pub fn bind(&self) -> Result<Endpoint> {
         let settings = self.settings()?;
@@ -115,11 +121,13 @@ impl Builder {
         if !RECEIVE_BUDGET.contains(&settings.receive_budget) {
             return Err(Error::Invalid("the receive budget must be from 16 KiB to 512 GiB"));
         }
-        if let Some(secret) = &self.key {
-            if !KEY_LEN.contains(&secret.len()) {
-                return Err(Error::Invalid("a key must have 16 to 4,096 bytes"));
-            }
-            settings.key = Some(JobKey::new(secret));
+        if self.key.iter().chain(&self.old_key).any(|secret| !KEY_LEN.contains(&secret.len())) {
+            return Err(Error::Invalid("a key must have 16 to 4,096 bytes"));
+        }
+        settings.key = self.key.as_deref().map(JobKey::new).or(settings.key);
+        if let Some(old) = &self.old_key {
+            let key = settings.key.ok_or(Error::Invalid("an old key needs a new one"))?;
+            settings.key = Some(key.with_old(JobKey::new(old)));
         }
         Ok(settings)
     }

@@ -188,13 +188,17 @@ impl Network {
     }
 
     pub fn start(&mut self, host: usize, limits: Limits) {
+        // Half of the hosts are changing the key, each to one of its own.
+        let shared = JobKey::new(b"the job's own secret");
+        let key =
+            if host.is_multiple_of(2) { shared } else { JobKey::new(&[host as u8; 16]).with_old(shared) };
         let config = Config {
             me: Identity { address: address(host), incarnation: self.random.u64(1..) },
             others: self.others(host).collect(),
             stripes: self.shape.stripes,
             role: Role::Unconnected,
             note: None,
-            key: self.shape.keyed.then(|| JobKey::new(b"the job's own secret")),
+            key: self.shape.keyed.then_some(key),
             timeout: self.shape.timeout,
             local: self.shape.neighbours > 0,
             remote: true,

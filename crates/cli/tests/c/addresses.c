@@ -46,8 +46,26 @@ static void serve_as(struct node *me, const char name[256]) {
     converse(me, &client, false), finish(me, &client);
 }
 
+static void knock_as_another_user(struct node *none, struct peer *owner) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct op op = {0};
+    none, get(NULL, owner, &address.sin_port, sizeof address.sin_port), drop_privileges();
+    struct node *me = open_node((struct setup){.provider = "tcp"});
+    MUST(fi_tsend(me->ep, NULL, 0, NULL, insert(me, (void *)&address), 1, &op));
+    EXPECT(await(me, &op), FI_ECONNREFUSED), close_node(me);
+}
+
+SCENARIO(the_shm_alias_takes_no_other_user) {
+    unsetenv("RIPSTOP_TRANSPORTS"), paths = "shm";
+    struct peer stranger = start(NULL, knock_as_another_user, (struct setup){0});
+    struct node *me = open_node((struct setup){.provider = "shm"});
+    uint16_t port = htons(atoi(strrchr(me->name, ':') + 1));
+    put(&stranger, &port, sizeof port), finish(me, &stranger), close_node(me);
+}
+
 SCENARIO(a_program_chooses_its_shm_name) {
     char name[256] = {0}, second[256] = {0}, given[256] = {0};
+    paths = "shm";
     sprintf(name, "fi_shm://server-%d", getpid());
     struct node *me = open_named(name, NULL);
     CHECK(!strcmp(me->name, name));

@@ -18,6 +18,8 @@ SCENARIO(every_size_arrives) { check_sizes((struct setup){0}); }
 SCENARIO(ipv6_works) { check_sizes((struct setup){.host = "::1"}); }
 SCENARIO(the_aliases_carry_traffic) {
     check_sizes((struct setup){.provider = "tcp"});
+    /* With shared memory, this alias takes no peer that has only TCP. */
+    if (!strcmp(paths, "mixed")) paths = "shm";
     /* Its names have no port to find a control socket by. */
     check_sizes((struct setup){.provider = "shm", .cold = true});
 }

@@ -13,7 +13,7 @@ static bool opens(const char *secret, const char *file, size_t length) {
     EXPECT(write(fd, file, length), length), close(fd);
     setenv("RIPSTOP_KEY_FILE", path, 1);
     struct node *me = open_node((struct setup){0});
-    unsetenv("RIPSTOP_KEY_FILE"), unlink(path);
+    unsetenv("RIPSTOP_KEY_FILE"), unsetenv("RIPSTOP_OLD_KEY_FILE"), unlink(path);
     struct peer peer = start(me, idle, (struct setup){.key = secret});
     struct op op = {0};
     MUST(fi_tsend(me->ep, "", 1, NULL, peer.addr, 1, &op));
@@ -35,6 +35,17 @@ SCENARIO(a_key_file_is_the_same_key_however_it_is_saved) {
     CHECK(opens("a phrase with no line end", BYTES("a phrase with no line end")));
     CHECK(opens("a phrase\non two lines\n", BYTES("a phrase\r\non two lines\r\n")));
     CHECK(opens(" \x80 every binary byte counts\r\n", BYTES(" \x80 every binary byte counts\r\n")));
+}
+
+SCENARIO(a_peer_with_the_old_key_gets_in_until_that_is_dropped) {
+    char path[] = "/tmp/ripstop-key-XXXXXX";
+    int fd = mkstemp(path);
+    const char *old = "the secret of last year";
+    EXPECT(write(fd, old, strlen(old)), strlen(old)), close(fd);
+    CHECK(!opens(old, BYTES(DIGITS)));
+    setenv("RIPSTOP_OLD_KEY_FILE", path, 1), CHECK(opens(old, BYTES(DIGITS)));
+    setenv("RIPSTOP_OLD_KEY_FILE", path, 1), CHECK(opens(DIGITS "\n", BYTES(DIGITS)));
+    unlink(path);
 }
 
 /* The seconds for which the kernel probes a silent host on this process's idle TCP link. */

@@ -143,6 +143,18 @@ fn a_key_is_private_and_never_overwritten() {
     assert!(run(ripstop().arg("key").arg(&file)).code == Some(1) && fs::read(&file).unwrap() == key);
     run(ripstop().args(["bench", "--time", "1"]).env("RIPSTOP_KEY_FILE", &file)).success();
 
-    fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
-    assert!(run(ripstop().arg("info").env("RIPSTOP_KEY_FILE", &file)).stderr.contains("chmod 600"));
+    for (mode, is_taken) in [(0o640, true), (0o440, true), (0o660, false), (0o604, false), (0o602, false)] {
+        fs::set_permissions(&file, fs::Permissions::from_mode(mode)).unwrap();
+        let outcome = run(ripstop().arg("info").env("RIPSTOP_KEY_FILE", &file));
+        assert_eq!(
+            (outcome.code == Some(0), outcome.stderr.contains("chmod 600")),
+            (is_taken, !is_taken),
+            "{mode:o}"
+        );
+    }
+    assert!(
+        run(ripstop().arg("info").env("RIPSTOP_OLD_KEY_FILE", &file))
+            .stderr
+            .contains("needs RIPSTOP_KEY_FILE")
+    );
 }

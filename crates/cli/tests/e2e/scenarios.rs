@@ -338,6 +338,7 @@ scenarios! {
         a_program_chooses_its_shm_name
         sockets_takes_a_vector_with_room_for_receive_contexts
         a_key_file_is_the_same_key_however_it_is_saved
+        a_peer_with_the_old_key_gets_in_until_that_is_dropped
         the_peer_timeout_is_ten_minutes_unless_set_in_any_unit
         a_range_of_ports_means_what_it_does_to_libfabric
         the_providers_of_old_job_scripts_carry_traffic
@@ -381,6 +382,7 @@ scenarios! {
         no_call_needs_more_than_4_kib_of_stack
     }
     in_namespaces {
+        the_shm_alias_takes_no_other_user
         tunnels_and_bridges_rank_last
         a_passive_endpoint_with_no_host_listens_on_every_interface
         an_endpoint_on_a_wildcard_address_answers_on_every_interface

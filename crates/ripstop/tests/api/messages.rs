@@ -278,6 +278,8 @@ fn bad_settings_say_what_to_fix() {
     for (builder, hint) in [
         (base().address(taken.address()), "in use"),
         (base().key(b"short"), "16 to 4,096 bytes"),
+        (base().key(&[1; 16]).old_key(b"short"), "16 to 4,096 bytes"),
+        (base().old_key(&[1; 16]), "needs a new one"),
         (base().receive_budget(1), "16 KiB"),
         (base().peer_timeout(Duration::ZERO), "a second"),
     ] {
@@ -293,6 +295,22 @@ fn only_peers_with_the_key_get_in() {
     assert!(stranger.peer(server.address()).send(1, "stranger").wait().is_err());
     friend.peer(server.address()).send(1, "friend").wait().unwrap();
     assert_eq!(server.receive(1).wait().unwrap().body, b"friend");
+}
+
+#[test]
+fn peers_link_if_they_have_any_key_in_common() {
+    let holdings: [&[u8]; 5] = [&[1], &[2], &[2, 1], &[3, 2], &[4, 3]];
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let holder = |keys: &[u8]| {
+            let new = builder(transport).key(&[keys[0]; 16]);
+            keys[1..].iter().fold(new, |builder, &old| builder.old_key(&[old; 16])).bind().unwrap()
+        };
+        for (ours, theirs) in holdings.iter().flat_map(|ours| holdings.map(|theirs| (ours, theirs))) {
+            let (dialer, acceptor) = (holder(ours), holder(theirs));
+            let is_linked = dialer.peer(acceptor.address()).send(1, "hello").wait().is_ok();
+            assert_eq!(is_linked, ours.iter().any(|key| theirs.contains(key)), "{ours:?} dials {theirs:?}");
+        }
+    }
 }
 
 #[test]

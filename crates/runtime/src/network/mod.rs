@@ -45,6 +45,7 @@ pub use self::ports::{Binding, OtherNetworks};
 use self::remote::Remote;
 use self::stock::Stock;
 use crate::Settings;
+use crate::settings::Transports;
 
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. This is about where
 /// the two are equal on TCP. On other paths that is below what every path buffers.
@@ -61,6 +62,9 @@ impl Network {
     pub(crate) fn bind(binding: Binding, role: Role, settings: &Settings) -> io::Result<Self> {
         let mut settings = settings.clone();
         let segment = local::open_segment(&mut settings)?;
+        if settings.stays_local && settings.transports.shm {
+            settings.transports = Transports { shm: true, ..Transports::default() };
+        }
         let listeners = ports::bind(binding, role, &settings)?;
         let me = Identity { address: listeners.name, incarnation: u64::from_ne_bytes(random()).max(1) };
         let config = Config {

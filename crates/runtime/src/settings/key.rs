@@ -12,8 +12,10 @@ pub(super) fn read(path: &str) -> Result<JobKey, String> {
     if !metadata.is_file() {
         return Err("is not a regular file".into());
     }
-    if metadata.permissions().mode() & 0o077 != 0 {
-        return Err("other users can read or change it; run chmod 600 on it".into());
+    if metadata.permissions().mode() & 0o037 != 0 {
+        return Err(
+            "anybody can read it, or others can change it; run chmod 600 on it, or 640 for its group".into(),
+        );
     }
     let (least, most) = KEY_LEN.into_inner();
     let mut bytes = Vec::new();

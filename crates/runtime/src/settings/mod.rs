@@ -45,6 +45,8 @@ impl Transports {
 #[allow(missing_docs)]
 pub struct Settings {
     pub transports: Transports,
+    /// Where shared memory works, no other path is used, and no port is open.
+    pub stays_local: bool,
     pub single_copy: bool,
     pub summary: bool,
     pub top: bool,
@@ -135,6 +137,7 @@ impl Default for Settings {
     fn default() -> Self {
         Settings {
             transports: Transports::ALL,
+            stays_local: false,
             single_copy: true,
             summary: false,
             top: true,
@@ -240,6 +243,15 @@ pub const VARIABLES: &[Variable] = &[
         default: "none",
         help: "A file from `ripstop key`; only peers that hold the same key are let in",
         apply: |settings, path| key::read(path).map(|value| settings.key = Some(value)),
+    },
+    Variable {
+        name: "RIPSTOP_OLD_KEY_FILE",
+        default: "none",
+        help: "A second key that peers may hold instead, while the key is being changed",
+        apply: |settings, path| {
+            let key = settings.key.take().ok_or("needs RIPSTOP_KEY_FILE to name the new key")?;
+            key::read(path).map(|old| settings.key = Some(key.with_old(old)))
+        },
     },
     Variable {
         name: "RIPSTOP_ADVERTISE",
@@ -432,7 +444,7 @@ impl Settings {
 
     /// The settings for the endpoints of a provider, such as `sockets` or `net;ofi_rxm`.
     pub fn for_provider(&self, provider: &str) -> Settings {
-        let mut settings = self.clone();
+        let mut settings = Settings { stays_local: provider == "shm", ..self.clone() };
         let own = match provider.split(';').next() {
             Some("sockets") => &self.sockets,
             Some("net") => &self.net,
