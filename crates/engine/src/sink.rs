@@ -34,6 +34,11 @@ pub trait Sink {
     /// [`handle_ending`](crate::Engine::handle_ending).
     fn dial(&mut self, link: LinkId, address: SocketAddr, fallback: Option<IpAddr>);
 
+    /// Whether a dial is the exception, and takes no frame until it has found out which protocol its peer speaks.
+    fn is_negotiating(&self, _link: LinkId) -> bool {
+        false
+    }
+
     /// Takes a whole frame, or returns `false` if the link has no room now.
     fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool;
 

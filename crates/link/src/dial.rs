@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Gap, LinkId, Reporter};
 
-use crate::backoff::{REDIAL, backoff};
+use crate::backoff::backoff;
 use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
 use crate::context::Context;
+use crate::dial_failure::RESETS_MAX;
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
-use crate::foreign::Handover;
-use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Refusal, Secret, Terms};
+use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Secret, Terms};
 use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
 use crate::routes::{Address, Attempt, REJOIN_AFTER};
 
@@ -18,15 +18,6 @@ use crate::routes::{Address, Attempt, REJOIN_AFTER};
 const FALLBACK_AFTER: Duration = Duration::from_millis(1500);
 /// An unanswered dial is then begun afresh, since the kernel's own retries grow minutes apart.
 const ATTEMPT_MAX: Duration = Duration::from_secs(4);
-/// A dial that fails sooner was turned away, by a firewall or for want of a route. A later failure is a silence.
-const REJECTION_MAX: Duration = Duration::from_millis(500);
-/// One rejection may be the end of a silence that another dial began.
-const REJECTIONS_MAX: u32 = 2;
-/// Programs that are not ripstop often answer a hello with a reset.
-const RESETS_MAX: u32 = 6;
-/// Descriptors that a stopped process has not taken count against our limit for as long as it likes. So when no
-/// local link at all has been made for this long, a local peer gets TCP.
-const LOCAL_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Link {
     pub(crate) fn dial(
@@ -183,7 +174,12 @@ impl Link {
     }
 
     /// Gives a dial up. Unless it was `refused`, the peer may have taken it, and have read or written there.
-    fn abandon(&mut self, cx: &mut Context<'_, impl Driver>, network: usize, refused: bool) -> Duration {
+    pub(crate) fn abandon(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        network: usize,
+        refused: bool,
+    ) -> Duration {
         let attempt = self.addresses[network].attempt.take().expect("a dial is under way");
         if cx.abort(attempt.path) && !refused && !attempt.local {
             self.note_dropped(cx, attempt.number);
@@ -420,186 +416,6 @@ impl Link {
         if lost == Some(me.incarnation) {
             log::error!("{} may have missed messages from {peer}, which gave its last link up", me.address);
             engine.reporter().gap(peer, Gap::Received);
-        }
-    }
-
-    fn retry_later(&mut self, cx: &mut Context<'_, impl Driver>, network: usize) {
-        let (address, now) = (&mut self.addresses[network], cx.driver.now());
-        address.failures += 1;
-        address.next =
-            now + if matches!(self.state, State::Open) { REJOIN_AFTER } else { backoff(address.failures) };
-    }
-
-    fn fail_dial(&mut self, cx: &mut Context<'_, impl Driver>, reason: Reason) {
-        let (exposed, failures) = match &self.state {
-            State::Dialling(dial) => (dial.exposed.is_some(), dial.failures),
-            _ => (false, 0),
-        };
-        cx.common.backoffs.note(self.peer, failures.saturating_add(1), cx.driver.now());
-        let is_certain = !exposed || reason.ending() == ripstop_engine::Ending::Lost;
-        self.end(cx, if is_certain { reason } else { Reason::Vanished });
-    }
-
-    /// The first dial has had no answer for the whole timeout.
-    pub(crate) fn give_up_dial(&mut self, cx: &mut Context<'_, impl Driver>, fault: Fault) {
-        if self.addresses[0].attempt.is_some() {
-            self.abandon(cx, 0, false);
-        }
-        self.fail_dial(cx, Reason::Failed(fault));
-    }
-
-    fn on_fault(
-        &mut self,
-        cx: &mut Context<'_, impl Driver>,
-        network: usize,
-        fault: Fault,
-        waited: Duration,
-    ) {
-        let now = cx.driver.now();
-        self.retry_later(cx, network);
-        let address = &mut self.addresses[network];
-        let rejected = fault != Fault::Reset && fault != Fault::Shortage && waited < REJECTION_MAX;
-        address.rejections = if rejected { address.rejections + 1 } else { 0 };
-        if matches!(fault, Fault::Shortage | Fault::Busy) {
-            address.next = address.next.max(now + RETRY);
-        }
-        // A reset is a sign of life, but a stranger that has taken the address might give them for ever.
-        if let Some(silence) =
-            self.state.silence().filter(|_| fault == Fault::Reset && address.failures < 8 * RESETS_MAX)
-        {
-            silence.since = now;
-        }
-        let is_gone = address.trusted && matches!(fault, Fault::Refused | Fault::HungUp);
-        match &mut self.state {
-            State::Dialling(dial) if dial.local => {
-                let patient = now - dial.started.max(cx.common.last_local) < LOCAL_PATIENCE;
-                dial.local =
-                    matches!(fault, Fault::Shortage | Fault::Busy) && (patient || !cx.common.config.remote);
-                if !dial.local {
-                    (address.next, address.failures, address.rejections) = (now, 0, 0);
-                }
-                if !dial.local && fault == Fault::Shortage {
-                    let (me, peer) = (cx.common.config.me.address, self.peer);
-                    log::log!(cx.common.alarm_level(now), "{me} uses TCP for its local peer {peer}: {fault}");
-                }
-                if !dial.local || fault == Fault::Busy {
-                    dial.silence.since = now;
-                }
-            }
-            State::Dialling(dial)
-                if dial.may_be_foreign && network == 0 && matches!(fault, Fault::Reset | Fault::HungUp) =>
-            {
-                self.end(cx, Reason::Foreign)
-            }
-            State::Dialling(dial)
-                if is_gone
-                    && fault == Fault::Refused
-                    && dial.exposed.is_none()
-                    && now - dial.started
-                        < cx.common.backoffs.patience(dial.failures).min(cx.common.config.timeout) =>
-            {
-                // Whoever takes the address may be on this host.
-                (dial.local, dial.silence.since) = (network == 0 && cx.common.config.local, now);
-                (address.next, address.rejections) = (now + REDIAL, 0);
-            }
-            State::Dialling(dial) => {
-                dial.resets += u32::from(fault == Fault::Reset && network == 0);
-                // A second hello would be a second request to the passive endpoint's program.
-                let resets_max = if cx.common.config.role == Role::Connected { 1 } else { RESETS_MAX };
-                if is_gone || dial.resets >= resets_max {
-                    let reason =
-                        if fault == Fault::Reset && dial.exposed.is_none() { Fault::HungUp } else { fault };
-                    self.give_up_dial(cx, reason);
-                } else if self.addresses.iter().all(|address| address.rejections >= REJECTIONS_MAX) {
-                    self.give_up_dial(cx, Fault::Unreachable);
-                } else if network == 0 && fault == Fault::Unreachable {
-                    self.addresses[1..].iter_mut().filter(|it| it.failures == 0).for_each(|it| it.next = now);
-                }
-            }
-            State::Resuming { .. } if is_gone => self.end(cx, Reason::Vanished),
-            State::Resuming { may_be_dead, .. } if fault == Fault::Reset => {
-                *may_be_dead = false;
-                if cx.common.sharing.dials && network == 0 {
-                    cx.common.sharing.hand_over(Handover::Doubt(self.peer));
-                }
-            }
-            _ => {}
-        }
-        if !matches!(self.state, State::Open | State::Ended(_)) {
-            self.look_at(cx, now + TICK);
-        }
-    }
-
-    fn on_refusal(
-        &mut self,
-        cx: &mut Context<'_, impl Driver>,
-        network: usize,
-        refusal: Refusal,
-        theirs: Option<Introduction>,
-    ) {
-        let now = cx.driver.now();
-        self.retry_later(cx, network);
-        let address = &mut self.addresses[network];
-        let is_the_peer = theirs.as_ref().is_some_and(|it| it.identity.incarnation == self.incarnation);
-        let has_its_name = theirs.as_ref().is_some_and(|it| it.identity.address == self.peer);
-        match (&mut self.state, refusal) {
-            (state, Refusal::Expired) => state.silence().into_iter().for_each(|silence| silence.since = now),
-            (State::Dialling(dial), Refusal::Path | Refusal::Stranger) if dial.local => {
-                (dial.local, address.next) = (false, now)
-            }
-            (State::Dialling(_), _) if !address.trusted && !has_its_name => {
-                address.rejections = REJECTIONS_MAX
-            }
-            (State::Dialling(_), _) => {
-                let note = theirs.and_then(|it| it.terms.note).unwrap_or_default();
-                let reason = if refusal == Refusal::Rejected {
-                    Reason::Rejected(note)
-                } else {
-                    Reason::Refused(refusal)
-                };
-                if self.addresses[0].attempt.is_some() {
-                    self.abandon(cx, 0, false);
-                }
-                self.fail_dial(cx, reason);
-            }
-            (State::Open | State::Resuming { .. }, Refusal::Unknown) if is_the_peer => {
-                self.end(cx, Reason::Forgotten)
-            }
-            (State::Resuming { .. }, _) if address.trusted && !is_the_peer => self.end(cx, Reason::Vanished),
-            _ => {}
-        }
-    }
-
-    /// A host whose listen queue is full drops dials, just as a silent one does. It still refuses other ports.
-    pub(crate) fn probe(&mut self, cx: &mut Context<'_, impl Driver>) {
-        let State::Dialling(dial) = &mut self.state else { return };
-        dial.probe.take().into_iter().for_each(|probe| _ = cx.abort(probe));
-        let path = cx.common.owners.insert(Some(self.id));
-        match cx.driver.open(path, Route::Probe(self.peer), |_| Vec::new()) {
-            Ok(()) => dial.probe = Some(path),
-            Err(fault) => {
-                cx.common.owners.remove(path);
-                self.on_probe(cx, fault);
-            }
-        }
-    }
-
-    fn hear_probe(&mut self, cx: &mut Context<'_, impl Driver>, path: PathId) {
-        let (State::Dialling(dial), Err(fault)) = (&mut self.state, cx.driver.greeting(path)) else { return };
-        dial.probe = None;
-        cx.abort(path);
-        self.on_probe(cx, fault);
-    }
-
-    fn on_probe(&mut self, cx: &mut Context<'_, impl Driver>, fault: Fault) {
-        /// A firewall that drops only the peer's port looks the same, and must not be waited for for ever.
-        const BUSY_MAX: Duration = Duration::from_secs(3600);
-        let now = cx.driver.now();
-        if let State::Dialling(dial) = &mut self.state
-            && fault == Fault::Refused
-            && now - dial.started < BUSY_MAX
-        {
-            dial.silence.since = now;
         }
     }
 }

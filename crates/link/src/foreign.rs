@@ -10,7 +10,7 @@ use ripstop_engine::{Engine, LinkId, Reporter};
 
 use crate::driver::{Driver, PathId};
 use crate::handshake::Bytes;
-use crate::link::{Reason, State};
+use crate::link::{Link, Reason, State};
 use crate::links::Links;
 
 /// What the other protocol must see to before the engine next writes.
@@ -44,6 +44,16 @@ impl Sharing {
     }
 }
 
+impl Link {
+    /// Whether it is a dial that has taken no frame, and may yet be handed over.
+    fn may_be_foreign(&self) -> bool {
+        match &self.state {
+            State::Dialling(dial) => dial.may_be_foreign,
+            state => matches!(state, State::Ended(Reason::Foreign)),
+        }
+    }
+}
+
 impl Links {
     /// From now on strangers' dials are handed over.
     pub fn share_listeners(&mut self) {
@@ -53,6 +63,12 @@ impl Links {
     /// From now on so are our own, if their peers hang up. No frame then leaves ahead of a welcome by TCP.
     pub fn share_dials(&mut self) {
         self.common.sharing.dials = true;
+    }
+
+    /// See [`Sink::is_negotiating`](ripstop_engine::Sink::is_negotiating). A link that has been handed over is, until
+    /// the engine learns that it is translated.
+    pub fn is_negotiating(&self, id: LinkId) -> bool {
+        self.table.get(id).is_none_or(Link::may_be_foreign)
     }
 
     /// Whether [`Links::next_handover`] has any.
@@ -99,10 +115,7 @@ impl Links {
         let ids = engine.peers().links(peer).to_vec();
         for &id in &ids {
             let (link, mut cx) = self.with(driver, id);
-            let is_unused = match &link.state {
-                State::Dialling(dial) => dial.may_be_foreign,
-                state => matches!(state, State::Ended(Reason::Foreign)),
-            };
+            let is_unused = link.may_be_foreign();
             link.end(&mut cx, Reason::Vanished);
             if is_unused && ids.len() == 1 {
                 self.remove(driver, id, true);

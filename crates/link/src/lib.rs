@@ -16,6 +16,7 @@ mod config;
 mod context;
 mod control;
 mod dial;
+mod dial_failure;
 mod driver;
 mod foreign;
 mod gaps;

@@ -4,6 +4,7 @@
 //! stock's protocol tells the two apart.
 
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use ripstop_engine::Reporter;
 use ripstop_link::PathId;
@@ -16,6 +17,7 @@ use crate::greeting::Greeting;
 pub(crate) struct Probe {
     peer: SocketAddr,
     answer: Bytes,
+    deadline: Instant,
 }
 
 impl Connections {
@@ -24,8 +26,22 @@ impl Connections {
         if self.probes.values().all(|probe| probe.peer != peer)
             && let Ok(path) = cx.request(peer)
         {
-            self.probes.insert(path, Probe { peer, answer: Vec::new() });
+            let deadline = cx.driver.now() + cx.links.config().timeout;
+            self.probes.insert(path, Probe { peer, answer: Vec::new(), deadline });
+            cx.driver.wake_at(deadline);
         }
+    }
+
+    /// Whoever holds the address may never answer, and the link is not waited for any longer than this.
+    pub(crate) fn expire_probes<R>(&mut self, cx: &mut Context<'_, R, impl Sockets>, now: Instant) {
+        self.probes.retain(|&path, probe| {
+            if probe.deadline > now {
+                cx.driver.wake_at(probe.deadline)
+            } else {
+                cx.abort(path)
+            }
+            probe.deadline > now
+        });
     }
 
     /// Returns whether the probe is over.
@@ -34,7 +50,7 @@ impl Connections {
         cx: &mut Context<'_, R, impl Sockets>,
         path: PathId,
     ) -> bool {
-        let Some(Probe { peer, answer }) = self.probes.get_mut(&path) else { return false };
+        let Some(Probe { peer, answer, .. }) = self.probes.get_mut(&path) else { return false };
         let (peer, Some(answer)) = (*peer, cx.read_answer(path, answer).transpose()) else { return false };
         self.probes.remove(&path);
         cx.abort(path);

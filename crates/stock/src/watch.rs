@@ -29,6 +29,7 @@ impl Connections {
     /// Does all that waited for a time.
     pub fn on_timer<R: Reporter>(&mut self, cx: &mut Context<'_, R, impl Sockets>) {
         let now = cx.driver.now();
+        self.expire_probes(cx, now);
         for id in std::mem::take(&mut self.timed) {
             match self.table.get_mut(&id).and_then(|connection| connection.due.take()) {
                 Some(due) if due > now => self.look_at(cx.driver, id, due),

@@ -323,6 +323,27 @@ SCENARIO(a_first_inject_reaches_a_stock_peer_though_we_close_at_once) {
     finish(me, &peer), close_node(me);
 }
 
+static void inject_and_leave(struct node *me, struct peer *parent) { inject_and_close(me, parent), _exit(0); }
+
+SCENARIO(a_first_inject_reaches_either_kind_of_peer_though_no_handler_runs) {
+    for (int stock = 0; stock < 2; stock++) {
+        struct node *me = open_node(stock ? STOCK : OURS);
+        struct peer peer = start(me, inject_and_leave, OURS);
+        pause_ms(100);
+        EXPECT(receive_now(me, FI_ADDR_UNSPEC, pages(4), 4, 1), 4);
+        finish(me, &peer), close_node(me);
+    }
+}
+
+SCENARIO(an_inject_that_is_put_off_still_hears_of_a_refusal) {
+    struct node *me = open_node(OURS);
+    struct peer peer = start(me, idle, STOCK);
+    kill_peer(&peer);
+    POST(me, fi_tinject(me->ep, NULL, 0, peer.addr, 1));
+    UNTIL(me, me->anonymous.endings);
+    EXPECT(me->anonymous.entry.err, FI_ECONNREFUSED), close_node(me);
+}
+
 static struct setup connected(bool stock) {
     struct setup setup = stock ? STOCK : OURS;
     return setup.type = FI_EP_MSG, setup;

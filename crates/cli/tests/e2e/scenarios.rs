@@ -418,6 +418,8 @@ scenarios! {
         a_stock_peer_and_we_dial_together
         a_stock_peers_flood_is_held_back
         a_first_inject_reaches_a_stock_peer_though_we_close_at_once
+        a_first_inject_reaches_either_kind_of_peer_though_no_handler_runs
+        an_inject_that_is_put_off_still_hears_of_a_refusal
         a_connection_is_made_with_a_stock_peer_either_way
         a_stock_peers_silent_host_times_out
         a_peer_behind_a_firewall_is_not_dialled

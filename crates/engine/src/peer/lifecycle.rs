@@ -98,6 +98,7 @@ impl<R: Reporter> Engine<R> {
 
     fn add_link(&mut self, peer: PeerId, standing: Standing) -> LinkId {
         let id = self.links.insert(Link::new(peer, standing, Each::new(|kind| self.budgets[kind].open())));
+        self.links[id].follows_failure = std::mem::take(&mut self.peers[peer].dial_failed);
         self.peers[peer].links.push(id);
         id
     }
@@ -164,6 +165,7 @@ impl<R: Reporter> Engine<R> {
         }
         self.feed_hungry();
         self.drop_excess_orphans();
+        self.peers[peer].dial_failed = link.has_put_off && link.standing == Standing::Unheard;
         let links = &mut self.peers[peer].links;
         links.retain(|other| *other != id);
         let other = links.last().copied();

@@ -37,6 +37,10 @@ pub(crate) const BARRIER: TransmitId = TransmitId::new(0);
 pub(crate) struct Link {
     pub peer: PeerId,
     pub standing: Standing,
+    /// It has [put an inject off](crate::Engine::puts_inject_off).
+    pub has_put_off: bool,
+    /// The last link to the peer did, and then failed.
+    pub follows_failure: bool,
     /// It is in the engine's list of links with something to write.
     pub active: bool,
     /// Since its last `Sync` it has had something that nothing answers: a cancel, or a datagram.
@@ -154,6 +158,8 @@ impl Link {
         Link {
             peer,
             standing,
+            has_put_off: false,
+            follows_failure: false,
             active: false,
             unsynced: false,
             send_credit: Each::new(SendCredit::new),

@@ -30,6 +30,8 @@ pub struct Peer {
     pub(crate) address: SocketAddr,
     pub(crate) fallback: Option<IpAddr>,
     pub(crate) firewalled: bool,
+    /// For the next link's [`follows_failure`](crate::peer::link::Link::follows_failure).
+    pub(crate) dial_failed: bool,
     /// Two when both sides dialled at once, until one is retired.
     pub(crate) links: SmallVec<[LinkId; 2]>,
     /// The driver's handles, links and messages.
@@ -78,6 +80,7 @@ impl Peers {
                 address,
                 fallback: None,
                 firewalled: false,
+                dial_failed: false,
                 links: SmallVec::new(),
                 holds: 0,
             })

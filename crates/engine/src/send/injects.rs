@@ -7,8 +7,9 @@ use crate::completion::Reporter;
 use crate::engine::Engine;
 use crate::limits::Limit;
 use crate::operations::{Body, Stage, TransmitId};
-use crate::peer::link::{Link, LinkId};
+use crate::peer::link::{Link, LinkId, Standing};
 use crate::send::post::PostError;
+use crate::sink::Sink;
 
 /// The copies of one link, or of all.
 #[derive(Clone, Copy, Default)]
@@ -22,6 +23,15 @@ impl<R: Reporter> Engine<R> {
     /// How many more bytes of copies a link may hold.
     pub(crate) fn inject_room(&self, link: &Link) -> usize {
         self.limits.inject_bytes.room(link.copies.bytes, self.operations.copies.bytes)
+    }
+
+    /// An inject that could not leave would be lost to an `_exit`, so it is posted again once its link can take it.
+    /// After a dial that failed it is accepted, or the caller would never hear of the failure.
+    pub(crate) fn puts_inject_off(&mut self, sink: &impl Sink, id: LinkId) -> bool {
+        let link = &mut self.links[id];
+        let puts_off = link.standing == Standing::Unheard && !link.follows_failure && sink.is_negotiating(id);
+        link.has_put_off |= puts_off;
+        puts_off
     }
 
     /// Copies buffers, one after the other, and counts the copy against a link.

@@ -338,6 +338,10 @@ impl<R: Reporter> Engine<R> {
         if self.transmit_room(&self.links[id]) == 0 {
             return Err(self.reach(Limit::Transmits));
         }
+        let is_owed = options.inject && options.silent && options.level != Level::Matched;
+        if is_owed && self.puts_inject_off(sink, id) {
+            return Err(PostError::Full);
+        }
         let (link, cost) = (&mut self.links[id], parts[0].len() + MESSAGE_OVERHEAD);
         let clear = link.is_clear();
         if options.unqueued && !(clear && link.send_credit[CreditKind::Bytes].afford(cost)) {
@@ -349,7 +353,7 @@ impl<R: Reporter> Engine<R> {
             return Err(self.reach(Limit::Memory));
         }
         let body = if options.inject || !parts[1].is_empty() {
-            self.keep_copy(id, parts, options.inject && options.silent && options.level != Level::Matched)?
+            self.keep_copy(id, parts, is_owed)?
         } else {
             Body::Lent(parts[0].clone())
         };

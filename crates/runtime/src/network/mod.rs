@@ -255,6 +255,10 @@ impl Sink for Network {
         with_stack(|| self.links.dial(&mut self.paths, id, address, fallback));
     }
 
+    fn is_negotiating(&self, id: LinkId) -> bool {
+        self.links.is_negotiating(id)
+    }
+
     #[inline(always)]
     fn send(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
         match self.paths.send_local::<false>(id.index(), header, payload) {
