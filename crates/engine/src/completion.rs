@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use ripstop_memory::Scatter;
 
+use crate::peer::destination::NameSecret;
 use crate::peer::peers::{PeerId, Peers};
 
 /// Takes the ending of every operation, and news of what peers did to our regions.
@@ -16,6 +17,11 @@ pub trait Reporter {
 
     /// Messages that were reported as sent, by us or by this peer, may have been lost.
     fn gap(&mut self, _peer: SocketAddr, _gap: Gap) {}
+
+    /// The secret in the name that the program has for this address. It is asked for at each dial, since names change.
+    fn secret_of(&self, _peer: SocketAddr) -> Option<NameSecret> {
+        None
+    }
 
     /// Whether anything acts on a [`Kind::RemoteRead`], and so may change the memory that was read.
     fn counts_reads(&self) -> bool {

@@ -1,10 +1,9 @@
 //! Where an engine's frames and chunks go.
 
-use std::net::{IpAddr, SocketAddr};
-
 use ripstop_memory::Span;
 
 use crate::loans::{Held, Loan};
+use crate::peer::destination::Destination;
 use crate::peer::link::LinkId;
 use crate::rma::offload::Rdma;
 use crate::wire::{Header, Lane};
@@ -32,7 +31,7 @@ impl<S: Sink> FrameWriter for S {
 pub trait Sink {
     /// Starts a link, which takes frames at once. If it fails, the driver says so later with
     /// [`handle_ending`](crate::Engine::handle_ending).
-    fn dial(&mut self, link: LinkId, address: SocketAddr, fallback: Option<IpAddr>);
+    fn dial(&mut self, link: LinkId, to: Destination);
 
     /// Whether a dial is the exception, and takes no frame until it has found out which protocol its peer speaks.
     fn is_negotiating(&self, _link: LinkId) -> bool {

@@ -1,7 +1,8 @@
 //! Somebody between a dialer and an acceptor, who alters, repeats and reflects their greetings.
 
 use arbitrary::{Arbitrary, Unstructured};
-use ripstop_link::handshake::{Acceptor, Bytes, Dialer, Introduction, JobKey, Next, Terms};
+use ripstop_engine::NameSecret;
+use ripstop_link::handshake::{Acceptor, Bytes, Dialer, Introduction, JobKey, Keys, Next, Session, Terms};
 use ripstop_transport::greeter::Greeter;
 
 #[derive(Arbitrary)]
@@ -25,24 +26,53 @@ fn carry(greeting: &[u8], split: usize) -> Option<Bytes> {
     })
 }
 
-/// Nothing may panic, and a side with a key lets in only a true holder of it.
+#[derive(Arbitrary, Default)]
+struct Holding {
+    /// The new and the old.
+    job: Option<(u8, Option<u8>)>,
+    is_private: bool,
+    /// It has a name for the other side, and whether that is the true one.
+    knows: Option<bool>,
+    encrypts: bool,
+}
+
+impl Holding {
+    fn job(&self) -> Vec<u8> {
+        self.job.iter().flat_map(|&(new, old)| [new % 3, old.unwrap_or(new) % 3]).collect()
+    }
+
+    fn keys(&self, own: u8, other: u8) -> Keys {
+        let job = self.job().into_iter().map(|which| JobKey::new(&[which; 32])).reduce(JobKey::with_old);
+        Keys {
+            own: self.is_private.then_some(NameSecret([own; 16])),
+            is_private: self.is_private,
+            theirs: self.knows.map(|is_true| NameSecret([if is_true { other } else { 9 }; 16])),
+            job,
+            encrypts: self.encrypts,
+        }
+    }
+}
+
+/// Nothing may panic. A side that asks for a proof opens only to the side that holds it, and hears only what that said.
 pub fn handshake(input: &[u8]) {
     let mut input = Unstructured::new(input);
-    let holdings: [Option<(u8, Option<u8>)>; 2] = input.arbitrary().unwrap_or_default();
-    let secrets = holdings.map(|it| it.map(|(new, old)| [new % 3, old.unwrap_or(new) % 3]));
-    let key = |which: u8| JobKey::new(&[which; 32]);
-    let keys = secrets
-        .map(|it| it.map(|[new, old]| if new == old { key(new) } else { key(new).with_old(key(old)) }));
-    let share_a_key =
-        matches!(secrets, [Some(ours), Some(theirs)] if ours.iter().any(|it| theirs.contains(it)));
+    let [dialers, acceptors]: [Holding; 2] = input.arbitrary().unwrap_or_default();
+    let shares_job = dialers.job().iter().any(|key| acceptors.job().contains(key));
+    let has_name = acceptors.is_private && dialers.knows == Some(true);
+    let agree =
+        (shares_job || dialers.job.or(acceptors.job).is_none()) && dialers.encrypts == acceptors.encrypts;
+    let is_keyed = |side: &Holding| side.job.is_some() || side.encrypts;
+    let acceptor_checks = acceptors.is_private || is_keyed(&acceptors);
+    let dialer_checks = is_keyed(&dialers) || (dialers.is_private && dialers.knows.is_some());
+
     let ([caller, callee], mut said) = ([1, 2].map(crate::identity), Terms::default());
     said.note = input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![7; len.into()]);
     said.offer = input.arbitrary::<Option<u8>>().unwrap_or_default().map(|len| vec![8; len.into()]);
     let (mut dialer, mut acceptor) =
-        (Dialer::new(caller, keys[0].clone(), [1; 32], &said), Acceptor::default());
-    let mut seen = vec![Acceptor::welcome(callee, &said), dialer.hello()];
+        (Dialer::new(caller, dialers.keys(1, 2), [1; 32], said.clone()), Acceptor::default());
+    let mut seen = vec![Session::default().welcome(crate::identity(3), &said), dialer.hello()];
 
-    for _ in 0..8 {
+    for turn in 2..10 {
         let Ok(Delivery { to_acceptor, age, changes, split }) = input.arbitrary() else { return };
         let mut greeting = seen[seen.len() - 1 - usize::from(age) % seen.len()].clone();
         let len = greeting.len();
@@ -50,22 +80,36 @@ pub fn handshake(input: &[u8]) {
             greeting[usize::from(place) % len] ^= bits;
         }
         let Some(greeting) = carry(&greeting, usize::from(split) % len) else { continue };
-        let next = match to_acceptor {
-            true => acceptor.receive(&greeting, callee, [2; 32], |_| Ok(keys[1].clone())),
-            false => dialer.receive(&greeting),
-        };
-        match next {
-            Ok(Next::Send(reply)) => seen.push(reply),
-            Ok(Next::Open(Introduction { identity, terms: heard })) if to_acceptor && keys[1].is_some() => {
-                assert!(
-                    share_a_key && identity == caller && heard == said,
-                    "the acceptor let an impostor in"
-                );
+        let reply = if to_acceptor {
+            match acceptor.receive(&greeting, callee, [turn; 32], |_| Ok(acceptors.keys(2, 1)), || false) {
+                Ok(Next::Open(admission)) => {
+                    let may_enter = agree && (has_name || (shares_job && !acceptors.is_private));
+                    let is_true = admission.hello == Introduction { identity: caller, terms: said.clone() };
+                    assert!(!acceptor_checks || (may_enter && is_true), "the acceptor let an impostor in");
+                    admission.session.welcome(callee, &said)
+                }
+                Ok(Next::Send(challenge)) => challenge,
+                Err(refusal) => refusal.to_bytes(callee),
             }
-            Ok(Next::Open(..)) => {}
-            Err(refusal) => seen.push(refusal.to_bytes(callee, said.note.clone())),
-        }
-        let trusts = keys[0].is_some() && dialer.may_send_frames();
-        assert!(!trusts || share_a_key, "the dialer would send frames to an impostor");
+        } else {
+            match dialer.receive(&greeting, || false) {
+                Ok(Next::Open(welcome)) => {
+                    let is_true = welcome == Introduction { identity: callee, terms: said.clone() };
+                    assert!(!dialer_checks || (agree && is_true), "the dialer took an impostor's welcome");
+                    continue;
+                }
+                Ok(Next::Send(proof)) => proof,
+                Err(_) => {
+                    dialer.refuser(&greeting);
+                    continue;
+                }
+            }
+        };
+        let trusts = is_keyed(&dialers) && dialer.may_send_frames();
+        assert!(
+            !trusts || (agree && (has_name || shares_job)),
+            "the dialer would send frames to an impostor"
+        );
+        seen.push(reply);
     }
 }

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use arbitrary::{Arbitrary, Unstructured};
-use ripstop_engine::{Engine, Header, LinkId, Position, Reporter, Unreadable};
-use ripstop_link::handshake::{Bytes, Introduction};
+use ripstop_engine::{Destination, Engine, Header, LinkId, NameSecret, Position, Reporter, Unreadable};
+use ripstop_link::handshake::{Bytes, Ciphers, Introduction};
 use ripstop_link::{
     Closed, Config, Driver, Fault, Health, Links, Notice, Origin, PathId, Receiver, Role, Route, Sizes,
     deliver_chunk,
@@ -14,6 +14,8 @@ use ripstop_memory::Span;
 
 use crate::stream::{FILLER, Forgery, STEPS_MAX};
 use crate::victim::{LEN_MAX, Ledger, Overheard, Post, Victim};
+
+const SECRET: NameSecret = NameSecret([1; 16]);
 
 #[derive(Arbitrary)]
 enum Number {
@@ -70,10 +72,14 @@ pub fn links(port: u16) -> Links {
         role: Role::Unconnected,
         note: None,
         key: None,
+        secret: Some(SECRET),
+        is_private: true,
+        encrypts: false,
         timeout: Duration::from_secs(600),
         local: false,
         remote: true,
         firewalled: false,
+        sends_early: true,
         datagrams: false,
         sizes: Sizes { window: 32 << 10, copied: 1000, ..Sizes::default() },
     };
@@ -89,7 +95,11 @@ pub fn accept<R: Reporter>(
 ) -> LinkId {
     let peer = crate::identity(port).address;
     let us = ours.config().me.address;
-    links(port).dial(paths, Engine::new(Ledger::default(), 64 << 10).accept(us, false), us, None);
+    links(port).dial(
+        paths,
+        Engine::new(Ledger::default(), 64 << 10).accept(us, false),
+        Destination { secret: Some(SECRET), ..us.into() },
+    );
     let path = ours.new_path();
     ours.on_arrival(engine, paths, path, Origin::Remote(peer.ip()));
     engine.peers().links(peer)[0]
@@ -124,6 +134,14 @@ impl Driver for Overheard {
     }
 
     fn greet(&mut self, _: PathId, _: &[u8]) {}
+
+    fn is_same_user(&mut self, _: PathId) -> bool {
+        false
+    }
+
+    fn set_aside(&mut self, _: PathId) {}
+
+    fn encrypt(&mut self, _: PathId, _: Ciphers) {}
 
     fn accept(
         &mut self,

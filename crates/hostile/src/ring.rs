@@ -78,7 +78,7 @@ pub fn ring(input: &[u8]) {
     let (ours, theirs) = crate::socket_pair();
     let [den, segment] = [(); 2].map(|()| LocalSegment::new(true).expect("memory for a segment"));
     let mut attacker =
-        Path::dial(ours, &den, &Refusal::Path.to_bytes(crate::identity(1), None)).expect("memory for a pair");
+        Path::dial(ours, &den, &Refusal::Path.to_bytes(crate::identity(1))).expect("memory for a pair");
     let mut greeter = Greeter::default();
     greeter.receive(&theirs).expect("the greeting has been sent");
     let mut link = Path::accept(theirs, &greeter.descriptors, &segment).expect("the files are sound");

@@ -1,12 +1,12 @@
 //! A live engine with one hostile link and one honest one, and the promises that it must keep.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use arbitrary::Arbitrary;
 use ripstop_engine::{
-    AtomicRequest, Completion, Debt, Ending, Engine, Header, Held, Kind, Label, Lane, Level, LinkId, Loan,
-    Options, Peek, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable,
+    AtomicRequest, Completion, Debt, Destination, Ending, Engine, Header, Held, Kind, Label, Lane, Level,
+    LinkId, Loan, Options, Peek, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable,
 };
 use ripstop_link::{Closed, Inlet, Links, PathId, Receiver};
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Span, SpanMut};
@@ -146,7 +146,7 @@ impl Port {
 }
 
 impl Sink for Port {
-    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<IpAddr>) {
+    fn dial(&mut self, _: LinkId, _: Destination) {
         unreachable!("both links were accepted");
     }
 

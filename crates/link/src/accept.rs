@@ -9,7 +9,10 @@ use crate::config::{RETRY, Role};
 use crate::context::Context;
 use crate::driver::{Driver, Fault, Notice, Origin, PathId};
 use crate::foreign::Handover;
-use crate::handshake::{self, Bytes, Introduction, Next, Purpose, Refusal, Secret, Terms};
+use crate::handshake::{
+    self, Admission, Bytes, Introduction, Keys, Next, Purpose, Refusal, Secret, Terms, inquiry,
+};
+use crate::intruders::Intruders;
 use crate::link::{Accepted, Kind, Link, Path, Reason, State};
 use crate::links::Links;
 use crate::routes::Address;
@@ -22,7 +25,7 @@ const ENDED_MAX: usize = 256;
 pub(crate) struct Acceptor {
     pending: BTreeMap<PathId, Pending>,
     /// Dials that have proved themselves, and whose welcomes lacked descriptors or memory.
-    unwelcomed: Vec<(PathId, Origin, Introduction)>,
+    unwelcomed: Vec<(PathId, Origin, Box<Admission>)>,
     /// The endpoint is closing, and takes only paths for the links that it has.
     pub closed: bool,
     /// Since this time no link has ended whose dialer might not know that it was welcomed.
@@ -30,6 +33,7 @@ pub(crate) struct Acceptor {
     /// The last links to have ended. A hello that went by another network may yet come for one.
     ended: VecDeque<u128>,
     instances: u64,
+    pub intruders: Intruders,
 }
 
 struct Pending {
@@ -40,8 +44,8 @@ struct Pending {
 
 impl Acceptor {
     pub(crate) fn new(now: Instant) -> Self {
-        let (pending, unwelcomed, closed, ended, instances) = Default::default();
-        Acceptor { pending, unwelcomed, closed, remembers_since: now, ended, instances }
+        let (pending, unwelcomed, closed, ended, instances, intruders) = Default::default();
+        Acceptor { pending, unwelcomed, closed, remembers_since: now, ended, instances, intruders }
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -103,13 +107,17 @@ impl Links {
     /// Turns a dial away, and logs why.
     pub fn refuse(&mut self, driver: &mut impl Driver, path: PathId, origin: Origin, refusal: Refusal) {
         let me = self.common.config.me;
-        let level = if refusal.is_a_mistake() { log::Level::Error } else { log::Level::Warn };
+        let level = match () {
+            () if refusal.stops_intruders() => self.common.alarm_level(driver.now()),
+            () if refusal.is_a_mistake() => log::Level::Error,
+            () => log::Level::Warn,
+        };
         match origin {
             Origin::Local => log::log!(level, "{} refused a local process: {refusal}", me.address),
             Origin::Remote(ip) => log::log!(level, "{} refused {ip}: {refusal}", me.address),
         }
         self.acceptor.pending.remove(&path);
-        driver.greet(path, &refusal.to_bytes(me, None));
+        driver.greet(path, &refusal.to_bytes(me));
         Context { common: &mut self.common, driver }.close(path);
     }
 
@@ -119,55 +127,88 @@ impl Links {
         self.table.get(*self.by_name.get(&(terms.link.token, ours))?).filter(|link| !link.is_ended())
     }
 
-    /// Takes a dialer's greetings as far as they have come.
+    /// What a hello must prove.
+    fn keys_for(&self, hello: &Introduction, origin: Origin, names: &impl Reporter) -> Result<Keys, Refusal> {
+        let (config, terms) = (&self.common.config, &hello.terms);
+        let is_for_us = terms.to == Some(config.me.address);
+        match terms.purpose {
+            _ if terms.by_other_network && !is_for_us => Err(Refusal::Elsewhere),
+            Purpose::Open { .. } => {
+                let theirs =
+                    (is_for_us && !config.is_private).then(|| names.secret_of(hello.identity.address));
+                Ok(config.keys(theirs.flatten(), origin == Origin::Local))
+            }
+            Purpose::Join { .. } => Ok(self.named(terms).ok_or(Refusal::Unknown)?.later_keys(config)),
+            Purpose::Answer => Err(Refusal::Stranger),
+        }
+    }
+
+    /// Takes a dialer's greetings as far as they have come. Returns whether any was awaited on the path.
     pub(crate) fn hear_dialer<R: Reporter>(
         &mut self,
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
         path: PathId,
-    ) {
-        let Some(mut pending) = self.acceptor.pending.remove(&path) else { return };
-        let (config, origin) = (&self.common.config, pending.origin);
-        let key_for = |terms: &Terms| match terms.purpose {
-            _ if terms.by_other_network && terms.to != Some(config.me.address) => Err(Refusal::Elsewhere),
-            Purpose::Open { .. } => Ok(config.key.clone()),
-            Purpose::Join { .. } => {
-                Ok(Some(self.named(terms).ok_or(Refusal::Unknown)?.secret.key(config.key.as_ref())))
-            }
-            Purpose::Answer => Err(Refusal::Stranger),
-        };
-        let next = match driver.greeting(path) {
-            Ok(None) => None,
-            Ok(Some(greeting))
+    ) -> bool {
+        let Some(mut pending) = self.acceptor.pending.remove(&path) else { return false };
+        let (me, origin) = (self.common.config.me, pending.origin);
+        match driver.greeting(path) {
+            Ok(None) => _ = self.acceptor.pending.insert(path, pending),
+            Ok(Some(start))
                 if let Origin::Remote(ip) = origin
                     && self.common.sharing.listeners
-                    && handshake::is_foreign(&greeting) =>
+                    && handshake::is_foreign(&start) =>
             {
-                return self.common.sharing.hand_over(Handover::Arrival { path, ip, start: greeting });
+                self.common.sharing.hand_over(Handover::Arrival { path, ip, start })
+            }
+            Ok(Some(greeting)) if let Some(question) = inquiry::question(&greeting) => {
+                driver.greet(path, &inquiry::answer(me, self.confirms(&question)));
+                Context { common: &mut self.common, driver }.close(path);
             }
             Ok(Some(greeting)) => {
-                Some(pending.handshake.receive(&greeting, config.me, driver.random(), key_for))
+                let keys_for = |hello: &Introduction| self.keys_for(hello, origin, engine.reporter());
+                match pending
+                    .handshake
+                    .receive(&greeting, me, driver.random(), keys_for, || driver.is_same_user(path))
+                {
+                    Ok(Next::Send(challenge)) => {
+                        driver.greet(path, &challenge);
+                        self.acceptor.pending.insert(path, pending);
+                    }
+                    Ok(Next::Open(admission)) => self.screen(engine, driver, (path, origin), admission),
+                    Err(refusal) => self.refuse(driver, path, origin, refusal),
+                }
             }
-            Err(_) => {
-                Context { common: &mut self.common, driver }.abort(path);
-                return;
-            }
-        };
-        match next {
-            Some(Err(refusal)) => return self.refuse(driver, path, origin, refusal),
-            Some(Ok(Next::Open(hello))) if hello.terms.note.is_some() != (config.role == Role::Passive) => {
-                return self.refuse(driver, path, origin, Refusal::Role);
-            }
-            Some(Ok(Next::Open(hello))) if config.role == Role::Passive => {
-                driver.notify(Notice::Request { path, hello: Box::new(hello) });
-                self.common.owners.remove(path);
-                return;
-            }
-            Some(Ok(Next::Open(hello))) => return self.admit(engine, driver, path, origin, hello),
-            Some(Ok(Next::Send(challenge))) => driver.greet(path, &challenge),
-            None => {}
+            Err(_) => _ = Context { common: &mut self.common, driver }.abort(path),
         }
-        self.acceptor.pending.insert(path, pending);
+        true
+    }
+
+    /// Decides on a dial whose handshake has gone through.
+    fn screen<R: Reporter>(
+        &mut self,
+        engine: &mut Engine<R>,
+        driver: &mut impl Driver,
+        (path, origin): (PathId, Origin),
+        admission: Box<Admission>,
+    ) {
+        let (Admission { hello, session }, intruders) = (&*admission, &mut self.acceptor.intruders);
+        let (is_passive, is_remote) = (self.common.config.role == Role::Passive, origin != Origin::Local);
+        let is_stranger = is_remote && !session.is_proved();
+        if is_remote && session.repeatable().is_some_and(|nonce| intruders.is_repeated(nonce)) {
+            self.refuse(driver, path, origin, Refusal::Name);
+        } else if is_stranger && intruders.is_banned(hello.identity.incarnation, driver.now()) {
+            self.refuse(driver, path, origin, Refusal::Guessing);
+        } else if hello.terms.note.is_some() != is_passive {
+            self.refuse(driver, path, origin, Refusal::Role);
+        } else if is_passive {
+            driver.notify(Notice::Request { path, admission });
+            self.common.owners.remove(path);
+        } else if is_stranger && !self.acceptor.closed && self.named(&hello.terms).is_none() {
+            self.check_claim(engine, driver, (path, origin), admission);
+        } else {
+            self.admit(engine, driver, path, origin, admission);
+        }
     }
 
     /// Welcomes a dial that has proved itself, here or at a passive endpoint.
@@ -177,8 +218,9 @@ impl Links {
         driver: &mut impl Driver,
         path: PathId,
         origin: Origin,
-        hello: Introduction,
+        admission: Box<Admission>,
     ) {
+        let hello = &admission.hello;
         // Joining would drop our own dials, and a peer that has closed since counts on our reading what they have.
         let dialling = self.named(&hello.terms).filter(|link| !link.is_established());
         let attempts =
@@ -190,12 +232,12 @@ impl Links {
             (Some(link), purpose) => {
                 let is_the_peer = match purpose {
                     Purpose::Open { secret, .. } => secret == link.secret,
-                    _ => !link.is_established() || link.is_own(&hello),
+                    _ => !link.is_established() || link.is_own(hello),
                 };
                 let takes_paths =
                     origin != Origin::Local && (link.kind != Kind::Plain || !link.is_established());
                 if is_the_peer && takes_paths {
-                    self.join(engine, driver, (path, origin), &hello, link.id)
+                    self.join(engine, driver, (path, origin), &admission, link.id)
                 } else {
                     Err(Refusal::Unknown)
                 }
@@ -207,14 +249,14 @@ impl Links {
                 Ok(false)
             }
             (None, Purpose::Open { secret, first }) => {
-                self.create(engine, driver, (path, origin), &hello, (secret, first))
+                self.create(engine, driver, (path, origin), &admission, (secret, first))
             }
             (None, _) => Err(Refusal::Unknown),
         };
         match outcome {
             Ok(true) => _ = self.on_ready(engine, driver, path),
             Ok(false) => {
-                self.acceptor.unwelcomed.push((path, origin, hello));
+                self.acceptor.unwelcomed.push((path, origin, admission));
                 driver.wake_at(driver.now() + RETRY);
             }
             Err(refusal) => self.refuse(driver, path, origin, refusal),
@@ -226,7 +268,7 @@ impl Links {
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
         (path, origin): (PathId, Origin),
-        hello: &Introduction,
+        admission @ Admission { hello, .. }: &Admission,
         id: LinkId,
     ) -> Result<bool, Refusal> {
         let (link, mut cx) = self.with(driver, id);
@@ -238,7 +280,7 @@ impl Links {
             link.establish(&mut cx, engine, hello, false);
         }
         let terms = link.terms(&cx);
-        let welcomed = welcome(&mut cx, path, hello, terms);
+        let welcomed = welcome(&mut cx, path, admission, terms);
         if welcomed == Ok(true) {
             link.adopt(&mut cx, (path, origin), hello);
         } else if link.paths.is_empty() && matches!(link.state, State::Open) {
@@ -253,29 +295,29 @@ impl Links {
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
         (path, origin): (PathId, Origin),
-        hello: &Introduction,
+        admission @ Admission { hello, session }: &Admission,
         (secret, first): (Secret, bool),
     ) -> Result<bool, Refusal> {
         let (me, peer, now) = (self.common.config.me, hello.identity.address, driver.now());
         let remembered_since = (!first).then_some(self.acceptor.remembers_since);
-        let accepted = Accepted { to: hello.terms.to.unwrap_or(me.address), remembered_since };
+        let accepted = Accepted { to: hello.terms.to, remembered_since };
         // The word of a dialer that has already gone is old news, and displaces nothing.
         let current = peer != me.address && !driver.has_hung_up(path);
-        self.supersede(engine, driver, hello, accepted, current)?;
+        self.supersede(engine, driver, hello, current)?;
 
         self.acceptor.instances += 1;
         let (instance, mut cx) = (self.acceptor.instances, Context { common: &mut self.common, driver });
         let remembers = remembered_since.map(|since| now - since);
         let terms =
             Terms { lost: cx.common.gaps.untold(peer), remembers, instance, ..cx.common.config.terms() };
-        if !welcome(&mut cx, path, hello, terms)? {
+        if !welcome(&mut cx, path, admission, terms)? {
             return Ok(false);
         }
         // When both sides dial at once, the link from the lower address is the one to keep.
         let id = engine.accept(peer, current && peer < me.address);
         let mut link = Link::new(id, peer, (hello.terms.link, secret), State::Open);
         (link.accepted, link.addresses) = (Some(accepted), vec![Address::new(peer, now, true)]);
-        link.instance = instance;
+        (link.instance, link.name_secret) = (instance, session.proved_name());
         link.establish(&mut cx, engine, hello, origin == Origin::Local);
         link.adopt(&mut cx, (path, origin), hello);
         let untold = link.tells_of_gap.then_some(link.incarnation);
@@ -295,19 +337,15 @@ impl Links {
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
         hello: &Introduction,
-        accepted: Accepted,
         current: bool,
     ) -> Result<(), Refusal> {
         for id in engine.peers().links(hello.identity.address).to_vec() {
             let (link, mut cx) = self.with(driver, id);
-            let same_holder = link.incarnation == hello.identity.incarnation;
-            let same_dial = same_holder && link.accepted.is_some_and(|other| other.to == accepted.to);
+            let same_dial = link.has_dialer_of(hello);
             if same_dial && link.name.serial > hello.terms.link.serial && link.kind != Kind::Plain {
                 return Err(Refusal::Unknown);
-            } else if current && same_dial {
-                link.end(&mut cx, Reason::Forgotten);
-            } else if current && link.is_established() && !same_holder {
-                link.end(&mut cx, Reason::Vanished);
+            } else if current && link.is_displaced_by(hello) {
+                link.end(&mut cx, if same_dial { Reason::Forgotten } else { Reason::Vanished });
             }
         }
         self.conclude_ended(engine, driver);
@@ -320,8 +358,8 @@ impl Links {
         driver: &mut impl Driver,
         now: Instant,
     ) {
-        for (path, origin, hello) in std::mem::take(&mut self.acceptor.unwelcomed) {
-            self.admit(engine, driver, path, origin, hello);
+        for (path, origin, admission) in std::mem::take(&mut self.acceptor.unwelcomed) {
+            self.admit(engine, driver, path, origin, admission);
         }
         let overdue = |pending: &Pending| pending.arrived + HANDSHAKE_MAX <= now;
         let paths: Vec<_> =
@@ -343,19 +381,33 @@ impl Links {
 fn welcome(
     cx: &mut Context<'_, impl Driver>,
     path: PathId,
-    hello: &Introduction,
+    Admission { hello, session }: &Admission,
     terms: Terms,
 ) -> Result<bool, Refusal> {
     let me = cx.common.config.me;
-    let greeting = |offer: Option<Bytes>| handshake::Acceptor::welcome(me, &Terms { offer, ..terms });
+    let greeting = |offer: Option<Bytes>| session.welcome(me, &Terms { offer, ..terms });
     match cx.driver.accept(path, hello, greeting) {
-        Ok(()) => Ok(true),
+        Ok(()) => {
+            session.ciphers().into_iter().for_each(|ciphers| cx.driver.encrypt(path, ciphers));
+            Ok(true)
+        }
         Err(Fault::Shortage) => Ok(false),
         Err(_) => Err(Refusal::Path),
     }
 }
 
 impl Link {
+    /// Whether the sender of a hello has dialled this link too, and to the same address of ours.
+    fn has_dialer_of(&self, hello: &Introduction) -> bool {
+        self.incarnation == hello.identity.incarnation
+            && self.accepted.is_some_and(|it| it.to == hello.terms.to)
+    }
+
+    /// Whether a new link with this hello, from the peer's address, would end this one.
+    pub(crate) fn is_displaced_by(&self, hello: &Introduction) -> bool {
+        self.has_dialer_of(hello) || (self.is_established() && self.incarnation != hello.identity.incarnation)
+    }
+
     /// Takes a path that the peer has dialled and we have welcomed.
     fn adopt(
         &mut self,

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::handshake::{Identity, JobKey, Terms};
+use ripstop_engine::NameSecret;
+
+use crate::handshake::{Identity, JobKey, Keys, Terms};
 
 /// The most networks that an endpoint is on.
 pub const NETWORKS_MAX: usize = 4;
@@ -44,6 +46,12 @@ pub struct Config {
     pub note: Option<Vec<u8>>,
     /// What peers must prove that they hold.
     pub key: Option<JobKey>,
+    /// The secret in our name.
+    pub secret: Option<NameSecret>,
+    /// Peers must prove that they know it.
+    pub is_private: bool,
+    /// Paths to other hosts are enciphered.
+    pub encrypts: bool,
     /// How long a silent host is waited for.
     pub timeout: Duration,
     /// Whether a peer may be reached by shared memory.
@@ -52,6 +60,8 @@ pub struct Config {
     pub remote: bool,
     /// Peers cannot dial us, and are told not to try.
     pub firewalled: bool,
+    /// Frames may follow a hello. If not, a dialer is still there when its hello is read.
+    pub sends_early: bool,
     /// Messages may be lost without an error.
     pub datagrams: bool,
     /// The usual ones, except in the simulator.
@@ -59,6 +69,12 @@ pub struct Config {
 }
 
 impl Config {
+    /// For a link's first handshake, with the secret in the name that we know the peer by.
+    pub(crate) fn keys(&self, theirs: Option<NameSecret>, local: bool) -> Keys {
+        let (own, is_private, job) = (self.secret, self.is_private, self.key.clone());
+        Keys { own, is_private, theirs, job, encrypts: self.encrypts && !local }
+    }
+
     /// What every greeting of ours says.
     pub(crate) fn terms(&self) -> Terms {
         Terms {

@@ -3,14 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, Gap, LinkId, Reporter};
+use ripstop_engine::{Destination, Engine, Gap, LinkId, Reporter};
 
 use crate::backoff::backoff;
 use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
 use crate::context::Context;
 use crate::dial_failure::RESETS_MAX;
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
-use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Secret, Terms};
+use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Secret, Terms, is_refusal};
 use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
 use crate::routes::{Address, Attempt, REJOIN_AFTER};
 
@@ -23,7 +23,7 @@ impl Link {
     pub(crate) fn dial(
         cx: &mut Context<'_, impl Driver>,
         id: LinkId,
-        (peer, fallback): (SocketAddr, Option<IpAddr>),
+        Destination { address: peer, fallback, secret: name_secret }: Destination,
         (serial, may_be_foreign): (u64, bool),
     ) -> Self {
         let (now, random) = (cx.driver.now(), cx.driver.random());
@@ -45,7 +45,7 @@ impl Link {
         };
         let name = LinkName { token: u128::from_le_bytes(token), serial };
         let mut link = Link::new(id, peer, (name, Secret(secret)), State::Dialling(Box::new(dial)));
-        link.addresses = vec![Address::new(peer, now, true)];
+        (link.addresses, link.name_secret) = (vec![Address::new(peer, now, true)], name_secret);
         link.learn_addresses(cx, fallback, now + FALLBACK_AFTER);
         link.dial_where_due(cx);
         link
@@ -132,10 +132,10 @@ impl Link {
             return;
         }
         self.dials += 1;
-        let (number, job_key) = (2 * self.dials + u64::from(self.dialled), cx.common.config.key.as_ref());
-        let (purpose, key) = match self.is_established() {
-            false => (Purpose::Open { secret: self.secret, first }, job_key.cloned()),
-            true => (Purpose::Join { from_dialer: self.dialled }, Some(self.secret.key(job_key))),
+        let (number, config) = (2 * self.dials + u64::from(self.dialled), &cx.common.config);
+        let (purpose, keys) = match self.is_established() {
+            false => (Purpose::Open { secret: self.secret, first }, config.keys(self.name_secret, local)),
+            true => (Purpose::Join { from_dialer: self.dialled }, self.later_keys(config)),
         };
         let hello = Terms {
             purpose,
@@ -145,11 +145,11 @@ impl Link {
             by_other_network: network > 0,
             ..self.terms(cx)
         };
-        let (me, nonce, mut dialer) = (cx.common.config.me, cx.driver.random(), None);
+        let (me, random, mut dialer) = (cx.common.config.me, cx.driver.random(), None);
         let path = cx.common.owners.insert(Some(self.id));
         let route = if local { Route::Local(address) } else { Route::Remote { address, network } };
         let opened = cx.driver.open(path, route, |offer| {
-            dialer.insert(Dialer::new(me, key, nonce, &Terms { offer, ..hello })).hello()
+            dialer.insert(Dialer::new(me, keys, random, Terms { offer, ..hello })).hello()
         });
         if local {
             let failures = if opened == Err(Fault::Shortage) { cx.common.shortage.0 + 1 } else { 0 };
@@ -158,7 +158,7 @@ impl Link {
         }
         match (opened, dialer) {
             (Ok(()), Some(dialer)) => {
-                let early = first.then_some(0);
+                let early = (first && cx.common.config.sends_early).then_some(0);
                 let attempt = Attempt { path, number, dialer, started: now, local, early, answered: local };
                 self.addresses[network].attempt = Some(Box::new(attempt));
                 if let State::Dialling(dial) = &mut self.state {
@@ -248,9 +248,12 @@ impl Link {
                 return self.dial_where_due(cx);
             }
         };
-        match attempt.dialer.receive(&greeting) {
+        match attempt.dialer.receive(&greeting, || cx.driver.is_same_user(path)) {
             Ok(Next::Send(proof)) => {
                 cx.driver.greet(path, &proof);
+                if let Some(ciphers) = attempt.dialer.ciphers() {
+                    cx.driver.encrypt(path, ciphers);
+                }
                 self.write_early(cx);
                 if self.closing {
                     self.say_goodbye(cx);
@@ -258,8 +261,9 @@ impl Link {
             }
             Ok(Next::Open(welcome)) => self.on_welcome(cx, engine, network, &welcome),
             Err(refusal) => {
-                self.abandon(cx, network, true);
-                self.on_refusal(cx, network, refusal, Introduction::of(&greeting));
+                let refuser = attempt.dialer.refuser(&greeting);
+                self.abandon(cx, network, is_refusal(&greeting));
+                self.on_refusal(cx, network, refusal, refuser);
             }
         }
         self.dial_where_due(cx);
@@ -274,6 +278,7 @@ impl Link {
     ) {
         let attempt = self.addresses[network].attempt.as_ref().expect("a dial is under way");
         let (path, number, local, early) = (attempt.path, attempt.number, attempt.local, attempt.early);
+        let proved_name = attempt.dialer.proved_name();
         let is_the_peer = match self.is_established() {
             true => self.is_own(welcome) && self.kind != Kind::Plain,
             false => network == 0 || welcome.identity.address == self.peer,
@@ -296,6 +301,7 @@ impl Link {
         }
         if !self.is_established() {
             self.withdraw_early_frames(cx, Some(path));
+            self.name_secret = proved_name;
             self.establish(cx, engine, welcome, local);
             self.log_fallback(cx, network);
         }
@@ -363,7 +369,10 @@ impl Link {
             self.state = State::Open;
         }
         let config = &cx.common.config;
-        self.incarnation = identity.incarnation;
+        (self.incarnation, self.window) = (identity.incarnation, config.sizes.window);
+        if !local && config.key.is_none() && self.name_secret.is_none() {
+            engine.distrust(self.id);
+        }
         if self.dialled {
             self.instance = terms.instance;
         }

@@ -118,7 +118,7 @@ impl Link {
             State::Resuming { .. } if is_gone => self.end(cx, Reason::Vanished),
             State::Resuming { may_be_dead, .. } if fault == Fault::Reset => {
                 *may_be_dead = false;
-                if cx.common.sharing.dials && network == 0 {
+                if cx.common.sharing.dials && network == 0 && self.name_secret.is_none() {
                     cx.common.sharing.hand_over(Handover::Doubt(self.peer));
                 }
             }

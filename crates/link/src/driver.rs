@@ -7,7 +7,7 @@ use ripstop_engine::{Header, LinkId, Position, Rdma, Unreadable};
 use ripstop_memory::{Span, SpanMut};
 use slotmap::Key;
 
-use crate::handshake::{Bytes, Introduction};
+use crate::handshake::{Admission, Bytes, Ciphers, Introduction};
 use crate::link::Reason;
 
 slotmap::new_key_type! {
@@ -33,6 +33,8 @@ pub enum Route {
     Remote { address: SocketAddr, network: usize },
     /// To a port that nothing listens on. A refusal shows that the host is there.
     Probe(SocketAddr),
+    /// To the address, by plain TCP, for one greeting each way.
+    Inquiry(SocketAddr),
 }
 
 /// Where a dial came from.
@@ -98,7 +100,7 @@ pub enum Health {
 #[allow(missing_docs)]
 pub enum Notice {
     /// A passive endpoint has been dialled. The path is now the driver's alone.
-    Request { path: PathId, hello: Box<Introduction> },
+    Request { path: PathId, admission: Box<Admission> },
     /// A link's first handshake is done.
     Linked { peer: SocketAddr, note: Vec<u8> },
     /// A link has ended, or a dial has failed. With `last`, the peer has no other.
@@ -175,6 +177,15 @@ pub trait Driver {
 
     /// Writes a greeting. If that fails, reading tells why.
     fn greet(&mut self, path: PathId, greeting: &[u8]);
+
+    /// Whether the kernel says that a process of our own user, on this host, has the other end.
+    fn is_same_user(&mut self, path: PathId) -> bool;
+
+    /// Until it is accepted, what arrives on a path is no reason to call [`Links::on_ready`](crate::Links::on_ready).
+    fn set_aside(&mut self, path: PathId);
+
+    /// Enciphers all the records of a path to another host. None has been written or read yet.
+    fn encrypt(&mut self, path: PathId, ciphers: Ciphers);
 
     /// Takes a dial that has proved itself, and writes what `welcome` makes of the answer to its offer.
     fn accept(

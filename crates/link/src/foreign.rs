@@ -84,7 +84,7 @@ impl Links {
 
     /// Takes back a dial that was handed over, for good.
     pub fn take_back(&mut self, driver: &mut impl Driver, id: LinkId, peer: SocketAddr) {
-        self.start_dial(driver, id, (peer, None), false);
+        self.start_dial(driver, id, peer.into(), false);
     }
 
     /// Frees the name of a path that was handed over or came from [`Links::new_path`], once it is closed.

@@ -12,6 +12,7 @@
 
 mod accept;
 mod backoff;
+mod claims;
 mod config;
 mod context;
 mod control;
@@ -22,7 +23,7 @@ mod foreign;
 mod gaps;
 pub mod handshake;
 mod inbound;
-mod key;
+mod intruders;
 mod link;
 mod links;
 mod outbound;

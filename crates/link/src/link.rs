@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Ending, Held, LinkId, Loan};
+use ripstop_engine::{Ending, Held, LinkId, Loan, NameSecret};
 
 use crate::backoff::backoff;
-use crate::config::{NETWORKS_MAX, TICK};
+use crate::config::{Config, NETWORKS_MAX, TICK};
 use crate::context::Context;
 use crate::driver::{Closed, Driver, Fault, PathId};
-use crate::handshake::{LinkName, Refusal, Secret};
+use crate::handshake::{Keys, LinkName, Refusal, Secret};
 use crate::inbound::Inbound;
 use crate::outbound::Outbound;
 use crate::routes::Address;
@@ -30,6 +30,8 @@ pub(crate) struct Link {
     pub incarnation: u64,
     pub name: LinkName,
     pub secret: Secret,
+    /// The secret in the acceptor's name, unless the first handshake has done without it.
+    pub name_secret: Option<NameSecret>,
     /// The acceptor's own number for it.
     pub instance: u64,
     /// We made it. Either end may add a path, but only this end closes those that are not needed.
@@ -43,6 +45,8 @@ pub(crate) struct Link {
     pub dials: u64,
     pub reached: bool,
 
+    /// How much may be unacknowledged. It is 0 while the peer's claim to its address is in doubt.
+    pub window: u64,
     pub outbound: Outbound,
     pub inbound: Inbound,
     /// The numbers before which all must arrive, and before which there are messages that were reported as sent.
@@ -84,7 +88,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy)]
 pub(crate) struct Accepted {
     /// Which of our addresses it was for.
-    pub to: SocketAddr,
+    pub to: Option<SocketAddr>,
     /// If its first hello never came: the time since which we would have remembered that.
     pub remembered_since: Option<Instant>,
 }
@@ -234,6 +238,7 @@ impl Link {
             incarnation: 0,
             name,
             secret,
+            name_secret: None,
             instance: 0,
             dialled: matches!(state, State::Dialling(_)),
             state,
@@ -242,6 +247,7 @@ impl Link {
             addresses: Vec::new(),
             dials: 0,
             reached: false,
+            window: 0,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
             owed: 0,
@@ -267,6 +273,11 @@ impl Link {
     /// Whether its first handshake is done.
     pub(crate) fn is_established(&self) -> bool {
         self.incarnation != 0
+    }
+
+    /// For the handshakes after its first.
+    pub(crate) fn later_keys(&self, config: &Config) -> Keys {
+        self.secret.keys(self.name_secret, config.key.as_ref(), config.encrypts)
     }
 
     pub(crate) fn stage(&self) -> Stage {

@@ -1,15 +1,17 @@
 //! The table of an endpoint's links: the engine's way into them, the driver's, and their endings.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use ripstop_engine::{
-    Cause, Debt, Ending, Engine, Gap, Header, Held, Lane, LinkId, Loan, Reporter, Unreadable,
+    Cause, Debt, Destination, Ending, Engine, GUESSING, Gap, Header, Held, Lane, LinkId, Loan, Reporter,
+    Unreadable,
 };
 use ripstop_memory::Span;
 use rustc_hash::FxHashMap;
 
 use crate::accept::Acceptor;
+use crate::claims::Claims;
 use crate::config::{Config, Role};
 use crate::context::{Common, Context};
 use crate::driver::{Closed, Driver, Notice, PathId};
@@ -27,6 +29,7 @@ pub struct Links {
     pub(crate) by_name: FxHashMap<(u128, bool), LinkId>,
     pub(crate) common: Common,
     pub(crate) acceptor: Acceptor,
+    pub(crate) claims: Claims,
     /// Dials that have failed. Their engine is told once the driver has looked for links from the same peers.
     failed: Vec<LinkId>,
     dials: u64,
@@ -50,8 +53,9 @@ impl Table {
 
 #[allow(missing_docs, reason = "they are those of `Sink`")]
 impl Links {
-    pub fn dial(&mut self, driver: &mut impl Driver, id: LinkId, peer: SocketAddr, fallback: Option<IpAddr>) {
-        self.start_dial(driver, id, (peer, fallback), self.common.sharing.dials);
+    pub fn dial(&mut self, driver: &mut impl Driver, id: LinkId, to: Destination) {
+        // Only ripstop's names have secrets.
+        self.start_dial(driver, id, to, self.common.sharing.dials && to.secret.is_none());
     }
 
     #[inline]
@@ -114,6 +118,7 @@ impl Links {
             by_name,
             common: Common::new(config, now),
             acceptor: Acceptor::new(now),
+            claims: Claims::default(),
             failed,
             dials,
         }
@@ -139,7 +144,7 @@ impl Links {
         &mut self,
         driver: &mut impl Driver,
         id: LinkId,
-        to: (SocketAddr, Option<IpAddr>),
+        to: Destination,
         may_be_foreign: bool,
     ) {
         self.dials += 1;
@@ -165,6 +170,9 @@ impl Links {
         let mut link = self.table.0[id.index()].take().expect("a link is removed once");
         self.by_name.remove(&(link.name.token, link.dialled));
         self.acceptor.forget(&link, driver.now());
+        if self.claims.has(link.peer) {
+            driver.wake_at(driver.now());
+        }
         let mut cx = Context { common: &mut self.common, driver };
         link.addresses.iter_mut().filter_map(|it| it.attempt.take()).for_each(|it| _ = cx.abort(it.path));
         for path in link.paths.drain(..) {
@@ -194,7 +202,7 @@ impl Links {
 
     /// Whether there is no link, nor a dial that is about to become one.
     pub fn is_empty(&self) -> bool {
-        self.by_name.is_empty() && self.acceptor.is_idle()
+        self.by_name.is_empty() && self.acceptor.is_idle() && self.claims.is_empty()
     }
 
     /// A path has something to read, has ended, or has room again. Returns whether anything had arrived.
@@ -205,8 +213,8 @@ impl Links {
         path: PathId,
     ) -> bool {
         match self.common.owners.get(path) {
-            None => return false,
-            Some(None) => self.hear_dialer(engine, driver, path),
+            None => false,
+            Some(None) => self.hear_inquiry(engine, driver, path) || self.hear_dialer(engine, driver, path),
             Some(&Some(id)) => {
                 let (link, mut cx) = self.with(driver, id);
                 if link.index_of(path).is_none() {
@@ -217,10 +225,9 @@ impl Links {
                     return true;
                 }
                 self.settle(engine, driver, id);
-                return !is_established;
+                !is_established
             }
         }
-        true
     }
 
     /// Reads a path that has given no sign, and so needs nothing else done if it has nothing.
@@ -308,6 +315,7 @@ impl Links {
         let now = driver.now();
         // In a shortage, welcomes come before new dials.
         self.tend_acceptor(engine, driver, now);
+        self.tend_claims(engine, driver);
         for id in std::mem::take(&mut self.common.timed) {
             if self.table.get(id).is_none() {
                 continue;
@@ -356,6 +364,9 @@ impl Links {
     pub fn report_failures<R: Reporter>(&mut self, engine: &mut Engine<R>, driver: &mut impl Driver) {
         self.conclude_ended(engine, driver);
         for id in std::mem::take(&mut self.failed) {
+            if let Some(link) = self.table.get(id) {
+                self.settle_claims(engine, driver, link.peer, true);
+            }
             self.conclude(engine, driver, id);
         }
     }
@@ -410,6 +421,9 @@ impl Links {
         let mut link = self.remove(driver, id, matches!(reason, Reason::Silent | Reason::Undiallable));
         link.held.drain(..).for_each(|(send, _)| engine.release(id, send));
         self.log_ending(link.peer, &reason);
+        if reason == Reason::Broken(GUESSING.0) {
+            self.acceptor.intruders.ban(link.incarnation, driver.now());
+        }
         let has_gap = self.note_gap(engine, &link, &reason);
 
         // The peer may have closed because it saw a write land, which must then not fail.

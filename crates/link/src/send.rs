@@ -26,9 +26,9 @@ fn send_seek(driver: &mut impl Driver, path: PathId, number: u64) -> bool {
 
 impl Link {
     #[inline]
-    fn is_writable(&self, window: u64) -> bool {
+    fn is_writable(&self) -> bool {
         let outbound = &self.outbound;
-        !self.paths.is_empty() && outbound.next == outbound.end && outbound.end - outbound.acked < window
+        !self.paths.is_empty() && outbound.next == outbound.end && outbound.end - outbound.acked < self.window
     }
 
     /// Makes `number` that of the next record on a path. Returns whether there was room to say so.
@@ -50,7 +50,7 @@ impl Link {
         written: impl FnOnce(&mut D),
     ) -> bool {
         let sizes = &cx.common.config.sizes;
-        if self.kind == Kind::Plain || !self.is_writable(sizes.window) {
+        if self.kind == Kind::Plain || !self.is_writable() {
             std::hint::cold_path();
             return self.send_unnumbered(cx, *header, payload).then(|| written(cx.driver)).is_some();
         }
@@ -129,7 +129,7 @@ impl Link {
         loan: Option<Loan>,
     ) -> Result<usize, Unreadable> {
         let sizes = cx.common.config.sizes;
-        if !self.is_writable(sizes.window) || !self.outbound.reserve_chunk() {
+        if !self.is_writable() || !self.outbound.reserve_chunk() {
             return Ok(0);
         }
         self.mark_busy(cx);

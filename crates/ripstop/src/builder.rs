@@ -42,11 +42,16 @@ pub struct Builder {
     message_limit: Option<usize>,
     key: Option<Vec<u8>>,
     old_key: Option<Vec<u8>>,
+    public: bool,
+    encrypt: bool,
 }
 
 impl Builder {
     /// The address to take. Port 0 picks a free port, and an unspecified IP address picks the best
     /// interface, as the default does.
+    ///
+    /// An endpoint that picks its port is private, and one that is given a port is public. The address of an earlier
+    /// private endpoint makes it that one's successor, with the same secret.
     pub fn address(self, address: impl Into<Address>) -> Self {
         Builder { address: Some(address.into()), ..self }
     }
@@ -78,7 +83,7 @@ impl Builder {
         Builder { message_limit: Some(bytes), ..self }
     }
 
-    /// Lets in only peers that hold the same secret, of 16 to 4,096 bytes. It does not encrypt.
+    /// Lets in only peers that hold the same secret, of 16 to 4,096 bytes.
     pub fn key(self, secret: &[u8]) -> Self {
         Builder { key: Some(secret.to_vec()), ..self }
     }
@@ -86,6 +91,17 @@ impl Builder {
     /// Also lets in, and reaches, peers that still hold this secret instead of the [key](Builder::key).
     pub fn old_key(self, secret: &[u8]) -> Self {
         Builder { old_key: Some(secret.to_vec()), ..self }
+    }
+
+    /// Lets in whoever reaches its port, although it picks that itself. Its address then has no secret.
+    pub fn public(self) -> Self {
+        Builder { public: true, ..self }
+    }
+
+    /// Encrypts all that goes by TCP, takes no other path to another host, and refuses peers that do not encrypt. A
+    /// public endpoint needs a [key](Builder::key) for that.
+    pub fn encrypt(self) -> Self {
+        Builder { encrypt: true, ..self }
     }
 
     /// Opens an async endpoint.
@@ -100,7 +116,9 @@ impl Builder {
     }
 
     fn open<N: Default>(&self, settings: &Settings) -> Result<BufferTable<N>> {
-        BufferTable::bind(self.place(settings)?, settings, self.message_limit.unwrap_or(1 << 30))
+        let binding =
+            Binding { secret: self.address.and_then(|address| address.secret()), ..self.place(settings)? };
+        BufferTable::bind(binding.private(), settings, self.message_limit.unwrap_or(1 << 30))
     }
 
     fn settings(&self) -> Result<Settings> {
@@ -113,6 +131,8 @@ impl Builder {
         if settings.advertise.is_some_and(|address| address.ip().is_unspecified()) {
             return Err(Error::Invalid("peers cannot dial an unspecified address"));
         }
+        (settings.public, settings.encrypt) =
+            (settings.public || self.public, settings.encrypt || self.encrypt);
         settings.peer_timeout = self.peer_timeout.unwrap_or(settings.peer_timeout);
         settings.receive_budget = self.receive_budget.unwrap_or(settings.receive_budget);
         if !PEER_TIMEOUT_SECONDS.contains(&settings.peer_timeout.as_secs_f64()) {

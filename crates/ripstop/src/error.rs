@@ -43,10 +43,12 @@ impl fmt::Display for Outcome {
 #[non_exhaustive]
 pub enum Error {
     /// No link could be made. A later operation dials again.
-    #[error("cannot reach {0}: check that it is running, and has the same job key and a transport in common")]
+    #[error(
+        "cannot reach {0:?}: check that it is running, that its address is whole, and that the keys and transports agree"
+    )]
     Unreachable(Address),
     /// The peer died, closed or fell silent. A later operation dials again.
-    #[error("the link to {0} ended under the operation; {1}")]
+    #[error("the link to {0:?} ended under the operation; {1}")]
     Lost(Address, Outcome),
     /// The peer turned down an access to its memory.
     #[error("{0}; {1}")]

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use ripstop_engine::{Engine, PeerId, PostError, Reporter};
 
 use crate::network::Phase;
-use crate::{Endpoint, NOTE_MAX, Request};
+use crate::{Endpoint, NOTE_MAX, NameSecret, Request};
 
 impl<R: Reporter> Endpoint<R> {
     /// Has a passive endpoint take dials. They wait while `backlog` of its requests are undecided.
@@ -15,8 +15,13 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// Asks a passive endpoint for a connection. An [`Event`](crate::Event) gives the answer.
-    pub fn connect(&mut self, address: SocketAddr, note: &[u8]) -> Result<(), PostError> {
-        let peer = self.begin_connection(address, note)?;
+    pub fn connect(
+        &mut self,
+        address: SocketAddr,
+        secret: Option<NameSecret>,
+        note: &[u8],
+    ) -> Result<(), PostError> {
+        let peer = self.begin_connection(address, secret, note)?;
         self.engine.connect(&mut self.network, peer);
         self.network.flush();
         self.wake_sleepers(None);
@@ -25,20 +30,25 @@ impl<R: Reporter> Endpoint<R> {
 
     /// Takes a request, and with it the passive endpoint's address.
     pub fn accept(&mut self, request: Request, note: &[u8]) -> Result<(), PostError> {
-        self.begin_connection(request.peer(), note)?;
+        self.begin_connection(request.peer(), None, note)?;
         self.network.accept_request(&mut self.engine, request);
         self.wake_sleepers(None);
         Ok(())
     }
 
-    fn begin_connection(&mut self, address: SocketAddr, note: &[u8]) -> Result<PeerId, PostError> {
+    fn begin_connection(
+        &mut self,
+        address: SocketAddr,
+        secret: Option<NameSecret>,
+        note: &[u8],
+    ) -> Result<PeerId, PostError> {
         if self.network.paths.phase != Phase::Unused {
             return Err(PostError::Invalid("an endpoint has one connection in its life"));
         }
         if note.len() > NOTE_MAX {
             return Err(PostError::Invalid("the connection data is too long"));
         }
-        self.network.begin_connection(note);
+        self.network.begin_connection(note, secret);
         let peer = self.hold_peer(address);
         Ok(*self.partner.insert(peer))
     }

@@ -13,7 +13,7 @@ use crate::network::Network;
 use crate::shared::Share;
 use crate::usage::{self, Use};
 use crate::wait::Sleeper;
-use crate::{Binding, Birth, Observer, Role, Settings, Waiter};
+use crate::{Binding, Birth, NameSecret, Observer, Role, Settings, Waiter};
 
 /// How often a closing endpoint looks at what it still owes.
 const LINGER_STEP: Duration = Duration::from_micros(200);
@@ -88,7 +88,8 @@ impl<R: Reporter> Endpoint<R> {
         self.network.links.config_mut().datagrams = true;
     }
 
-    /// Before it has any link: takes peers that run stock libfabric's `tcp` provider too, unless it has a key.
+    /// Before it has any link: takes peers that run stock libfabric's `tcp` provider too, unless it has a key or
+    /// encrypts. While it is private it only dials them.
     pub fn take_stock_peers(&mut self) {
         self.network.take_stock_peers();
     }
@@ -101,6 +102,16 @@ impl<R: Reporter> Endpoint<R> {
     /// Where peers reach it.
     pub fn address(&self) -> SocketAddr {
         self.network.address()
+    }
+
+    /// The secret in its name, if it is private.
+    pub fn secret(&self) -> Option<NameSecret> {
+        self.network.links.config().secret.filter(|_| self.network.links.config().is_private)
+    }
+
+    /// Gives its name this secret, or with none makes it public.
+    pub fn set_secret(&mut self, secret: Option<NameSecret>) -> Result<(), BindError> {
+        self.network.set_secret(secret).map_err(|source| BindError { address: self.address(), source })
     }
 
     /// The address that it has bound, which differs if it has been told another to advertise.

@@ -27,13 +27,14 @@ mod watchdog;
 pub use endpoint::{BindError, Endpoint};
 pub use network::{Binding, Event, Observer, OtherNetworks, Request, open_registrar};
 pub use parking::Parking;
+pub use ripstop_engine::NameSecret;
 pub use ripstop_link::Role;
 pub use ripstop_link::handshake::{JobKey, NOTE_MAX};
 pub use ripstop_os::process::{
     AtExit, Birth, Global, InChild, at_exit, at_fork, exit_began, lock, lock_or_give_up, random, spawn,
     with_stack, write_stderr,
 };
-pub use ripstop_os::sys::ask_for_short_slices;
+pub use ripstop_os::sys::{PAGE_MIN, ask_for_short_slices, is_readable};
 pub use ripstop_transport::SHORT_PAYLOAD_MAX;
 pub use ripstop_transport::verbs::{Port, Unusable, choose as choose_verbs_port, ports as verbs_ports};
 pub use settings::{Progress, Settings};

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use ripstop_engine::Header;
 use ripstop_link::Closed;
+use ripstop_link::handshake::Ciphers;
 
 /// What a record costs a queue beyond its payload.
 const RECORD_OVERHEAD: usize = 64;
@@ -73,6 +74,7 @@ pub struct End {
     pub closed: bool,
     /// It has turned a record down, and its link has not heard since.
     pub wants_room: bool,
+    pub ciphers: Option<Ciphers>,
 }
 
 impl End {
@@ -140,6 +142,18 @@ impl Connection {
             self.active = now;
         }
         moved
+    }
+
+    /// Records are not really enciphered, so this checks that each end could read what the other writes next.
+    pub fn encrypt(&mut self, side: usize, ciphers: Ciphers) {
+        if let Some(theirs) = self.ends[1 - side].ciphers.clone() {
+            let ours = ciphers.clone();
+            for (mut writer, mut reader) in [(ours.outbound, theirs.inbound), (theirs.outbound, ours.inbound)]
+            {
+                assert!(reader.open(&[], &mut [], writer.seal(&[], &mut [])), "the two ends' ciphers differ");
+            }
+        }
+        self.ends[side].ciphers = Some(ciphers);
     }
 
     /// One end resets it. If the network is down, the other does not hear of that.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use ripstop_engine::{Completion, Engine, Gap, Limits, LinkId, Peers, Reporter};
+use ripstop_engine::{Completion, Engine, Gap, Limits, LinkId, NameSecret, Peers, Reporter};
 use ripstop_link::handshake::{Identity, JobKey};
 use ripstop_link::{Closed, Config, Fault, Links, Origin, PathId, Reason, Role, Route, Sizes};
 use ripstop_memory::{Scatter, SpanMut};
@@ -38,6 +38,11 @@ pub fn host_at(address: SocketAddr) -> usize {
     place_of(address).0
 }
 
+/// It stays the same when the host restarts.
+fn secret(host: usize) -> NameSecret {
+    NameSecret((host as u128 + 1).to_le_bytes())
+}
+
 #[derive(Default)]
 pub struct Log {
     /// Each with the host that it came from.
@@ -46,6 +51,8 @@ pub struct Log {
     pub gaps: Vec<(Gap, usize, usize)>,
     /// The buffers of fitted receives, by context.
     pub rooms: BTreeMap<u64, SpanMut<'static>>,
+    /// The hosts' names have secrets.
+    is_private: bool,
 }
 
 impl Reporter for Log {
@@ -57,6 +64,10 @@ impl Reporter for Log {
 
     fn gap(&mut self, peer: SocketAddr, gap: Gap) {
         self.gaps.push((gap, host_at(peer), self.completions.len()));
+    }
+
+    fn secret_of(&self, peer: SocketAddr) -> Option<NameSecret> {
+        self.is_private.then(|| secret(host_at(peer)))
     }
 
     fn room_for(&mut self, context: u64, len: usize) -> Scatter {
@@ -78,6 +89,9 @@ pub struct Shape {
     /// How many hosts in a row share their memory. With 0, not even a host and itself do.
     pub neighbours: usize,
     pub keyed: bool,
+    pub private: bool,
+    /// It needs one of those two.
+    pub encrypted: bool,
     pub datagrams: bool,
     /// Descriptors run out now and then.
     pub shortages: bool,
@@ -96,6 +110,8 @@ impl Default for Shape {
             stripes: false,
             neighbours: 0,
             keyed: false,
+            private: true,
+            encrypted: false,
             datagrams: false,
             shortages: false,
             timeout: Duration::from_secs(600),
@@ -199,16 +215,21 @@ impl Network {
             role: Role::Unconnected,
             note: None,
             key: self.shape.keyed.then_some(key),
+            secret: self.shape.private.then(|| secret(host)),
+            is_private: self.shape.private,
+            encrypts: self.shape.encrypted,
             timeout: self.shape.timeout,
             local: self.shape.neighbours > 0,
             remote: true,
             firewalled: false,
+            sends_early: true,
             datagrams: self.shape.datagrams,
             sizes: self.shape.sizes,
         };
         let mut links = Links::new(config, self.now);
         links.pace_refusals(host % 2 == 1);
-        let (engine, links) = (Some(Engine::with_limits(Log::default(), limits)), Some(links));
+        let log = Log { is_private: self.shape.private, ..Log::default() };
+        let (engine, links) = (Some(Engine::with_limits(log, limits)), Some(links));
         let open = |it: &Adapters| Packets::new(&it.fabric, &it.nics(host), it.profiles[host]?, it.sizes);
         let packets = self.adapters.as_ref().and_then(open);
         self.hosts[host] = Host { engine, links, packets, listening: true, ..Host::default() };
@@ -269,7 +290,10 @@ impl Network {
     }
 
     pub fn connect(&mut self, host: usize, route: Route) -> Result<usize, Fault> {
-        let (Route::Local(address) | Route::Remote { address, .. } | Route::Probe(address)) = route;
+        let (Route::Local(address)
+        | Route::Remote { address, .. }
+        | Route::Probe(address)
+        | Route::Inquiry(address)) = route;
         let (target, network) = place_of(address);
         let target = if network == DECOY { (target + 1) % self.hosts.len() } else { target };
         let (is_local, is_probe) = (matches!(route, Route::Local(_)), matches!(route, Route::Probe(_)));

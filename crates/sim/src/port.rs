@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use ripstop_engine::{Debt, Header, Held, Lane, LinkId, Loan, Position, Rdma, Sink, Unreadable};
-use ripstop_link::handshake::{Bytes, Introduction};
+use ripstop_engine::{Debt, Destination, Header, Held, Lane, LinkId, Loan, Position, Rdma, Sink, Unreadable};
+use ripstop_link::handshake::{Bytes, Ciphers, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Links, Notice, PathId, Receiver, Route};
 use ripstop_memory::Span;
 use ripstop_transport::packet::PacketPath;
@@ -54,7 +54,11 @@ impl Paths<'_> {
             ends[side].wants_room = true;
             return false;
         }
-        if network.is_none() { &mut ends[1 - side].arrived } else { &mut ends[side].sending }.push(record());
+        let record = record();
+        let is_bare =
+            network.is_some() && ends[side].ciphers.is_none() && !matches!(record, Record::Greeting(_));
+        assert!(!(is_bare && self.network.shape.encrypted), "a record leaves unencrypted");
+        if network.is_none() { &mut ends[1 - side].arrived } else { &mut ends[side].sending }.push(record);
         true
     }
 
@@ -162,6 +166,18 @@ impl Driver for Paths<'_> {
         if self.network.connections[connection].progress == Progress::Connected {
             self.network.carry(connection);
         }
+    }
+
+    fn is_same_user(&mut self, path: PathId) -> bool {
+        self.network.connections[self.find(path).0].network.is_none()
+    }
+
+    /// Every poll looks at every path anyway.
+    fn set_aside(&mut self, _: PathId) {}
+
+    fn encrypt(&mut self, path: PathId, ciphers: Ciphers) {
+        let (connection, side) = self.find(path);
+        self.network.connections[connection].encrypt(side, ciphers);
     }
 
     fn accept(
@@ -308,8 +324,8 @@ fn deliver(receiver: &mut impl Receiver, lane: u8, mut bytes: &[u8], arena: &Are
 }
 
 impl Sink for Port<'_> {
-    fn dial(&mut self, link: LinkId, address: SocketAddr, fallback: Option<IpAddr>) {
-        self.links.dial(&mut self.paths, link, address, fallback);
+    fn dial(&mut self, link: LinkId, to: Destination) {
+        self.links.dial(&mut self.paths, link, to);
     }
 
     fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {

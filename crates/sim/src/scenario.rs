@@ -97,6 +97,8 @@ pub fn play(seed: u64, has_adapters: bool, arena: &mut Arena, tally: &mut Tally)
         stripes: pick(&[0, 1]) == 1,
         neighbours: pick(&[0, 0, 1, 1, 2]),
         keyed: pick(&[0, 0, 0, 1]) == 1,
+        private: !seed.is_multiple_of(5),
+        encrypted: seed % 5 == 4 && !has_adapters,
         datagrams: pick(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 1]) == 1,
         shortages: pick(&[0, 0, 0, 1]) == 1,
         timeout: Duration::from_secs(pick(&[20, 600]) as u64),
@@ -265,6 +267,7 @@ impl World<'_> {
             Stage::WindingDown if engine.owed_injects() == 0 => {
                 *stage = Stage::Closing;
                 engine.close();
+                self.network.with(host, self.arena, |_, port| port.links.stop_muting(&mut port.paths));
                 self.give_up_memory(host, true);
             }
             Stage::Closing if engine.backlog().is_empty() => {

@@ -4,12 +4,12 @@
 //! none of those, everything must succeed.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use fastrand::Rng;
 use ripstop_engine::{
-    Cause, Completion, Debt, Ending, Engine, Header, Kind, Label, Lane, Level, LinkId, Loan, Options, PeerId,
-    Peers, Region, Remote, Reporter, Selector, Sink, Unreadable, Usage,
+    Cause, Completion, Debt, Destination, Ending, Engine, Header, Kind, Label, Lane, Level, LinkId, Loan,
+    Options, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable, Usage,
 };
 use ripstop_link::{Fault, PathId};
 use ripstop_memory::{Gather, Span, SpanMut};
@@ -97,7 +97,7 @@ struct Port<'a> {
 }
 
 impl Sink for Port<'_> {
-    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<IpAddr>) {
+    fn dial(&mut self, _: LinkId, _: Destination) {
         unreachable!("nothing is posted without a link");
     }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ripstop_engine::{LinkId, Reporter};
 use ripstop_link::handshake::{Bytes, Refusal};
-use ripstop_link::{Health, Origin, PathId};
+use ripstop_link::{Config, Health, Origin, PathId};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::connections::{Connections, Context, State};
@@ -54,10 +54,17 @@ impl Connections {
                 ip,
                 format_args!("{speaks}, and only tcp's own FI_EP_RDM is understood"),
             );
-        } else if !self.is_enabled() {
-            let bar = match cx.links.config().key {
-                Some(_) => "has no keys, and this endpoint has one",
-                None => "is taken only under the provider name tcp, with RIPSTOP_STOCK_PEERS=1 if need be",
+        } else if !self.is_enabled() || cx.links.config().is_private {
+            let bar = match (cx.links.config(), self.is_enabled()) {
+                (Config { key: Some(_), .. }, _) => "has no keys, and this endpoint has one",
+                (Config { encrypts: true, .. }, _) => "cannot encrypt, and this endpoint does",
+                (Config { is_private: true, .. }, true) => {
+                    "cannot reach a private endpoint; set RIPSTOP_PUBLIC=1 here"
+                }
+                (Config { is_private: true, .. }, false) => {
+                    "is taken only under the provider name tcp, with RIPSTOP_PUBLIC=1"
+                }
+                _ => "is taken only under the provider name tcp, with RIPSTOP_STOCK_PEERS=1 if need be",
             };
             return turn_away(cx, path, ip, format_args!("stock libfabric's tcp, which {bar}"));
         }
@@ -91,6 +98,8 @@ impl Connections {
         let verdict = match self.link_to(cx, peer) {
             _ if peer == cx.me() => Verdict::Keep,
             Some(id) => self.judge(cx, id, card),
+            // Stock's word for its address cannot be checked, so it displaces no link that still works.
+            None if cx.links.holds_address(cx.engine, cx.driver, peer) => Verdict::Keep,
             None => cx.links.give_way(cx.engine, cx.driver, peer).map_or(Verdict::Gone, Verdict::Reuse),
         };
         let id = match verdict {

@@ -147,9 +147,9 @@ impl Connections {
         Connections::default()
     }
 
-    /// From now on stock peers are dialled and accepted, unless the endpoint has a key or no TCP.
+    /// From now on stock peers are dialled and accepted, unless the endpoint has a key, encrypts or has no TCP.
     pub fn enable(&mut self, links: &mut Links, receive_budget: usize) {
-        if links.config().key.is_none() && links.config().remote {
+        if links.config().key.is_none() && !links.config().encrypts && links.config().remote {
             links.share_dials();
             self.receive_budget = Some(receive_budget);
         }

@@ -109,6 +109,12 @@ impl Connections {
             }
             (_, _) if cx.is_connected() => self.end(cx, id, Reason::Rejected(answer.data.into())),
             (Kind::Accept, Ok(card)) => {
+                if cx.links.config().is_private {
+                    let line = format_args!(
+                        "has dialled {peer}, whose stock libfabric cannot use a private name; set RIPSTOP_PUBLIC=1 here"
+                    );
+                    cx.links.log_stranger(cx.driver, line);
+                }
                 self.establish(cx, (id, path, peer), (card.process.get(), card.has_rendezvous()), Vec::new())
             }
             (_, Ok(_)) => self.retry(cx, id, path),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Completion, Ending, Peers, Reporter};
 use ripstop_runtime::view::LinkState;
-use ripstop_runtime::{Endpoint, Event, Role, Settings, interfaces, lock};
+use ripstop_runtime::{Binding, Endpoint, Event, Role, Settings, interfaces, lock};
 
 use super::Report;
 
@@ -78,8 +78,13 @@ fn greet(
     const NO_ROUTE: &str = "check the address, and the routes between the two hosts";
     let own =
         interfaces::source_for(peer.ip()).ok_or((format!("this host has no route to {peer}"), NO_ROUTE))?;
-    let mut endpoint = Endpoint::bind(SocketAddr::new(own, 0), Role::Unconnected, settings, NoOperations)
-        .map_err(|error| (error.to_string(), "run `ripstop doctor` with no address, to check this host"))?;
+    let mut endpoint = Endpoint::bind(
+        Binding::from(SocketAddr::new(own, 0)).private(),
+        Role::Unconnected,
+        settings,
+        NoOperations,
+    )
+    .map_err(|error| (error.to_string(), "run `ripstop doctor` with no address, to check this host"))?;
     endpoint.take_stock_peers();
     let (sender, events) = mpsc::channel();
     endpoint.observe(Box::new(move |event| match event {
@@ -109,6 +114,9 @@ fn greet(
             Ok(format!("{peer} is {what}, and answered{path} in {:.0?}", start.elapsed()))
         }
         Ok(Some(Ending::Unreachable)) => Err((reason, NO_ROUTE)),
+        Ok(Some(_)) if reason.contains("RIPSTOP_PUBLIC") => {
+            Ok(format!("{peer} is a private ripstop endpoint, and answered in {:.0?}", start.elapsed()))
+        }
         Ok(Some(_)) => Err((reason.clone(), remedy_for_refusal(&reason))),
         Err(_) if link.is_some_and(|link| link.state == LinkState::Greeting) => Err((
             format!("something listens at {peer}, and has said nothing in {patience:?}"),
@@ -124,6 +132,7 @@ fn greet(
 fn remedy_for_refusal(reason: &str) -> &'static str {
     let remedies = [
         ("RIPSTOP_KEY_FILE", "set RIPSTOP_KEY_FILE here as the job has it"),
+        ("RIPSTOP_ENCRYPT", "set RIPSTOP_ENCRYPT here as the job has it"),
         ("RIPSTOP_TRANSPORTS", "set RIPSTOP_TRANSPORTS to share a path with the job's, or unset it"),
         ("wire version", "install the same version of ripstop on both hosts"),
         (

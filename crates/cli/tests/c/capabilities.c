@@ -109,7 +109,7 @@ static void use_FI_SOURCE_ERR(void) {
     if (!any_message(FI_RECV)) return;
     MUST(fi_av_remove(me->av, &partner_addr, 1, 0));
     struct fi_cq_err_entry entry = pass(any_message(FI_RECV), true, FI_ADDR_UNSPEC, 0).entry;
-    CHECK(entry.err == FI_EADDRNOTAVAIL && entry.len == 8 && !memcmp(entry.err_data, partner_name, entry.err_data_size));
+    CHECK(entry.err == FI_EADDRNOTAVAIL && entry.len == 8 && !memcmp(entry.err_data, partner_name, offsetof(struct sockaddr_in, sin_zero)));
     partner_addr = insert(me, entry.err_data);
 }
 

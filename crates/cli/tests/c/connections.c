@@ -39,7 +39,7 @@ static void call_and_lend(struct node *none, struct peer *parent) {
     put(parent, me->name, sizeof me->name);
     struct event welcome = expect_event(me, FI_CONNECTED);
     CHECK(!none && welcome.length == 7 && !memcmp(welcome.data, "come in", 7));
-    CHECK(!fi_getpeer(me->ep, name, &(size_t){sizeof name}) && !memcmp(name, parent->name, sizeof name));
+    CHECK(!fi_getpeer(me->ep, name, &(size_t){sizeof name}) && port_of(name) == port_of(parent->name));
     EXPECT(fi_connect(me->ep, parent->name, NULL, 0), -FI_EINVAL);
     lender(me, parent), close_node(me);
 }

@@ -76,6 +76,8 @@ static int retry_until_held(struct node *me, fi_addr_t to, struct op *op) {
 }
 
 SCENARIO(a_send_that_is_retried_at_once_waits_for_its_peers_return) {
+    /* Or the last inject would be put off until the peer's kind is known. */
+    setenv("RIPSTOP_STOCK_PEERS", "0", 1);
     struct setup alias = {.provider = "tcp"};
     struct node *me = open_node(alias);
     struct peer peer = start(me, echo, alias);

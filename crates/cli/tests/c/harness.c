@@ -15,7 +15,7 @@
 const char *paths;
 double patience = 60;
 
-static struct { const char *name; void (*run)(void); } scenarios[256];
+static struct { const char *name; void (*run)(void); } scenarios[512];
 static size_t scenario_count;
 
 void add_scenario(const char *name, void (*run)(void)) {
@@ -57,6 +57,7 @@ struct fi_info *hints_for(struct setup setup) {
     hints->domain_attr->data_progress = setup.progress;
     hints->domain_attr->mr_mode = setup.mr_mode | setup.offered_modes;
     hints->tx_attr->msg_order = setup.order;
+    hints->addr_format = setup.plain_names ? FI_SOCKADDR_IN : FI_FORMAT_UNSPEC;
     hints->fabric_attr->prov_name = strdup(setup.provider ? setup.provider : "ripstop");
     if (setup.key) {
         hints->ep_attr->auth_key = (uint8_t *)strdup(setup.key);

@@ -64,6 +64,8 @@ struct setup {
     enum fi_wait_obj wait;
     /* With `anywhere`, the library chooses the address. With `cold`, `start` makes no link. */
     bool selective, counters, shared_receives, anywhere, cold;
+    /* It asks for socket addresses, as Mercury does, and so is public. */
+    bool plain_names;
     /* It is opened on the libfabric that RIPSTOP_TEST_STOCK names, and lacks what its tcp provider does. */
     bool stock;
 };

@@ -139,7 +139,7 @@ SCENARIO(bad_arguments_are_errors) {
     CHECK(fi_av_insert(me->av, many, 1, &addr, 0, NULL) == 0 && addr == FI_ADDR_NOTAVAIL);
     EXPECT(fi_av_remove(me->av, &addr, 1, 0), -FI_EINVAL);
     size_t length = 0;
-    CHECK(fi_getname(&me->ep->fid, NULL, &length) == -FI_ETOOSMALL && length == sizeof(struct sockaddr_in));
+    CHECK(fi_getname(&me->ep->fid, NULL, &length) == -FI_ETOOSMALL && length > sizeof(struct sockaddr_in) && length <= FI_NAME_MAX);
 
     MUST(fi_endpoint(me->domain, me->info, &ep, NULL));
     EXPECT(fi_send(ep, &byte, 1, NULL, self, NULL), -FI_EOPBADSTATE);

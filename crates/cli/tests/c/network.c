@@ -30,7 +30,7 @@ SCENARIO(tunnels_and_bridges_rank_last) {
 SCENARIO(a_passive_endpoint_with_no_host_listens_on_every_interface) {
     leave_the_host();
     shell("ip link add wire0 type veth peer name wire1; ip addr add 198.18.0.1/24 dev wire0; ip link set wire0 up");
-    struct node *me = listening_node((struct setup){.type = FI_EP_MSG, .host = "0.0.0.0"});
+    struct node *me = listening_node((struct setup){.type = FI_EP_MSG, .host = "0.0.0.0", .plain_names = true});
     struct sockaddr_in name = *(struct sockaddr_in *)me->name;
     CHECK(name.sin_addr.s_addr != INADDR_ANY);
     for (int i = 0; i < 2; i++) {

@@ -2,7 +2,7 @@
 #include "harness.h"
 #include <arpa/inet.h>
 
-#define OURS ((struct setup){.provider = "tcp"})
+#define OURS ((struct setup){.provider = "tcp", .plain_names = true})
 #define STOCK ((struct setup){.provider = "tcp", .stock = true, .progress = FI_PROGRESS_MANUAL})
 
 static const size_t SIZES[] = {0, 1, 128, 129, 4096, 4097, 9000, 36 * KIB, 192 * KIB, MIB + 1, 4 * MIB};
@@ -483,13 +483,51 @@ SCENARIO(other_stock_peers_are_turned_away) {
     for (int which = 0; which < CASES; which++) {
         struct setup theirs = STOCK;
         theirs.provider = which == RXM ? "tcp;ofi_rxm" : "tcp", theirs.port = 7001 + which;
-        struct node *me = open_node((struct setup){.provider = which == OWN_NAME ? "ripstop" : "tcp", .key = which == KEYED ? "sixteen bytes or more" : NULL});
+        struct node *me = open_node((struct setup){.provider = which == OWN_NAME ? "ripstop" : "tcp", .key = which == KEYED ? "sixteen bytes or more" : NULL, .plain_names = true});
         struct peer peer = start(me, knock, theirs);
         struct op op = {0};
         MUST(post_tagged(me, peer.addr, NULL, 0, 1, FI_DELIVERY_COMPLETE, &op));
         CHECK(await(me, &op) == FI_ECONNREFUSED || op.entry.err == FI_ECONNRESET);
         tell(&peer), pump_ms(me, 300), tell(&peer), finish(me, &peer), close_node(me);
     }
+}
+
+static void knock_at_the_port(struct node *none, struct peer *parent) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct node *me = open_node(STOCK);
+    get(none, parent, &address.sin_port, sizeof address.sin_port), put(parent, me->name, sizeof me->name);
+    parent->addr = insert(me, &address), knock(me, parent), hear(NULL, parent), close_node(me);
+}
+
+static void receive_one(struct node *none, struct peer *parent) {
+    struct node *me = open_node(STOCK);
+    (void)none, put(parent, me->name, sizeof me->name), receive_now(me, FI_ADDR_UNSPEC, NULL, 0, 1), idle(me, parent), close_node(me);
+}
+
+SCENARIO(a_private_endpoint_dials_stock_peers_and_takes_no_dial_of_theirs) {
+    setenv("FI_LOG_LEVEL", "warn", 1);
+    struct node *me = open_node((struct setup){.provider = "tcp"});
+    struct peer client = start(NULL, knock_at_the_port, STOCK), server = start(NULL, receive_one, STOCK);
+    put(&client, &((struct sockaddr_in *)me->name)->sin_port, 2), get(me, &client, client.name, sizeof client.name);
+    tell(&client), pump_ms(me, 500), tell(&client), finish(me, &client);
+    get(me, &server, server.name, sizeof server.name), send_now(me, insert(me, server.name), NULL, 0, 1);
+    tell(&server), finish(me, &server), close_node(me);
+}
+
+SCENARIO(a_stock_peer_does_not_displace_a_link_that_works) {
+    enum { HEAD_LEN = 32, REJECT = 6 };
+    struct node *me = open_node(OURS);
+    struct peer peer = start(me, echo, OURS);
+    struct op watch = {0};
+    check_echo(me, &peer, 8), MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &watch));
+    /* A request for a connection, with the peer's port as the dialer's own. */
+    unsigned char request[HEAD_LEN + 8] = {[0] = 3, [3] = 8, [HEAD_LEN] = 1};
+    memcpy(request + 24, &(uint64_t){1}, 8), memcpy(request + HEAD_LEN + 2, peer.name + 2, 2);
+    struct peer impostor = {.channel = socket(AF_INET, SOCK_STREAM, 0)};
+    MUST(connect(impostor.channel, (void *)me->name, sizeof(struct sockaddr_in)));
+    put(&impostor, request, sizeof request), get(me, &impostor, request, HEAD_LEN), EXPECT(request[1], REJECT);
+    check_echo(me, &peer, 8), cancel(me, &watch), close(impostor.channel);
+    tell(&peer), finish(me, &peer), close_node(me);
 }
 
 SCENARIO(the_commands_are_pointed_at_a_stock_peer) {

@@ -1,7 +1,8 @@
-//! What MPI guarantees on order, cancels and progress: in staged cases, and in seeded programs.
+//! What MPI guarantees on order, cancels, progress and privacy: in staged cases, and in seeded programs.
 
 use crate::mpi::{MPICH_5, Mpi, OPEN_MPI_4, OPEN_MPI_5, payload};
-use crate::support::{RIPSTOP, command, have, ripstop, run, source};
+use crate::scenarios;
+use crate::support::{HEADERS, RIPSTOP, command, have, ripstop, run, source, start};
 
 const PATHS: [&str; 2] = ["shm", "tcp"];
 
@@ -25,6 +26,29 @@ fn check_seeds(mpi: &Mpi, seeds: &str, layout: &str, ranks: &str) {
         script.args([seeds, "--ripstop", RIPSTOP, "--mpi", mpi.name, "--layout", layout, "--ranks", ranks]);
         run(script.args(["--failures", "1"])).success();
     }
+}
+
+/// The job has a network namespace to itself, so every port there that a rank listens on is one of its endpoints.
+fn intrude(mpi: &Mpi) {
+    if !mpi.is_installed() || !have(&[HEADERS, "root", "ip", "ss", "nsenter"]) {
+        return;
+    }
+    let (directory, mut job) = (tempfile::tempdir().unwrap(), command("unshare"));
+    job.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh", RIPSTOP, "run", "--"]);
+    let job = start(mpi.launch(&mut job, 2).arg(mpi.program("intruder")).arg(directory.path()));
+    assert_eq!(job.first_line().trim(), "waiting");
+
+    let namespace = format!("--net=/proc/{}/ns/net", job.id());
+    let listeners = run(command("nsenter").args([&namespace, "ss", "-Hltnp"])).success().stdout;
+    let of_ranks = listeners.lines().filter(|line| line.contains("\"intruder-"));
+    let ports: Vec<_> =
+        of_ranks.filter_map(|line| line.split_whitespace().nth(3)?.strip_prefix("127.0.0.1:")).collect();
+    assert!(ports.len() >= 2, "{listeners}");
+    let mut intruder = scenarios::program_in(&["nsenter", &namespace]);
+    run(intruder.env("RIPSTOP_TEST_PORTS", ports.join(" ")).args([scenarios::INTRUDER, "tcp"])).success();
+    std::fs::write(directory.path().join("tried"), "").unwrap();
+    let log = job.wait().success().stderr;
+    assert!((1..=ports.len()).contains(&log.matches("RIPSTOP_PUBLIC").count()), "{log}");
 }
 
 #[test]
@@ -80,6 +104,19 @@ macro_rules! tests_of {
                 for path in PATHS {
                     let signals = tempfile::tempdir().unwrap();
                     check(&$mpi, path, 2, &["absent-receiver", signals.path().to_str().unwrap()]);
+                }
+            }
+
+            #[test]
+            fn another_user_is_kept_out() {
+                intrude(&$mpi);
+            }
+
+            #[test]
+            fn private_names_pass_through_spawn_connect_and_accept() {
+                if $mpi.is_installed() {
+                    let mut job = ripstop();
+                    run($mpi.launch(job.args(["run", "--"]), 1).arg($mpi.program("spawn"))).success();
                 }
             }
 

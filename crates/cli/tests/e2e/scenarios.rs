@@ -43,10 +43,18 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     })
 });
 
+/// The scenario that the tests of MPI play against a job.
+pub const INTRUDER: &str = "another_user_tries_the_ports_that_it_is_given";
+
 fn program() -> Command {
-    let wrapper = std::env::var("RIPSTOP_TEST_WRAPPER").unwrap_or_default();
+    program_in(
+        &std::env::var("RIPSTOP_TEST_WRAPPER").unwrap_or_default().split_whitespace().collect::<Vec<_>>(),
+    )
+}
+
+pub fn program_in(wrapper: &[&str]) -> Command {
     let mut command = command("env");
-    command.args(wrapper.split_whitespace()).arg(&*PROGRAM);
+    command.args(wrapper).arg(&*PROGRAM);
     command.envs(std::env::vars().filter(|(name, _)| name == "RIPSTOP_TEST_STRIDE"));
     command.env("LD_LIBRARY_PATH", LIBRARY.parent().unwrap());
     command
@@ -110,6 +118,34 @@ fn the_log_names_what_a_refused_peer_speaks() {
             "stock libfabric's tcp, which is taken only under the provider name tcp",
         ] {
             assert!(stderr.contains(line), "no \"{line}\" in:\n{stderr}");
+        }
+    }
+}
+
+#[test]
+fn the_log_names_the_setting_that_a_private_endpoints_stock_peers_need() {
+    if let Some(Outcome { stderr, .. }) =
+        play_beside_stock("a_private_endpoint_dials_stock_peers_and_takes_no_dial_of_theirs")
+    {
+        let lines = || stderr.lines().filter(|line| line.contains("RIPSTOP_PUBLIC=1"));
+        assert!(
+            lines().any(|it| it.contains("refused")) && lines().any(|it| it.contains("has dialled")),
+            "{stderr}"
+        );
+    }
+}
+
+#[test]
+fn encrypted_links_carry_everything_and_outlive_their_paths() {
+    if have(&["cc", HEADERS, "root", "ip", "nft", "ss", "tc"]) {
+        for name in [
+            "every_size_arrives",
+            "every_kind_of_operation_goes_on_through_resets",
+            "a_closing_endpoint_resumes_to_deliver_what_it_owes",
+            "a_link_moves_to_another_network_and_back",
+            "a_long_transfer_uses_every_network_that_the_user_has_named",
+        ] {
+            run(program().env("RIPSTOP_ENCRYPT", "1").args([name, "tcp"])).success();
         }
     }
 }
@@ -214,7 +250,7 @@ macro_rules! scenarios {
         #[test]
         fn none_is_left_out() {
             if have(&["cc", HEADERS]) {
-                let listed = BTreeSet::from([$(stringify!($each),)* $(stringify!($served),)* $(stringify!($local),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($mixed),)* $(stringify!($verbs),)*]);
+                let listed = BTreeSet::from([INTRUDER, $(stringify!($each),)* $(stringify!($served),)* $(stringify!($local),)* $(stringify!($once),)* $(stringify!($fast),)* $(stringify!($apart),)* $(stringify!($mixed),)* $(stringify!($verbs),)*]);
                 // For scripts/rdma-tests.
                 let in_guest = [$(stringify!($each),)* $(stringify!($verbs),)*].join("\n");
                 artifact("scenarios-for-verbs", |out| fs::write(out, in_guest).unwrap());
@@ -317,6 +353,8 @@ scenarios! {
         a_message_that_follows_a_restart_reaches_the_new_endpoint
     }
     with_standby {
+        private_names_are_inserted_together_and_looked_up_whole
+        a_passive_endpoint_is_private_too
         a_computing_target_serves_handshakes_reads_writes_and_atomics
         long_messages_move_while_both_programs_compute
         a_program_is_served_after_a_timeout_or_a_signal_has_ended_its_wait
@@ -332,6 +370,9 @@ scenarios! {
         a_buffered_message_is_copied_by_the_time_its_post_returns
     }
     once {
+        a_private_endpoint_lets_in_only_those_who_have_its_name
+        a_stranger_that_guesses_region_keys_is_cut_off
+        a_public_endpoint_hears_a_dialer_that_makes_no_more_progress
         a_send_that_is_retried_at_once_waits_for_its_peers_return
         getinfo_lists_ripstop_and_then_its_aliases
         what_is_not_built_is_not_offered
@@ -382,6 +423,15 @@ scenarios! {
         no_call_needs_more_than_4_kib_of_stack
     }
     in_namespaces {
+        an_endpoint_is_public_if_its_address_can_be_built
+        a_private_name_leads_to_no_stranger_that_has_taken_the_port
+        nobody_takes_the_messages_of_an_address_that_another_holds
+        the_shm_alias_takes_only_its_own_user_even_without_shared_memory
+        a_capture_holds_no_secret_and_with_encryption_no_payload
+        a_connections_data_is_encrypted_too
+        an_encrypted_record_that_is_altered_repeated_or_cut_is_sent_again
+        a_dial_that_is_repeated_from_a_capture_is_refused
+        an_endpoint_that_encrypts_links_to_none_that_does_not
         the_shm_alias_takes_no_other_user
         tunnels_and_bridges_rank_last
         a_passive_endpoint_with_no_host_listens_on_every_interface
@@ -425,6 +475,8 @@ scenarios! {
         a_peer_behind_a_firewall_is_not_dialled
         completions_name_peers_by_their_user_ids
         other_stock_peers_are_turned_away
+        a_private_endpoint_dials_stock_peers_and_takes_no_dial_of_theirs
+        a_stock_peer_does_not_displace_a_link_that_works
         the_commands_are_pointed_at_a_stock_peer
     }
     with_a_device {

@@ -7,6 +7,7 @@ use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
 use crate::operations::{Stage, Transmit};
 use crate::peer::credit::{CreditKind, Each};
+use crate::peer::destination::Destination;
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::peer::peers::PeerId;
 use crate::rma::offload::Chore;
@@ -60,7 +61,8 @@ impl<R: Reporter> Engine<R> {
                 self.peers.hold(peer);
                 let id = self.add_link(peer, Standing::Unheard);
                 self.peers.set_route(peer, Some(id));
-                sink.dial(id, self.peers[peer].address, self.peers[peer].fallback);
+                let (address, fallback) = (self.peers[peer].address, self.peers[peer].fallback);
+                sink.dial(id, Destination { address, fallback, secret: self.reporter.secret_of(address) });
                 Ok(id)
             }
         }

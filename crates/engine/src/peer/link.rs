@@ -41,6 +41,8 @@ pub(crate) struct Link {
     pub has_put_off: bool,
     /// The last link to the peer did, and then failed.
     pub follows_failure: bool,
+    /// If it is [distrusted](crate::Engine::distrust): the wrong region keys that its peer has tried in a row.
+    pub guesses: Option<Vec<u64>>,
     /// It is in the engine's list of links with something to write.
     pub active: bool,
     /// Since its last `Sync` it has had something that nothing answers: a cancel, or a datagram.
@@ -160,6 +162,7 @@ impl Link {
             standing,
             has_put_off: false,
             follows_failure: false,
+            guesses: None,
             active: false,
             unsynced: false,
             send_credit: Each::new(SendCredit::new),

@@ -87,7 +87,7 @@ impl<R: Reporter> Engine<R> {
             }
             Frame::Write { remote, len, data } => {
                 check_request(link, len, payload)?;
-                self.on_write(id, remote, len, data, payload);
+                self.on_write(id, remote, len, data, payload)?;
             }
             Frame::Put { .. } => return Err(Violation("a write that wants no answer")),
             Frame::Announce { label, len, send, deferred } => {
@@ -101,7 +101,7 @@ impl<R: Reporter> Engine<R> {
             Frame::Unmatched { send } => self.on_unmatched(id, send)?,
             Frame::Read { remote, len } => {
                 check_request(link, 0, payload)?;
-                self.on_read(id, remote, len);
+                self.on_read(id, remote, len)?;
             }
             Frame::Atomic { remote, len, atomic, fetch, data } => {
                 let inputs = len * atomic.operator().inputs();

@@ -1,6 +1,7 @@
 //! Serving peers' reads, writes and atomics, and the answers to ours.
 
 pub(crate) mod answers;
+pub(crate) mod guesses;
 pub(crate) mod offload;
 pub(crate) mod regions;
 pub(crate) mod table;

@@ -6,7 +6,7 @@ use ripstop_memory::{Scatter, SpanMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::completion::{Denial, Reporter};
-use crate::engine::Engine;
+use crate::engine::{Engine, Violation};
 use crate::peer::link::LinkId;
 use crate::rma::offload::keys::{Offloading, Pinned, Registrar};
 use crate::rma::table::RegionTable;
@@ -73,6 +73,9 @@ impl Cursor {
     }
 }
 
+/// The bytes for use at once, and a cursor for use later.
+pub(super) type Checked = Result<(SpanMut<'static>, Cursor), Denial>;
+
 /// A region, and a number that tells it from others that have had its key.
 #[derive(Clone)]
 pub(super) struct Exposed {
@@ -82,12 +85,7 @@ pub(super) struct Exposed {
 
 impl Exposed {
     #[inline(always)]
-    fn check(
-        &self,
-        remote: Remote,
-        len: usize,
-        access: Access,
-    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
+    fn check(&self, remote: Remote, len: usize, access: Access) -> Checked {
         let Exposed { ref region, serial } = *self;
         if (access.read && !region.readable) || (access.write && !region.writable) {
             return Err(Denial::Forbidden);
@@ -116,20 +114,6 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
-    /// The bytes for use at once, and a cursor for use later.
-    #[inline(always)]
-    pub(crate) fn check(
-        &mut self,
-        remote: Remote,
-        len: usize,
-        access: Access,
-    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
-        match self.cache.get(&remote.key) {
-            Some(exposed) => exposed.check(remote, len, access),
-            None => self.fetch(remote.key).ok_or(Denial::UnknownKey)?.check(remote, len, access),
-        }
-    }
-
     /// Becomes one of a region's users, and keeps a copy of it if there is memory for that.
     #[cold]
     pub(super) fn fetch(&mut self, key: u64) -> Option<Exposed> {
@@ -153,6 +137,23 @@ impl Regions {
 }
 
 impl<R: Reporter> Engine<R> {
+    /// Before an access by the peer of a link.
+    #[inline(always)]
+    pub(super) fn check_access(
+        &mut self,
+        id: LinkId,
+        remote: Remote,
+        len: usize,
+        access: Access,
+    ) -> Result<Checked, Violation> {
+        Ok(match self.regions.cache.get(&remote.key) {
+            Some(exposed) => exposed.check(remote, len, access),
+            None => self
+                .look_up(id, remote.key)?
+                .map_or(Err(Denial::UnknownKey), |it| it.check(remote, len, access)),
+        })
+    }
+
     /// Lets peers reach a region, in place of any with that key.
     pub fn expose(&mut self, key: u64, region: Region) {
         self.revoke(key);

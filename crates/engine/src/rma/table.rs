@@ -1,5 +1,6 @@
 //! The regions of a domain, which its engines share, and their registrations with adapters.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use rustc_hash::FxHashMap;
@@ -9,6 +10,8 @@ use crate::rma::regions::{Exposed, Region};
 
 /// The most engines that a region knows by name as its users.
 const NAMED_USERS_MAX: usize = 4;
+/// How many closed regions' keys are remembered.
+const CLOSED_MAX: usize = 4096;
 
 /// Why a region was not added to a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +57,7 @@ pub struct RegionTable {
 struct Table {
     by_key: FxHashMap<u64, Entry>,
     serial: u64,
+    closed: VecDeque<u64>,
 }
 
 struct Entry {
@@ -66,6 +70,17 @@ struct Entry {
 }
 
 impl Table {
+    fn take(&mut self, key: u64) -> Option<Entry> {
+        let entry = self.by_key.remove(&key)?;
+        if self.closed.len() == CLOSED_MAX {
+            self.closed.pop_front();
+        }
+        if self.closed.try_reserve(1).is_ok() {
+            self.closed.push_back(key);
+        }
+        Some(entry)
+    }
+
     fn put(&mut self, key: u64, region: Region, pins: Vec<(u64, Pinned)>) {
         self.serial += 1;
         let (exposed, users) = (Exposed { region, serial: self.serial }, Users::default());
@@ -124,8 +139,13 @@ impl RegionTable {
     /// Takes a region out, and away from adapters. Its memory is in use, and its key must not be given to another,
     /// until each of the engines that this returns has [revoked](crate::Engine::revoke) it.
     pub fn remove(&self, key: u64) -> Users {
-        let entry = self.lock().by_key.remove(&key);
+        let entry = self.lock().take(key);
         entry.map(|entry| entry.users).unwrap_or_default()
+    }
+
+    /// Whether a region that has lately closed had this key.
+    pub(super) fn was_closed(&self, key: u64) -> bool {
+        self.lock().closed.contains(&key)
     }
 
     /// From now on engines serve every access to it, so that they can count them.

@@ -6,7 +6,7 @@ use crate::completion::{Completion, Denial, Kind, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::FRAME_PAYLOAD_MAX;
 use crate::peer::link::{Inflow, LinkId};
-use crate::rma::regions::{Access, Cursor, Remote};
+use crate::rma::regions::{Access, Checked, Cursor, Remote};
 
 /// A write whose body is arriving.
 #[derive(Clone, Copy)]
@@ -27,18 +27,19 @@ impl<R: Reporter> Engine<R> {
         len: usize,
         data: Option<u64>,
         payload: Span<'_>,
-    ) {
-        let checked = self.permit(remote, len, Access { read: false, write: true }, data);
+    ) -> Result<(), Violation> {
+        let checked = self.permit(id, (remote, len), Access { read: false, write: true }, data)?;
         if len > FRAME_PAYLOAD_MAX {
             let place = checked.map(|(_, cursor)| cursor);
             self.links[id].inflow = Some(Inflow::Write(Landing { place, len, left: len, data }));
-            return;
+            return Ok(());
         }
         if let Ok((memory, _)) = checked {
             memory.copy_from(payload);
             self.report_write(id, remote.key, len, data);
         }
         self.conclude(id, checked.map(drop));
+        Ok(())
     }
 
     pub(crate) fn on_write_chunk(
@@ -67,9 +68,10 @@ impl<R: Reporter> Engine<R> {
     }
 
     #[inline(always)]
-    pub(crate) fn on_read(&mut self, id: LinkId, remote: Remote, len: usize) {
+    pub(crate) fn on_read(&mut self, id: LinkId, remote: Remote, len: usize) -> Result<(), Violation> {
+        let checked = self.check_access(id, remote, len, Access { read: true, write: false })?;
         let answers = &mut self.links[id].answers;
-        match self.regions.check(remote, len, Access { read: true, write: false }) {
+        match checked {
             Ok((_, cursor)) if len > FRAME_PAYLOAD_MAX => answers.stream(cursor),
             Ok((memory, _)) => {
                 answers.reply(len).copy_from(memory.as_span());
@@ -78,6 +80,7 @@ impl<R: Reporter> Engine<R> {
             Err(denial) => answers.conclude(Err(denial)),
         }
         self.activate(id);
+        Ok(())
     }
 
     #[inline(always)]
@@ -93,7 +96,7 @@ impl<R: Reporter> Engine<R> {
             return Err(Violation("an atomic of an impossible length"));
         }
         let access = Access { read: fetch, write: atomic.operator().inputs() > 0 };
-        match self.permit(remote, len, Access { read: access.read || !access.write, ..access }, data) {
+        match self.permit(id, (remote, len), Access { read: access.read || !access.write, ..access }, data)? {
             Ok((memory, _)) => {
                 atomic.apply(memory, inputs, self.links[id].answers.reply(if fetch { len } else { 0 }));
                 if access.write {
@@ -115,15 +118,15 @@ impl<R: Reporter> Engine<R> {
     #[inline(always)]
     fn permit(
         &mut self,
-        remote: Remote,
-        len: usize,
+        id: LinkId,
+        (remote, len): (Remote, usize),
         access: Access,
         data: Option<u64>,
-    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
+    ) -> Result<Checked, Violation> {
         if data.is_some() && !self.reporter.has_room() {
-            return Err(Denial::NoRoom);
+            return Ok(Err(Denial::NoRoom));
         }
-        self.regions.check(remote, len, access)
+        self.check_access(id, remote, len, access)
     }
 
     /// Queues the answer to a request that returns no bytes.

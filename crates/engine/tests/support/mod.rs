@@ -1,6 +1,6 @@
 //! A reporter and a sink that only keep what they are given.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use ripstop_engine::*;
 use ripstop_memory::Span;
@@ -18,7 +18,7 @@ impl Reporter for Endings {
 pub struct Frames(pub Vec<Header>);
 
 impl Sink for Frames {
-    fn dial(&mut self, _: LinkId, _: SocketAddr, _: Option<IpAddr>) {}
+    fn dial(&mut self, _: LinkId, _: Destination) {}
 
     fn send(&mut self, _: LinkId, header: &Header, _: Span<'_>) -> bool {
         self.0.push(*header);

@@ -1,13 +1,17 @@
 //! Addresses in the forms that callers use: socket structures, strings, and node and service names.
 
-pub mod fallback;
+mod extras;
 pub mod names;
 
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 
 use ripstop_abi::*;
+use ripstop_memory::Span;
 use ripstop_runtime::interfaces::{self, scope};
+use ripstop_runtime::{PAGE_MIN, is_readable};
+
+pub use self::extras::Extras;
 
 const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
@@ -17,7 +21,7 @@ const TEXT_SCHEME: &str = "fi_shm://";
 /// How an address is laid out in the caller's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// A `sockaddr_in` or a `sockaddr_in6`.
+    /// A `sockaddr_in` or a `sockaddr_in6`, with any [`Extras`].
     Socket,
     /// A string, padded with zeros to one length, since MPI needs all names to be equally long. Only a name
     /// that the program chose can be longer.
@@ -112,7 +116,18 @@ impl Format {
                     _ => IPV6_LEN,
                 },
             };
-            std::slice::from_raw_parts(start, len)
+            let (socket, whole) = (std::slice::from_raw_parts(start, len), len + extras::TAIL_LEN);
+            // The program may have kept only the socket address of a name, and anything or nothing may follow that.
+            let is_in_page = || start.addr() % PAGE_MIN + whole <= PAGE_MIN;
+            if extras::announces_tail(self, socket)
+                && (is_in_page() || is_readable(Span::from_raw(start, whole)))
+            {
+                let name = std::slice::from_raw_parts(start, whole);
+                if Extras::of(self, name).secret.is_some() {
+                    return name;
+                }
+            }
+            socket
         }
     }
 }

@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 
 use ripstop_abi::*;
 use ripstop_engine::Ending;
-use ripstop_runtime::{Binding, Event, Observer};
+use ripstop_runtime::{Binding, Event, NameSecret, Observer};
 
-use crate::address::{Format, fallback};
+use crate::address::{Extras, Format};
 use crate::call::{
-    Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, unsupported,
+    Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read, unsupported,
 };
 use crate::endpoint::{Core, Endpoint, State, refused_address};
 use crate::objects::eq::{self, Eq, Subject};
@@ -74,24 +74,68 @@ pub(crate) fn on_interface(address: SocketAddr, interface: SocketAddr) -> Socket
 
 /// # Safety
 /// `name` is null or has `len` bytes.
-pub(crate) unsafe fn read_name(format: Format, name: In, len: usize) -> Result<SocketAddr> {
+pub(crate) unsafe fn read_name(
+    format: Format,
+    name: In,
+    len: usize,
+) -> Result<(SocketAddr, Option<NameSecret>)> {
     // SAFETY: our caller promises that `name` is null or has `len` bytes.
-    format
-        .decode(unsafe { array(name.cast(), len) }?)
-        .ok_or_else(|| invalid("not an address in the domain's format"))
+    let name = unsafe { array(name.cast(), len) }?;
+    let address = format.decode(name).ok_or_else(|| invalid("not an address in the domain's format"))?;
+    Ok((address, Extras::of(format, name).secret))
 }
 
 /// # Safety
 /// As [`copy_out`].
-pub(crate) unsafe fn write_name(format: Format, address: SocketAddr, out: Out, len: *mut usize) -> Result {
+unsafe fn write_whole(name: &[u8], out: Out, len: *mut usize) -> Result {
     // SAFETY: our caller promises that `out` has room for as many bytes as `len` says.
-    unsafe { copy_out(&format.encode(address), out, len) }?.then_some(()).ok_or(Error(FI_ETOOSMALL))
+    unsafe { copy_out(name, out, len) }?.then_some(()).ok_or(Error(FI_ETOOSMALL))
 }
 
-pub(crate) fn rename(core: &Core, address: SocketAddr) -> Result {
-    core.with(|state| match state.is_enabled() {
-        true => Err(complain(FI_EOPBADSTATE, "fi_setname: the endpoint is already in use")),
-        false => state.runtime.rebind(address).map_err(refused_address),
+/// `fi_getname`, for an endpoint that calls itself by `interface` if it listens on all.
+///
+/// # Safety
+/// As [`copy_out`].
+pub(crate) unsafe fn write_name(
+    core: &Core,
+    format: Format,
+    interface: SocketAddr,
+    out: Out,
+    len: *mut usize,
+) -> Result {
+    // SAFETY: our caller promises that `len` is null or valid.
+    let room = unsafe { read(len) }?;
+    let name = core.with(|State { runtime, .. }| {
+        let address = on_interface(runtime.address(), interface);
+        let extras = Extras { fallback: runtime.fallback(), secret: runtime.secret(), ..Extras::default() };
+        let (plain, whole) = extras.forms(format, address);
+        if !(plain.len()..whole.len()).contains(&room) {
+            return Ok(whole);
+        }
+        // The program counts on a socket address, and its peers will have no more than that.
+        runtime.set_secret(None).map_err(refused_address)?;
+        log::warn!(
+            "{address} is now public, since fi_getname was given {room} bytes and its name has {}",
+            whole.len()
+        );
+        Ok(plain)
+    })?;
+    // SAFETY: our caller promises that `out` has room for as many bytes as `len` says.
+    unsafe { write_whole(&name, out, len) }
+}
+
+/// A name that has a port makes the endpoint as private as that name is.
+pub(crate) fn rename(core: &Core, (address, secret): (SocketAddr, Option<NameSecret>)) -> Result {
+    core.with(|state| {
+        if state.is_enabled() {
+            return Err(complain(FI_EOPBADSTATE, "fi_setname: the endpoint is already in use"));
+        }
+        let (before, runtime) = (state.runtime.secret(), &mut state.runtime);
+        runtime.set_secret(if address.port() == 0 { before } else { secret }).map_err(refused_address)?;
+        runtime
+            .rebind(address)
+            .or_else(|error| runtime.set_secret(before).and(Err(error)))
+            .map_err(refused_address)
     })
 }
 
@@ -107,10 +151,7 @@ unsafe extern "C" fn getname(ep: *mut fid, out: Out, len: *mut usize) -> c_int {
     // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
-        let (address, other) = core.with(|state| Ok((state.runtime.address(), state.runtime.fallback())))?;
-        let name =
-            fallback::add(domain.format, domain.format.encode(on_interface(address, domain.address)), other);
-        copy_out(&name, out, len)?.then_some(()).ok_or(Error(FI_ETOOSMALL))
+        write_name(core, domain.format, domain.address, out, len)
     })
 }
 
@@ -119,7 +160,7 @@ unsafe extern "C" fn getpeer(ep: Ep, out: Out, len: *mut usize) -> c_int {
     int(|| unsafe {
         let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
         let address = core.with(|state| state.runtime.partner_address().ok_or(Error(FI_ENOTCONN)))?;
-        write_name(domain.format, address, out, len)
+        write_whole(&domain.format.encode(address), out, len)
     })
 }
 
@@ -140,8 +181,12 @@ unsafe extern "C" fn connect(ep: Ep, name: In, note: In, len: usize) -> c_int {
     int(|| unsafe {
         with_connectable(ep, |Endpoint { domain, .. }, state| {
             let bytes = domain.format.bytes_at(non_null(name)?.cast(), domain.address);
-            let address = read_name(domain.format, bytes.as_ptr().cast(), bytes.len())?;
-            Ok(state.runtime.connect(on_interface(address, domain.address), array(note.cast(), len)?)?)
+            let (address, secret) = read_name(domain.format, bytes.as_ptr().cast(), bytes.len())?;
+            Ok(state.runtime.connect(
+                on_interface(address, domain.address),
+                secret,
+                array(note.cast(), len)?,
+            )?)
         })
     })
 }

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ripstop_abi::*;
-use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind, PeerId, Peers, Reporter};
+use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind, NameSecret, PeerId, Peers, Reporter};
 
 use crate::completion::entries::{Entries, Entry};
 use crate::diagnostics::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
@@ -53,6 +53,8 @@ pub struct CompletionRouter {
     /// By [`Kind`].
     routes: [Route; Kind::ALL.len()],
     pub counters: [Option<Shared<Counter>>; 6],
+    /// Has the secrets of peers' names.
+    pub names: Option<Shared<Av>>,
     /// Under `FI_SOURCE`: names the senders.
     pub sources: Option<Shared<Av>>,
     /// Under `FI_SOURCE_ERR`: a sender that has no name is an error.
@@ -226,6 +228,10 @@ impl Reporter for CompletionRouter {
         if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
             counter.count(false);
         }
+    }
+
+    fn secret_of(&self, peer: SocketAddr) -> Option<NameSecret> {
+        self.names.as_ref()?.secret_of(peer)
     }
 
     fn counts_reads(&self) -> bool {

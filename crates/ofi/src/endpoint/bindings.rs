@@ -58,6 +58,7 @@ impl Endpoint {
             return Err(invalid("the endpoint has an address vector already"));
         }
         state.av = Some(av.share());
+        state.runtime.reporter().names = state.av.clone();
         state.runtime.reporter().sources = state.av.clone().filter(|_| self.caps & FI_SOURCE != 0);
         state.runtime.reporter().reports_strangers = self.caps & FI_SOURCE_ERR != 0;
         Ok(())

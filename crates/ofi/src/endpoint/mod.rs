@@ -16,15 +16,15 @@ use ripstop_abi::*;
 use ripstop_runtime::view::Shown;
 use ripstop_runtime::{BindError, Binding, OtherNetworks, Role, Settings};
 
-use crate::address::{Format, fallback, names};
-use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, unsupported_table};
+use crate::address::{Format, names};
+use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
 use crate::calls::{atomic, cm, message, options, rma};
 use crate::completion::router::CompletionRouter;
 use crate::endpoint::standby::Standby;
 pub use crate::endpoint::state::{Core, State};
 use crate::guarded::Locking;
 use crate::info::alloc::{Layout, Parts};
-use crate::objects::domain::{Domain, keyed_settings, source_address};
+use crate::objects::domain::{Domain, keyed_settings, source_address, source_extras};
 use crate::objects::eq::{Eq, Subject};
 use crate::objects::handles;
 use crate::objects::{Class, Object, Shared, class_of};
@@ -135,10 +135,10 @@ pub unsafe extern "C" fn open_with_flags(
             settings.suggest_dscp(class as u8);
         }
         let address = source_address(&parts.info, domain.format)?.unwrap_or(domain.address);
-        let Binding { mut address, everywhere, others } = Binding::new(address, domain.address);
-        // `fi_getinfo` puts a fallback in an address that the program did not choose.
-        let source = array(parts.info.src_addr.cast::<u8>(), parts.info.src_addrlen).unwrap_or_default();
-        let has_fallback = fallback::is_offered(domain.format, source);
+        let Binding { mut address, everywhere, others, .. } = Binding::new(address, domain.address);
+        let mut extras = source_extras(&parts.info, domain.format);
+        extras.is_to_be_private |= parts.info.src_addr.is_null() && domain.is_private;
+        let has_fallback = extras.has_other_networks;
         let others = match domain.format {
             Format::Text => OtherNetworks::Never,
             _ if has_fallback => OtherNetworks::Any,
@@ -157,7 +157,8 @@ pub unsafe extern "C" fn open_with_flags(
             address.set_port(0);
         }
         let role = if connectable { Role::Connected } else { Role::Unconnected };
-        let binding = Binding { address, everywhere: everywhere && !connectable, others };
+        let binding =
+            extras.guard(Binding { address, everywhere: everywhere && !connectable, others, secret: None });
         let mut state =
             State::new(bind_runtime(binding, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
         (state.connectable, state.request) = (connectable, request);

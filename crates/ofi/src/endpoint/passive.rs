@@ -14,7 +14,7 @@ use crate::calls::options;
 use crate::endpoint::{Core, State, bind_runtime};
 use crate::guarded::Locking;
 use crate::info::alloc::{Layout, OwnedInfo, Parts};
-use crate::objects::domain::{interface_address, keyed_settings, source_address};
+use crate::objects::domain::{interface_address, keyed_settings, source_address, source_extras};
 use crate::objects::eq::{self, Eq, Subject};
 use crate::objects::fabric::Fabric;
 use crate::objects::handles::{self, Offered};
@@ -103,7 +103,11 @@ pub unsafe extern "C" fn open(
         let settings = keyed_settings(&settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
         let interface = interface_address(&parts, format, &settings)?;
         let address = source_address(&parts.info, format)?.unwrap_or(interface);
-        let mut state = State::new(bind_runtime(address.into(), Role::Passive, &settings)?, 0, [0; 2]);
+        let mut state = State::new(
+            bind_runtime(source_extras(&parts.info, format).guard(address.into()), Role::Passive, &settings)?,
+            0,
+            [0; 2],
+        );
         if fabric.provider.has_stock_wire() && settings.stock_peers != Some(false) {
             state.runtime.take_stock_peers();
         }
@@ -134,8 +138,7 @@ unsafe extern "C" fn getname(pep: *mut fid, out: Out, len: *mut usize) -> c_int 
     // SAFETY: the call came through the table of an open passive endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
         let passive = Object::<Passive>::of(pep);
-        let address = passive.core.with(|state| Ok(state.runtime.address()))?;
-        cm::write_name(passive.fabric.provider.format, cm::on_interface(address, passive.interface), out, len)
+        cm::write_name(&passive.core, passive.fabric.provider.format, passive.interface, out, len)
     })
 }
 

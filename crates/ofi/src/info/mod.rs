@@ -22,7 +22,7 @@ use self::nic::Nic;
 use self::offer::{Mismatch, TAG_FORMAT};
 use self::places::{Arguments, Ends, Place};
 use self::providers::{PROVIDERS, Provider};
-use crate::address::{Format, fallback, names};
+use crate::address::{Extras, Format, names};
 use crate::call::{Error, Result, complain, int, non_null, text, write};
 use crate::diagnostics::logging;
 use crate::diagnostics::tostr;
@@ -257,11 +257,11 @@ unsafe fn entries(
     for alike in candidates.chunk_by(|a, b| a.settings.network.interface == b.settings.network.interface) {
         let found = ends.places(&alike[0].settings, &alike[0].usable, hints.info.addr_format);
         let places = found.map_err(|problem| mismatch.get_or_insert(problem)).unwrap_or_default();
-        for &Candidate { provider, .. } in alike {
+        for &Candidate { provider, ref settings, .. } in alike {
             // A provider that is not named after its interface is listed once.
             let listed = if provider.format == Format::Text { 1 } else { places.len() };
             // A program that asks for socket addresses takes them apart, as Mercury does, and may have stock peers.
-            let is_plain = provider.has_stock_wire() && ends.are_taken_apart;
+            let is_plain = provider.has_stock_wire() && (ends.are_taken_apart || settings.public);
             let own =
                 |place: &Place| Place { fallback: place.fallback.filter(|_| !is_plain), ..place.clone() };
             pairs.extend(places.iter().take(listed).map(|place| (provider, own(place))));
@@ -295,6 +295,8 @@ unsafe fn entries(
             }
             offer::keep_mr_modes(&mut offer, hints, of_one_provider[0].0);
             for (provider, place) in of_one_provider {
+                let mut offer = offer;
+                offer::choose_keys(&mut offer, hints, provider, place);
                 offer.info.nic = if with_nic { nics.of(place) } else { ptr::null_mut() };
                 // SAFETY: an offer points only to what is ours, or to the hints' keys, which our caller answers
                 // for.
@@ -349,9 +351,13 @@ unsafe fn allocate(mut entry: Parts, provider: &Provider, place: Option<&Place>)
     let everywhere = place.wildcard && !provider.needs_device() && provider.format == Format::Socket;
     let wildcard = (interfaces::wildcard_like(place.source.ip()), place.source.port()).into();
     let source = provider.format.encode(if everywhere { wildcard } else { place.source });
-    let mut source = fallback::offer(provider.format, source, place.fallback);
+    let Place { fallback, is_private: is_to_be_private, secrets: [own, theirs], .. } = *place;
+    let extras = Extras { fallback, secret: own, has_other_networks: fallback.is_some(), is_to_be_private };
+    let mut source = extras.add_to(provider.format, source);
     (entry.info.src_addr, entry.info.src_addrlen) = (source.as_mut_ptr().cast(), source.len());
-    let mut destination = place.destination.map(|address| provider.format.encode(address));
+    let mut destination = place
+        .destination
+        .map(|address| Extras { secret: theirs, ..Extras::default() }.forms(provider.format, address).1);
     if let Some(bytes) = &mut destination {
         (entry.info.dest_addr, entry.info.dest_addrlen) = (bytes.as_mut_ptr().cast(), bytes.len());
     }

@@ -5,8 +5,10 @@ use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRAN
 use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
+use super::places::Place;
 use super::providers::Provider;
 use super::table::*;
+use crate::address::Format;
 use crate::diagnostics::tostr::{bits, name};
 
 /// Local segments in one operation.
@@ -108,7 +110,7 @@ pub fn message_max(endpoint_type: u32) -> usize {
     if endpoint_type == FI_EP_DGRAM { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
 }
 
-/// We need no mode, so we ask for none but those of [`keep_mr_modes`]: some programs offer modes that they do not then follow.
+/// We need no mode, so we ask for none but those of [`keep_mr_modes`] and [`choose_keys`]: some programs offer modes that they do not then follow.
 fn mr_mode(asked: i32, api_version: u32) -> i32 {
     match asked {
         FI_MR_BASIC | FI_MR_SCALABLE => asked,
@@ -132,6 +134,16 @@ pub fn keep_mr_modes(offer: &mut Parts, hints: &Parts, provider: &Provider) {
         let unasked = (FI_ORDER_RAS | FI_ORDER_WAS) & !(hints.tx.msg_order | hints.rx.msg_order);
         offer.tx.msg_order &= !unasked;
         offer.rx.msg_order &= !unasked;
+    }
+}
+
+/// Only their keys keep strangers out of a public endpoint's regions, so we choose those if the program lets us. A
+/// client that names such a server gets the same mode, since programs take their peers' mode to be their own.
+pub fn choose_keys(offer: &mut Parts, hints: &Parts, provider: &Provider, place: &Place) {
+    let [own, theirs] = place.secrets.map(|secret| secret.is_some());
+    let meets_strangers = !(place.is_private || own) || (place.destination.is_some() && !theirs);
+    if meets_strangers && provider.format == Format::Socket && offer.domain.mr_mode == 0 {
+        offer.domain.mr_mode = hints.domain.mr_mode & FI_MR_PROV_KEY;
     }
 }
 

@@ -4,10 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ripstop_abi::*;
 use ripstop_runtime::interfaces::{self, Interface, scope};
-use ripstop_runtime::{Port, Settings};
+use ripstop_runtime::{NameSecret, Port, Settings};
 
 use super::offer::Mismatch;
-use crate::address::{Format, fallback, names, parse_port, resolve};
+use crate::address::{Extras, Format, names, parse_port, resolve};
 use crate::call::array;
 
 /// What `fi_getinfo` is given beside its hints.
@@ -30,6 +30,10 @@ pub struct Place {
     pub wildcard: bool,
     /// An address on another network, if nothing that the caller said has chosen this one.
     pub fallback: Option<IpAddr>,
+    /// An endpoint here is to be given a secret.
+    pub is_private: bool,
+    /// Those in the names that the caller gave for the source and the destination.
+    pub secrets: [Option<NameSecret>; 2],
     /// The verbs port that serves it.
     pub port: Option<Port>,
 }
@@ -42,6 +46,9 @@ pub struct Ends {
     chosen: bool,
     /// It has asked for one family of socket addresses.
     pub are_taken_apart: bool,
+    /// It has asked for no format.
+    are_opaque: bool,
+    secrets: [Option<NameSecret>; 2],
 }
 
 impl Ends {
@@ -81,11 +88,17 @@ impl Ends {
             0 => (None, named(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)),
             _ => (named(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED), None),
         };
-        // SAFETY: our caller promises that the address is as long as the hints say.
-        let source = unsafe { array(hints.src_addr.cast::<u8>(), hints.src_addrlen) }.unwrap_or_default();
+        // SAFETY: our caller promises that the addresses are as long as the hints say.
+        let [source, destination] =
+            [(hints.src_addr, hints.src_addrlen), (hints.dest_addr, hints.dest_addrlen)]
+                .map(|(start, len)| unsafe { array(start.cast::<u8>(), len) }.unwrap_or_default());
+        let [own, theirs] = [(source, &sources), (destination, &destinations)]
+            .map(|(name, named)| Extras::of(format, if named.is_none() { name } else { &[] }));
         // Programs give an entry back as their hints, and so choose nothing.
-        let is_ours = sources.is_none() && fallback::is_offered(format, source);
+        let is_ours = own.are_offered();
         Ok(Ends {
+            are_opaque: own.is_to_be_private || hints.addr_format == FI_FORMAT_UNSPEC,
+            secrets: [own.secret, theirs.secret],
             are_taken_apart: !is_ours && matches!(hints.addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6),
             chosen: !is_ours && (names_network || sources.is_some() || !source.is_empty()),
             sources: sources
@@ -134,6 +147,8 @@ impl Ends {
                     remote,
                     wildcard,
                     fallback: other_network(usable, interface).filter(|_| !self.chosen),
+                    is_private: self.are_opaque && source.port() == 0 && !settings.public,
+                    secrets: self.secrets,
                     port: settings.verbs_port(source.ip()),
                 });
             }

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
 use ripstop_runtime::interfaces::scope;
-use ripstop_runtime::lock;
+use ripstop_runtime::{NameSecret, lock};
 use rustc_hash::FxHashMap;
 
-use crate::address::{Format, fallback, names, parse_port, resolve};
+use crate::address::{Extras, Format, names, parse_port, resolve};
 use crate::call::{
     self, Error, Result, array, check_flags, complain, copy_out, copy_text, int, invalid, non_null,
 };
@@ -34,6 +34,7 @@ pub struct Av {
 pub struct Name {
     pub address: SocketAddr,
     pub fallback: Option<Ipv4Addr>,
+    pub secret: Option<NameSecret>,
     pub is_firewalled: bool,
 }
 
@@ -75,6 +76,8 @@ impl Table {
         });
         let entry = &mut self.entries[index as usize];
         entry.name.fallback = name.fallback.or(entry.name.fallback);
+        // The newest name is that of the address's present holder.
+        entry.name.secret = name.secret;
         entry.name.is_firewalled |= name.is_firewalled;
         (entry.uses, entry.user_id) = (entry.uses + 1, user_id.or(entry.user_id));
         Ok(index.into())
@@ -105,6 +108,12 @@ impl Av {
         lock(&self.table).entry(index).map(|entry| entry.name)
     }
 
+    /// The secret in the name that an address was inserted by.
+    pub fn secret_of(&self, address: SocketAddr) -> Option<NameSecret> {
+        let table = lock(&self.table);
+        table.entries[*table.indices.get(&address)? as usize].name.secret
+    }
+
     /// What a completion calls the peer at an address, if that has been inserted.
     pub fn source(&self, address: SocketAddr) -> Option<fi_addr_t> {
         let table = lock(&self.table);
@@ -130,7 +139,7 @@ impl Av {
     /// `out` is null or has an element for each address, and so has `context` under `FI_SYNC_ERR`.
     unsafe fn insert_all(
         &self,
-        names: impl Iterator<Item = (Option<SocketAddr>, Option<Ipv4Addr>)>,
+        names: impl Iterator<Item = (Option<SocketAddr>, Extras)>,
         out: *mut fi_addr_t,
         flags: u64,
         context: Opaque,
@@ -145,14 +154,15 @@ impl Av {
         let errors =
             if flags & FI_SYNC_ERR != 0 { non_null(context.cast::<c_int>())? } else { std::ptr::null_mut() };
         let mut inserted = 0;
-        for (position, (address, fallback)) in names.enumerate() {
+        for (position, (address, Extras { fallback, secret, .. })) in names.enumerate() {
+            let fallback = fallback.and_then(|ip| if let IpAddr::V4(ip) = ip { Some(ip) } else { None });
             let address = address.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
             let address = address.map(|address| scope::of_peer(address, self.domain.address));
             let address = address.ok_or_else(|| invalid("fi_av_insert: not the name of an endpoint"));
             // SAFETY: with this flag `out` has an identifier for each address.
             let user_id = has_ids.then(|| unsafe { out.add(position).read() });
             let (index, error) = match address
-                .and_then(|address| self.insert(Name { address, fallback, is_firewalled }, user_id))
+                .and_then(|address| self.insert(Name { address, fallback, secret, is_firewalled }, user_id))
             {
                 Ok(index) => (index, 0),
                 Err(Error(error)) => (FI_ADDR_NOTAVAIL, error),
@@ -246,7 +256,7 @@ unsafe extern "C" fn insert(
             next = next.add((0..padding).take_while(|&offset| next.add(offset).read() == 0).count());
             let bytes = format.bytes_at(next, av.domain.address);
             next = next.add(bytes.len());
-            (format.decode(bytes), fallback::of(format, bytes))
+            (format.decode(bytes), Extras::of(format, bytes))
         });
         av.insert_all(addresses, out, flags, context)
     })
@@ -314,7 +324,12 @@ unsafe extern "C" fn insertsym(
                 Some(address)
             })
         };
-        av.insert_all(hosts.flat_map(with_ports).map(|address| (address, None)), out, flags, context)
+        av.insert_all(
+            hosts.flat_map(with_ports).map(|address| (address, Extras::default())),
+            out,
+            flags,
+            context,
+        )
     })
 }
 
@@ -355,7 +370,10 @@ unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, out: Out, len: *m
     int(|| unsafe {
         let av = Object::<Av>::of(av);
         let (format, name) = (av.domain.format, av.name(index)?);
-        copy_out(&fallback::add(format, format.encode(name.address), name.fallback.map(Into::into)), out, len)
+        let extras =
+            Extras { fallback: name.fallback.map(Into::into), secret: name.secret, ..Extras::default() };
+        let (plain, whole) = extras.forms(format, name.address);
+        copy_out(if (plain.len()..whole.len()).contains(&read(len)?) { &plain } else { &whole }, out, len)
             .map(drop)
     })
 }

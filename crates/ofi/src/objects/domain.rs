@@ -9,7 +9,7 @@ use ripstop_engine::Offloading;
 use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::{JobKey, Progress, Settings, lock, open_registrar, random};
 
-use crate::address::Format;
+use crate::address::{Extras, Format};
 use crate::call::{
     Error, Result, array, check_flags, complain, int, invalid, non_null, text, unsupported, write,
 };
@@ -34,6 +34,8 @@ pub struct Domain {
     pub settings: Settings,
     /// For endpoints whose info names no address. Its port is 0.
     pub address: SocketAddr,
+    /// Whether those are private.
+    pub is_private: bool,
     pub format: Format,
     pub locking: Locking,
     pub virtual_addresses: bool,
@@ -116,6 +118,13 @@ pub unsafe fn source_address(info: &fi_info, format: Format) -> Result<Option<So
     format.decode(bytes).map(Some).ok_or_else(|| invalid("src_addr is not an address in the domain's format"))
 }
 
+/// # Safety
+/// As [`source_address`].
+pub unsafe fn source_extras(info: &fi_info, format: Format) -> Extras {
+    // SAFETY: our caller promises that the address is as long as the `fi_info` says.
+    Extras::of(format, unsafe { array(info.src_addr.cast::<u8>(), info.src_addrlen) }.unwrap_or_default())
+}
+
 /// The address of the interface that `info` means.
 pub unsafe fn interface_address(parts: &Parts, format: Format, settings: &Settings) -> Result<SocketAddr> {
     // SAFETY: an `fi_info`'s address is as long as it says, and its domain's name is null or a C string.
@@ -175,6 +184,7 @@ pub unsafe extern "C" fn open_with_flags(
         });
         let domain = Domain {
             address,
+            is_private: source_extras(&parts.info, format).is_to_be_private,
             progress: automatic.then(ProgressThread::start).transpose()?,
             fabric: fabric.share(),
             settings,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ripstop_engine::{Cause, Completion, Failure, Gap, Kind, PeerId, Peers, Reporter};
+use ripstop_engine::{Cause, Completion, Failure, Gap, Kind, NameSecret, PeerId, Peers, Reporter};
 use ripstop_memory::{Scatter, SpanMut};
 
 use super::news::{Change, Inbox};
@@ -20,6 +20,8 @@ pub(super) struct Entries<N> {
     /// Entries whose last engine operation has ended, in that order.
     pub ended: VecDeque<Id>,
     pub inbox: Arc<Inbox>,
+    /// The address that the last post gave. Only a post dials.
+    pub addressee: Address,
 }
 
 pub(super) struct Entry<N> {
@@ -51,7 +53,13 @@ pub(super) struct Entry<N> {
 
 impl<N> Default for Entries<N> {
     fn default() -> Self {
-        Entries { entries: Vec::new(), free: Vec::new(), ended: VecDeque::new(), inbox: Arc::default() }
+        Entries {
+            entries: Vec::new(),
+            free: Vec::new(),
+            ended: VecDeque::new(),
+            inbox: Arc::default(),
+            addressee: Address::LOOPBACK,
+        }
     }
 }
 
@@ -148,6 +156,10 @@ impl<N> Reporter for Entries<N> {
 
     fn gap(&mut self, peer: SocketAddr, _: Gap) {
         self.inbox.push(peer.into(), Change::Gap);
+    }
+
+    fn secret_of(&self, peer: SocketAddr) -> Option<NameSecret> {
+        self.addressee.secret().filter(|_| self.addressee == peer.into())
     }
 
     fn room_for(&mut self, context: u64, len: usize) -> Scatter {

@@ -31,8 +31,8 @@ pub(crate) struct BufferTable<N> {
     closed: Entries<N>,
     address: Address,
     message_limit: usize,
-    /// The last peer that was posted to, held, which spares the next post a lookup.
-    recent: (Address, PeerId),
+    /// The peer of the entries' `addressee`, held, which spares the next post a lookup.
+    recent: PeerId,
     news: News,
 }
 
@@ -60,8 +60,9 @@ impl<N: Default> BufferTable<N> {
             Runtime::bind(binding, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
         // `Region::copy_out` sees a short write whole.
         runtime.offload_regions(ripstop_engine::Offloading { only_long: true, embedding: None });
-        let address = Address::from(runtime.address());
-        let recent = (address, runtime.hold_peer(address.into()));
+        let address = Address::from(runtime.address()).with_secret(runtime.secret());
+        runtime.reporter().addressee = address;
+        let recent = runtime.hold_peer(address.into());
         let news = News::new(runtime.reporter().inbox.clone());
         runtime.observe(news.observer());
         Ok(BufferTable {

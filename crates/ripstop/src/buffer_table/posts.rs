@@ -38,12 +38,13 @@ impl<N: Default> BufferTable<N> {
     #[inline(always)]
     fn route(&mut self, to: Address) -> Result<(&mut Runtime<N>, PeerId)> {
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
-        if self.recent.0 != to {
+        if !runtime.reporter().addressee.is_identical(&to) {
             std::hint::cold_path();
-            let (_, last) = std::mem::replace(&mut self.recent, (to, runtime.hold_peer(to.into())));
+            runtime.reporter().addressee = to;
+            let last = std::mem::replace(&mut self.recent, runtime.hold_peer(to.into()));
             runtime.release_peer(last);
         }
-        Ok((runtime, self.recent.1))
+        Ok((runtime, self.recent))
     }
 
     #[inline(always)]

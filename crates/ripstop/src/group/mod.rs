@@ -92,7 +92,7 @@ impl Builder {
             Either::Left((true, _)) => Ok(()),
             _ if Instant::now() < deadline => Err(Error::Cancelled(Outcome::Unknown)),
             _ => Err(Error::setup(format_args!(
-                "{seed} has not let us in; is it in a group named \"{}\"?",
+                "{seed:?} has not let us in; is it in a group named \"{}\"?",
                 self.name
             ))),
         };

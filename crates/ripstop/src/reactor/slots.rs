@@ -21,6 +21,7 @@ impl State {
 
     /// Starts an operation. If that fails, the buffer comes back at once.
     #[inline]
+    #[expect(clippy::result_large_err, reason = "it is inlined, and a box would need memory")]
     pub fn start(
         &mut self,
         memory: Memory,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ripstop::{Access, Op, RegionHandle, Tags, Transport};
 
-use crate::support::{MIB, built, command, endpoints, have, run, succeed};
+use crate::support::{MIB, builder, built, command, have, run, succeed};
 
 fn counting(step: usize) -> Vec<u8> {
     (0..MIB).map(|index| (index * step % 251) as u8).collect()
@@ -25,7 +25,7 @@ fn exchanges_messages_and_memory_with_rust() {
     succeed(command("cc").args(["-Wall", "-Wextra", "-Werror", "-o"]).args([&program, &source, &library]));
 
     for transport in [Transport::Shm, Transport::Tcp] {
-        let [endpoint] = endpoints(transport);
+        let endpoint = builder(transport).public().bind().unwrap();
         let ours = endpoint.expose(counting(1), Access::ReadWrite);
         let mut peer = command(&program);
         peer.env("LD_LIBRARY_PATH", directory.path());

@@ -8,6 +8,7 @@ mod jobs;
 mod memory;
 mod messages;
 mod polling;
+mod privacy;
 mod rpc;
 mod rpc_faults;
 mod support;

@@ -6,8 +6,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ripstop_engine::{Cause, Ending, Engine, Reporter};
-use ripstop_link::handshake::{Identity, Introduction, Refusal};
+use ripstop_engine::{Cause, Ending, Engine, NameSecret, Reporter};
+use ripstop_link::handshake::{Admission, Identity};
 use ripstop_link::{Notice, Origin, PathId, Reason, Role, Stage};
 use ripstop_transport::greeter;
 
@@ -43,8 +43,8 @@ pub type Observer = Box<dyn FnMut(Event) + Send>;
 pub struct Request {
     /// Gone once the request is accepted.
     path: Option<Box<Entry>>,
-    hello: Box<Introduction>,
-    /// The peer runs stock libfabric, and `hello` has only its address and its note.
+    admission: Box<Admission>,
+    /// The peer runs stock libfabric, and `admission` has only its address and its note.
     is_stock: bool,
     passive: Identity,
     reply: Vec<u8>,
@@ -55,12 +55,12 @@ pub struct Request {
 impl Request {
     /// Who asks.
     pub fn peer(&self) -> SocketAddr {
-        self.hello.identity.address
+        self.admission.hello.identity.address
     }
 
     /// What the peer said.
     pub fn note(&self) -> &[u8] {
-        self.hello.terms.note.as_deref().unwrap_or_default()
+        self.admission.hello.terms.note.as_deref().unwrap_or_default()
     }
 
     /// Says no, with a note of up to [`NOTE_MAX`](crate::NOTE_MAX) bytes.
@@ -74,7 +74,7 @@ impl Drop for Request {
         if let Some(Channel::Arrived(socket, _)) = self.path.as_ref().map(|path| &path.channel) {
             let refusal = match self.is_stock {
                 true => super::stock::rejection(&self.reply),
-                false => Refusal::Rejected.to_bytes(self.passive, Some(std::mem::take(&mut self.reply))),
+                false => self.admission.session.rejection(self.passive, std::mem::take(&mut self.reply)),
             };
             let _ = greeter::send(socket, &refusal, &[]);
         }
@@ -93,7 +93,7 @@ pub(crate) enum Phase {
 impl Paths {
     pub(super) fn take_notice(&mut self, notice: Notice) {
         match notice {
-            Notice::Request { path, hello } => self.tell_request(path, hello, false),
+            Notice::Request { path, admission } => self.tell_request(path, admission, false),
             Notice::Linked { peer, note } => {
                 if self.phase == Phase::Pending {
                     self.phase = Phase::Open;
@@ -116,11 +116,11 @@ impl Paths {
         }
     }
 
-    pub(super) fn tell_request(&mut self, path: PathId, hello: Box<Introduction>, is_stock: bool) {
+    pub(super) fn tell_request(&mut self, path: PathId, admission: Box<Admission>, is_stock: bool) {
         let (path, _place) = (Some(self.take(path)), self.requests.clone());
         self.tell(Event::Request(Request {
             path,
-            hello,
+            admission,
             is_stock,
             passive: self.me,
             reply: Vec::new(),
@@ -136,8 +136,9 @@ impl Paths {
 }
 
 impl Network {
-    /// What our hello or our welcome will say.
-    pub(crate) fn begin_connection(&mut self, note: &[u8]) {
+    /// What our hello or our welcome will say, and the secret that a hello will prove.
+    pub(crate) fn begin_connection(&mut self, note: &[u8], secret: Option<NameSecret>) {
+        self.partner_secret = secret;
         (self.paths.phase, self.links.config_mut().note) = (Phase::Pending, Some(note.to_vec()));
     }
 
@@ -150,7 +151,11 @@ impl Network {
         self.paths.watch(id);
         match request.is_stock {
             true => self.accept_stock(engine, id, request.peer()),
-            false => self.links.admit(engine, &mut self.paths, id, origin, (*request.hello).clone()),
+            false => {
+                let session = std::mem::take(&mut request.admission.session);
+                let admission = Box::new(Admission { hello: request.admission.hello.clone(), session });
+                self.links.admit(engine, &mut self.paths, id, origin, admission)
+            }
         }
         if self.links.is_empty() && self.paths.phase == Phase::Pending {
             self.paths.phase = Phase::Over;

@@ -22,13 +22,14 @@ mod streams;
 mod transmit;
 mod view;
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use ripstop_engine::{
-    Debt, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Rdma, Reporter, Sink, Unreadable,
+    Debt, Destination, Engine, FrameWriter, Header, Held, Lane, LinkId, Loan, Rdma, Reporter, Sink,
+    Unreadable,
 };
 use ripstop_link::handshake::Identity;
 use ripstop_link::{Config, Driver, Links, PathId, Role, Sizes};
@@ -44,8 +45,8 @@ use self::paths::Paths;
 pub use self::ports::{Binding, OtherNetworks};
 use self::remote::Remote;
 use self::stock::Stock;
-use crate::Settings;
 use crate::settings::Transports;
+use crate::{NameSecret, Settings};
 
 /// An unexpected eager message costs an extra copy, and an announced one a round trip. This is about where
 /// the two are equal on TCP. On other paths that is below what every path buffers.
@@ -56,6 +57,8 @@ pub(crate) struct Network {
     pub paths: Paths,
     stock: Stock,
     listening: Listening,
+    /// In the name that a connection is asked for by.
+    partner_secret: Option<NameSecret>,
 }
 
 impl Network {
@@ -64,6 +67,15 @@ impl Network {
         let segment = local::open_segment(&mut settings)?;
         if settings.stays_local && settings.transports.shm {
             settings.transports = Transports { shm: true, ..Transports::default() };
+        }
+        if settings.encrypt {
+            (settings.transports.verbs, settings.transports.bridge) = (false, false);
+            if !settings.transports.shm && !settings.transports.tcp {
+                return Err(io::Error::new(
+                    ErrorKind::InvalidInput,
+                    "only TCP is encrypted, and RIPSTOP_TRANSPORTS leaves it out",
+                ));
+            }
         }
         let listeners = ports::bind(binding, role, &settings)?;
         let me = Identity { address: listeners.name, incarnation: u64::from_ne_bytes(random()).max(1) };
@@ -74,17 +86,24 @@ impl Network {
             role,
             note: None,
             key: settings.key.clone(),
+            secret: None,
+            is_private: false,
+            encrypts: settings.encrypt,
             timeout: settings.peer_timeout,
             local: settings.transports.shm,
             remote: settings.transports.tcp,
             firewalled: settings.firewalled,
+            // Whose a TCP socket is can be found out only while it is open.
+            sends_early: !settings.stays_local || settings.transports.shm,
             datagrams: false,
             sizes: Sizes::default(),
         };
         let paths = Paths::new(me, role, settings, segment)?;
         let mut links = Links::new(config, Instant::now());
         let stock = Stock::new(&mut links);
-        let mut network = Network { links, paths, stock, listening: Listening::default() };
+        let mut network =
+            Network { links, paths, stock, listening: Listening::default(), partner_secret: None };
+        network.set_secret(binding.secret)?;
         network.take_listeners(listeners, binding)?;
         // With no other path, a carrier that does not work is an error now rather than at every post.
         let transports = network.paths.settings.transports;
@@ -96,6 +115,20 @@ impl Network {
 
     pub(crate) fn address(&self) -> SocketAddr {
         self.paths.me.address
+    }
+
+    /// With none it is public. It still knows the names that it has given out for its own.
+    pub(crate) fn set_secret(&mut self, secret: Option<NameSecret>) -> io::Result<()> {
+        let (config, settings) = (self.links.config_mut(), &self.paths.settings);
+        let listens = config.role != Role::Connected;
+        let secret = secret.filter(|_| listens && !settings.public);
+        if listens && config.encrypts && config.remote && secret.is_none() && config.key.is_none() {
+            let problem =
+                "a public endpoint has no secret to encrypt with; give it a job key (RIPSTOP_KEY_FILE)";
+            return Err(io::Error::new(ErrorKind::InvalidInput, problem));
+        }
+        (config.secret, config.is_private) = (secret.or(config.secret), secret.is_some());
+        Ok(())
     }
 
     fn rename(&mut self, address: SocketAddr) {
@@ -199,6 +232,7 @@ impl Network {
     /// See [`Engine::close`].
     pub(crate) fn close_engine<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         engine.close();
+        self.links.stop_muting(&mut self.paths);
         self.stock.close(&mut self.paths);
     }
 
@@ -251,8 +285,9 @@ impl<const SHORT: bool> FrameWriter for Express<'_, SHORT> {
 }
 
 impl Sink for Network {
-    fn dial(&mut self, id: LinkId, address: SocketAddr, fallback: Option<IpAddr>) {
-        with_stack(|| self.links.dial(&mut self.paths, id, address, fallback));
+    fn dial(&mut self, id: LinkId, to: Destination) {
+        let to = Destination { secret: to.secret.or(self.partner_secret), ..to };
+        with_stack(|| self.links.dial(&mut self.paths, id, to));
     }
 
     fn is_negotiating(&self, id: LinkId) -> bool {

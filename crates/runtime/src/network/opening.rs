@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use super::paths::{Channel, Entry, Paths};
 use super::remote::Remote;
 use super::sockets::Token;
-use crate::interfaces;
+use crate::interfaces::{self, scope};
 
 /// How often a step is tried again that lacked descriptors or memory.
 pub(super) const RETRY: Duration = Duration::from_millis(10);
@@ -66,6 +66,18 @@ impl Paths {
         }
     }
 
+    /// Whether the other end of a path is somebody that the endpoint has dealings with.
+    pub(super) fn may_link(&mut self, id: PathId) -> bool {
+        let may_link = !self.settings.stays_local || self.is_same_user(id);
+        if !may_link {
+            log::warn!(
+                "{} is of the alias shm, and links only to this user's processes on this host",
+                self.me.address
+            );
+        }
+        may_link
+    }
+
     fn patience(&self) -> tcp::Patience {
         let timeout = self.settings.peer_timeout;
         tcp::Patience { timeout, idle: if self.role == Role::Unconnected { timeout / 2 } else { timeout } }
@@ -80,6 +92,13 @@ impl Paths {
         let channel = match route {
             Route::Local(peer) => self.dial_local(peer, &hello(None))?,
             Route::Remote { address, network } => Channel::Remote(self.dial_remote(address, network, hello)?),
+            Route::Inquiry(peer) => {
+                let peer = scope::of_peer(peer, self.networks.address);
+                let mut tcp =
+                    tcp::Path::dial(peer, self.networks.source_toward(peer.ip(), 0), self.patience())?;
+                tcp.greet(&hello(None));
+                Channel::Remote(Remote::new(tcp, None, true))
+            }
             Route::Probe(peer) => {
                 let source = self.networks.source_toward(peer.ip(), 0).map(|it| SocketAddr::new(it.ip(), 0));
                 let mut nowhere = peer;
@@ -233,6 +252,9 @@ impl Paths {
         welcome: impl FnOnce(Option<Bytes>) -> Bytes,
     ) -> Result<(), Fault> {
         let (peer, offer) = (hello.identity.address, hello.terms.offer.as_deref());
+        if !self.may_link(id) {
+            return Err(Fault::Unusable);
+        }
         let ours = match &self.table.live(id).channel {
             Channel::Arrived(socket, _) if offer.is_some() => tcp::local_address(socket).ok(),
             _ => None,
@@ -251,6 +273,8 @@ impl Paths {
         let mut remote = Remote::new(tcp, packet, false);
         self.remotes.wrote(id, &mut remote);
         entry.channel = Channel::Remote(remote);
+        // It may have been set aside.
+        self.watch(id);
         Ok(())
     }
 }

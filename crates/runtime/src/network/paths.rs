@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ripstop_engine::{Header, LinkId, Position, Rdma, Unreadable};
-use ripstop_link::handshake::{Bytes, Identity, Introduction};
+use ripstop_link::handshake::{Bytes, Ciphers, Identity, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Notice, Origin, PathId, Receiver, Role, Route};
 use ripstop_memory::Span;
 use ripstop_os::poller::{Interest, Poller, Timer, has_hung_up};
 use ripstop_os::process::{Fd, random};
 use ripstop_transport::greeter::{self, Greeter};
 use ripstop_transport::packet::PacketPath;
-use ripstop_transport::shm;
+use ripstop_transport::{shm, tcp};
 
 use super::connection::{Observer, Phase};
 use super::local::Locals;
@@ -233,6 +233,23 @@ impl Driver for Paths {
         }
     }
 
+    fn is_same_user(&mut self, id: PathId) -> bool {
+        match &self.table.live(id).channel {
+            Channel::Arrived(socket, Origin::Remote(_)) => tcp::is_same_user(socket),
+            Channel::Remote(remote) => tcp::is_same_user(&remote.tcp),
+            // No other user's Unix socket gets this far.
+            Channel::Arrived(_, Origin::Local) | Channel::Shm(_) | Channel::Local(_) => true,
+        }
+    }
+
+    fn set_aside(&mut self, id: PathId) {
+        self.poller.forget(self.table.live(id).channel.socket(&self.locals));
+    }
+
+    fn encrypt(&mut self, id: PathId, ciphers: Ciphers) {
+        self.table.remote(id).expect("only TCP is encrypted").tcp.encrypt(ciphers);
+    }
+
     fn accept(
         &mut self,
         id: PathId,
@@ -246,6 +263,9 @@ impl Driver for Paths {
     }
 
     fn welcomed(&mut self, id: PathId, welcome: &Introduction) -> Result<(), Fault> {
+        if !self.may_link(id) {
+            return Err(Fault::Unusable);
+        }
         let Entry { channel, greeter, .. } = self.table.live(id);
         if let Channel::Shm(path) = channel {
             path.welcomed(&greeter.descriptors);

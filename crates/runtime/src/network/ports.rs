@@ -8,7 +8,7 @@ use ripstop_os::process::{Fd, random};
 use ripstop_transport::{shm, tcp};
 
 use crate::interfaces::{self, Others, scope, wildcard_like};
-use crate::{Role, Settings};
+use crate::{NameSecret, Role, Settings};
 
 /// Where an endpoint is to be.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +19,8 @@ pub struct Binding {
     pub everywhere: bool,
     /// Which other networks it uses.
     pub others: OtherNetworks,
+    /// For its name, unless it is to be public.
+    pub secret: Option<NameSecret>,
 }
 
 /// Which networks an endpoint uses besides that of its address.
@@ -38,13 +40,21 @@ impl Binding {
         let everywhere = address.ip().is_unspecified();
         interface.set_port(address.port());
         let others = if everywhere { OtherNetworks::Any } else { OtherNetworks::Named };
-        Binding { address: if everywhere { interface } else { address }, everywhere, others }
+        Binding { address: if everywhere { interface } else { address }, everywhere, others, secret: None }
+    }
+
+    /// Makes it private, with a new secret, unless it has one or names its port.
+    pub fn private(self) -> Self {
+        Binding {
+            secret: self.secret.or_else(|| (self.address.port() == 0).then(|| NameSecret(random()))),
+            ..self
+        }
     }
 }
 
 impl From<SocketAddr> for Binding {
     fn from(address: SocketAddr) -> Self {
-        Binding { address, everywhere: false, others: OtherNetworks::Named }
+        Binding { address, everywhere: false, others: OtherNetworks::Named, secret: None }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ripstop_engine::Unreadable;
-use ripstop_link::handshake::{Identity, Introduction, Terms};
+use ripstop_link::handshake::{Admission, Identity, Introduction, Session, Terms};
 use ripstop_link::{Fault, PathId};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_stock::{Sockets, Streams, Unread};
@@ -109,6 +109,10 @@ impl Sockets for Paths {
         let mut terms = Terms::default();
         terms.note = Some(note);
         let identity = Identity { address: peer, incarnation: 1 };
-        self.tell_request(id, Box::new(Introduction { identity, terms }), true);
+        self.tell_request(
+            id,
+            Box::new(Admission { hello: Introduction { identity, terms }, session: Session::default() }),
+            true,
+        );
     }
 }

@@ -45,7 +45,7 @@ impl Transports {
 #[allow(missing_docs)]
 pub struct Settings {
     pub transports: Transports,
-    /// Where shared memory works, no other path is used, and no port is open.
+    /// Only this user's processes on this host are let in. Where shared memory works, no port is open.
     pub stays_local: bool,
     pub single_copy: bool,
     pub summary: bool,
@@ -54,6 +54,8 @@ pub struct Settings {
     pub receive_budget: usize,
     pub progress: Progress,
     pub key: Option<JobKey>,
+    pub public: bool,
+    pub encrypt: bool,
     /// With port 0, each endpoint keeps its own.
     pub advertise: Option<SocketAddr>,
     /// With none, it depends on the endpoint's name.
@@ -145,6 +147,8 @@ impl Default for Settings {
             receive_budget: RECEIVE_BUDGET_DEFAULT,
             progress: Progress::Standby,
             key: None,
+            public: false,
+            encrypt: false,
             advertise: None,
             stock_peers: None,
             stock_eager_max: usize::MAX,
@@ -252,6 +256,18 @@ pub const VARIABLES: &[Variable] = &[
             let key = settings.key.take().ok_or("needs RIPSTOP_KEY_FILE to name the new key")?;
             key::read(path).map(|old| settings.key = Some(key.with_old(old)))
         },
+    },
+    Variable {
+        name: "RIPSTOP_PUBLIC",
+        default: "0",
+        help: "1 makes every endpoint public: its name has no secret, and whoever reaches its port is let in",
+        apply: |settings, text| switch(text).map(|value| settings.public = value),
+    },
+    Variable {
+        name: "RIPSTOP_ENCRYPT",
+        default: "0",
+        help: "1 encrypts all that goes by TCP, takes no other path to another host, and refuses peers that do not",
+        apply: |settings, text| switch(text).map(|value| settings.encrypt = value),
     },
     Variable {
         name: "RIPSTOP_ADVERTISE",

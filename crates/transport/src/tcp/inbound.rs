@@ -22,7 +22,7 @@ const LOOKAHEAD: usize = 8 * LINE;
 /// With fewer bytes than this left, frames are delivered one by one.
 const RUN_MIN: usize = 4 * LINE;
 /// Reads per poll, so that one busy link cannot starve the others.
-const READS_MAX: usize = 16;
+pub(super) const READS_MAX: usize = 16;
 
 /// Where bytes land before it is known what they are. One serves all of an endpoint's links.
 #[derive(Default)]
@@ -71,7 +71,7 @@ impl<'a> Iterator for ShortFrames<'a> {
 }
 
 #[inline(always)]
-fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result<usize, Closed> {
+pub(super) fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result<usize, Closed> {
     match result {
         _ if wire.discarding.load(Acquire) => Ok(0),
         Ok(len @ 1..) => Ok(len),
@@ -152,6 +152,13 @@ impl Inbound {
         self.left -= landed;
         self.parse(&staging[..got - landed], receiver)?;
         Ok((got, asked))
+    }
+
+    /// Delivers bytes that must be whole records.
+    pub(super) fn parse_whole(&mut self, bytes: &[u8], receiver: &mut impl Receiver) -> Result<(), Closed> {
+        self.parse(bytes, receiver)?;
+        let is_whole = self.partial.len() + self.lead + self.left + self.trail == 0;
+        if is_whole { Ok(()) } else { Err(Closed::Broken("a malformed record")) }
     }
 
     fn parse(&mut self, mut bytes: &[u8], receiver: &mut impl Receiver) -> Result<(), Closed> {

@@ -4,9 +4,11 @@
 //! together. Long chunks go straight between the caller's memory and the kernel.
 
 mod bursts;
+mod envelope;
 mod exit;
 mod flusher;
 mod inbound;
+mod owner;
 mod path;
 mod piggyback;
 mod socket;
@@ -14,5 +16,6 @@ mod stream;
 mod wire;
 
 pub use inbound::Staging;
+pub use owner::is_same_user;
 pub use path::{Path, Relay};
 pub use socket::{Patience, bind, listen, local_address, share_port};

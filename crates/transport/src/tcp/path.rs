@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::Unreadable;
 use ripstop_link::Health;
+use ripstop_link::handshake::Ciphers;
 use ripstop_memory::Span;
 use ripstop_os::poller::has_hung_up;
 use ripstop_os::process::{self, Fd};
@@ -16,6 +17,7 @@ use ripstop_os::sys;
 use rustix::io::Errno;
 
 use super::bursts::Bursts;
+use super::envelope::{self, Opener, Sealer};
 use super::flusher::Flusher;
 use super::inbound::{Inbound, Staging};
 use super::piggyback::Piggyback;
@@ -43,6 +45,8 @@ const READS_PER_CLOCK: u8 = 8;
 pub struct Path {
     pub(super) wire: Arc<Wire>,
     inbound: Inbound,
+    /// If it is encrypted.
+    opener: Option<Box<Opener>>,
     /// How reading ended.
     closed: Option<Closed>,
     said_goodbye: bool,
@@ -66,6 +70,7 @@ impl Path {
         Path {
             wire,
             inbound: Inbound::default(),
+            opener: None,
             closed: None,
             said_goodbye: false,
             checked: Instant::now(),
@@ -97,6 +102,12 @@ impl Path {
         self.end = outbox.end();
     }
 
+    /// Enciphers all records, which must be yet to come. It can then be neither a [`Relay`] nor a plain stream.
+    pub fn encrypt(&mut self, Ciphers { outbound, inbound }: Ciphers) {
+        (self.wire.outbox().sealer, self.opener) =
+            (Some(Sealer::new(outbound)), Some(Box::new(Opener::new(inbound))));
+    }
+
     /// Queues a frame, if there is room. [`Path::posted`] or [`Path::flush`] must follow.
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
@@ -117,6 +128,12 @@ impl Path {
 
     /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow, as for frames.
     pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
+        if self.opener.is_some() {
+            let bytes = bytes.take(envelope::CHUNK_MAX);
+            self.pushed = true;
+            let taken = self.append(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
+            return Ok(if taken { bytes.len() } else { 0 });
+        }
         let bytes = bytes.take(CHUNK_MAX);
         // The kernel's copies are twice as fast when the stream and the memory are aligned alike.
         let lead = (bytes.as_ptr().addr() % LINE) as u8;
@@ -153,7 +170,8 @@ impl Path {
     /// acknowledgement, may wait for a reply. So a flush must follow as soon as the link no longer [`Path::awaits_reply`].
     pub fn answered(&mut self) {
         let mut outbox = self.wire.outbox();
-        if (LINE..=2 * LINE).contains(&outbox.len()) && !outbox.blocked && !self.pushed {
+        let records = outbox.len().saturating_sub(outbox.sealer.as_ref().map_or(0, Sealer::overhead));
+        if (LINE..=2 * LINE).contains(&records) && !outbox.blocked && !self.pushed {
             self.bursts.polled();
             if self.piggyback.pays() || !outbox.flush(&self.wire.socket) {
                 defer(&self.wire, &mut outbox, &mut self.flusher);
@@ -217,7 +235,10 @@ impl Path {
         self.closed.map_or(Ok(()), Err)?;
         self.reads = self.reads.wrapping_add(1);
         let now = self.reads.is_multiple_of(READS_PER_CLOCK).then(Instant::now);
-        let outcome = self.inbound.poll(&self.wire, staging, receiver);
+        let outcome = match &mut self.opener {
+            None => self.inbound.poll(&self.wire, staging, receiver),
+            Some(opener) => opener.poll(&self.wire, &mut self.inbound, receiver),
+        };
         match outcome {
             Ok(true) => {}
             Ok(false) => self.checked = now.unwrap_or(self.checked),
@@ -280,6 +301,7 @@ impl Path {
         if self.wire.acknowledged(&outbox) == outbox.end() {
             outbox.trim();
             self.inbound.trim();
+            self.opener.iter_mut().for_each(|opener| opener.trim());
             return Health::Idle;
         }
         match sys::tcp_info(self.as_fd()) {
@@ -309,6 +331,7 @@ impl Path {
 
     /// From now on only the result may write records.
     pub fn relay(&mut self) -> Relay {
+        assert!(self.opener.is_none(), "an endpoint that encrypts has no packet path");
         self.flusher = self.flusher.take().or_else(|| Flusher::get().ok());
         Relay { wire: self.wire.clone(), flusher: self.flusher.clone() }
     }

@@ -11,6 +11,7 @@ use ripstop_os::sys;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown, sockopt};
 
+use super::envelope::Sealer;
 use crate::Header;
 use crate::record::{HEADER_END, LINE, Prefix};
 
@@ -57,6 +58,8 @@ pub(super) struct Outbox {
     pub is_last: bool,
     /// Why writing failed for good. Nothing more is taken, and the read side ends the link.
     pub error: Option<Errno>,
+    /// If the path is encrypted.
+    pub sealer: Option<Sealer>,
 }
 
 impl Outbox {
@@ -90,8 +93,12 @@ impl Outbox {
     /// Returns `false` if there is no memory for the record, or writing has failed.
     #[inline]
     pub(super) fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
-        if !self.make_room(prefix.size() + LINE) {
+        if !self.make_room(prefix.size() + 2 * LINE) {
             return false;
+        }
+        if let Some(sealer) = &mut self.sealer {
+            std::hint::cold_path();
+            sealer.enclose(&mut self.bytes, prefix.size());
         }
         let start = self.bytes.len();
         self.append_head(prefix, header);
@@ -134,6 +141,9 @@ impl Outbox {
     /// Writes what the kernel will take, and returns whether nothing is left.
     pub(super) fn flush(&mut self, socket: &Fd) -> bool {
         if self.len() > 0 {
+            if let Some(sealer) = &mut self.sealer {
+                sealer.seal(&mut self.bytes);
+            }
             let sent = rustix::net::send(socket, &self.bytes[self.head..], SendFlags::NOSIGNAL);
             if let Some(taken) = self.taken(socket, sent, self.len()) {
                 self.consume(taken);

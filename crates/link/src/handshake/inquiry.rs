@@ -1,0 +1,30 @@
+//! Asking the holder of an address whether a dial in its name is its own. It answers anybody, and gives nothing away.
+
+use super::greeting::{Bytes, CONFIRMATION, Greeting, INQUIRY};
+use super::refusal::Refusal;
+use super::terms::{Identity, Introduction, Terms};
+
+/// The question about a hello.
+pub(crate) fn ask(me: Identity, hello: &Terms) -> Bytes {
+    Greeting::new(INQUIRY, me, &Terms { link: hello.link, to: hello.to, ..Terms::default() }).to_bytes()
+}
+
+/// Who asks, and about which link, if that is what a greeting does.
+pub(crate) fn question(bytes: &[u8]) -> Option<Introduction> {
+    Greeting::parse(bytes).ok().filter(|greeting| greeting.head.step == INQUIRY)?.introduction().ok()
+}
+
+pub(crate) fn answer(me: Identity, is_ours: bool) -> Bytes {
+    match is_ours {
+        true => Greeting::new(CONFIRMATION, me, &Terms::default()).to_bytes(),
+        false => Refusal::Unknown.to_bytes(me),
+    }
+}
+
+/// Whether an answer says yes. There is none if the question should be asked again.
+pub(crate) fn confirms(bytes: &[u8]) -> Option<bool> {
+    match Greeting::parse(bytes).and_then(|greeting| greeting.step()) {
+        Err(Refusal::Expired) => None,
+        step => Some(step == Ok(CONFIRMATION)),
+    }
+}
