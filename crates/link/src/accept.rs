@@ -114,6 +114,10 @@ impl Links {
         };
         match origin {
             Origin::Local => log::log!(level, "{} refused a local process: {refusal}", me.address),
+            // Like lines are counted by the place that logs them.
+            Origin::Remote(ip) if refusal.stops_intruders() => {
+                log::log!(level, "{} refused {ip}: {refusal}", me.address)
+            }
             Origin::Remote(ip) => log::log!(level, "{} refused {ip}: {refusal}", me.address),
         }
         self.acceptor.pending.remove(&path);

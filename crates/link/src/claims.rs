@@ -7,8 +7,8 @@
 //! |---|---|
 //! | Confirms it | Is welcomed |
 //! | Denies it | Is refused |
-//! | Does not exist, or is behind a firewall | Is welcomed once the address has no other link |
-//! | Makes no progress | Is welcomed and read, but is sent nothing until the holder answers |
+//! | Does not exist, is behind a firewall, or could take no message of ours | Is welcomed once the address has no other link |
+//! | Makes no progress | Is welcomed and read, but is sent nothing until the holder answers. It is false if its dialer does make progress |
 //!
 //! A dialer that has hung up is read at once, since it may have left messages, and can take none.
 
@@ -22,7 +22,7 @@ use crate::backoff::backoff;
 use crate::config::{RETRY, TICK};
 use crate::context::Context;
 use crate::driver::{Driver, Fault, Health, Origin, PathId, Route};
-use crate::handshake::{Admission, Bytes, Introduction, Refusal, inquiry};
+use crate::handshake::{Admission, Bytes, Introduction, Refusal, inquiry, is_foreign};
 use crate::link::{Kind, Link, Reason, State};
 use crate::links::Links;
 
@@ -34,6 +34,8 @@ const FAILURES_MAX: u32 = 12;
 const DENIED_TICKS: u32 = 2;
 /// For how many a link must go on working to show that its peer still holds the address.
 const RIVAL_TICKS: u32 = 30;
+/// For how many a holder may be silent after the dialer has been heard from.
+const SILENT_TICKS: u32 = 10;
 
 #[derive(Default)]
 pub(crate) struct Claims {
@@ -48,9 +50,11 @@ struct Claim {
     question: Bytes,
     inquiry: Option<PathId>,
     failures: u32,
+    /// What it means if the holder keeps hanging up, as stock libfabric does.
+    if_foreign: Verdict,
     verdict: Option<Verdict>,
     came: Instant,
-    /// When it is next looked at, and how often it has been since the verdict.
+    /// When it is next looked at, and how often it has been since anything changed.
     due: Option<Instant>,
     ticks: u32,
 }
@@ -68,6 +72,18 @@ enum Verdict {
     Vacant,
 }
 
+impl Verdict {
+    /// There is none if the question should be asked again.
+    fn of(answer: &[u8]) -> Option<Self> {
+        match inquiry::confirmation(answer) {
+            Ok(()) => Some(Verdict::Confirmed),
+            Err(Refusal::Expired) => None,
+            Err(_) if is_foreign(answer) => Some(Verdict::Vacant),
+            Err(_) => Some(Verdict::Denied),
+        }
+    }
+}
+
 impl Claims {
     pub(crate) fn is_empty(&self) -> bool {
         self.by_address.is_empty()
@@ -80,11 +96,11 @@ impl Claims {
 
 impl Claim {
     fn on_fault(&mut self, fault: Fault, now: Instant) {
-        self.failures += 1;
+        (self.failures, self.ticks) = (self.failures + 1, 0);
         self.verdict = match fault {
             Fault::Refused | Fault::Unreachable => Some(Verdict::Vacant),
             _ if self.failures < FAILURES_MAX => None,
-            Fault::Reset | Fault::HungUp => Some(Verdict::Denied),
+            Fault::Reset | Fault::HungUp => Some(self.if_foreign),
             Fault::Busy | Fault::Shortage | Fault::Unusable => Some(Verdict::Vacant),
         };
         self.due = Some(if self.verdict.is_some() { now } else { now + RETRY.max(backoff(self.failures)) });
@@ -105,7 +121,18 @@ impl Links {
         let question = inquiry::ask(self.common.config.me, &admission.hello.terms);
         let (subject, (inquiry, failures, verdict, ticks)) =
             (Some(Subject::Held(path, origin, admission)), Default::default());
-        let claim = Claim { subject, question, inquiry, failures, verdict, came: now, due: Some(now), ticks };
+        let if_foreign = if self.common.sharing.dials { Verdict::Denied } else { Verdict::Vacant };
+        let claim = Claim {
+            subject,
+            question,
+            inquiry,
+            failures,
+            if_foreign,
+            verdict,
+            came: now,
+            due: Some(now),
+            ticks,
+        };
         self.claims.by_address.entry(peer).or_default().push(claim);
         self.settle_claims(engine, driver, peer, false);
     }
@@ -152,7 +179,7 @@ impl Links {
                 Some(Subject::Held(path, origin, admission)) => {
                     self.settle_held(engine, driver, claim, (path, origin, admission), at_once)
                 }
-                Some(Subject::Muted(id)) => self.settle_muted(engine, driver, claim.verdict, id),
+                Some(Subject::Muted(id)) => self.settle_muted(engine, driver, claim, id),
                 None => unreachable!("a claim that is settled is dropped"),
             };
             match claim.subject {
@@ -178,19 +205,17 @@ impl Links {
         let now = driver.now();
         if let Some(answer) = claim.inquiry.and_then(|path| driver.greeting(path).transpose()) {
             self.end_inquiry(driver, claim);
-            match answer.and_then(|answer| inquiry::confirms(&answer).ok_or(Fault::Busy)) {
-                Ok(true) => (claim.verdict, claim.due) = (Some(Verdict::Confirmed), Some(now)),
-                Ok(false) => (claim.verdict, claim.due) = (Some(Verdict::Denied), Some(now)),
+            match answer.and_then(|answer| Verdict::of(&answer).ok_or(Fault::Busy)) {
+                Ok(verdict) => (claim.verdict, claim.due, claim.ticks) = (Some(verdict), Some(now), 0),
                 Err(fault) => claim.on_fault(fault, now),
             }
         }
         while claim.due.take_if(|due| *due <= now).is_some() {
             match (claim.verdict, claim.inquiry.map(|path| driver.health(path))) {
-                (Some(_), _) => (claim.ticks, claim.due) = (claim.ticks + 1, Some(now + TICK)),
+                (Some(_), _) | (None, Some(Health::Idle | Health::Busy)) => {
+                    (claim.ticks, claim.due) = (claim.ticks + 1, Some(now + TICK))
+                }
                 (None, None) => self.ask(driver, peer, claim),
-                // Only the holder's program is waited for, and its socket will tell.
-                (None, Some(Health::Idle)) => {}
-                (None, Some(Health::Busy)) => claim.due = Some(now + TICK),
                 (None, Some(health)) => {
                     self.end_inquiry(driver, claim);
                     claim.on_fault(
@@ -221,36 +246,36 @@ impl Links {
         &mut self,
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
-        claim: &Claim,
+        claim: &mut Claim,
         (path, origin, admission): (PathId, Origin, Box<Admission>),
         at_once: bool,
     ) -> Option<Subject> {
         let (hello, peer) = (&admission.hello, admission.hello.identity.address);
-        let (token, is_foreign) = (hello.terms.link.token, self.has_foreign_link(engine, peer));
+        let (token, has_foreign) = (hello.terms.link.token, self.has_foreign_link(engine, peer));
         let links = engine.peers().links(peer).iter().filter_map(|&id| self.table.get(id));
         let rivals: Vec<&Link> = links.filter(|link| link.is_displaced_by(hello)).collect();
-        let is_free = rivals.is_empty() && !is_foreign;
-        let is_taken = is_foreign || rivals.iter().any(|link| matches!(link.state, State::Open));
+        let is_free = rivals.is_empty() && !has_foreign;
+        let is_taken = has_foreign || rivals.iter().any(|link| matches!(link.state, State::Open));
         let is_known = self.by_name.contains_key(&(token, false));
 
         let may_send = is_known || claim.verdict == Some(Verdict::Confirmed);
         let may_send = may_send || (claim.verdict == Some(Verdict::Vacant) && is_free);
         let is_overdue = claim.verdict.is_none() && (at_once || driver.now() - claim.came >= PATIENCE);
-        if may_send || (is_overdue && is_free) || (!is_foreign && driver.has_hung_up(path)) {
+        if may_send || (is_overdue && is_free) || (!has_foreign && driver.has_hung_up(path)) {
             self.admit(engine, driver, path, origin, admission);
             let id = *self.by_name.get(&(token, false)).filter(|_| !may_send)?;
             self.with(driver, id).0.window = 0;
-            return self.settle_muted(engine, driver, claim.verdict, id);
+            return self.settle_muted(engine, driver, claim, id);
         }
         let is_false = match claim.verdict {
             Some(Verdict::Denied) => claim.ticks > DENIED_TICKS,
-            Some(Verdict::Vacant) => claim.ticks > RIVAL_TICKS && is_taken,
-            _ => false,
+            _ => claim.ticks > RIVAL_TICKS && is_taken,
         };
         if is_false {
+            log::warn!("{} was dialled in the name of {peer}", self.common.config.me.address);
             self.refuse(driver, path, origin, Refusal::Claim);
             return None;
-        } else if claim.verdict == Some(Verdict::Vacant) && claim.ticks == 1 {
+        } else if claim.verdict != Some(Verdict::Denied) && claim.ticks == 1 {
             self.holds_address(engine, driver, peer);
         }
         Some(Subject::Held(path, origin, admission))
@@ -260,15 +285,22 @@ impl Links {
         &mut self,
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
-        verdict: Option<Verdict>,
+        claim: &mut Claim,
         id: LinkId,
     ) -> Option<Subject> {
         self.table.get(id)?;
         let (link, mut cx) = self.with(driver, id);
-        match verdict {
-            None => return Some(Subject::Muted(id)),
+        if !link.has_acknowledged {
+            claim.ticks = 0;
+        }
+        match claim.verdict {
+            None if claim.ticks <= SILENT_TICKS => return Some(Subject::Muted(id)),
             Some(Verdict::Confirmed | Verdict::Vacant) => link.window = cx.common.config.sizes.window,
-            Some(Verdict::Denied) => {
+            Some(Verdict::Denied) | None => {
+                if link.paths.first().is_some_and(|path| !cx.driver.has_hung_up(path.id)) {
+                    let (me, level) = (cx.common.config.me.address, cx.common.alarm_level(cx.driver.now()));
+                    log::log!(level, "{me} dropped a link from {}: {}", link.peer, Refusal::Claim);
+                }
                 link.end(&mut cx, Reason::Vanished);
                 self.conclude_ended(engine, driver);
             }

@@ -59,6 +59,8 @@ pub(crate) struct Link {
     /// A chunk has been pushed since held sends were last looked at.
     pub pushed: bool,
     pub must_acknowledge: bool,
+    /// The peer has, which shows that it has read our greeting.
+    pub has_acknowledged: bool,
     /// A path that we have dropped, until the peer has been asked to send again. And one that the peer has.
     pub dropped: Option<u64>,
     pub dropped_by_peer: Option<u64>,
@@ -256,6 +258,7 @@ impl Link {
             last_loan: None,
             pushed: false,
             must_acknowledge: false,
+            has_acknowledged: false,
             dropped: None,
             dropped_by_peer: None,
             busy: false,

@@ -22,6 +22,7 @@ pub fn check(report: &mut Report, transport: &str, address: IpAddr, patience: Du
     let carried = outcome.output.contains(&format!("ripstop: {transport} "));
     let remedy = match transport {
         "shm" => "allow memfd_create and abstract Unix sockets, which a sandbox may forbid",
+        _ if outcome.output.contains("needs a job key") => "set RIPSTOP_KEY_FILE, or unset RIPSTOP_PUBLIC",
         "tcp" => "let this host's firewall pass TCP to the endpoints' ports",
         "verbs" => {
             "install libibverbs and the device's provider (rdma-core), and lift any limit on locked memory"

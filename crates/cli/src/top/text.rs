@@ -105,7 +105,12 @@ impl<'a> Text<'a> {
         facts.extend(self.listing("Arrived, and not received", "FROM", &view.unreceived, most));
         facts.extend(self.links(view, most));
         facts.extend((view.waiting.count == 0).then(|| "It waits for nothing.".into()));
-        let title = format!("{name} at {}: {activity}", view.address);
+        let guard = match (view.open_to_all, view.encrypted) {
+            (true, _) => ", open to all",
+            (_, true) => ", encrypted",
+            _ => "",
+        };
+        let title = format!("{name} at {}{guard}: {activity}", view.address);
         [title].into_iter().chain(facts.iter().map(|line| format!("  {line}"))).collect()
     }
 

@@ -99,6 +99,13 @@ SCENARIO(an_endpoint_is_public_if_its_address_can_be_built) {
                                                        .offered_modes = FI_MR_PROV_KEY, .progress = FI_PROGRESS_AUTO});
         EXPECT(name_length(&server->ep->fid), way == SHORT_BUFFER ? PRIVATE_LEN : sizeof name);
         EXPECT(server->info->domain_attr->mr_mode, way == SHORT_BUFFER ? 0 : FI_MR_PROV_KEY);
+        if (way == SHORT_BUFFER) {
+            /* One whose whole name has been asked for stays private. */
+            MUST(fi_getname(&server->ep->fid, &name, &(size_t){sizeof name}));
+            EXPECT(deliver(me, insert_bare(me, &name), "built"), FI_ECONNREFUSED), MUST(fi_close(&server->ep->fid));
+            MUST(fi_endpoint(server->domain, server->info, &server->ep, NULL)), MUST(fi_ep_bind(server->ep, &server->av->fid, 0));
+            MUST(fi_ep_bind(server->ep, &server->cq->fid, FI_TRANSMIT | FI_RECV)), MUST(fi_enable(server->ep));
+        }
         MUST(fi_getname(&server->ep->fid, &name, &(size_t){sizeof name}));
         MUST(deliver(me, insert_bare(me, &name), "built")), expect_text(server, "built"), close_node(server);
     }
@@ -204,30 +211,45 @@ static void pose_as_another(struct node *none, struct peer *parent) {
 }
 
 SCENARIO(nobody_takes_the_messages_of_an_address_that_another_holds) {
-    enum { UNLINKED, LINKED, STOPPED };
+    enum { UNLINKED, LINKED, STOPPED, LONG_STOPPED };
     leave_the_host(), shell("ip addr add 198.18.0.1/32 dev lo");
     setenv("RIPSTOP_TRANSPORTS", "tcp", 1);
-    for (int holder_is = UNLINKED; holder_is <= STOPPED; holder_is++) {
+    for (int holder_is = UNLINKED; holder_is <= LONG_STOPPED; holder_is++) {
         struct node *me = open_node((struct setup){.host = "198.18.0.1", .port = 7000});
         struct peer holder = start(me, echo, (struct setup){.host = "198.18.0.1", .port = 7001, .cold = true});
         struct op heard = {0}, sent = {0};
         int error;
         if (holder_is == LINKED) check_echo(me, &holder, 8);
-        if (holder_is == STOPPED) stop_peer(&holder);
+        if (holder_is >= STOPPED) stop_peer(&holder);
         MUST(fi_trecv(me->ep, pages(32), 32, NULL, FI_ADDR_UNSPEC, TAG, 0, &heard));
         struct peer impostor = start(NULL, pose_as_another, COLD);
         put(&impostor, me->name, sizeof me->name);
         /* While the holder cannot say no, the impostor is heard, but is sent nothing. */
-        if (holder_is == STOPPED) {
+        if (holder_is >= STOPPED) {
             MUST(await(me, &heard)), MUST(fi_tsend(me->ep, "mine", 5, NULL, holder.addr, TAG, &sent));
+            if (holder_is == LONG_STOPPED) await(me, &sent);
             pump_ms(me, 200), resume_peer(&holder);
             CHECK(await(me, &sent) == FI_ECONNRESET && sent.entry.prov_errno == NEVER_LEFT);
         }
         get(me, &impostor, &error, sizeof error);
-        EXPECT(error, holder_is == STOPPED ? FI_ECONNRESET : FI_ECONNREFUSED);
+        EXPECT(error, holder_is >= STOPPED ? FI_ECONNRESET : FI_ECONNREFUSED);
         check_echo(me, &holder, 8), EXPECT(me->anonymous.endings, 0);
         tell(&impostor), finish(me, &impostor), tell(&holder), finish(me, &holder), close_node(me);
     }
+}
+
+/* As when the dialer is behind a NAT, and its private address means something else where we are. */
+SCENARIO(a_dialer_whose_address_leads_to_another_service_is_let_in) {
+    leave_the_host(), shell("ip addr add 198.18.0.1/32 dev lo");
+    setenv("RIPSTOP_TRANSPORTS", "tcp", 1);
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), inquiry, error;
+    struct sockaddr_in address = {AF_INET, htons(7001), {inet_addr("198.18.0.1")}, {0}};
+    CHECK(!bind(listener, (void *)&address, sizeof address) && !listen(listener, 1));
+    struct node *me = open_node((struct setup){.host = "198.18.0.1", .port = 7000});
+    struct peer peer = start(NULL, pose_as_another, COLD);
+    put(&peer, me->name, sizeof me->name), UNTIL(me, (inquiry = accept(listener, NULL, NULL)) >= 0);
+    dprintf(inquiry, "220 ready\r\n"), get(me, &peer, &error, sizeof error), MUST(error);
+    tell(&peer), finish(me, &peer), close(inquiry), close(listener), close_node(me);
 }
 
 static void send_and_leave_off(struct node *me, struct peer *parent) {

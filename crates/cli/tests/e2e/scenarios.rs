@@ -426,6 +426,7 @@ scenarios! {
         an_endpoint_is_public_if_its_address_can_be_built
         a_private_name_leads_to_no_stranger_that_has_taken_the_port
         nobody_takes_the_messages_of_an_address_that_another_holds
+        a_dialer_whose_address_leads_to_another_service_is_let_in
         the_shm_alias_takes_only_its_own_user_even_without_shared_memory
         a_capture_holds_no_secret_and_with_encryption_no_payload
         a_connections_data_is_encrypted_too

@@ -216,6 +216,7 @@ fn it_sees_an_endpoint_of_the_rust_api() {
             run(ripstop().args(["top", "--json", "--pid", &std::process::id().to_string()])).success();
         let view = serde_json::from_str::<Value>(&shown.stdout).unwrap()[0]["endpoints"][0].take();
         assert_eq!(view["address"], format!("{:?}", endpoint.address()));
+        assert_eq!([&view["open_to_all"], &view["encrypted"]], [false; 2]);
         assert!(!shown.stdout.contains(endpoint.address().to_string().split_once('/').unwrap().1));
         view["unreceived"]["oldest"][0]["item"]["tag"] == 9
     });

@@ -12,6 +12,7 @@ use crate::peer::credit::{CreditKind, Each, ReceiveCredit, SendCredit};
 use crate::peer::peers::PeerId;
 use crate::recv::inbox::MessageId;
 use crate::rma::answers::{Answers, Awaited};
+use crate::rma::guesses::Guesses;
 use crate::rma::offload::Initiator;
 use crate::rma::target::Landing;
 use crate::send::injects::Copies;
@@ -41,8 +42,7 @@ pub(crate) struct Link {
     pub has_put_off: bool,
     /// The last link to the peer did, and then failed.
     pub follows_failure: bool,
-    /// If it is [distrusted](crate::Engine::distrust): the wrong region keys that its peer has tried in a row.
-    pub guesses: Option<Vec<u64>>,
+    pub guesses: Guesses,
     /// It is in the engine's list of links with something to write.
     pub active: bool,
     /// Since its last `Sync` it has had something that nothing answers: a cancel, or a datagram.
@@ -162,7 +162,7 @@ impl Link {
             standing,
             has_put_off: false,
             follows_failure: false,
-            guesses: None,
+            guesses: Guesses::default(),
             active: false,
             unsynced: false,
             send_credit: Each::new(SendCredit::new),

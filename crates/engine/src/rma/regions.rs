@@ -6,8 +6,9 @@ use ripstop_memory::{Scatter, SpanMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::completion::{Denial, Reporter};
-use crate::engine::{Engine, Violation};
+use crate::engine::Engine;
 use crate::peer::link::LinkId;
+use crate::rma::guesses::Guesses;
 use crate::rma::offload::keys::{Offloading, Pinned, Registrar};
 use crate::rma::table::RegionTable;
 
@@ -73,9 +74,6 @@ impl Cursor {
     }
 }
 
-/// The bytes for use at once, and a cursor for use later.
-pub(super) type Checked = Result<(SpanMut<'static>, Cursor), Denial>;
-
 /// A region, and a number that tells it from others that have had its key.
 #[derive(Clone)]
 pub(super) struct Exposed {
@@ -85,7 +83,12 @@ pub(super) struct Exposed {
 
 impl Exposed {
     #[inline(always)]
-    fn check(&self, remote: Remote, len: usize, access: Access) -> Checked {
+    fn check(
+        &self,
+        remote: Remote,
+        len: usize,
+        access: Access,
+    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
         let Exposed { ref region, serial } = *self;
         if (access.read && !region.readable) || (access.write && !region.writable) {
             return Err(Denial::Forbidden);
@@ -114,6 +117,20 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
+    /// The bytes for use at once, and a cursor for use later.
+    #[inline(always)]
+    pub(crate) fn check<'a>(
+        &mut self,
+        (remote, len): (Remote, usize),
+        access: Access,
+        guesses: impl FnOnce() -> &'a mut Guesses,
+    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
+        match self.cache.get(&remote.key) {
+            Some(exposed) => exposed.check(remote, len, access),
+            None => guesses().look_up(self, remote.key).ok_or(Denial::UnknownKey)?.check(remote, len, access),
+        }
+    }
+
     /// Becomes one of a region's users, and keeps a copy of it if there is memory for that.
     #[cold]
     pub(super) fn fetch(&mut self, key: u64) -> Option<Exposed> {
@@ -137,23 +154,6 @@ impl Regions {
 }
 
 impl<R: Reporter> Engine<R> {
-    /// Before an access by the peer of a link.
-    #[inline(always)]
-    pub(super) fn check_access(
-        &mut self,
-        id: LinkId,
-        remote: Remote,
-        len: usize,
-        access: Access,
-    ) -> Result<Checked, Violation> {
-        Ok(match self.regions.cache.get(&remote.key) {
-            Some(exposed) => exposed.check(remote, len, access),
-            None => self
-                .look_up(id, remote.key)?
-                .map_or(Err(Denial::UnknownKey), |it| it.check(remote, len, access)),
-        })
-    }
-
     /// Lets peers reach a region, in place of any with that key.
     pub fn expose(&mut self, key: u64, region: Region) {
         self.revoke(key);

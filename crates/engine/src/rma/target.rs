@@ -5,8 +5,8 @@ use ripstop_memory::{Atomic, Span, SpanMut};
 use crate::completion::{Completion, Denial, Kind, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::FRAME_PAYLOAD_MAX;
-use crate::peer::link::{Inflow, LinkId};
-use crate::rma::regions::{Access, Checked, Cursor, Remote};
+use crate::peer::link::{Inflow, Link, LinkId};
+use crate::rma::regions::{Access, Cursor, Remote};
 
 /// A write whose body is arriving.
 #[derive(Clone, Copy)]
@@ -28,7 +28,10 @@ impl<R: Reporter> Engine<R> {
         data: Option<u64>,
         payload: Span<'_>,
     ) -> Result<(), Violation> {
-        let checked = self.permit(id, (remote, len), Access { read: false, write: true }, data)?;
+        let checked = self.permit(id, (remote, len), Access { read: false, write: true }, data);
+        if checked.is_err() {
+            self.links[id].guesses.check()?;
+        }
         if len > FRAME_PAYLOAD_MAX {
             let place = checked.map(|(_, cursor)| cursor);
             self.links[id].inflow = Some(Inflow::Write(Landing { place, len, left: len, data }));
@@ -69,15 +72,17 @@ impl<R: Reporter> Engine<R> {
 
     #[inline(always)]
     pub(crate) fn on_read(&mut self, id: LinkId, remote: Remote, len: usize) -> Result<(), Violation> {
-        let checked = self.check_access(id, remote, len, Access { read: true, write: false })?;
-        let answers = &mut self.links[id].answers;
-        match checked {
+        let Link { answers, guesses, .. } = &mut self.links[id];
+        match self.regions.check((remote, len), Access { read: true, write: false }, || guesses) {
             Ok((_, cursor)) if len > FRAME_PAYLOAD_MAX => answers.stream(cursor),
             Ok((memory, _)) => {
                 answers.reply(len).copy_from(memory.as_span());
                 self.report_access(id, Kind::RemoteRead, 0, None);
             }
-            Err(denial) => answers.conclude(Err(denial)),
+            Err(denial) => {
+                guesses.check()?;
+                answers.conclude(Err(denial));
+            }
         }
         self.activate(id);
         Ok(())
@@ -96,7 +101,7 @@ impl<R: Reporter> Engine<R> {
             return Err(Violation("an atomic of an impossible length"));
         }
         let access = Access { read: fetch, write: atomic.operator().inputs() > 0 };
-        match self.permit(id, (remote, len), Access { read: access.read || !access.write, ..access }, data)? {
+        match self.permit(id, (remote, len), Access { read: access.read || !access.write, ..access }, data) {
             Ok((memory, _)) => {
                 atomic.apply(memory, inputs, self.links[id].answers.reply(if fetch { len } else { 0 }));
                 if access.write {
@@ -110,7 +115,10 @@ impl<R: Reporter> Engine<R> {
                 );
                 self.activate(id);
             }
-            Err(denial) => self.conclude(id, Err(denial)),
+            Err(denial) => {
+                self.links[id].guesses.check()?;
+                self.conclude(id, Err(denial));
+            }
         }
         Ok(())
     }
@@ -119,14 +127,14 @@ impl<R: Reporter> Engine<R> {
     fn permit(
         &mut self,
         id: LinkId,
-        (remote, len): (Remote, usize),
+        range: (Remote, usize),
         access: Access,
         data: Option<u64>,
-    ) -> Result<Checked, Violation> {
+    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
         if data.is_some() && !self.reporter.has_room() {
-            return Ok(Err(Denial::NoRoom));
+            return Err(Denial::NoRoom);
         }
-        self.check_access(id, remote, len, access)
+        self.regions.check(range, access, || &mut self.links[id].guesses)
     }
 
     /// Queues the answer to a request that returns no bytes.

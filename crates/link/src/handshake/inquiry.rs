@@ -21,10 +21,7 @@ pub(crate) fn answer(me: Identity, is_ours: bool) -> Bytes {
     }
 }
 
-/// Whether an answer says yes. There is none if the question should be asked again.
-pub(crate) fn confirms(bytes: &[u8]) -> Option<bool> {
-    match Greeting::parse(bytes).and_then(|greeting| greeting.step()) {
-        Err(Refusal::Expired) => None,
-        step => Some(step == Ok(CONFIRMATION)),
-    }
+/// Whether an answer says yes.
+pub(crate) fn confirmation(bytes: &[u8]) -> Result<(), Refusal> {
+    (Greeting::parse(bytes)?.step()? == CONFIRMATION).then_some(()).ok_or(Refusal::Stranger)
 }

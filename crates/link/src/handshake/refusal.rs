@@ -47,7 +47,9 @@ pub enum Refusal {
     #[error("only one of the two sides encrypts (RIPSTOP_ENCRYPT)")]
     Encryption,
     /// The address that the dialer calls its own is somebody else's.
-    #[error("another process holds the address that the dialer gives as its own")]
+    #[error(
+        "another process holds the address that the dialer gives as its own; behind a NAT, set RIPSTOP_ADVERTISE there or use a job key"
+    )]
     Claim,
     /// The dialer has lately been cut off.
     #[error("the dialer has tried too many wrong region keys, and must wait")]

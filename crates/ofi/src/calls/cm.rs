@@ -105,19 +105,21 @@ pub(crate) unsafe fn write_name(
 ) -> Result {
     // SAFETY: our caller promises that `len` is null or valid.
     let room = unsafe { read(len) }?;
-    let name = core.with(|State { runtime, .. }| {
+    let name = core.with(|State { runtime, has_given_secret, .. }| {
         let address = on_interface(runtime.address(), interface);
         let extras = Extras { fallback: runtime.fallback(), secret: runtime.secret(), ..Extras::default() };
         let (plain, whole) = extras.forms(format, address);
         if !(plain.len()..whole.len()).contains(&room) {
+            *has_given_secret |= room >= whole.len();
             return Ok(whole);
         }
         // The program counts on a socket address, and its peers will have no more than that.
-        runtime.set_secret(None).map_err(refused_address)?;
-        log::warn!(
-            "{address} is now public, since fi_getname was given {room} bytes and its name has {}",
-            whole.len()
-        );
+        if !*has_given_secret && runtime.set_secret(None).is_ok() {
+            log::warn!(
+                "{address} is now public, since fi_getname was given {room} bytes and its name has {}",
+                whole.len()
+            );
+        }
         Ok(plain)
     })?;
     // SAFETY: our caller promises that `out` has room for as many bytes as `len` says.

@@ -59,6 +59,8 @@ pub struct State {
     pub shared_receives: Option<Shared<SharedReceives>>,
     /// Of the type `FI_EP_MSG`: posts go to its one peer, whatever address they give.
     pub connectable: bool,
+    /// The program has had the whole of its name.
+    pub has_given_secret: bool,
     /// What it was opened to accept.
     pub request: Option<Request>,
 }
@@ -245,6 +247,7 @@ impl State {
             eq: None,
             shared_receives: None,
             connectable: false,
+            has_given_secret: false,
             request: None,
         }
     }

@@ -124,6 +124,13 @@ impl Av {
 
     fn insert(&self, name: Name, user_id: Option<fi_addr_t>) -> Result<fi_addr_t> {
         let index = lock(&self.table).insert(name, user_id)?;
+        // Stock would not even dial a private endpoint, so no refusal would say why.
+        if name.secret.is_none() && self.domain.is_private && self.domain.fabric.provider.has_stock_wire() {
+            log::warn!(
+                "if {} runs stock libfabric and is to be given our name, set RIPSTOP_PUBLIC=1",
+                name.address
+            );
+        }
         // Endpoints may have looked the address up after an earlier insertion.
         if name.is_firewalled {
             lock(&self.endpoints)

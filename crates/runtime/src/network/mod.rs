@@ -123,8 +123,7 @@ impl Network {
         let listens = config.role != Role::Connected;
         let secret = secret.filter(|_| listens && !settings.public);
         if listens && config.encrypts && config.remote && secret.is_none() && config.key.is_none() {
-            let problem =
-                "a public endpoint has no secret to encrypt with; give it a job key (RIPSTOP_KEY_FILE)";
+            let problem = "encryption needs a job key (RIPSTOP_KEY_FILE) here, since a port, an address format or a setting makes the endpoint public";
             return Err(io::Error::new(ErrorKind::InvalidInput, problem));
         }
         (config.secret, config.is_private) = (secret.or(config.secret), secret.is_some());

@@ -11,7 +11,7 @@ use ripstop_engine::Reporter;
 pub use ripstop_os::inspection::{InspectionServer, Shown};
 use serde::{Deserialize, Serialize};
 
-use crate::{Endpoint, lock};
+use crate::{Endpoint, Role, lock};
 
 /// The most sends, receives and messages that a view lists, since the endpoint stands still meanwhile.
 pub const LISTED_MAX: usize = 1000;
@@ -23,6 +23,10 @@ pub struct View {
     pub address: SocketAddr,
     /// The one peer of a connected endpoint, whose address others may share.
     pub partner: Option<SocketAddr>,
+    /// Whoever reaches its port is let in.
+    pub open_to_all: bool,
+    /// Its paths over TCP are.
+    pub encrypted: bool,
     /// Seconds since it was opened.
     pub uptime: f64,
     /// Seconds since it last made progress.
@@ -116,9 +120,15 @@ impl<R: Reporter> Endpoint<R> {
         let (usage, failures) = (engine.usage(), engine.failures());
         let (count, messages) = engine.unreceived(LISTED_MAX);
         let operations = engine.waiting(LISTED_MAX);
+        let (config, stays_local) = (self.network.links.config(), self.network.paths.settings.stays_local);
         View {
             address: self.address(),
             partner: self.partner_address(),
+            open_to_all: !(config.is_private
+                || config.key.is_some()
+                || stays_local
+                || config.role == Role::Connected),
+            encrypted: config.encrypts,
             uptime: history.uptime(),
             unpolled: history.unpolled(),
             asleep: !self.sleepers.is_empty(),

@@ -127,12 +127,11 @@ pub(crate) enum Chore {
 impl<R: Reporter> Engine<R> {
     #[cold]
     pub(crate) fn on_signal(&mut self, id: LinkId, signal: Signal) -> Result<(), Violation> {
-        if let Signal::AskKey { key, .. } = signal
-            && self.links[id].guesses.is_some()
-        {
-            self.look_up(id, key)?;
-        }
         let link = &mut self.links[id];
+        if let Signal::AskKey { key, .. } = signal {
+            link.guesses.look_up(&mut self.regions, key);
+            link.guesses.check()?;
+        }
         let initiator = link.offload.get_or_insert_default();
         let chore = match signal {
             Signal::Open(contact) => Chore::Accept(contact),
