@@ -36,6 +36,8 @@ pub(super) const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk. Half of it would
 /// cost a stream a tenth of its rate.
 pub(super) const CHUNK_MAX: usize = 1 << 20;
+/// What an encrypted path takes of a transfer at a time, and so writes with one call.
+const ENVELOPED_MAX: usize = 4 * envelope::CHUNK_MAX;
 /// No peer can close and be replaced in less time than this.
 const RESTART_MIN: Duration = Duration::from_micros(50);
 /// Reading the clock for every read would slow a round trip by a hundredth.
@@ -129,10 +131,7 @@ impl Path {
     /// Takes the start of `bytes` as a chunk, and returns how much. A flush must follow, as for frames.
     pub fn push(&mut self, lane: u8, bytes: Span<'_>) -> Result<usize, Unreadable> {
         if self.opener.is_some() {
-            let bytes = bytes.take(envelope::CHUNK_MAX);
-            self.pushed = true;
-            let taken = self.append(Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) }, &[0; 4], bytes);
-            return Ok(if taken { bytes.len() } else { 0 });
+            return Ok(self.push_enveloped(lane, bytes));
         }
         let bytes = bytes.take(CHUNK_MAX);
         // The kernel's copies are twice as fast when the stream and the memory are aligned alike.
@@ -158,6 +157,27 @@ impl Path {
             outcome == Through::Taken
         };
         Ok(if taken { bytes.len() } else { 0 })
+    }
+
+    /// Every byte is copied, to be enciphered in the outbox while it is still in the cache.
+    fn push_enveloped(&mut self, lane: u8, bytes: Span<'_>) -> usize {
+        let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());
+        let (bytes, mut taken) = (bytes.take(ENVELOPED_MAX), 0);
+        self.pushed = true;
+        if outbox.len() >= OUTBOX_MAX && !outbox.blocked {
+            outbox.cork(socket);
+            outbox.write(socket);
+        }
+        let has_room = outbox.len() < OUTBOX_MAX;
+        while has_room && taken < bytes.len() {
+            let part = bytes.skip(taken).take(envelope::CHUNK_MAX);
+            if !outbox.append(Prefix { lane, ..Prefix::new(Kind::Chunk, part.len()) }, &[0; 4], part) {
+                break;
+            }
+            taken += part.len();
+        }
+        self.end = outbox.end();
+        taken
     }
 
     /// All that the link has taken must arrive, even if the caller closes, exits or never calls again.

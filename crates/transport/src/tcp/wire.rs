@@ -138,8 +138,9 @@ impl Outbox {
         self.bytes.resize(self.bytes.len() + prefix.payload_offset() - HEADER_END, 0);
     }
 
-    /// Writes what the kernel will take, and returns whether nothing is left.
-    pub(super) fn flush(&mut self, socket: &Fd) -> bool {
+    /// Writes what the kernel will take, of which it may hold back the end if it is corked.
+    #[inline]
+    pub(super) fn write(&mut self, socket: &Fd) {
         if self.len() > 0 {
             if let Some(sealer) = &mut self.sealer {
                 sealer.seal(&mut self.bytes);
@@ -149,6 +150,11 @@ impl Outbox {
                 self.consume(taken);
             }
         }
+    }
+
+    /// Writes what the kernel will take, and returns whether nothing is left.
+    pub(super) fn flush(&mut self, socket: &Fd) -> bool {
+        self.write(socket);
         self.uncork(socket);
         if self.is_last && self.len() == 0 {
             // It fails only if the connection has ended anyway.
