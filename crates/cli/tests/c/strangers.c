@@ -109,6 +109,8 @@ SCENARIO(an_endpoint_is_public_if_its_address_can_be_built) {
         MUST(fi_getname(&server->ep->fid, &name, &(size_t){sizeof name}));
         MUST(deliver(me, insert_bare(me, &name), "built")), expect_text(server, "built"), close_node(server);
     }
+    struct node *counting = open_node((struct setup){.offered_modes = FI_MR_PROV_KEY, .more_caps = FI_RMA_EVENT});
+    EXPECT(counting->info->domain_attr->mr_mode, 0), close_node(counting);
     close_node(me);
 }
 

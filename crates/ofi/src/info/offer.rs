@@ -139,10 +139,13 @@ pub fn keep_mr_modes(offer: &mut Parts, hints: &Parts, provider: &Provider) {
 
 /// Only their keys keep strangers out of a public endpoint's regions, so we choose those if the program lets us. A
 /// client that names such a server gets the same mode, since programs take their peers' mode to be their own.
+///
+/// A program that asks for `FI_RMA_EVENT` keeps its keys. libfabric's own use of that offers the mode and does not follow it.
 pub fn choose_keys(offer: &mut Parts, hints: &Parts, provider: &Provider, place: &Place) {
     let [own, theirs] = place.secrets.map(|secret| secret.is_some());
     let meets_strangers = !(place.is_private || own) || (place.destination.is_some() && !theirs);
-    if meets_strangers && provider.format == Format::Socket && offer.domain.mr_mode == 0 {
+    let follows_mode = hints.info.caps & FI_RMA_EVENT == 0;
+    if meets_strangers && follows_mode && provider.format == Format::Socket && offer.domain.mr_mode == 0 {
         offer.domain.mr_mode = hints.domain.mr_mode & FI_MR_PROV_KEY;
     }
 }
