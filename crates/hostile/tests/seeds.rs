@@ -14,6 +14,16 @@ fn altered_greetings() {
     play(ripstop_hostile::handshake, 2000);
 }
 
+/// Bytes that are mostly zeros alter little, so handshakes get as far as their welcomes.
+#[test]
+fn greetings_out_of_turn_and_between_strangers() {
+    for seed in 0..4000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let input: Vec<u8> = (0..64).map(|_| u8::from(random.u8(..5) < 2)).collect();
+        assert!(std::panic::catch_unwind(|| ripstop_hostile::handshake(&input)).is_ok(), "seed {seed}");
+    }
+}
+
 #[test]
 fn forged_frames() {
     play(ripstop_hostile::stream, 4000);
