@@ -34,8 +34,8 @@ const FAILURES_MAX: u32 = 12;
 const DENIED_TICKS: u32 = 2;
 /// For how many a link must go on working to show that its peer still holds the address.
 const RIVAL_TICKS: u32 = 30;
-/// For how many a holder may be silent after the dialer has been heard from.
-const SILENT_TICKS: u32 = 10;
+/// How many inquiries may go unanswered while their dialer answers. One alone may have met an outage.
+const SILENCES_MAX: u32 = 20;
 
 #[derive(Default)]
 pub(crate) struct Claims {
@@ -50,6 +50,7 @@ struct Claim {
     question: Bytes,
     inquiry: Option<PathId>,
     failures: u32,
+    silences: u32,
     /// What it means if the holder keeps hanging up, as stock libfabric does.
     if_foreign: Verdict,
     verdict: Option<Verdict>,
@@ -119,7 +120,7 @@ impl Links {
         driver.set_aside(path);
         let (peer, now) = (admission.hello.identity.address, driver.now());
         let question = inquiry::ask(self.common.config.me, &admission.hello.terms);
-        let (subject, (inquiry, failures, verdict, ticks)) =
+        let (subject, (inquiry, failures, silences, verdict, ticks)) =
             (Some(Subject::Held(path, origin, admission)), Default::default());
         let if_foreign = if self.common.sharing.dials { Verdict::Denied } else { Verdict::Vacant };
         let claim = Claim {
@@ -127,6 +128,7 @@ impl Links {
             question,
             inquiry,
             failures,
+            silences,
             if_foreign,
             verdict,
             came: now,
@@ -289,12 +291,12 @@ impl Links {
         id: LinkId,
     ) -> Option<Subject> {
         self.table.get(id)?;
-        let (link, mut cx) = self.with(driver, id);
-        if !link.has_acknowledged {
-            claim.ticks = 0;
+        if claim.verdict.is_none() && claim.ticks > 0 {
+            self.time_silence(driver, claim, id);
         }
+        let (link, mut cx) = self.with(driver, id);
         match claim.verdict {
-            None if claim.ticks <= SILENT_TICKS => return Some(Subject::Muted(id)),
+            None if claim.silences < SILENCES_MAX => return Some(Subject::Muted(id)),
             Some(Verdict::Confirmed | Verdict::Vacant) => link.window = cx.common.config.sizes.window,
             Some(Verdict::Denied) | None => {
                 if link.paths.first().is_some_and(|path| !cx.driver.has_hung_up(path.id)) {
@@ -306,6 +308,22 @@ impl Links {
             }
         }
         None
+    }
+
+    /// The holder has not answered. Each time that the dialer shows that it runs, both are asked again.
+    fn time_silence(&mut self, driver: &mut impl Driver, claim: &mut Claim, id: LinkId) {
+        let (link, mut cx) = self.with(driver, id);
+        let has_answered = std::mem::take(&mut link.has_acknowledged);
+        if has_answered || claim.silences == 0 {
+            // A request to send again is always acknowledged, and no path has the number 0.
+            link.dropped.get_or_insert(0);
+            link.acknowledge(&mut cx);
+            claim.silences += 1;
+        }
+        if has_answered {
+            self.end_inquiry(driver, claim);
+            (claim.ticks, claim.due) = (0, Some(driver.now()));
+        }
     }
 
     /// The engine has closed, and has no more messages that a false claim could take. What else it owes must not wait.

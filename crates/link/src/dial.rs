@@ -372,8 +372,6 @@ impl Link {
         (self.incarnation, self.window) = (identity.incarnation, config.sizes.window);
         if !local && config.key.is_none() && self.name_secret.is_none() {
             engine.distrust(self.id);
-            // An acceptor that doubts our address needs to know that we are not merely stopped.
-            self.must_acknowledge |= self.dialled && config.role == Role::Unconnected && !self.closing;
         }
         if self.dialled {
             self.instance = terms.instance;

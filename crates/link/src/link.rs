@@ -59,7 +59,7 @@ pub(crate) struct Link {
     /// A chunk has been pushed since held sends were last looked at.
     pub pushed: bool,
     pub must_acknowledge: bool,
-    /// The peer has, which shows that it has read our greeting.
+    /// The peer has, since this was last taken.
     pub has_acknowledged: bool,
     /// A path that we have dropped, until the peer has been asked to send again. And one that the peer has.
     pub dropped: Option<u64>,

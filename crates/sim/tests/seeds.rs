@@ -67,3 +67,9 @@ fn a_link_is_not_given_up_for_time_in_which_its_peer_was_not_asked() {
 fn either_of_two_crossed_dials_tells_of_a_gap() {
     assert!(play("360933..360934").contains("with both ends told"));
 }
+
+/// In this one the answer to an inquiry meets an outage, after its dialer has been heard from.
+#[test]
+fn an_outage_does_not_make_a_true_address_seem_false() {
+    play("21725..21726");
+}
