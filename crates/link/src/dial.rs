@@ -348,7 +348,10 @@ impl Link {
         let doubts = exposed
             .zip(theirs.remembers)
             .is_some_and(|(since, remembers)| cx.driver.now() - since > remembers);
-        dial.resets += u32::from(doubts);
+        if doubts {
+            // It is an answer all the same.
+            (dial.resets, dial.silence.since) = (dial.resets + 1, cx.driver.now());
+        }
         if doubts && dial.resets >= RESETS_MAX {
             self.end(cx, Reason::Uncertain);
         }

@@ -73,3 +73,9 @@ fn either_of_two_crossed_dials_tells_of_a_gap() {
 fn an_outage_does_not_make_a_true_address_seem_false() {
     play("21725..21726");
 }
+
+/// In this one a dialer turns a welcome down, and is then away until its timeout.
+#[test]
+fn a_welcome_that_is_doubted_still_ends_a_silence() {
+    play("109875..109876");
+}
