@@ -280,7 +280,7 @@ impl Driver for Paths<'_> {
         // A real window has room for a hello, its frames and a hang-up, where a modelled one may be shut by then.
         let is_held_back = ends[side].arrived.bytes >= self.network.shape.capacity
             && !self.network.is_cut(index)
-            && matches!(ends[1 - side].sending.records.front(), Some(Record::HangUp));
+            && matches!(ends[1 - side].sending.records.back(), Some(Record::HangUp));
         ends[side].failed.is_some()
             || is_held_back
             || matches!(ends[side].arrived.records.back(), Some(Record::HangUp))
