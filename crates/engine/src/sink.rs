@@ -33,7 +33,7 @@ pub trait Sink {
     /// [`handle_ending`](crate::Engine::handle_ending).
     fn dial(&mut self, link: LinkId, to: Destination);
 
-    /// Whether a dial is the exception, and takes no frame until it has found out which protocol its peer speaks.
+    /// Whether a dial is the exception, and takes no frame until its peer has answered.
     fn is_negotiating(&self, _link: LinkId) -> bool {
         false
     }

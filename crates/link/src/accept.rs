@@ -86,7 +86,7 @@ impl Links {
         origin: Origin,
     ) {
         if self.acceptor.pending.len() >= PENDING_MAX {
-            self.expire_oldest(driver, Duration::ZERO);
+            self.expire_pending(driver, Duration::ZERO);
         }
         let arrived = driver.now();
         self.acceptor.pending.insert(path, Pending { origin, handshake: Default::default(), arrived });
@@ -96,8 +96,13 @@ impl Links {
         }
     }
 
-    /// Turns away the oldest unfinished handshake, if it is this old, so that its descriptor can serve another.
+    /// Turns away an unfinished handshake and a held dial, if they are this old, so that their descriptors can serve others.
     pub fn expire_oldest(&mut self, driver: &mut impl Driver, age: Duration) {
+        self.expire_pending(driver, age);
+        self.expire_claim(driver, age);
+    }
+
+    fn expire_pending(&mut self, driver: &mut impl Driver, age: Duration) {
         let oldest = self.acceptor.pending.iter().min_by_key(|(_, pending)| pending.arrived);
         if let Some((&path, pending)) = oldest.filter(|(_, pending)| driver.now() - pending.arrived >= age) {
             self.refuse(driver, path, pending.origin, Refusal::Expired);
@@ -166,7 +171,8 @@ impl Links {
                 self.common.sharing.hand_over(Handover::Arrival { path, ip, start })
             }
             Ok(Some(greeting)) if let Some(question) = inquiry::question(&greeting) => {
-                driver.greet(path, &inquiry::answer(me, self.confirms(&question)));
+                let is_ours = self.confirms(driver, &question);
+                driver.greet(path, &inquiry::answer(me, is_ours));
                 Context { common: &mut self.common, driver }.close(path);
             }
             Ok(Some(greeting)) => {

@@ -75,6 +75,11 @@ impl Config {
         Keys { own, is_private, theirs, job, encrypts: self.encrypts && !local }
     }
 
+    /// Whether a peer that we know by a name with this secret will check our address.
+    pub(crate) fn is_stranger_to(&self, theirs: Option<NameSecret>) -> bool {
+        theirs.is_none() && self.key.is_none() && !self.encrypts && self.role == Role::Unconnected
+    }
+
     /// What every greeting of ours says.
     pub(crate) fn terms(&self) -> Terms {
         Terms {

@@ -10,7 +10,7 @@ use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
 use crate::context::Context;
 use crate::dial_failure::RESETS_MAX;
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
-use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Secret, Terms, is_refusal};
+use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Secret, Terms, inquiry, is_refusal};
 use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
 use crate::routes::{Address, Attempt, REJOIN_AFTER};
 
@@ -29,13 +29,15 @@ impl Link {
         let (now, random) = (cx.driver.now(), cx.driver.random());
         let [token, secret] =
             [&random[..16], &random[16..]].map(|half| half.try_into().expect("half of 32 bytes"));
-        let (early_cost, exposed, resets, probe, untold) = Default::default();
+        let (is_confirmed, early_cost, exposed, resets, probe, untold) = Default::default();
         let (silence, local) = (Silence::since(now), cx.common.config.local);
         let dial = FirstDial {
             silence,
             started: now,
             failures: cx.common.backoffs.failures(peer, now),
             local,
+            is_stranger: cx.common.config.is_stranger_to(name_secret),
+            is_confirmed,
             may_be_foreign,
             early_cost,
             exposed,
@@ -158,10 +160,14 @@ impl Link {
         }
         match (opened, dialer) {
             (Ok(()), Some(dialer)) => {
-                let early = (first && cx.common.config.sends_early).then_some(0);
-                let attempt = Attempt { path, number, dialer, started: now, local, early, answered: local };
+                let config = &cx.common.config;
+                let is_read_at_once = local || !config.is_stranger_to(self.name_secret);
+                let early = (first && config.sends_early && is_read_at_once).then_some(0);
+                let attempt =
+                    Attempt { path, number, dialer, started: now, local, early, answered: local, held: None };
                 self.addresses[network].attempt = Some(Box::new(attempt));
                 if let State::Dialling(dial) = &mut self.state {
+                    dial.is_stranger &= !local;
                     dial.may_be_foreign &= !local;
                 }
                 self.write_early(cx);
@@ -248,6 +254,12 @@ impl Link {
                 return self.dial_where_due(cx);
             }
         };
+        if inquiry::is_notice(&greeting) && attempt.held.is_none() {
+            let now = cx.driver.now();
+            attempt.held = Some((now, 0));
+            self.look_at(cx, now + TICK);
+            return self.hear_acceptor(cx, engine, path);
+        }
         match attempt.dialer.receive(&greeting, || cx.driver.is_same_user(path)) {
             Ok(Next::Send(proof)) => {
                 cx.driver.greet(path, &proof);

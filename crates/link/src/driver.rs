@@ -38,7 +38,7 @@ pub enum Route {
 }
 
 /// Where a dial came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     /// This host, by shared memory.
     Local,

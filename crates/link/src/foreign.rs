@@ -68,7 +68,9 @@ impl Links {
     /// See [`Sink::is_negotiating`](ripstop_engine::Sink::is_negotiating). A link that has been handed over is, until
     /// the engine learns that it is translated.
     pub fn is_negotiating(&self, id: LinkId) -> bool {
-        self.table.get(id).is_none_or(Link::may_be_foreign)
+        let awaits_welcome =
+            |link: &Link| matches!(&link.state, State::Dialling(dial) if dial.awaits_welcome());
+        self.table.get(id).is_none_or(|link| link.may_be_foreign() || awaits_welcome(link))
     }
 
     /// Whether [`Links::next_handover`] has any.

@@ -45,7 +45,7 @@ pub(crate) struct Link {
     pub dials: u64,
     pub reached: bool,
 
-    /// How much may be unacknowledged. It is 0 while the peer's claim to its address is in doubt.
+    /// How much may be unacknowledged.
     pub window: u64,
     pub outbound: Outbound,
     pub inbound: Inbound,
@@ -59,8 +59,6 @@ pub(crate) struct Link {
     /// A chunk has been pushed since held sends were last looked at.
     pub pushed: bool,
     pub must_acknowledge: bool,
-    /// The peer has, since this was last taken.
-    pub has_acknowledged: bool,
     /// A path that we have dropped, until the peer has been asked to send again. And one that the peer has.
     pub dropped: Option<u64>,
     pub dropped_by_peer: Option<u64>,
@@ -126,7 +124,11 @@ pub(crate) struct FirstDial {
     pub failures: u32,
     /// Shared memory has not been ruled out.
     pub local: bool,
-    /// The peer may speak another protocol, so the link takes no frame until it is welcomed.
+    /// We can prove nothing, so the peer will check our address, and the link takes no frame until it is welcomed.
+    pub is_stranger: bool,
+    /// The peer has asked about it at our address.
+    pub is_confirmed: bool,
+    /// The peer may speak another protocol.
     pub may_be_foreign: bool,
     /// What its frames take of [`EARLY_MAX`](crate::EARLY_MAX).
     pub early_cost: usize,
@@ -136,6 +138,12 @@ pub(crate) struct FirstDial {
     pub probe: Option<PathId>,
     /// The incarnation that an accepted link is telling of a gap. This one may get there first.
     pub untold: Option<u64>,
+}
+
+impl FirstDial {
+    pub(crate) fn awaits_welcome(&self) -> bool {
+        self.is_stranger || self.may_be_foreign
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -258,7 +266,6 @@ impl Link {
             last_loan: None,
             pushed: false,
             must_acknowledge: false,
-            has_acknowledged: false,
             dropped: None,
             dropped_by_peer: None,
             busy: false,

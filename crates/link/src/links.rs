@@ -364,9 +364,6 @@ impl Links {
     pub fn report_failures<R: Reporter>(&mut self, engine: &mut Engine<R>, driver: &mut impl Driver) {
         self.conclude_ended(engine, driver);
         for id in std::mem::take(&mut self.failed) {
-            if let Some(link) = self.table.get(id) {
-                self.settle_claims(engine, driver, link.peer, true);
-            }
             self.conclude(engine, driver, id);
         }
     }

@@ -111,10 +111,7 @@ impl<R: Reporter> Inlet<'_, R> {
     fn control(&mut self, control: Control) -> Result<(), Closed> {
         let (link, window) = (&mut *self.link, self.common.config.sizes.window);
         match control {
-            Control::Ack { received } => {
-                link.has_acknowledged = true;
-                link.outbound.acknowledge(received, &mut self.common.spares)?
-            }
+            Control::Ack { received } => link.outbound.acknowledge(received, &mut self.common.spares)?,
             Control::Resend { received, path } => {
                 link.outbound.acknowledge(received, &mut self.common.spares)?;
                 link.outbound.next = link.outbound.acked;

@@ -37,6 +37,8 @@ pub(crate) struct Attempt {
     pub early: Option<u64>,
     /// At the last look, the peer's host had taken it, and so only the peer's program was waited for.
     pub answered: bool,
+    /// Since when the peer has been waiting for our address to confirm it, and how often we have looked at it since.
+    pub held: Option<(Instant, u32)>,
 }
 
 impl Address {

@@ -78,7 +78,7 @@ impl Link {
         payload: Span<'_>,
     ) -> bool {
         match &mut self.state {
-            State::Dialling(dial) if !dial.may_be_foreign => {
+            State::Dialling(dial) if !dial.awaits_welcome() => {
                 let cost = dial.early_cost
                     + LINE
                     + if payload.len() > 24 { payload.len().next_multiple_of(LINE) } else { 0 };

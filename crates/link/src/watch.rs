@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::config::{LONG_SILENCE, TICK};
 use crate::context::Context;
 use crate::driver::{Driver, Fault, Health};
+use crate::handshake::Refusal;
 use crate::link::{Kind, Link, Reason, State};
 use crate::routes::Address;
 
@@ -17,6 +18,8 @@ const DIAL_BACK_MAX: Duration = Duration::from_secs(3);
 const SLOW_TICK: Duration = Duration::from_secs(4);
 /// A look that is this late means that our program was away. It is also the time that the link then gets.
 const AWAY: Duration = Duration::from_secs(2);
+/// For how many looks a held dial waits to be asked about. Time alone would count our program's absences.
+const UNASKED_LOOKS: u32 = 10;
 
 impl Link {
     pub(crate) fn look(&mut self, cx: &mut Context<'_, impl Driver>, due: Instant, now: Instant) {
@@ -29,6 +32,7 @@ impl Link {
         }
         self.check_paths(cx, now);
         self.review_attempts(cx, now);
+        self.check_held(cx, now);
         match self.state {
             State::Dialling(_) | State::Resuming { .. } => self.check_silence(cx, now - due > AWAY, now),
             State::Draining { deadline } if deadline <= now => self.end(cx, Reason::Vanished),
@@ -72,6 +76,21 @@ impl Link {
                 self.state = State::Open;
             }
             _ => {}
+        }
+    }
+
+    /// An inquiry that has reached our address, and that we never see, has gone to some other program.
+    fn check_held(&mut self, cx: &mut Context<'_, impl Driver>, now: Instant) {
+        if !matches!(&self.state, State::Dialling(dial) if !dial.is_confirmed) {
+            return;
+        }
+        let mut held =
+            self.addresses.iter_mut().filter_map(|address| address.attempt.as_mut()?.held.as_mut());
+        let Some((since, looks)) = held.next() else { return };
+        *looks += 1;
+        match *looks > UNASKED_LOOKS && now - *since > UNASKED_LOOKS * TICK {
+            true => self.fail_dial(cx, Reason::Refused(Refusal::Claim)),
+            false => self.look_at(cx, now + TICK),
         }
     }
 

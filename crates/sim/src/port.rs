@@ -275,15 +275,8 @@ impl Driver for Paths<'_> {
     }
 
     fn has_hung_up(&mut self, path: PathId) -> bool {
-        let (index, side) = self.find(path);
-        let ends = &self.network.connections[index].ends;
-        // A real window has room for a hello, its frames and a hang-up, where a modelled one may be shut by then.
-        let is_held_back = ends[side].arrived.bytes >= self.network.shape.capacity
-            && !self.network.is_cut(index)
-            && matches!(ends[1 - side].sending.records.back(), Some(Record::HangUp));
-        ends[side].failed.is_some()
-            || is_held_back
-            || matches!(ends[side].arrived.records.back(), Some(Record::HangUp))
+        let end = self.end(path);
+        end.failed.is_some() || matches!(end.arrived.records.back(), Some(Record::HangUp))
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
@@ -370,6 +363,10 @@ impl Sink for Port<'_> {
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         self.paths.rdma()
+    }
+
+    fn is_negotiating(&self, link: LinkId) -> bool {
+        self.links.is_negotiating(link)
     }
 
     fn hang_up(&mut self, link: LinkId) {

@@ -267,7 +267,6 @@ impl World<'_> {
             Stage::WindingDown if engine.owed_injects() == 0 => {
                 *stage = Stage::Closing;
                 engine.close();
-                self.network.with(host, self.arena, |_, port| port.links.stop_muting(&mut port.paths));
                 self.give_up_memory(host, true);
             }
             Stage::Closing if engine.backlog().is_empty() => {

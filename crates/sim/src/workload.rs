@@ -176,8 +176,14 @@ impl World<'_> {
                 self.ledger.add(self.programs[host].life, work, buffer);
                 mark(self.ledger.records.last_mut().expect("it has just been added"));
             }
-            // The usual limits are far above what a seed posts.
-            Err(error) => assert!(error == PostError::Full && self.limits.transmits.total < 1000, "{error}"),
+            Err(error) => {
+                let awaits_welcome = self.network.with(host, self.arena, |_, port| {
+                    port.links.list().any(|(link, ..)| port.links.is_negotiating(link))
+                });
+                // The usual limits are far above what a seed posts.
+                let may_be_full = self.limits.transmits.total < 1000 || awaits_welcome;
+                assert!(error == PostError::Full && may_be_full, "{error}")
+            }
         }
         self.collect(host);
         posted.is_ok()

@@ -2,7 +2,7 @@
 #include "harness.h"
 #include <arpa/inet.h>
 
-enum { TAG = 1, PRIVATE_LEN = 36 };
+enum { TAG = 1, PRIVATE_LEN = 36, HELD_MAX = 256, DIALS = 300 };
 #define PUBLIC ((struct setup){.plain_names = true})
 
 static size_t name_length(struct fid *fid) {
@@ -219,25 +219,70 @@ SCENARIO(nobody_takes_the_messages_of_an_address_that_another_holds) {
     for (int holder_is = UNLINKED; holder_is <= LONG_STOPPED; holder_is++) {
         struct node *me = open_node((struct setup){.host = "198.18.0.1", .port = 7000});
         struct peer holder = start(me, echo, (struct setup){.host = "198.18.0.1", .port = 7001, .cold = true});
-        struct op heard = {0}, sent = {0};
+        struct op heard = {0};
         int error;
         if (holder_is == LINKED) check_echo(me, &holder, 8);
         if (holder_is >= STOPPED) stop_peer(&holder);
-        MUST(fi_trecv(me->ep, pages(32), 32, NULL, FI_ADDR_UNSPEC, TAG, 0, &heard));
+        MUST(fi_trecv(me->ep, pages(32), 32, NULL, holder.addr, TAG, 0, &heard));
         struct peer impostor = start(NULL, pose_as_another, COLD);
         put(&impostor, me->name, sizeof me->name);
-        /* While the holder cannot say no, the impostor is heard, but is sent nothing. */
-        if (holder_is >= STOPPED) {
-            MUST(await(me, &heard)), MUST(fi_tsend(me->ep, "mine", 5, NULL, holder.addr, TAG, &sent));
-            if (holder_is == LONG_STOPPED) await(me, &sent);
-            pump_ms(me, 200), resume_peer(&holder);
-            CHECK(await(me, &sent) == FI_ECONNRESET && sent.entry.prov_errno == NEVER_LEFT);
-        }
-        get(me, &impostor, &error, sizeof error);
-        EXPECT(error, holder_is >= STOPPED ? FI_ECONNRESET : FI_ECONNREFUSED);
-        check_echo(me, &holder, 8), EXPECT(me->anonymous.endings, 0);
+        if (holder_is == STOPPED) pump_ms(me, 600), resume_peer(&holder);
+        get(me, &impostor, &error, sizeof error), EXPECT(error, FI_ECONNREFUSED);
+        if (holder_is == LONG_STOPPED) resume_peer(&holder);
+        check_echo(me, &holder, 8), EXPECT(me->anonymous.endings + heard.endings, 0), cancel(me, &heard);
         tell(&impostor), finish(me, &impostor), tell(&holder), finish(me, &holder), close_node(me);
     }
+}
+
+static void pose_and_leave(struct node *none, struct peer *parent) {
+    (void)none;
+    setenv("RIPSTOP_ADVERTISE", "198.18.0.1:7001", 1);
+    struct node *me = open_node((struct setup){.host = "198.18.0.1", .port = 7002});
+    get(NULL, parent, parent->name, sizeof parent->name);
+    fi_tinject(me->ep, "impostor", 9, insert(me, parent->name), TAG), pump_ms(me, 100), _exit(0);
+}
+
+SCENARIO(an_impostor_that_hangs_up_at_once_leaves_no_message_and_fails_no_receive) {
+    leave_the_host(), shell("ip addr add 198.18.0.1/32 dev lo");
+    setenv("RIPSTOP_TRANSPORTS", "tcp", 1), progress_only_in_calls();
+    struct node *me = open_node((struct setup){.host = "198.18.0.1", .port = 7000});
+    struct peer holder = start(me, echo, (struct setup){.host = "198.18.0.1", .port = 7001, .cold = true});
+    struct op heard[2] = {0};
+    for (int i = 0; i < 2; i++) MUST(fi_trecv(me->ep, pages(32), 32, NULL, holder.addr, TAG + i, 0, &heard[i]));
+    struct peer impostor = start(NULL, pose_and_leave, COLD);
+    put(&impostor, me->name, sizeof me->name), finish(NULL, &impostor), pump_ms(me, 100), check_echo(me, &holder, 8);
+    for (int i = 0; i < 2; i++) EXPECT(heard[i].endings, 0), cancel(me, &heard[i]);
+    tell(&holder), finish(me, &holder), close_node(me);
+}
+
+static void dial_and_stop(struct node *none, struct peer *parent) {
+    (void)none;
+    struct node *me = open_node(PUBLIC);
+    get(NULL, parent, parent->name, sizeof parent->name);
+    fi_addr_t addr = insert(me, parent->name);
+    static struct op sent[DIALS];
+    struct fid_ep *ends[DIALS];
+    for (int i = 0; i < DIALS; i++) {
+        ends[i] = add_endpoint(me, (char[FI_NAME_MAX]){0});
+        MUST(fi_tsend(ends[i], "late", 5, NULL, addr, TAG, &sent[i]));
+    }
+    pump_ms(me, 200), tell(parent), hear(NULL, parent);
+    for (int i = 0; i < DIALS; i++) MUST(await(me, &sent[i]));
+    hear(me, parent);
+    for (int i = 0; i < DIALS; i++) MUST(fi_close(&ends[i]->fid));
+    close_node(me);
+}
+
+SCENARIO(dials_that_wait_for_an_address_check_hold_few_descriptors_and_all_get_through) {
+    setenv("RIPSTOP_TRANSPORTS", "tcp", 1), progress_only_in_calls(), limit_descriptors(16 * DIALS);
+    struct node *me = open_node(PUBLIC);
+    struct peer crowd = start(NULL, dial_and_stop, COLD);
+    put(&crowd, me->name, sizeof me->name), hear(NULL, &crowd);
+    int before = open_descriptors();
+    UNTIL(me, open_descriptors() >= before + 2 * HELD_MAX);
+    pump_ms(me, 300), EXPECT(open_descriptors(), before + 2 * HELD_MAX), tell(&crowd);
+    for (int i = 0; i < DIALS; i++) expect_text(me, "late");
+    tell(&crowd), finish(me, &crowd), close_node(me);
 }
 
 /* As when the dialer is behind a NAT, and its private address means something else where we are. */
@@ -254,17 +299,16 @@ SCENARIO(a_dialer_whose_address_leads_to_another_service_is_let_in) {
     tell(&peer), finish(me, &peer), close(inquiry), close(listener), close_node(me);
 }
 
-static void send_and_leave_off(struct node *me, struct peer *parent) {
-    send_now(me, parent->addr, "first", 6, TAG), hear(NULL, parent), expect_text(me, "reply");
+static void inject_and_vanish(struct node *me, struct peer *parent) {
+    POST(me, fi_tinject(me->ep, "last", 5, parent->addr, TAG)), _exit(0);
 }
 
-SCENARIO(a_public_endpoint_hears_a_dialer_that_makes_no_more_progress) {
+SCENARIO(a_first_inject_to_a_public_endpoint_survives_its_sender) {
     progress_only_in_calls();
     setenv("RIPSTOP_TRANSPORTS", "tcp", 1);
     struct node *me = open_node(PUBLIC);
-    struct peer peer = start(me, send_and_leave_off, COLD);
-    expect_text(me, "first"), tell(&peer), MUST(deliver(me, peer.addr, "reply"));
-    finish(me, &peer), close_node(me);
+    struct peer peer = start(me, inject_and_vanish, (struct setup){.plain_names = true, .cold = true});
+    pause_ms(100), expect_text(me, "last"), finish(me, &peer), close_node(me);
 }
 
 static void come_as_another_user(struct node *none, struct peer *parent) {

@@ -372,7 +372,8 @@ scenarios! {
     once {
         a_private_endpoint_lets_in_only_those_who_have_its_name
         a_stranger_that_guesses_region_keys_is_cut_off
-        a_public_endpoint_hears_a_dialer_that_makes_no_more_progress
+        a_first_inject_to_a_public_endpoint_survives_its_sender
+        dials_that_wait_for_an_address_check_hold_few_descriptors_and_all_get_through
         a_send_that_is_retried_at_once_waits_for_its_peers_return
         getinfo_lists_ripstop_and_then_its_aliases
         what_is_not_built_is_not_offered
@@ -426,6 +427,7 @@ scenarios! {
         an_endpoint_is_public_if_its_address_can_be_built
         a_private_name_leads_to_no_stranger_that_has_taken_the_port
         nobody_takes_the_messages_of_an_address_that_another_holds
+        an_impostor_that_hangs_up_at_once_leaves_no_message_and_fails_no_receive
         a_dialer_whose_address_leads_to_another_service_is_let_in
         the_shm_alias_takes_only_its_own_user_even_without_shared_memory
         a_capture_holds_no_secret_and_with_encryption_no_payload

@@ -31,6 +31,8 @@ pub struct Session {
     /// The secret of our own name, if the dialer has shown that it knows it.
     name: Option<NameSecret>,
     signer: Signer,
+    /// It dialled a private endpoint that we have replaced, and belongs by its own name, or its user and host.
+    is_vouched_for: bool,
     encrypts: bool,
 }
 
@@ -100,7 +102,7 @@ impl Session {
             Err(Refusal::Name)
         } else {
             let signer = name.or(dialers).map_or(Signer::Nobody, |secret| Signer::Name(secret, nonce));
-            Ok(Session { name, signer, encrypts: keys.encrypts })
+            Ok(Session { name, signer, is_vouched_for: hello.has(INSISTS), encrypts: keys.encrypts })
         }
     }
 
@@ -126,7 +128,7 @@ impl Session {
 
     /// Whether the dialer has shown anything that a stranger could not.
     pub(crate) fn is_proved(&self) -> bool {
-        self.name.is_some() || matches!(self.signer, Signer::Keyed(_))
+        self.name.is_some() || self.is_vouched_for || matches!(self.signer, Signer::Keyed(_))
     }
 
     /// The hello's nonce, if repeating that hello would prove the same.

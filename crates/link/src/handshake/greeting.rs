@@ -20,7 +20,7 @@ const _: () = assert!(size_of::<Head>() == 2 * LINE);
 const BODY_MAX: usize = 2048;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
-pub const VERSIONS: RangeInclusive<u16> = 6..=6;
+pub const VERSIONS: RangeInclusive<u16> = 7..=7;
 
 /// What every greeting starts with.
 pub const MAGIC: [u8; 8] = *b"ripstop\0";
@@ -35,6 +35,7 @@ pub(super) const WELCOME: u8 = 4;
 pub(super) const REFUSAL: u8 = 5;
 pub(super) const INQUIRY: u8 = 6;
 pub(super) const CONFIRMATION: u8 = 7;
+pub(super) const NOTICE: u8 = 8;
 
 /// The secret of the acceptor's name has been used.
 pub(super) const NAMED: u8 = 1;

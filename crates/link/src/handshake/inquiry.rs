@@ -1,6 +1,6 @@
 //! Asking the holder of an address whether a dial in its name is its own. It answers anybody, and gives nothing away.
 
-use super::greeting::{Bytes, CONFIRMATION, Greeting, INQUIRY};
+use super::greeting::{Bytes, CONFIRMATION, Greeting, INQUIRY, NOTICE};
 use super::refusal::Refusal;
 use super::terms::{Identity, Introduction, Terms};
 
@@ -24,4 +24,13 @@ pub(crate) fn answer(me: Identity, is_ours: bool) -> Bytes {
 /// Whether an answer says yes.
 pub(crate) fn confirmation(bytes: &[u8]) -> Result<(), Refusal> {
     (Greeting::parse(bytes)?.step()? == CONFIRMATION).then_some(()).ok_or(Refusal::Stranger)
+}
+
+/// Tells a dialer that the question has reached its address, and has not been answered.
+pub(crate) fn notice(me: Identity) -> Bytes {
+    Greeting::new(NOTICE, me, &Terms::default()).to_bytes()
+}
+
+pub(crate) fn is_notice(bytes: &[u8]) -> bool {
+    Greeting::parse(bytes).is_ok_and(|greeting| greeting.head.step == NOTICE)
 }

@@ -231,7 +231,6 @@ impl Network {
     /// See [`Engine::close`].
     pub(crate) fn close_engine<R: Reporter>(&mut self, engine: &mut Engine<R>) {
         engine.close();
-        self.links.stop_muting(&mut self.paths);
         self.stock.close(&mut self.paths);
     }
 
