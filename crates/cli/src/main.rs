@@ -32,6 +32,9 @@ struct Arguments {
 enum Command {
     /// Run a program, or a whole MPI job, on ripstop instead of libfabric
     Run {
+        /// Print why the job hangs, into its own output, once nothing has moved for this long
+        #[arg(long, value_name = "SECONDS", value_parser = ripstop_runtime::settings::parse_time)]
+        hang_report: Option<std::time::Duration>,
         /// The program and its arguments, such as `mpiexec -n 4 ./app`
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -46,7 +49,7 @@ enum Command {
     Info(info::Options),
     /// Find out what would keep a job from working on this host, or try a running endpoint
     Doctor(doctor::Options),
-    /// Show this user's endpoints on this host, and what each is waiting for
+    /// Show what the endpoints on this host are waiting for, or why a whole job hangs
     Top(top::Options),
     /// Measure latency, message rate and bandwidth between two processes, on one host or on two
     Bench(bench::Options),
@@ -68,6 +71,9 @@ enum Command {
     /// What waits beside a program for its end
     #[command(hide = true)]
     UsageListener(usage::Options),
+    /// What waits beside a job for it to hang
+    #[command(hide = true)]
+    HangWatcher(top::hang_watcher::Options),
     /// The providers that a library lists
     #[command(hide = true)]
     Providers { library: PathBuf },
@@ -78,7 +84,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { command } => run::run(&command),
+        Command::Run { hang_report, command } => run::run(&command, hang_report),
         Command::Lib { provider } => {
             let path = if provider { library::provider_path() } else { library::path() };
             path.and_then(|path| Ok(writeln!(io::stdout(), "{}", path.display())?))
@@ -92,6 +98,7 @@ fn main() -> ExitCode {
         Command::Man => manual::print_page(&Arguments::command()).map_err(Into::into),
         Command::Trial(trial) => trial.run(),
         Command::UsageListener(options) => usage::watch(&options).map_err(Into::into),
+        Command::HangWatcher(options) => top::hang_watcher::run(&options),
         Command::Providers { library } => run::providers::print(&library),
         Command::Bench(options) => bench::run(&options),
         Command::Key { file } => key::create(&file),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ripstop_memory::Scatter;
 
-use crate::peer::destination::NameSecret;
+use crate::peer::destination::{Destination, NameSecret};
 use crate::peer::peers::{PeerId, Peers};
 
 /// Takes the ending of every operation, and news of what peers did to our regions.
@@ -21,6 +21,11 @@ pub trait Reporter {
     /// The secret in the name that the program has for this address. It is asked for at each dial, since names change.
     fn secret_of(&self, _peer: SocketAddr) -> Option<NameSecret> {
         None
+    }
+
+    /// All the names that the program has, for those who look in on its job.
+    fn names(&self) -> Vec<Destination> {
+        Vec::new()
     }
 
     /// Whether anything acts on a [`Kind::RemoteRead`], and so may change the memory that was read.

@@ -56,5 +56,5 @@ pub use rma::table::{RegionError, RegionTable, Users};
 pub use send::post::{AtomicRequest, Level, Options, PostError};
 pub use sink::{Debt, FrameWriter, Sink, Unreadable};
 pub use streams::{Position, Stream};
-pub use view::{Failures, Item, Sequence};
+pub use view::{Awaited, Failures, Item, ItemKind, Sequence};
 pub use wire::{Header, Label, Lane};

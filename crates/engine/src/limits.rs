@@ -98,7 +98,10 @@ impl Quota {
 }
 
 /// A limit that has been reached. Its text gives the cause and the remedy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize, thiserror::Error,
+)]
+#[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Limit {
     #[error(

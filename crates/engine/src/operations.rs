@@ -106,6 +106,8 @@ pub(crate) struct Operations {
     pub offloaded_injects: usize,
     pub posts: u64,
     pub failures: Failures,
+    /// The last peek that found nothing, until the driver takes note of it.
+    pub missed_peek: Option<crate::Selector>,
 }
 
 impl Operations {

@@ -1,4 +1,4 @@
-//! What an engine is waiting for, as plain data for a person to read.
+//! What an engine is waiting for, as plain data.
 
 use std::net::SocketAddr;
 
@@ -10,7 +10,7 @@ use crate::operations::{ReceiveId, Request, Role, Stage, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, Standing};
 use crate::recv::inbox::{Content, Holder, Message};
-use crate::recv::matching::Filter;
+use crate::recv::matching::{Filter, Selector};
 
 /// How many operations have been posted and how many messages have been kept. Each has its number in
 /// one of these sequences, so a driver that notes them now and then can tell its age.
@@ -26,8 +26,8 @@ pub struct Sequence {
 pub struct Item {
     /// Its place in [`Sequence`].
     pub number: u64,
-    /// Such as `send`, `receive` or `message`.
-    pub kind: String,
+    /// What it is.
+    pub kind: ItemKind,
     /// A receive may have none.
     pub peer: Option<SocketAddr>,
     /// Only tagged messages, sends and receives have one.
@@ -39,7 +39,48 @@ pub struct Item {
     /// Not known for a short write or atomic that has left.
     pub bytes: Option<usize>,
     /// What must happen next.
-    pub awaits: String,
+    pub awaits: Awaited,
+}
+
+/// What an [`Item`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs)]
+pub enum ItemKind {
+    Send,
+    Receive,
+    MultiReceive,
+    Peek,
+    Read,
+    Write,
+    Atomic,
+    Message,
+    /// A message whose body is still with its sender.
+    Announcement,
+}
+
+/// What an [`Item`] waits for. The names are those of `ripstop top --json`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Awaited {
+    #[serde(rename = "credit from the peer")]
+    Credit,
+    #[serde(rename = "its turn on the link")]
+    Turn,
+    #[serde(rename = "room on the link")]
+    Room,
+    #[serde(rename = "a matching receive")]
+    Receive,
+    #[serde(rename = "the peer's adapter")]
+    Adapter,
+    #[serde(rename = "the peer's answer")]
+    Answer,
+    #[serde(rename = "the rest of its message")]
+    Rest,
+    #[serde(rename = "a matching message")]
+    Message,
+    #[serde(rename = "its claim's receive")]
+    Claim,
 }
 
 /// The operations that failed because of a peer or the network.
@@ -92,6 +133,16 @@ impl<R: Reporter> Engine<R> {
         items
     }
 
+    /// The last peek to have found nothing, if any has since this was last called.
+    pub fn take_missed_peek(&mut self) -> Option<Selector> {
+        self.operations.missed_peek.take()
+    }
+
+    /// Describes such a peek.
+    pub fn peek_item(&self, selector: Selector) -> Item {
+        Item { kind: ItemKind::Peek, bytes: None, ..self.posted_item(0, &selector.into(), 0) }
+    }
+
     /// How many messages no receive has taken, and the oldest `most` of them.
     pub fn unreceived(&self, most: usize) -> (usize, Vec<Item>) {
         let unmatched = |message: &&Message| matches!(message.holder, Holder::Waiting | Holder::Claim);
@@ -114,28 +165,31 @@ impl<R: Reporter> Engine<R> {
         };
         let short_of_credit = CreditKind::ALL.into_iter().any(|kind| link.send_credit[kind].asked);
         let awaits = match transmit.stage {
-            Stage::Queued if short_of_credit => "credit from the peer",
-            Stage::Queued => "its turn on the link",
-            Stage::Issued if streaming => "room on the link",
-            Stage::Announced { listed: true, .. } => "room on the link",
-            Stage::Announced { wanted: 0, .. } => "a matching receive",
-            Stage::Offloaded => "the peer's adapter",
-            Stage::Issued | Stage::Announced { .. } => "the peer's answer",
+            Stage::Queued if short_of_credit => Awaited::Credit,
+            Stage::Queued => Awaited::Turn,
+            Stage::Issued if streaming => Awaited::Room,
+            Stage::Announced { listed: true, .. } => Awaited::Room,
+            Stage::Announced { wanted: 0, .. } => Awaited::Receive,
+            Stage::Offloaded => Awaited::Adapter,
+            Stage::Issued | Stage::Announced { .. } => Awaited::Answer,
         };
         let (kind, bytes) = match kind {
-            Kind::Read => ("read", Some(transmit.result.len())),
-            Kind::Write => ("write", is_kept.then(|| transmit.body.len())),
-            _ => (if is_send { "send" } else { "atomic" }, is_kept.then(|| transmit.body.len())),
+            Kind::Read => (ItemKind::Read, Some(transmit.result.len())),
+            Kind::Write => (ItemKind::Write, is_kept.then(|| transmit.body.len())),
+            _ => (
+                if is_send { ItemKind::Send } else { ItemKind::Atomic },
+                is_kept.then(|| transmit.body.len()),
+            ),
         };
         Item {
             number: table.order(id),
-            kind: kind.into(),
+            kind,
             peer: self.peers.address(link.peer),
             tag: label.tag,
             ignore: 0,
             data: label.data,
             bytes,
-            awaits: awaits.into(),
+            awaits,
         }
     }
 
@@ -143,41 +197,47 @@ impl<R: Reporter> Engine<R> {
         let receive = &self.operations.receives[id];
         let number = self.operations.receives.order(id);
         let item = match receive.taking.and_then(|message| self.inbox.messages.get(message)) {
-            Some(message) => Item { awaits: "the rest of its message".into(), ..self.message_item(message) },
+            Some(message) => Item { awaits: Awaited::Rest, ..self.message_item(message) },
             None => self.posted_item(number, &receive.filter, receive.buffer.len()),
         };
-        let kind = if matches!(receive.role, Role::Multi { .. }) { "multi-receive" } else { "receive" };
-        Item { number, kind: kind.into(), ..item }
+        let kind = if matches!(receive.role, Role::Multi { .. }) {
+            ItemKind::MultiReceive
+        } else {
+            ItemKind::Receive
+        };
+        Item { number, kind, ..item }
     }
 
     fn posted_item(&self, number: u64, filter: &Filter, room: usize) -> Item {
         let selector = filter.selector();
         Item {
             number,
-            kind: "receive".into(),
+            kind: ItemKind::Receive,
             peer: selector.source.and_then(|peer| self.peers.address(peer)),
             tag: selector.tag,
             ignore: selector.ignore,
             data: None,
             bytes: Some(room),
-            awaits: "a matching message".into(),
+            awaits: Awaited::Message,
         }
     }
 
     fn message_item(&self, message: &Message) -> Item {
-        let kind =
-            if matches!(message.content, Content::Announced { .. }) { "announcement" } else { "message" };
-        let awaits =
-            if message.holder == Holder::Claim { "its claim's receive" } else { "a matching receive" };
+        let kind = if matches!(message.content, Content::Announced { .. }) {
+            ItemKind::Announcement
+        } else {
+            ItemKind::Message
+        };
+        let awaits = if message.holder == Holder::Claim { Awaited::Claim } else { Awaited::Receive };
         Item {
             number: message.order,
-            kind: kind.into(),
+            kind,
             peer: self.peers.address(message.envelope.source),
             tag: message.envelope.label.tag,
             ignore: 0,
             data: message.envelope.label.data,
             bytes: Some(message.envelope.len),
-            awaits: awaits.into(),
+            awaits,
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::foreign::Handover;
 use crate::handshake::{
     self, Admission, Bytes, Introduction, Keys, Next, Purpose, Refusal, Secret, Terms, inquiry,
 };
+use crate::inspection;
 use crate::intruders::Intruders;
 use crate::link::{Accepted, Kind, Link, Path, Reason, State};
 use crate::links::Links;
@@ -111,12 +112,22 @@ impl Links {
 
     /// Turns a dial away, and logs why.
     pub fn refuse(&mut self, driver: &mut impl Driver, path: PathId, origin: Origin, refusal: Refusal) {
-        let me = self.common.config.me;
         let level = match () {
             () if refusal.stops_intruders() => self.common.alarm_level(driver.now()),
             () if refusal.is_a_mistake() => log::Level::Error,
             () => log::Level::Warn,
         };
+        self.turn_away(driver, (path, origin), refusal, level);
+    }
+
+    fn turn_away(
+        &mut self,
+        driver: &mut impl Driver,
+        (path, origin): (PathId, Origin),
+        refusal: Refusal,
+        level: log::Level,
+    ) {
+        let me = self.common.config.me;
         match origin {
             Origin::Local => log::log!(level, "{} refused a local process: {refusal}", me.address),
             // Like lines are counted by the place that logs them.
@@ -148,6 +159,9 @@ impl Links {
                 Ok(config.keys(theirs.flatten(), origin == Origin::Local))
             }
             Purpose::Join { .. } => Ok(self.named(terms).ok_or(Refusal::Unknown)?.later_keys(config)),
+            Purpose::Inspect { .. } => {
+                Ok(inspection::keys(config, hello, names.secret_of(hello.identity.address)))
+            }
             Purpose::Answer => Err(Refusal::Stranger),
         }
     }
@@ -176,7 +190,11 @@ impl Links {
                 Context { common: &mut self.common, driver }.close(path);
             }
             Ok(Some(greeting)) => {
-                let keys_for = |hello: &Introduction| self.keys_for(hello, origin, engine.reporter());
+                let mut only_looks = false;
+                let keys_for = |hello: &Introduction| {
+                    only_looks = matches!(hello.terms.purpose, Purpose::Inspect { .. });
+                    self.keys_for(hello, origin, engine.reporter())
+                };
                 match pending
                     .handshake
                     .receive(&greeting, me, driver.random(), keys_for, || driver.is_same_user(path))
@@ -186,6 +204,10 @@ impl Links {
                         self.acceptor.pending.insert(path, pending);
                     }
                     Ok(Next::Open(admission)) => self.screen(engine, driver, (path, origin), admission),
+                    // Another job's survey may try an address that has changed hands, which is nobody's mistake.
+                    Err(refusal) if only_looks => {
+                        self.turn_away(driver, (path, origin), refusal, log::Level::Warn)
+                    }
                     Err(refusal) => self.refuse(driver, path, origin, refusal),
                 }
             }
@@ -205,7 +227,10 @@ impl Links {
         let (Admission { hello, session }, intruders) = (&*admission, &mut self.acceptor.intruders);
         let (is_passive, is_remote) = (self.common.config.role == Role::Passive, origin != Origin::Local);
         let is_stranger = is_remote && !session.is_proved();
-        if is_remote && session.repeatable().is_some_and(|nonce| intruders.is_repeated(nonce)) {
+        if let Purpose::Inspect { .. } = hello.terms.purpose {
+            driver.notify(Notice::Inspection { path, admission });
+            self.common.owners.remove(path);
+        } else if is_remote && session.repeatable().is_some_and(|nonce| intruders.is_repeated(nonce)) {
             self.refuse(driver, path, origin, Refusal::Name);
         } else if is_stranger && intruders.is_banned(hello.identity.incarnation, driver.now()) {
             self.refuse(driver, path, origin, Refusal::Guessing);

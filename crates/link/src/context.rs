@@ -31,6 +31,8 @@ pub(crate) struct Common {
     /// is the endpoint's, since the retries of many dials would keep the host from the work that ends a shortage.
     pub shortage: (u32, Instant),
     pub backoffs: Backoffs,
+    /// How many times a link has got a path back.
+    pub resumptions: u64,
     last_alarm: Option<Instant>,
 }
 
@@ -58,6 +60,7 @@ impl Common {
             last_local,
             shortage,
             backoffs,
+            resumptions: 0,
             last_alarm,
         }
     }

@@ -101,6 +101,8 @@ pub enum Health {
 pub enum Notice {
     /// A passive endpoint has been dialled. The path is now the driver's alone.
     Request { path: PathId, admission: Box<Admission> },
+    /// A peer has proved that it may look in. The path is now the driver's alone.
+    Inspection { path: PathId, admission: Box<Admission> },
     /// A link's first handshake is done.
     Linked { peer: SocketAddr, note: Vec<u8> },
     /// A link has ended, or a dial has failed. With `last`, the peer has no other.

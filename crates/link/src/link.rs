@@ -347,7 +347,7 @@ impl Link {
             address.rejections = 0;
         }
         if let State::Resuming { silence, .. } = self.state {
-            self.log_resumed(cx, silence, path.network);
+            self.note_resumed(cx, silence, path.network);
             self.state = State::Open;
         }
         let worse = |other: &Path| self.kind != Kind::Striped || other.network >= path.network;
@@ -375,8 +375,9 @@ impl Link {
         }
     }
 
-    pub(crate) fn log_resumed(&self, cx: &mut Context<'_, impl Driver>, silence: Silence, network: usize) {
+    pub(crate) fn note_resumed(&self, cx: &mut Context<'_, impl Driver>, silence: Silence, network: usize) {
         let (me, peer, now) = (cx.common.config.me.address, self.peer, cx.driver.now());
+        cx.common.resumptions += 1;
         let by = self.addresses.get(network).map_or(peer, |it| it.address).ip();
         let notable = silence.logged || by != peer.ip();
         let level = if notable { cx.common.alarm_level(now) } else { log::Level::Warn };

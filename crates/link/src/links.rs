@@ -46,7 +46,7 @@ impl Table {
         self.0.get(id.index())?.as_deref().filter(|link| link.id == id)
     }
 
-    fn iter(&self) -> impl Iterator<Item = &Link> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Link> {
         self.0.iter().filter_map(Option::as_deref)
     }
 }
@@ -198,6 +198,11 @@ impl Links {
     /// Each link, its peer, and how far it has come.
     pub fn list(&self) -> impl Iterator<Item = (LinkId, SocketAddr, Stage)> {
         self.table.iter().map(|link| (link.id, link.peer, link.stage()))
+    }
+
+    /// How many times a link that had lost all its paths has got one back.
+    pub fn resumptions(&self) -> u64 {
+        self.common.resumptions
     }
 
     /// Whether there is no link, nor a dial that is about to become one.

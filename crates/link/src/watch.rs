@@ -72,7 +72,7 @@ impl Link {
                 self.start_resuming(cx, since, (self.paths[0].network, true), false);
             }
             State::Resuming { silence, .. } if answers => {
-                self.log_resumed(cx, silence, self.paths[0].network);
+                self.note_resumed(cx, silence, self.paths[0].network);
                 self.state = State::Open;
             }
             _ => {}

@@ -14,6 +14,7 @@ use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::descriptors::Fd;
+pub(crate) use self::descriptors::take_own_descriptors;
 pub use self::descriptors::{DESCRIPTORS, Descriptors};
 pub use self::exit::{AtExit, at_exit, exit_began, lock_or_give_up};
 pub use self::exit::{ExitGuard, ExitMutex};

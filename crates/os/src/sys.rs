@@ -171,6 +171,12 @@ pub(crate) unsafe fn take_empty_descriptor_table() -> io::Result<()> {
         as libc::c_int)
 }
 
+/// Has the next program that this process starts inherit only the standard descriptors. Linux has that from 5.11.
+pub fn pass_on_no_descriptors() {
+    // SAFETY: with this flag nothing is closed before an `exec`.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
 /// How often this thread has lost its core to another while it could have run on.
 pub fn preemptions() -> u64 {
     // SAFETY: the structure is plain numbers, which the kernel fills or leaves at zero.

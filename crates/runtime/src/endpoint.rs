@@ -41,6 +41,8 @@ pub struct Endpoint<R: Reporter> {
     pub(crate) share: Option<Share>,
     /// Who must be woken if anything changes.
     pub(crate) sleepers: Vec<Sleeper>,
+    /// See [`View::capabilities`](crate::view::View::capabilities).
+    pub capabilities: u64,
     birth: Birth,
 }
 
@@ -56,6 +58,7 @@ impl<R: Reporter> Endpoint<R> {
         let network =
             Network::bind(binding, role, settings).map_err(|source| BindError { address, source })?;
         usage::report(Use::Opened);
+        settings.hang_report.filter(|_| settings.top).into_iter().for_each(crate::hang_watcher::start);
         let engine = Engine::new(reporter, settings.receive_budget);
         Ok(Endpoint {
             engine,
@@ -63,6 +66,7 @@ impl<R: Reporter> Endpoint<R> {
             partner: None,
             share: None,
             sleepers: Vec::new(),
+            capabilities: 0,
             birth: Birth::here(),
         })
     }
@@ -240,7 +244,7 @@ impl<R: Reporter> Endpoint<R> {
         if !self.sleepers.iter().any(|other| other.is(&sleeper)) {
             self.sleepers.push(sleeper);
         }
-        self.network.paths.history.note_poll(self.engine.sequence());
+        self.network.paths.note_poll(&mut self.engine);
         self.network.fall_asleep(&self.engine)
     }
 

@@ -8,6 +8,7 @@
 
 mod connected;
 mod endpoint;
+pub mod hang_watcher;
 mod injects;
 pub mod interfaces;
 mod native;
@@ -34,7 +35,7 @@ pub use ripstop_os::process::{
     AtExit, Birth, Global, InChild, at_exit, at_fork, exit_began, lock, lock_or_give_up, random, spawn,
     with_stack, write_stderr,
 };
-pub use ripstop_os::sys::{PAGE_MIN, ask_for_short_slices, is_readable};
+pub use ripstop_os::sys::{PAGE_MIN, ask_for_short_slices, is_readable, pass_on_no_descriptors};
 pub use ripstop_transport::SHORT_PAYLOAD_MAX;
 pub use ripstop_transport::verbs::{Port, Unusable, choose as choose_verbs_port, ports as verbs_ports};
 pub use settings::{Progress, Settings};

@@ -88,6 +88,14 @@ impl Summary {
         [tally.sent.get() + is_carrier * written.get(), tally.received.get() + is_carrier * read.get()]
     }
 
+    /// All that has been sent and received.
+    pub(crate) fn total(&self) -> u64 {
+        [&self.shm, &self.tcp, &self.stock, &self.carried]
+            .into_iter()
+            .flat_map(|tally| self.bytes(tally))
+            .sum()
+    }
+
     pub(crate) fn print(&self) {
         if !self.due.swap(false, Relaxed) {
             return;

@@ -18,8 +18,10 @@ const PORTS_COUNTED: usize = 1000;
 const ENDPOINTS_PER_RANK: usize = 2;
 
 pub fn settings(report: &mut Report) -> Option<Settings> {
-    let known =
-        |name: &str| name == usage::VARIABLE || VARIABLES.iter().any(|variable| variable.name == name);
+    let known = |name: &str| {
+        [usage::VARIABLE, ripstop_runtime::hang_watcher::VARIABLE].contains(&name)
+            || VARIABLES.iter().any(|variable| variable.name == name)
+    };
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();
         if name.starts_with("RIPSTOP_") && !known(&name) {

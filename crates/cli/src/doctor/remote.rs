@@ -5,7 +5,7 @@ use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use ripstop_engine::{Completion, Ending, Peers, Reporter};
-use ripstop_runtime::view::LinkState;
+use ripstop_runtime::view::{LinkState, Subject};
 use ripstop_runtime::{Binding, Endpoint, Event, Role, Settings, interfaces, lock};
 
 use super::Report;
@@ -103,7 +103,7 @@ fn greet(
             outcome => break outcome,
         }
     };
-    let link = endpoint.view().links.into_iter().next();
+    let link = endpoint.view(false).links.into_iter().next();
     let reason = std::mem::take(&mut *lock(&LAST_WARNING.0));
     match outcome {
         Ok(None) => {

@@ -15,6 +15,8 @@ pub const MCA: &str = "OMPI_MCA_";
 const LAUNCHERS: [&str; 9] =
     ["mpiexec", "mpirun", "orterun", "prterun", "oshrun", "shmemrun", "srun", "jsrun", "aprun"];
 
+const SLURM_COMMANDS: [&str; 3] = ["srun", "sbatch", "salloc"];
+
 /// Where launchers put a process's rank. Slurm's counts only in a step, since a batch script has one too.
 const RANKS: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"];
 
@@ -31,6 +33,8 @@ pub struct Given {
     pub left_by_us: Vec<String>,
     /// Whether the command has a launcher in it.
     pub launches: bool,
+    /// Whether it hands its work to Slurm.
+    pub leaves_the_host: bool,
     /// The MPI of that launcher, or of the one that started us.
     pub installation: Option<Installation>,
     pub family: Option<Family>,
@@ -74,7 +78,18 @@ impl Given {
         filed.extend(users.clone());
         filed.retain(|name, _| !values.contains_key(name));
         values.extend(users.into_iter().filter(|(name, _)| filed.contains_key(name)));
-        Given { values, filed, left_by_us, launches: launcher.is_some(), installation, family, rank: rank() }
+        let leaves_the_host =
+            words.iter().any(|word| SLURM_COMMANDS.contains(&word.rsplit('/').next().unwrap_or(word)));
+        Given {
+            values,
+            filed,
+            left_by_us,
+            launches: launcher.is_some(),
+            leaves_the_host,
+            installation,
+            family,
+            rank: rank(),
+        }
     }
 
     /// The user's value. The site's does not count: Debian's rules out libfabric for everybody.

@@ -18,10 +18,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
-use ripstop_runtime::Settings;
 use ripstop_runtime::settings::VARIABLES;
 use ripstop_runtime::usage::VARIABLE;
+use ripstop_runtime::{Settings, hang_watcher};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::choice::MpiVariable;
@@ -82,7 +83,7 @@ pub fn descriptor_limit() -> u64 {
 }
 
 /// Replaces this process with the command, so that its signals and its exit status are the program's.
-pub fn run(command: &[OsString]) -> anyhow::Result<()> {
+pub fn run(command: &[OsString], hang_report: Option<Duration>) -> anyhow::Result<()> {
     let given = Given::read(command);
     let choice = Choice::new(&given);
     let library = crate::library::path()?;
@@ -102,6 +103,7 @@ pub fn run(command: &[OsString]) -> anyhow::Result<()> {
     search_first(&mut program, &library, choice.preload);
     forward_settings(&mut program);
     set_variables(&mut program, &given, &choice);
+    report_hangs(&mut program, hang_report);
 
     let usage = match choice.unused {
         Some(Unused::Chosen(reason)) => {
@@ -109,6 +111,8 @@ pub fn run(command: &[OsString]) -> anyhow::Result<()> {
             None
         }
         Some(Unused::Likely(reason)) => listen_for_usage(&mut program, &command[0], Some(&reason)),
+        // Its ranks may all run on other hosts, from which no word would come.
+        None if given.leaves_the_host => None,
         None => listen_for_usage(&mut program, &command[0], None),
     };
     let source = program.exec();
@@ -139,6 +143,17 @@ fn forward_settings(program: &mut Command) {
     for name in VARIABLES.iter().map(|variable| variable.name) {
         program.envs(arrived(name).map(|value| (name, value)));
         program.envs(env::var_os(name).map(|value| (format!("{FORWARDED}{name}"), value)));
+    }
+}
+
+/// Rank 0 starts the process that watches, and has to be told where this command is.
+fn report_hangs(program: &mut Command, after: Option<Duration>) {
+    const SETTING: &str = "RIPSTOP_HANG_REPORT";
+    if let Some(seconds) = after.map(|after| after.as_secs_f64().to_string()) {
+        program.envs([SETTING.into(), format!("{FORWARDED}{SETTING}")].map(|name| (name, &seconds)));
+    }
+    if after.is_some() || env::var_os(SETTING).or(forwarded(SETTING)).is_some() {
+        program.envs(env::current_exe().map(|path| (hang_watcher::VARIABLE, path)));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The live view: the overview above, and the details of one endpoint below.
+//! The live view: the overview above, and the details of one row below.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -8,21 +8,28 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
-use ratatui::widgets::{Block, Borders, List, ListState, Paragraph};
+use ratatui::widgets::{Block, Borders, List, ListState, Paragraph, Wrap};
 use ratatui::{DefaultTerminal, Frame};
-
-use super::survey::{Process, Surveyor};
-use super::text::Text;
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// How long a key is waited for before looking for a new survey.
 const GLANCE: Duration = Duration::from_millis(100);
-const KEYS: &str = "Up/Down endpoint   PgUp/PgDn/Left/Right scroll   p pause   q quit";
+const KEYS: &str = "Up/Down choose   PgUp/PgDn/Left/Right scroll   p pause   q quit";
 const SIDE_STEP: u16 = 20;
 
-#[derive(Default)]
-struct Screen {
-    processes: Vec<Process>,
+/// One survey.
+pub trait Page: Send + 'static {
+    /// The lines above the rows, the last of which is their heading, and the rows.
+    fn overview(&self) -> (Vec<String>, Vec<String>);
+
+    /// What stays the same of a row from one survey to the next.
+    fn identity(&self, row: usize) -> Option<String>;
+
+    fn details(&self, row: usize) -> Vec<String>;
+}
+
+struct Screen<P> {
+    survey: P,
     list: ListState,
     /// Of the details.
     line: u16,
@@ -31,13 +38,14 @@ struct Screen {
     paused: bool,
 }
 
-pub fn run(mut surveyor: Surveyor) -> Result<()> {
-    let mut screen = Screen { processes: surveyor.survey()?, ..Screen::default() };
+pub fn run<P: Page>(survey: P, mut next: impl FnMut() -> Result<P> + Send + 'static) -> Result<()> {
+    let (list, line, column, page, paused) = Default::default();
+    let mut screen = Screen { survey, list, line, column, page, paused };
     // In a thread, so that a process which does not answer does not hold up the keys.
     let (sender, surveys) = mpsc::sync_channel(0);
     std::thread::spawn(move || {
         std::thread::sleep(super::SAMPLE);
-        while sender.send(surveyor.survey()).is_ok() {
+        while sender.send(next()).is_ok() {
             std::thread::sleep(REFRESH);
         }
     });
@@ -47,12 +55,8 @@ pub fn run(mut surveyor: Surveyor) -> Result<()> {
     outcome
 }
 
-impl Screen {
-    fn show(
-        &mut self,
-        terminal: &mut DefaultTerminal,
-        surveys: &mpsc::Receiver<Result<Vec<Process>>>,
-    ) -> Result<()> {
+impl<P: Page> Screen<P> {
+    fn show(&mut self, terminal: &mut DefaultTerminal, surveys: &mpsc::Receiver<Result<P>>) -> Result<()> {
         loop {
             terminal.draw(|frame| self.draw(frame))?;
             loop {
@@ -61,20 +65,21 @@ impl Screen {
                         Event::Key(key) if !self.press(key) => return Ok(()),
                         _ => break,
                     }
-                } else if let Some(processes) = (!self.paused).then(|| surveys.try_recv().ok()).flatten() {
-                    break self.update(processes?);
+                } else if let Some(survey) = (!self.paused).then(|| surveys.try_recv().ok()).flatten() {
+                    break self.update(survey?);
                 }
             }
         }
     }
 
-    /// The selection stays with its endpoint while others come and go.
-    fn update(&mut self, processes: Vec<Process>) {
-        let chosen = self.list.selected().and_then(|index| Text::new(&self.processes).identity(index));
-        self.processes = processes;
-        let text = Text::new(&self.processes);
-        self.list
-            .select((0..text.len()).find(|&index| text.identity(index) == chosen).or(self.list.selected()));
+    /// The selection stays with its row while others come and go.
+    fn update(&mut self, survey: P) {
+        let chosen = self.list.selected().and_then(|row| self.survey.identity(row));
+        self.survey = survey;
+        let rows = self.list.selected().into_iter().chain(0..self.survey.overview().1.len());
+        self.list.select(
+            rows.into_iter().find(|&row| self.survey.identity(row) == chosen).or(self.list.selected()),
+        );
     }
 
     /// Returns whether to go on.
@@ -99,23 +104,28 @@ impl Screen {
     }
 
     fn draw(&mut self, frame: &mut Frame) {
-        let text = Text::new(&self.processes);
-        let index = self.list.selected().unwrap_or(0).min(text.len().saturating_sub(1));
+        let (mut above, rows) = self.survey.overview();
+        let index = self.list.selected().unwrap_or(0).min(rows.len().saturating_sub(1));
         self.list.select(Some(index));
-        let (mut rows, details) = (text.overview(), text.details(index, usize::MAX));
-        let height = text.len().min((frame.area().height / 3).max(1).into()) as u16;
-        let parts =
-            [Constraint::Length(1), Constraint::Length(height), Constraint::Fill(1), Constraint::Length(1)];
-        let [heading, overview, below, footer] = Layout::vertical(parts).areas(frame.area());
+        let (columns, details) = (above.pop().unwrap_or_default(), self.survey.details(index));
+        let height = rows.len().min((frame.area().height / 3).max(1).into()) as u16;
+        // Wrapping at words leaves the end of each line unused.
+        let width = usize::from(frame.area().width * 7 / 8).max(1);
+        let wrapped: usize = above.iter().map(|line| line.len().div_ceil(width).max(1)).sum();
+        let lengths =
+            [wrapped.min((frame.area().height / 2).into()) as u16, 1, height].map(Constraint::Length);
+        let parts = lengths.into_iter().chain([Constraint::Fill(1), Constraint::Length(1)]);
+        let [top, heading, overview, below, footer] = Layout::vertical(parts).areas(frame.area());
 
-        *self.list.offset_mut() = self.list.offset().min(text.len().saturating_sub(height.into()));
+        *self.list.offset_mut() = self.list.offset().min(rows.len().saturating_sub(height.into()));
         self.page = below.height.saturating_sub(1);
         let widest = details.iter().map(String::len).max().unwrap_or(0);
         let limit = |len: usize, room: u16| u16::try_from(len).unwrap_or(u16::MAX).saturating_sub(room);
         self.line = self.line.min(limit(details.len(), self.page));
         self.column = self.column.min(limit(widest, below.width));
 
-        frame.render_widget(Line::from(rows.remove(0)).bold(), heading);
+        frame.render_widget(Paragraph::new(above.join("\n")).wrap(Wrap { trim: true }), top);
+        frame.render_widget(Line::from(columns).bold(), heading);
         frame.render_stateful_widget(
             List::new(rows).highlight_style(Style::new().reversed()),
             overview,

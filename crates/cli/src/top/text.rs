@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
-use ripstop_runtime::view::{Aged, Item, LinkState, Listing, View};
+use ripstop_runtime::view::{Aged, Awaited, Item, LinkState, Listing, View};
 
+use super::screen::Page;
 use super::survey::{Endpoint, Process};
+use super::terms::{Call, Reading, Terms};
+use super::units::{bytes, duration, or_dash, word};
 use crate::table::{self, row};
 
 /// Narrow, for the overview to fit 80 columns.
@@ -35,12 +38,6 @@ impl<'a> Text<'a> {
         self.entries.len()
     }
 
-    /// What stays the same of an entry from one survey to the next.
-    pub fn identity(&self, index: usize) -> Option<(u32, Option<[Option<SocketAddr>; 2]>)> {
-        let (process, endpoint) = self.entries.get(index)?;
-        Some((process.pid, endpoint.map(|it| [Some(it.view.address), it.view.partner])))
-    }
-
     /// A heading, and a line for each entry.
     pub fn overview(&self) -> Vec<String> {
         if self.entries.is_empty() {
@@ -50,13 +47,17 @@ impl<'a> Text<'a> {
             ["PID", "RANK", "PROGRAM", "PEERS", "OUT/s", "IN/s", "WAITING", "UNRECEIVED", "ERRORS", "BUDGET"];
         let mut rows = vec![row(heading)];
         for (process, endpoint) in &self.entries {
-            let mut cells = vec![process.pid.to_string(), or_dash(process.rank), process.program.clone()];
+            let mut cells = vec![
+                process.about.pid.to_string(),
+                or_dash(process.about.rank),
+                process.about.program.clone(),
+            ];
             match endpoint {
                 Some(Endpoint { view, send_rate, receive_rate }) => cells.extend([
                     peers(view),
                     or_dash(send_rate.map(|rate| bytes(rate as u64))),
                     or_dash(receive_rate.map(|rate| bytes(rate as u64))),
-                    view.waiting.count.to_string(),
+                    own_items(Terms::of(process, view), &view.waiting).1.to_string(),
                     view.unreceived.count.to_string(),
                     (view.failed_operations + view.failed_links).to_string(),
                     format!("{}%", view.budget_lent.saturating_mul(100) / view.budget.max(1)),
@@ -71,8 +72,8 @@ impl<'a> Text<'a> {
     /// All about one entry, with up to `most` rows in each list.
     pub fn details(&self, index: usize, most: usize) -> Vec<String> {
         let Some(&(process, endpoint)) = self.entries.get(index) else { return Vec::new() };
-        let rank = process.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
-        let name = format!("{} (pid {}{rank})", process.program, process.pid);
+        let rank = process.about.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
+        let name = format!("{} (pid {}{rank})", process.about.program, process.about.pid);
         let Some(Endpoint { view, .. }) = endpoint else {
             return vec![format!("{name}: {}", process.problem.as_deref().unwrap_or_default())];
         };
@@ -101,10 +102,17 @@ impl<'a> Text<'a> {
         if view.shared_receives > 0 {
             facts.push(format!("receives in its shared context: {}", view.shared_receives));
         }
-        facts.extend(self.listing("Waiting operations", "PEER", &view.waiting, most));
-        facts.extend(self.listing("Arrived, and not received", "FROM", &view.unreceived, most));
+        let terms = Terms::of(process, view);
+        let (waiting, unreceived) = (own_items(terms, &view.waiting), own_items(terms, &view.unreceived));
+        let probe = view.peek.as_ref().and_then(|item| Some((item.peer, terms.read(item)?)));
+        facts.extend(probe.map(|(peer, reading)| {
+            let peer = peer.map_or("any source".into(), |peer| self.peer(peer));
+            format!("keeps probing for tag {} from {peer}", reading.tag)
+        }));
+        facts.extend(self.listing(["Waiting operations", "PEER"], terms, &waiting, most));
+        facts.extend(self.listing(["Arrived, and not received", "FROM"], terms, &unreceived, most));
         facts.extend(self.links(view, most));
-        facts.extend((view.waiting.count == 0).then(|| "It waits for nothing.".into()));
+        facts.extend((waiting.1 == 0 && probe.is_none()).then(|| "It waits for nothing.".into()));
         let guard = match (view.open_to_all, view.encrypted) {
             (true, _) => ", open to all",
             (_, true) => ", encrypted",
@@ -114,23 +122,49 @@ impl<'a> Text<'a> {
         [title].into_iter().chain(facts.iter().map(|line| format!("  {line}"))).collect()
     }
 
+    /// All about each of a process's endpoints.
+    pub fn details_of(&self, process: &Process) -> Vec<String> {
+        let own = (0..self.len()).filter(|&index| std::ptr::eq(self.entries[index].0, process));
+        own.flat_map(|index| self.details(index, usize::MAX)).collect()
+    }
+
     fn peer(&self, address: SocketAddr) -> String {
-        match self.owners.get(&address) {
-            Some(Process { rank: Some(rank), .. }) => format!("{address} (rank {rank})"),
-            Some(Process { pid, .. }) => format!("{address} (pid {pid})"),
+        match self.owners.get(&address).map(|owner| (owner.about.rank, owner.about.pid)) {
+            Some((Some(rank), _)) => format!("{address} (rank {rank})"),
+            Some((None, pid)) => format!("{address} (pid {pid})"),
             None => address.to_string(),
         }
     }
 
-    fn listing(&self, title: &str, peer: &str, listing: &Listing, most: usize) -> Vec<String> {
-        let describe = |aged: &Aged| {
-            let Item { kind, peer, data, bytes: len, awaits, .. } = &aged.item;
+    fn listing(
+        &self,
+        [title, peer]: [&str; 2],
+        terms: Terms,
+        (items, count): &OwnItems,
+        most: usize,
+    ) -> Vec<String> {
+        let describe = |&(aged, reading): &(&Aged, Reading)| {
+            let Item { peer, data, bytes: len, awaits, .. } = aged.item;
             let peer = peer.map_or("any".into(), |peer| self.peer(peer));
-            let len = or_dash(len.map(|len| bytes(len as u64)));
-            vec![age(aged), kind.clone(), peer, tag(&aged.item), or_dash(*data), len, awaits.clone()]
+            let extra = if terms.is_mpi() { reading.communicator.to_string() } else { or_dash(data) };
+            let (len, awaits) = match reading.call {
+                // The item is the receive for its acknowledgement.
+                Call::SynchronousSend => (None, Awaited::Receive),
+                _ => (len.map(|len| bytes(len as u64)), awaits),
+            };
+            vec![
+                age(aged),
+                reading.call.to_string(),
+                peer,
+                reading.tag.to_string(),
+                extra,
+                or_dash(len),
+                word(awaits),
+            ]
         };
-        let all: Vec<Vec<String>> = listing.oldest.iter().map(describe).collect();
-        let mut rows = vec![row(["FOR", "WHAT", peer, "TAG", "DATA", "SIZE", "AWAITS"])];
+        let all: Vec<Vec<String>> = items.iter().map(describe).collect();
+        let extra = if terms.is_mpi() { "COMM" } else { "DATA" };
+        let mut rows = vec![row(["FOR", "WHAT", peer, "TAG", extra, "SIZE", "AWAITS"])];
         let mut shown = 0;
         for alike in all.chunk_by(|a, b| a == b).take(most) {
             let mut cells = alike[0].clone();
@@ -138,7 +172,7 @@ impl<'a> Text<'a> {
             rows.push(cells);
             shown += alike.len();
         }
-        section(title, &rows, shown, listing.count)
+        section(title, &rows, shown, *count)
     }
 
     fn links(&self, view: &View, most: usize) -> Vec<String> {
@@ -163,6 +197,18 @@ impl<'a> Text<'a> {
     }
 }
 
+/// Those that are listed, and how many there are in all.
+type OwnItems<'a> = (Vec<(&'a Aged, Reading)>, usize);
+
+/// Leaves out the receives that the program's library keeps for itself.
+fn own_items(terms: Terms, listing: &Listing) -> OwnItems<'_> {
+    let items: Vec<_> =
+        listing.oldest.iter().filter_map(|aged| Some((aged, terms.read(&aged.item)?))).collect();
+    let unlisted = listing.count.saturating_sub(listing.oldest.len());
+    let count = items.len().saturating_add(unlisted);
+    (items, count)
+}
+
 fn section(title: &str, rows: &[Vec<String>], shown: usize, count: usize) -> Vec<String> {
     let mut lines = Vec::from_iter((count > 0).then(|| format!("{title}: {count}")));
     if shown > 0 {
@@ -182,15 +228,6 @@ fn peers(view: &View) -> String {
     if counts.is_empty() { "0".into() } else { counts.join(", ") }
 }
 
-fn tag(item: &Item) -> String {
-    match (item.tag, item.ignore) {
-        (None, _) => "-".into(),
-        (Some(tag), 0) => format!("{tag:#x}"),
-        (Some(_), u64::MAX) => "any".into(),
-        (Some(tag), ignore) => format!("{tag:#x} ignoring {ignore:#x}"),
-    }
-}
-
 /// One figure if the bounds are close, and otherwise both.
 fn age(&Aged { at_least, at_most, .. }: &Aged) -> String {
     match at_most - at_least <= (at_least / 10.0).max(1.0) {
@@ -199,19 +236,18 @@ fn age(&Aged { at_least, at_most, .. }: &Aged) -> String {
     }
 }
 
-fn duration(seconds: f64) -> String {
-    match seconds as u64 {
-        ..10 => format!("{seconds:.1}s"),
-        whole @ ..60 => format!("{whole}s"),
-        whole @ ..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
-        whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
+impl Page for Vec<Process> {
+    fn overview(&self) -> (Vec<String>, Vec<String>) {
+        let mut rows = Text::new(self).overview();
+        (vec![rows.remove(0)], rows)
     }
-}
 
-fn bytes(count: u64) -> String {
-    indicatif::BinaryBytes(count).to_string().replace(".00", "")
-}
+    fn identity(&self, row: usize) -> Option<String> {
+        let (process, endpoint) = *Text::new(self).entries.get(row)?;
+        Some(format!("{:?}", (process.about.pid, endpoint.map(|it| (it.view.address, it.view.partner)))))
+    }
 
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
+    fn details(&self, row: usize) -> Vec<String> {
+        Text::new(self).details(row, usize::MAX)
+    }
 }

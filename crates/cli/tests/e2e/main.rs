@@ -5,6 +5,7 @@ mod command;
 mod devices;
 mod differential;
 mod doctor;
+mod hangs;
 mod installed;
 mod launch;
 mod mpi;

@@ -7,6 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Outcome, RIPSTOP, artifact, command, have, ripstop, run, source};
 
@@ -105,18 +108,11 @@ impl Mpi {
         }
     }
 
-    fn check_two_hosts(&self) {
-        if !self.is_installed() || !have(&["root", "ip"]) {
-            return;
-        }
-        let hosts = Hosts::new(self.name);
-        let agent = artifact(&format!("agent-{}", self.name), |out| {
-            fs::write(out, hosts.agent()).unwrap();
-            fs::set_permissions(out, fs::Permissions::from_mode(0o755)).unwrap();
-        });
+    /// `ripstop run` with these options, and a launcher that puts two ranks on each host.
+    pub fn across(&self, hosts: &Hosts, options: &[&str]) -> Command {
         let mut job = command("ip");
-        job.args(["netns", "exec", &hosts.names[0], RIPSTOP, "run", "--"]);
-        self.launch(job.env_remove("FI_TCP_IFACE").env("RIPSTOP_TRANSPORTS", "shm,tcp"), 4);
+        job.args(["netns", "exec", &hosts.names[0], RIPSTOP, "run"]).args(options).arg("--");
+        self.launch(job.env_remove("FI_TCP_IFACE"), 4);
         let placement = format!("{}:2,{}:2", ADDRESSES[0], ADDRESSES[1]);
         match self.name {
             "openmpi4" => job.args(["--host", &placement, "--mca", "plm_rsh_agent"]),
@@ -131,7 +127,19 @@ impl Mpi {
                 "-launcher-exec",
             ]),
         };
-        let outcome = run(job.arg(agent).arg(self.program("check")).args(["all", "16"])).success();
+        job.arg(hosts.agent());
+        job
+    }
+
+    fn check_two_hosts(&self) {
+        if !self.is_installed() || !have(&["root", "ip"]) {
+            return;
+        }
+        let hosts = Hosts::new();
+        let mut job = self.across(&hosts, &[]);
+        let outcome =
+            run(job.env("RIPSTOP_TRANSPORTS", "shm,tcp").arg(self.program("check")).args(["all", "16"]))
+                .success();
         let ([shm_lines, shm_peers, shm_sent, _], [tcp_lines, _, tcp_sent, _]) =
             (outcome.summary("shm"), outcome.summary("tcp"));
         assert!(shm_lines >= 4 && tcp_lines >= 4 && shm_peers <= 2 * shm_lines, "{outcome:?}");
@@ -148,14 +156,18 @@ pub fn payload(outcome: &Outcome) -> u64 {
 const ADDRESSES: [&str; 2] = ["198.18.0.1", "198.18.0.2"];
 
 /// Two network namespaces, joined by a veth pair.
-struct Hosts {
-    names: [String; 2],
+pub struct Hosts {
+    pub names: [String; 2],
+    directory: tempfile::TempDir,
 }
 
 impl Hosts {
-    fn new(label: &str) -> Self {
+    pub fn new() -> Self {
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        let label = MADE.fetch_add(1, Relaxed);
         let hosts = Hosts {
             names: ["near", "far"].map(|side| format!("ripstop-{}-{label}-{side}", std::process::id())),
+            directory: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
         };
         let ip = |line: String| run(command("ip").args(line.split(' '))).success();
         let [near, far] = &hosts.names;
@@ -175,20 +187,27 @@ impl Hosts {
     }
 
     /// Stands in for ssh: it starts a command on the far host, under another name, with an empty environment.
-    fn agent(&self) -> String {
-        let (far, address) = (&self.names[1], ADDRESSES[1]);
-        format!(
+    fn agent(&self) -> PathBuf {
+        let (far, address, path) = (&self.names[1], ADDRESSES[1], self.directory.path().join("agent"));
+        let script = format!(
             "#!/bin/sh\n\
              while [ \"$1\" != {address} ]; do shift; done; shift\n\
              exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=\"$HOME\" \
              ip netns exec {far} unshare --uts sh -c \"hostname far; $*\"\n"
-        )
+        );
+        fs::write(&path, script).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+        path
     }
 }
 
 impl Drop for Hosts {
     fn drop(&mut self) {
         for name in &self.names {
+            // A job that hangs leaves its ranks, in process groups of their own.
+            for pid in run(command("ip").args(["netns", "pids", name])).stdout.lines() {
+                let _ = kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::KILL);
+            }
             run(command("ip").args(["netns", "delete", name]));
         }
     }

@@ -1,10 +1,12 @@
 //! `ripstop top`, on a program that hangs in each of the ways that programs do.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use ripstop_runtime::view::{Answer, InspectionServer, Request, Scope, Trouble, ask_through};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -180,11 +182,120 @@ fn another_user_is_told_nothing() {
     let table = std::fs::read_to_string("/proc/net/unix").unwrap();
     let name =
         table.split(['@', '\n']).find(|name| name.starts_with(&format!("ripstop-top/0/{}/", hung.pid)));
+    // Whoever may ask is at least told that this is no request.
     let read_as = |user| {
-        let socket = format!("ABSTRACT-CONNECT:{}", name.unwrap());
-        run(command("setpriv").args(["--reuid", user, "socat", "-u", &socket, "-"])).success().stdout
+        let ask = format!(
+            "printf nonsense | setpriv --reuid {user} socat -t 60 - ABSTRACT-CONNECT:{}",
+            name.unwrap()
+        );
+        run(command("sh").args(["-c", &ask])).stdout
     };
-    assert!(read_as("0").contains(&hung.addresses[0]) && read_as("65534").is_empty());
+    assert!(!read_as("0").is_empty() && read_as("65534").is_empty());
+}
+
+#[test]
+fn root_sees_any_users_job_and_is_shown_no_escapes() {
+    if !have(&["cc", HEADERS, "root", "setpriv"]) {
+        return;
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("a\x1b[2J\"b\\");
+    run(command("cp").arg(&*PROGRAM).arg(&program)).success();
+    run(command("install").arg(&*LIBRARY).arg(directory.path())).success();
+    run(command("chmod").arg("755").arg(directory.path())).success();
+    let mut job = command("setpriv");
+    let job = start(
+        job.args(["--reuid", "65534"]).arg(program).arg("spins").env("LD_LIBRARY_PATH", directory.path()),
+    );
+    let pid = job.first_line().split(' ').next().unwrap().to_owned();
+    let top = |options: &[&str]| run(ripstop().args(["top", "--pid", &pid]).args(options)).success().stdout;
+    assert!(
+        top(&[]).contains("0x2a ignoring 0xff00")
+            && top(&["--job"]).starts_with("a?[2J\"b\\: 1 process on 1 host\n")
+    );
+    assert!(top(&["--metrics"]).contains(r#",program="a?[2J\"b\\","#), "{}", top(&["--metrics"]));
+}
+
+#[test]
+fn the_counters_are_given_in_the_format_of_prometheus() {
+    let Some(hung) = Hung::start("computes", &[("RIPSTOP_TRANSPORTS", "tcp"), ("PMI_RANK", "5")]) else {
+        return;
+    };
+    let shown = run(hung.top().arg("--metrics")).success().stdout;
+    let value = |name: &str, endpoint: usize, more: &str| {
+        let end = format!(
+            r#",pid="{}",program="hung",rank="5",endpoint="{}"{more}}} "#,
+            hung.pid, hung.addresses[endpoint]
+        );
+        shown
+            .lines()
+            .filter(|line| line.starts_with(&format!("ripstop_{name}{{")))
+            .find_map(|line| Some(line.split_once(&end)?.1))
+    };
+    assert_eq!(value("received_bytes_total", 1, r#",path="tcp""#), Some("5"), "{shown}");
+    assert_eq!(
+        [value("failed_links_total", 0, ""), value("resumptions_total", 0, "")],
+        [Some("1"), Some("0")]
+    );
+    assert_eq!(value("receive_budget_bytes", 0, ""), Some("67108864"));
+    assert!(
+        shown.contains("# TYPE ripstop_sent_bytes_total counter\n")
+            && shown.contains("# TYPE ripstop_stalls gauge\n")
+    );
+}
+
+#[test]
+fn of_several_jobs_one_is_chosen_by_a_pid_or_by_slurms_id() {
+    let ids =
+        [4_000_000_000 + std::process::id(), 4_100_000_000 + std::process::id()].map(|id| id.to_string());
+    let [Some(first), Some(second)] =
+        ids.each_ref().map(|id| Hung::start("computes", &[("SLURM_JOB_ID", id)]))
+    else {
+        return;
+    };
+    let top = |options: &[&str]| run(ripstop().args(["top", "--job"]).args(options));
+    let listed = top(&[]);
+    let lists = |hung: &Hung, id| {
+        listed.stderr.lines().any(|line| line.starts_with(&format!("{} ", hung.pid)) && line.contains(id))
+    };
+    assert!(listed.code == Some(1) && lists(&first, &ids[0]) && lists(&second, &ids[1]), "{listed:?}");
+    for choice in [&[&*ids[1]][..], &[&second.pid], &["--pid", &second.pid]] {
+        assert!(
+            top(choice).success().stdout.starts_with(&format!("hung (Slurm job {}): 1 process on", ids[1]))
+        );
+    }
+    assert!(top(&["3999999999"]).stderr.contains("that is not among the jobs"));
+}
+
+#[test]
+fn only_those_who_have_an_endpoints_name_are_answered() {
+    let builder = || ripstop::Endpoint::builder().address(ripstop::Address::LOOPBACK);
+    let [asker, member, stranger, unknown] = [(); 4].map(|()| builder().bind().unwrap());
+    let public = builder().public().bind().unwrap();
+    let secret = member.address().to_string().split_once('/').unwrap().1.to_owned();
+    let guess = |endpoint: &ripstop::Endpoint| format!("{:?}/{secret}", endpoint.address()).parse().unwrap();
+    let names = vec![asker.address(), member.address(), guess(&stranger), guess(&public)];
+    let _job = ripstop::Job::from_addresses(asker, names).unwrap();
+
+    let servers =
+        || InspectionServer::all().unwrap().into_iter().find(|server| server.pid == std::process::id());
+    until(|| servers().is_some());
+    let targets =
+        [&member, &stranger, &public, &unknown].map(|endpoint| SocketAddr::from(endpoint.address()));
+    let request = Request { targets: targets.into(), ..Request::new(Scope::Process, &[]) };
+    until(|| {
+        let mut last = [const { None }; 4];
+        ask_through(&servers().unwrap(), &request, |(target, answer)| {
+            let index = targets.iter().position(|&it| Some(it) == target).unwrap();
+            assert!(index == 0 || matches!(answer, Answer::Failed(_)), "{index}: {answer:?}");
+            last[index] = Some(answer);
+        });
+        const REFUSED: Trouble = Trouble::Refused;
+        matches!(
+            last,
+            [Some(Answer::Done), Some(Answer::Failed(REFUSED)), Some(Answer::Failed(REFUSED)), None]
+        )
+    });
 }
 
 #[test]

@@ -40,6 +40,7 @@ impl<R: Reporter> Engine<R> {
         }
         let ticket = Ticket::new(if selector.tag.is_some() { Kind::TaggedPeek } else { Kind::Peek }, options);
         let Some(message) = self.inbox.find(&selector.into()) else {
+            self.operations.missed_peek = Some(selector);
             self.finish(ticket, |completion| {
                 completion.tag = selector.tag.unwrap_or(0);
                 completion.failure = Some(Failure::certain(Cause::NoMessage));

@@ -66,6 +66,8 @@ pub(crate) enum Purpose {
     Open { secret: Secret, first: bool },
     /// Another path for a link, from one end of it or the other.
     Join { from_dialer: bool },
+    /// No link, but a look at the acceptor. The name that is proved may be the dialer's own, if the acceptor has that.
+    Inspect { by_own_name: bool },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -234,6 +234,10 @@ impl Reporter for CompletionRouter {
         self.names.as_ref()?.secret_of(peer)
     }
 
+    fn names(&self) -> Vec<ripstop_engine::Destination> {
+        self.names.as_ref().map(|av| av.names()).unwrap_or_default()
+    }
+
     fn counts_reads(&self) -> bool {
         self.routes[Kind::RemoteRead as usize].counter != u8::MAX
     }

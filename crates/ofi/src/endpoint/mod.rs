@@ -161,6 +161,7 @@ pub unsafe extern "C" fn open_with_flags(
             extras.guard(Binding { address, everywhere: everywhere && !connectable, others, secret: None });
         let mut state =
             State::new(bind_runtime(binding, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
+        state.runtime.capabilities = caps;
         (state.connectable, state.request) = (connectable, request);
         // Stock would take a name with a fallback for another peer's, and only a setting can make us do without that.
         if domain.fabric.provider.has_stock_wire()

@@ -191,7 +191,9 @@ impl Core {
 
     /// To `ripstop top`.
     pub(crate) fn show(self: Arc<Self>) -> Option<Shown> {
-        view::show(move |deadline| self.borrow_until(deadline, |state| Some(state?.runtime.view()))?)
+        view::show(move |deadline, look| {
+            _ = self.borrow_until(deadline, |state| state.map(|it| look(&mut it.runtime)))
+        })
     }
 
     /// As [`Guarded::borrow_until`]. There is no state once the endpoint has closed.

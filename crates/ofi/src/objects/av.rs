@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
+use ripstop_engine::Destination;
 use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::{NameSecret, lock};
 use rustc_hash::FxHashMap;
@@ -112,6 +113,15 @@ impl Av {
     pub fn secret_of(&self, address: SocketAddr) -> Option<NameSecret> {
         let table = lock(&self.table);
         table.entries[*table.indices.get(&address)? as usize].name.secret
+    }
+
+    pub fn names(&self) -> Vec<Destination> {
+        let destination = |&Entry { name: Name { address, fallback, secret, .. }, .. }| Destination {
+            address,
+            fallback: fallback.map(Into::into),
+            secret,
+        };
+        lock(&self.table).entries.iter().filter(|entry| entry.uses > 0).map(destination).collect()
     }
 
     /// What a completion calls the peer at an address, if that has been inserted.

@@ -1,5 +1,6 @@
 //! The library's descriptors, which a forked child does not keep.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::{hint, io, mem};
 
@@ -17,10 +18,26 @@ pub struct Descriptors(FxHashSet<RawFd>);
 /// Whoever makes a descriptor holds this lock until it is adopted, so that no fork comes between.
 pub static DESCRIPTORS: Global<Descriptors> = Global::new(Descriptors(FxHashSet::with_hasher(FxBuildHasher)));
 
+thread_local! {
+    /// This thread does not share the program's table, so no child of the program's inherits its descriptors.
+    pub(super) static HAS_OWN_TABLE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Gives this thread an empty table of descriptors, which only the threads that it spawns share. Linux has that from 5.9.
+///
+/// # Safety
+/// Those threads must own no descriptor yet, and must neither use another thread's nor give it one of theirs.
+pub(crate) unsafe fn take_own_descriptors() -> io::Result<()> {
+    // SAFETY: our caller has promised the same.
+    unsafe { crate::sys::take_empty_descriptor_table() }.map(|()| HAS_OWN_TABLE.set(true))
+}
+
 impl Descriptors {
     /// Adds one.
     pub fn adopt(&mut self, fd: OwnedFd) -> Fd {
-        self.0.insert(fd.as_raw_fd());
+        if !HAS_OWN_TABLE.get() {
+            self.0.insert(fd.as_raw_fd());
+        }
         Fd(Some(fd))
     }
 
@@ -78,7 +95,7 @@ impl AsFd for Fd {
 impl Drop for Fd {
     fn drop(&mut self) {
         let mut descriptors = DESCRIPTORS.lock();
-        if let Some(fd) = self.0.take() {
+        if let Some(fd) = self.0.take().filter(|_| !HAS_OWN_TABLE.get()) {
             descriptors.0.remove(&fd.as_raw_fd());
         }
     }

@@ -10,6 +10,7 @@ use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 use std::{fs, io, mem, ptr, thread};
 
+use super::descriptors::HAS_OWN_TABLE;
 use super::{Birth, Global, GlobalGuard};
 
 const WATCH_MIN: Duration = Duration::from_millis(5);
@@ -89,7 +90,9 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
 }
 
 fn start(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let counted = || {
+    let has_own_table = HAS_OWN_TABLE.get();
+    let counted = move || {
+        HAS_OWN_TABLE.set(has_own_table);
         let _counted = Counted::new();
         work();
     };

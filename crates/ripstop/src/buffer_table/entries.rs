@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ripstop_engine::{Cause, Completion, Failure, Gap, Kind, NameSecret, PeerId, Peers, Reporter};
+use ripstop_engine::{
+    Cause, Completion, Destination, Failure, Gap, Kind, NameSecret, PeerId, Peers, Reporter,
+};
 use ripstop_memory::{Scatter, SpanMut};
 
 use super::news::{Change, Inbox};
@@ -22,6 +24,8 @@ pub(super) struct Entries<N> {
     pub inbox: Arc<Inbox>,
     /// The address that the last post gave. Only a post dials.
     pub addressee: Address,
+    /// The endpoint's job, if it is in one.
+    pub members: Vec<Address>,
 }
 
 pub(super) struct Entry<N> {
@@ -59,6 +63,7 @@ impl<N> Default for Entries<N> {
             ended: VecDeque::new(),
             inbox: Arc::default(),
             addressee: Address::LOOPBACK,
+            members: Vec::new(),
         }
     }
 }
@@ -160,6 +165,12 @@ impl<N> Reporter for Entries<N> {
 
     fn secret_of(&self, peer: SocketAddr) -> Option<NameSecret> {
         self.addressee.secret().filter(|_| self.addressee == peer.into())
+    }
+
+    fn names(&self) -> Vec<Destination> {
+        let name =
+            |&member: &Address| Destination { secret: member.secret(), ..SocketAddr::from(member).into() };
+        self.members.iter().map(name).collect()
     }
 
     fn room_for(&mut self, context: u64, len: usize) -> Scatter {

@@ -79,8 +79,13 @@ impl<N: Default> BufferTable<N> {
         self.address
     }
 
-    pub fn view(&mut self) -> Option<ripstop_runtime::view::View> {
-        self.runtime.as_mut().map(Runtime::view)
+    pub fn lend(&mut self, look: &mut dyn FnMut(&mut dyn ripstop_runtime::view::Subject)) {
+        self.runtime.iter_mut().for_each(|runtime| look(runtime));
+    }
+
+    /// Tells those who look in whom else to ask.
+    pub fn note_members(&mut self, members: &[Address]) {
+        self.runtime.iter_mut().for_each(|runtime| runtime.reporter().members = members.into());
     }
 
     pub fn message_limit(&self) -> usize {

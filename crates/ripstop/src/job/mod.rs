@@ -74,6 +74,7 @@ impl Job {
         if endpoint.reactor().has_job.swap(true, Relaxed) {
             return Err(Error::Invalid("the endpoint has been in a job already"));
         }
+        endpoint.reactor().note_members(&addresses);
         Ok(Job(Arc::new(Shared {
             endpoint,
             rank,

@@ -116,15 +116,19 @@ impl Reactor {
 
     /// To `ripstop top`, whose thread must touch none of our descriptors, and so wakes nobody.
     pub fn show(self: Arc<Self>) -> Option<Shown> {
-        view::show(move |deadline| {
+        view::show(move |deadline, look| {
             while Instant::now() < deadline {
                 match self.state.try_lock() {
-                    Ok(mut state) => return state.buffers.view(),
+                    Ok(mut state) => return state.buffers.lend(look),
                     Err(_) => std::thread::yield_now(),
                 }
             }
-            None
         })
+    }
+
+    /// Of the job that the endpoint is in.
+    pub fn note_members(&self, members: &[crate::Address]) {
+        self.lock().buffers.note_members(members);
     }
 
     /// Ends every slot, and then waits for what was reported as sent.

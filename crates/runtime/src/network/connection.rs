@@ -94,6 +94,11 @@ impl Paths {
     pub(super) fn take_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Request { path, admission } => self.tell_request(path, admission, false),
+            Notice::Inspection { path, admission } => {
+                if let (Channel::Arrived(socket, _), true) = (self.take(path).channel, self.settings.top) {
+                    crate::view::server::answer_peer(socket, admission, self.me);
+                }
+            }
             Notice::Linked { peer, note } => {
                 if self.phase == Phase::Pending {
                     self.phase = Phase::Open;

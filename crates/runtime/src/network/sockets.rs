@@ -129,7 +129,7 @@ impl Network {
         let tick = coarse_tick();
         let same_tick = std::mem::replace(&mut paths.schedule.tick, tick) == tick;
         if !same_tick {
-            paths.history.note_poll(engine.sequence());
+            paths.note_poll(engine);
             paths.review_local();
         }
         let may_skip_poller = same_tick && paths.schedule.polls < POLLS_PER_OTHERS && !found_local;
@@ -161,7 +161,7 @@ impl Network {
     }
 
     fn ask_poller<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        self.paths.schedule.polls = 0;
+        self.paths.history.count_polls(std::mem::take(&mut self.paths.schedule.polls));
         let mut events = std::mem::take(&mut self.paths.schedule.events);
         self.paths.poller.ready(&mut events);
         for &event in &events {

@@ -4,8 +4,16 @@ use ripstop_engine::{Engine, Reporter};
 use ripstop_link::Stage;
 
 use super::Network;
-use super::paths::Channel;
+use super::paths::{Channel, Paths};
 use crate::view::{self, LinkState, Traffic};
+
+impl Paths {
+    /// The endpoint is making progress.
+    #[cold]
+    pub(crate) fn note_poll<R: Reporter>(&mut self, engine: &mut Engine<R>) {
+        self.history.note_poll(engine, self.summary.total());
+    }
+}
 
 impl Network {
     fn carrier_name(&self) -> &'static str {

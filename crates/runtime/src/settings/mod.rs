@@ -12,8 +12,8 @@ use log::LevelFilter;
 use ripstop_engine::limits::RECEIVE_BUDGET_DEFAULT;
 use ripstop_transport::verbs::{self, Choice, Port, Quality};
 
-use self::values::{advertised, budget, choice, number, partition, switch, timeout, transports};
-pub use self::values::{parse_bytes, parse_like_strtol};
+use self::values::{advertised, budget, choice, number, partition, switch, transports};
+pub use self::values::{parse_bytes, parse_like_strtol, parse_time};
 use crate::JobKey;
 
 /// The lengths of a job key, in bytes.
@@ -50,6 +50,7 @@ pub struct Settings {
     pub single_copy: bool,
     pub summary: bool,
     pub top: bool,
+    pub hang_report: Option<Duration>,
     pub peer_timeout: Duration,
     pub receive_budget: usize,
     pub progress: Progress,
@@ -143,6 +144,7 @@ impl Default for Settings {
             single_copy: true,
             summary: false,
             top: true,
+            hang_report: None,
             peer_timeout: Duration::from_secs(600),
             receive_budget: RECEIVE_BUDGET_DEFAULT,
             progress: Progress::Standby,
@@ -221,10 +223,16 @@ pub const VARIABLES: &[Variable] = &[
         apply: |settings, text| switch(text).map(|value| settings.top = value),
     },
     Variable {
+        name: "RIPSTOP_HANG_REPORT",
+        default: "never",
+        help: "Seconds (or min, h) in which nothing moves, after which a job prints why; `ripstop run --hang-report` sets it",
+        apply: |settings, text| parse_time(text).map(|value| settings.hang_report = Some(value)),
+    },
+    Variable {
         name: "RIPSTOP_PEER_TIMEOUT",
         default: "600",
         help: "Seconds (or min, h) until a silent host counts as lost, and the longest that closing waits on a stalled peer",
-        apply: |settings, text| timeout(text).map(|value| settings.peer_timeout = value),
+        apply: |settings, text| parse_time(text).map(|value| settings.peer_timeout = value),
     },
     Variable {
         name: "RIPSTOP_RECEIVE_BUDGET",

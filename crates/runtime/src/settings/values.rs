@@ -50,7 +50,8 @@ fn quantity(text: &str) -> Option<(f64, String)> {
     Some((number.trim().replace('_', "").parse().ok().filter(|number| *number >= 0.0)?, unit))
 }
 
-pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+/// A time such as `90`, `90s` or `1.5 min`, from a second to a day.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
     let seconds = quantity(text).and_then(|(number, unit)| match unit.as_str() {
         "ms" | "msec" => Some(number / 1000.0),
         "" | "s" | "sec" | "secs" | "second" | "seconds" => Some(number),

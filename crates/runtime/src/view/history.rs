@@ -5,10 +5,11 @@
 
 use std::net::SocketAddr;
 
-use ripstop_engine::{Item, Sequence};
+use ripstop_engine::{Engine, Item, Reporter, Selector, Sequence};
 use ripstop_os::poller::coarse_tick;
 
 use super::Aged;
+use super::stillness::Stillness;
 
 /// Notes are thinned to a twentieth of their age apart, and no closer than this. That keeps under a
 /// thousand of them for a year.
@@ -27,6 +28,7 @@ pub(crate) struct History {
     polled: u64,
     /// The polls are those of a thread of ours, and so say nothing of the program.
     pub is_standby: bool,
+    pub(super) stillness: Stillness,
     pub failed_links: u64,
     pub last_failed_peer: Option<SocketAddr>,
 }
@@ -39,24 +41,32 @@ impl History {
     pub(crate) fn new() -> Self {
         let tick = coarse_tick();
         let notes = vec![Note { tick, sequence: Sequence::default() }];
-        History { notes, polled: tick, is_standby: false, failed_links: 0, last_failed_peer: None }
+        let stillness = Stillness::new(tick);
+        History { notes, polled: tick, is_standby: false, stillness, failed_links: 0, last_failed_peer: None }
     }
 
     pub(crate) fn note_failure(&mut self, peer: SocketAddr) {
         (self.failed_links, self.last_failed_peer) = (self.failed_links + 1, Some(peer));
     }
 
-    /// The endpoint is making progress.
-    #[cold]
-    pub(crate) fn note_poll(&mut self, sequence: Sequence) {
-        self.mark(sequence);
+    /// Of those since the sockets were last looked at. A count that is far more has been raised to hurry that look.
+    #[inline]
+    pub(crate) fn count_polls(&mut self, polls: u32) {
+        self.stillness.polls += if self.is_standby { 0 } else { polls.min(16).into() };
+    }
+
+    /// `bytes` is all the payload that has been sent and received.
+    pub(crate) fn note_poll<R: Reporter>(&mut self, engine: &mut Engine<R>, bytes: u64) {
+        self.mark(engine.sequence(), bytes);
         if !self.is_standby {
             self.polled = self.now();
+            self.stillness.note_poll(self.polled, engine.take_missed_peek());
         }
     }
 
-    pub(super) fn mark(&mut self, sequence: Sequence) {
+    pub(super) fn mark(&mut self, sequence: Sequence, bytes: u64) {
         self.add(Note { tick: coarse_tick(), sequence });
+        self.stillness.mark(self.now(), (sequence, bytes));
     }
 
     fn add(&mut self, note: Note) {
@@ -98,6 +108,14 @@ impl History {
 
     pub(super) fn unpolled(&self) -> f64 {
         seconds(self.polled, self.now())
+    }
+
+    pub(super) fn still(&self) -> f64 {
+        seconds(self.stillness.since(), self.now())
+    }
+
+    pub(super) fn peek(&self) -> Option<Selector> {
+        self.stillness.peek(self.polled)
     }
 
     /// `count` picks the sequence that the items are numbered in.

@@ -1,20 +1,35 @@
 //! What `ripstop top` is told of an endpoint, and how it asks.
 
+mod channel;
+mod client;
 pub(crate) mod history;
+pub(crate) mod process;
+mod protocol;
+pub(crate) mod server;
+mod stillness;
+mod subjects;
 
-use std::io;
 use std::net::SocketAddr;
-use std::time::Instant;
 
-pub use ripstop_engine::Item;
 use ripstop_engine::Reporter;
-pub use ripstop_os::inspection::{InspectionServer, Shown};
-use serde::{Deserialize, Serialize};
+pub use ripstop_engine::limits::Limit;
+pub use ripstop_engine::{Awaited, Item, ItemKind};
+use ripstop_link::Contact;
+pub use ripstop_os::inspection::InspectionServer;
+use serde::{Deserialize, Serialize, Serializer};
 
+pub use self::client::{ask_neighbours, ask_through};
+pub use self::process::Process;
+pub use self::protocol::{
+    Answer, Contacts, PATIENCE, Reply, Report, Request, Scope, TARGETS_MAX, Trouble, VIA_MAX,
+};
+pub use self::subjects::{Shown, show};
 use crate::{Endpoint, Role, lock};
 
 /// The most sends, receives and messages that a view lists, since the endpoint stands still meanwhile.
-pub const LISTED_MAX: usize = 1000;
+const LISTED_MAX: usize = 1000;
+/// The same for a brief view, of which a large job has thousands.
+const BRIEFLY_LISTED_MAX: usize = 100;
 
 /// An endpoint at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,22 +42,31 @@ pub struct View {
     pub open_to_all: bool,
     /// Its paths over TCP are.
     pub encrypted: bool,
+    /// libfabric's, as its program asked for them. An endpoint of the Rust API has none.
+    pub capabilities: u64,
     /// Seconds since it was opened.
     pub uptime: f64,
     /// Seconds since it last made progress.
     pub unpolled: f64,
+    /// Seconds, at least, since anything was posted or any payload moved.
+    pub still: f64,
+    /// Meanwhile its program has been computing between polls.
+    pub working: bool,
     /// A thread then went to sleep on it, and it has had no reason to wake that thread.
     pub asleep: bool,
     /// Each path that it has used.
     pub traffic: Vec<Traffic>,
     /// Its links, and its dials.
     pub links: Vec<Link>,
+    /// How many times a link has got a path back after losing all.
+    pub resumptions: u64,
     /// The bytes of the receive budget that peers hold or may use.
     pub budget_lent: usize,
     /// `RIPSTOP_RECEIVE_BUDGET`.
     pub budget: usize,
-    /// The limits that hold it or its peers back, each with its remedy.
-    pub stalls: Vec<String>,
+    /// The limits that hold it or its peers back.
+    #[serde(serialize_with = "serialize_limits")]
+    pub stalls: Vec<Limit>,
     /// Operations that failed because of a peer or the network.
     pub failed_operations: u64,
     /// Why the last did.
@@ -55,6 +79,8 @@ pub struct View {
     pub shared_receives: usize,
     /// Its unfinished operations.
     pub waiting: Listing,
+    /// What its program keeps peeking for.
+    pub peek: Option<Item>,
     /// The messages that no receive has taken.
     pub unreceived: Listing,
 }
@@ -112,14 +138,38 @@ pub struct Aged {
     pub at_most: f64,
 }
 
-impl<R: Reporter> Endpoint<R> {
-    /// Describes it. This makes no progress, and uses no descriptor.
-    pub fn view(&mut self) -> View {
-        self.network.paths.history.mark(self.engine.sequence());
+/// `ripstop top --json` gives each limit with its remedy.
+fn serialize_limits<S: Serializer>(limits: &[Limit], out: S) -> Result<S::Ok, S::Error> {
+    if out.is_human_readable() {
+        out.collect_seq(limits.iter().map(Limit::to_string))
+    } else {
+        limits.serialize(out)
+    }
+}
+
+/// An endpoint, for those who look in. Looking makes no progress, and uses no descriptor.
+pub trait Subject {
+    /// Describes it. A brief view has shorter lists, and only the links that are not open.
+    fn view(&mut self, is_brief: bool) -> View;
+
+    /// The peers that it knows of.
+    fn contacts(&mut self) -> Vec<Contact>;
+}
+
+impl<R: Reporter> Subject for Endpoint<R> {
+    fn contacts(&mut self) -> Vec<Contact> {
+        self.network.links.contacts(&mut self.engine)
+    }
+
+    fn view(&mut self, is_brief: bool) -> View {
+        self.network.paths.history.mark(self.engine.sequence(), self.network.paths.summary.total());
+        let most = if is_brief { BRIEFLY_LISTED_MAX } else { LISTED_MAX };
+        let mut links = self.network.view_links(&self.engine);
+        links.retain(|link| !is_brief || link.state != LinkState::Open);
         let (engine, history) = (&self.engine, &self.network.paths.history);
         let (usage, failures) = (engine.usage(), engine.failures());
-        let (count, messages) = engine.unreceived(LISTED_MAX);
-        let operations = engine.waiting(LISTED_MAX);
+        let (count, messages) = engine.unreceived(most);
+        let operations = engine.waiting(most);
         let (config, stays_local) = (self.network.links.config(), self.network.paths.settings.stays_local);
         View {
             address: self.address(),
@@ -129,38 +179,26 @@ impl<R: Reporter> Endpoint<R> {
                 || stays_local
                 || config.role == Role::Connected),
             encrypted: config.encrypts,
+            capabilities: self.capabilities,
             uptime: history.uptime(),
             unpolled: history.unpolled(),
+            still: history.still(),
+            working: history.stillness.is_working(),
             asleep: !self.sleepers.is_empty(),
             traffic: self.network.traffic(),
-            links: self.network.view_links(engine),
+            links,
+            resumptions: self.network.links.resumptions(),
             budget_lent: usage.lent,
             budget: self.network.receive_budget(),
-            stalls: engine.stalls().iter().map(ToString::to_string).collect(),
+            stalls: engine.stalls(),
             failed_operations: failures.count,
             last_failure: failures.last.map(|cause| cause.to_string()),
             failed_links: history.failed_links,
             last_failed_peer: history.last_failed_peer,
             shared_receives: self.share.as_ref().map_or(0, |share| lock(&share.pool).waiting()),
             waiting: Listing { count: usage.operations, oldest: history.age(operations, |it| it.posts) },
+            peek: history.peek().map(|selector| engine.peek_item(selector)),
             unreceived: Listing { count, oldest: history.age(messages, |it| it.arrivals) },
         }
     }
-}
-
-/// Shows an endpoint to `ripstop top` until the result is dropped, unless the process can have no thread for it.
-///
-/// `view` runs on that thread, where it must use no descriptor. It gives `None` if it cannot have the
-/// endpoint to itself by the deadline.
-pub fn show(view: impl Fn(Instant) -> Option<View> + Send + 'static) -> Option<Shown> {
-    let describe = move |deadline| serde_json::to_string(&view(deadline)).unwrap_or_default() + "\n";
-    Shown::new(Box::new(move |deadline| describe(deadline).into_bytes()))
-        .inspect_err(|error| log::warn!("`ripstop top` will not see this process: {error}"))
-        .ok()
-}
-
-/// Asks a process about its endpoints. `None` is one that has failed, or stayed in the middle of a call.
-pub fn inspect(server: &InspectionServer) -> io::Result<Vec<Option<View>>> {
-    let text = server.inspect()?;
-    Ok(serde_json::Deserializer::from_slice(&text).into_iter().collect::<Result<_, _>>()?)
 }

@@ -18,4 +18,4 @@ mod wire;
 pub use inbound::Staging;
 pub use owner::is_same_user;
 pub use path::{Path, Relay};
-pub use socket::{Patience, bind, listen, local_address, share_port};
+pub use socket::{Patience, bind, connect, listen, local_address, share_port};

@@ -42,7 +42,8 @@ pub fn local_address(socket: &Fd) -> io::Result<SocketAddr> {
     Ok(rustix::net::getsockname(socket)?.try_into()?)
 }
 
-pub(super) fn connect(address: SocketAddr, source: Option<SocketAddr>) -> io::Result<Fd> {
+/// Starts a connection, which is made or has failed once the socket can be written.
+pub fn connect(address: SocketAddr, source: Option<SocketAddr>) -> io::Result<Fd> {
     let socket = open(address)?;
     // Its port may have been a dead endpoint's, whose successor must be able to take it back.
     sockopt::set_socket_reuseaddr(&socket, true)?;
