@@ -43,6 +43,7 @@ impl InspectionServer {
         process::spawn("ripstop-top", move || {
             // SAFETY: this thread is new and owns no descriptor, and `answer` keeps to those that it opens.
             let _ = unsafe { process::take_own_descriptors() };
+            crate::sys::ask_for_short_slices();
             let _ = server.serve(answer);
         })?;
         Ok(server)

@@ -87,10 +87,14 @@ fn explain(trouble: Trouble) -> &'static str {
 
 /// The processes that have an endpoint open, or that cannot say.
 pub fn ask(is_wanted: impl Fn(&InspectionServer) -> bool, scope: Scope) -> Result<Vec<Process>> {
+    // The ranks of a hung job spin on every core.
+    ripstop_runtime::ask_for_short_slices();
     let mut servers = InspectionServer::all().context("cannot list this host's sockets in /proc")?;
     servers.retain(is_wanted);
     let mut processes: Vec<Process> = Vec::new();
-    view::ask_neighbours(&servers, &Request::new(scope, &[]), |report| processes.push(report.into()));
+    view::ask_neighbours(&servers, &Request::new(scope, &[]), |reports| {
+        processes.extend(reports.into_iter().map(Process::from))
+    });
     processes.retain(|process| process.problem.is_some() || !process.endpoints.is_empty());
     processes.sort_by_key(|process| process.about.pid);
     Ok(processes)

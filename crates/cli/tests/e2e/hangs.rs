@@ -101,6 +101,18 @@ fn hang_report(mpi: &Mpi) {
     assert!(job.running.errors().starts_with("ripstop: nothing has moved in this job for "));
 }
 
+/// Open MPI has an endpoint that it never polls, and whose posts are thus first noted by a look.
+#[test]
+fn the_first_look_finds_the_hang() {
+    let Some(job) = Job::start(&OPEN_MPI_4, "ring", &[], &[]) else { return };
+    std::thread::sleep(Duration::from_secs(8));
+    let shown = job.top(0, &["--still", "2"]);
+    assert!(
+        shown.contains("verdict: ranks 0-3 wait for each other: rank 0 in a receive from rank 1"),
+        "{shown}"
+    );
+}
+
 /// Its masks are those of the usual layout, and its fields are elsewhere.
 #[test]
 fn a_layout_that_is_not_recognised_is_shown_raw() {

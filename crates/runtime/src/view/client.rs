@@ -16,17 +16,16 @@ fn send(server: &InspectionServer, request: &Request, deadline: Instant) -> Resu
     Ok(channel)
 }
 
-/// Asks all at once about themselves, and gives `take` each report as it comes. Those that have just ended give none.
-pub fn ask_neighbours(servers: &[InspectionServer], request: &Request, mut take: impl FnMut(Report)) {
+/// Asks all at once about themselves, and gives `take` the reports as they come. Those that have just ended give none.
+pub fn ask_neighbours(servers: &[InspectionServer], request: &Request, mut take: impl FnMut(Vec<Report>)) {
     let listeners = LazyCell::new(listeners);
-    let mut settle = |server: InspectionServer, outcome: Result<Report, Trouble>| match outcome {
-        Ok(report) => take(report),
-        Err(Trouble::Gone | Trouble::Refused) => {}
-        Err(trouble) => {
-            let (proc, (endpoints, contacts)) = (Proc::of(server.pid), Default::default());
-            let (process, ports) = (proc.describe(server), proc.ports(&listeners));
-            take(Report { process, trouble: Some(trouble), endpoints, contacts, ports })
+    let instead = |server: InspectionServer, trouble: Trouble| {
+        if matches!(trouble, Trouble::Gone | Trouble::Refused) {
+            return Vec::new();
         }
+        let (proc, (endpoints, contacts)) = (Proc::of(server.pid), Default::default());
+        let (process, ports) = (proc.describe(server), proc.ports(&listeners));
+        vec![Report { process, trouble: Some(trouble), endpoints, contacts, ports }]
     };
     let mut asked = Vec::new();
     for &server in servers {
@@ -37,25 +36,22 @@ pub fn ask_neighbours(servers: &[InspectionServer], request: &Request, mut take:
             send(&server, request, Instant::now() + PATIENCE)
         } {
             Ok(channel) => asked.push((server, channel)),
-            Err(trouble) => settle(server, Err(trouble)),
+            Err(trouble) => take(instead(server, trouble)),
         }
     }
     let deadline = Instant::now() + PATIENCE;
+    let read = |(server, mut channel): (InspectionServer, Channel)| match channel.receive::<Reply>(deadline) {
+        Ok((_, Answer::Reports(reports))) => reports,
+        Ok(_) => instead(server, Trouble::OtherVersion),
+        Err(error) => instead(server, error.into()),
+    };
     while !asked.is_empty() {
         let mut sockets: Vec<_> =
             asked.iter().map(|(_, channel)| PollFd::new(channel, PollFlags::IN)).collect();
         let is_over = wait(&mut sockets, deadline).is_err();
         let mut ready =
             sockets.iter().map(|it| is_over || !it.revents().is_empty()).collect::<Vec<_>>().into_iter();
-        for (server, mut channel) in asked.extract_if(.., |_| ready.next() == Some(true)) {
-            let report = match channel.receive::<Reply>(deadline) {
-                Ok((_, Answer::Report(report))) => Ok(*report),
-                Ok((_, Answer::Failed(trouble))) => Err(trouble),
-                Ok(_) => Err(Trouble::OtherVersion),
-                Err(error) => Err(error.into()),
-            };
-            settle(server, report);
-        }
+        take(asked.extract_if(.., |_| ready.next() == Some(true)).flat_map(read).collect());
     }
 }
 

@@ -51,8 +51,8 @@ pub type Reply = (Option<SocketAddr>, Answer);
 pub enum Answer {
     /// It has taken the request.
     Reached,
-    /// Of one process.
-    Report(Box<Report>),
+    /// Of some processes.
+    Reports(Vec<Report>),
     /// It has told all.
     Done,
     /// It will tell no more.

@@ -59,6 +59,7 @@ pub(super) fn answer_neighbour(socket: Fd) {
 /// For a peer that has dialled an endpoint, and proved that it may look in.
 pub(crate) fn answer_peer(socket: Fd, admission: Box<Admission>, me: Identity) {
     let answer = move || {
+        ripstop_os::sys::ask_for_short_slices();
         greeter::send(&socket, &admission.session.welcome(me, &Terms::default()), &[])?;
         let mut client = Channel::new(socket, admission.session.ciphers());
         // The clients of one service hold its name, and are still not one job.
@@ -122,7 +123,7 @@ fn tell(client: &mut Channel, request: &Request) -> io::Result<()> {
     let (token, user) = (own.process.token, own.process.user);
     let hosts: Vec<_> = own.endpoints.iter().flatten().map(|view| view.address.ip()).collect();
     let familiar = [&request.familiar[..], &[own.contacts.digest]].concat();
-    say(Answer::Report(own.into()))?;
+    say(Answer::Reports(vec![own]))?;
     if request.scope == Scope::Host {
         let known: FxHashSet<SocketAddr> = subjects::contacts().iter().map(|it| it.address).collect();
         let is_known = |report: &Report| {
@@ -139,9 +140,10 @@ fn tell(client: &mut Channel, request: &Request) -> io::Result<()> {
         let mut neighbours = InspectionServer::all()?;
         neighbours.retain(|server| server.user == user && server.token != token);
         let mut outcome = Ok(());
-        ask_neighbours(&neighbours, &Request::new(Scope::Process, &familiar), |report| {
-            if outcome.is_ok() && is_known(&report) {
-                outcome = say(Answer::Report(report.into()));
+        ask_neighbours(&neighbours, &Request::new(Scope::Process, &familiar), |mut reports| {
+            reports.retain(is_known);
+            if outcome.is_ok() && !reports.is_empty() {
+                outcome = say(Answer::Reports(reports));
             }
         });
         outcome?;

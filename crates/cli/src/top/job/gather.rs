@@ -11,7 +11,7 @@ use super::plan::{Plan, Source};
 use crate::top::survey::Process;
 
 /// How often the plan is asked whether anything has fallen due.
-const GLANCE: Duration = Duration::from_millis(20);
+const GLANCE: Duration = Duration::from_millis(50);
 
 /// All that was found of a job.
 #[derive(Default)]
@@ -67,8 +67,9 @@ impl Gathering {
 
     fn hear(&mut self, (target, answer): Reply) {
         match (target, answer) {
-            (Some(target), Answer::Report(report)) => {
-                self.add((*report).into(), Source::Target(target), &[target.ip()].into())
+            (Some(target), Answer::Reports(reports)) => {
+                let hosts = [target.ip()].into();
+                reports.into_iter().for_each(|report| self.add(report.into(), Source::Target(target), &hosts))
             }
             (Some(target), answer) => self.plan.heard(target, &answer),
             (None, _) => {}

@@ -72,7 +72,7 @@ fn unpolled(process: &Process) -> f64 {
 
 /// For how long nothing has moved. What a program posts just before it leaves is noted only when somebody looks.
 pub fn quiet_for(process: &Process) -> f64 {
-    process.views().map(|view| view.still).fold(f64::INFINITY, f64::min).max(unpolled(process))
+    process.views().map(|view| view.still.max(view.unpolled)).fold(f64::INFINITY, f64::min)
 }
 
 impl Member {

@@ -119,7 +119,7 @@ impl Plan {
             return;
         };
         match *answer {
-            Answer::Reached | Answer::Report(_) => {
+            Answer::Reached | Answer::Reports(_) => {
                 host.asking.insert(target, true);
                 return;
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ripstop_runtime::view::{Limit, Trouble};
 use serde::Serialize;
 
-use super::members::{Member, Members, State};
+use super::members::{Entry, Member, Members, State};
 use super::names::{self, Party};
 use super::near_match::{self, Field, NearMatch};
 use super::waits::{Edge, Waits};
@@ -235,8 +235,10 @@ impl Judge<'_> {
         };
         let mut absent: Set =
             steps().filter_map(|step| step.peer).filter(|peer| outside.contains(peer)).collect();
-        // A barrier's root may take from any source, but every rank is in MPI_COMM_WORLD.
-        if steps().any(|step| step.peer.is_none() && step.reading.communicator == 0) {
+        // A barrier's root may take from any source, and who is in its communicator is known only of MPI_COMM_WORLD.
+        let is_sure =
+            |step: &Entry| step.reading.communicator == 0 || (outside.len() == 1 && absent.is_empty());
+        if steps().any(|step| step.peer.is_none() && is_sure(step)) {
             absent.extend(&outside);
         }
         // A host's leader may have joined, and be waiting for its host on a path that we do not see.
