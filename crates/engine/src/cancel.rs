@@ -111,7 +111,9 @@ impl<R: Reporter> Engine<R> {
                 // Stale entries are swept in batches, so that cancelling many is not quadratic.
                 link.cancelled_requests += 1;
                 if 2 * link.cancelled_requests > link.requests.len() {
-                    link.requests.retain(|&it| it == BARRIER || (it != op && transmits.get(it).is_some()));
+                    let stays = |&it: &TransmitId| it == BARRIER || (it != op && transmits.get(it).is_some());
+                    link.urgent = link.requests.iter().take(link.urgent).filter(|it| stays(it)).count();
+                    link.requests.retain(stays);
                     link.cancelled_requests = 0;
                 }
             }

@@ -240,6 +240,13 @@ impl<R: Reporter> Engine<R> {
             if due.control && self.write_control(sink, id, advanced) == Step::Blocked {
                 return Step::Blocked;
             }
+            // A stream in any lane would otherwise take all the room as it came.
+            if due.requests
+                && self.links[id].urgent > 0
+                && self.write_urgent(sink, id, advanced) == Step::Blocked
+            {
+                return Step::Blocked;
+            }
             let steps = [
                 if due.answers { self.write_answer(sink, id) } else { Step::Idle },
                 if due.requests { self.write_request(sink, id) } else { Step::Idle },

@@ -134,6 +134,7 @@ pub(crate) struct Transmit {
     pub request: Request,
     pub body: Body,
     pub fence: bool,
+    pub urgent: bool,
     pub level: Level,
 }
 

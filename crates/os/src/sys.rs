@@ -179,11 +179,21 @@ pub fn pass_on_no_descriptors() {
 
 /// How often this thread has lost its core to another while it could have run on.
 pub fn preemptions() -> u64 {
+    thread_usage().ru_nivcsw as u64
+}
+
+/// The microseconds that this thread has run outside the kernel.
+pub fn user_time() -> u64 {
+    let time = thread_usage().ru_utime;
+    time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64
+}
+
+fn thread_usage() -> libc::rusage {
     // SAFETY: the structure is plain numbers, which the kernel fills or leaves at zero.
     unsafe {
         let mut usage = mem::zeroed::<libc::rusage>();
         libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-        usage.ru_nivcsw as u64
+        usage
     }
 }
 

@@ -121,7 +121,7 @@ impl Endpoint {
             self.reactor(),
             body.lend(),
             |ended| ended.result,
-            |state, id| state.buffers.send(id, to, tag),
+            |state, id| state.send_own(id, to, tag),
         )
     }
 

@@ -74,6 +74,10 @@ impl Channel {
         !TAG_MAX | (self as u64) << 60 | number & Channel::OWN_BITS
     }
 
+    pub(crate) const fn has(self, tag: u64) -> bool {
+        tag & !Channel::OWN_BITS == self.tag(0)
+    }
+
     pub(crate) const fn all(self) -> Tags {
         Tags { tag: self.tag(0), ignore: Channel::OWN_BITS }
     }

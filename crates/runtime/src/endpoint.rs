@@ -58,7 +58,7 @@ impl<R: Reporter> Endpoint<R> {
         let network =
             Network::bind(binding, role, settings).map_err(|source| BindError { address, source })?;
         usage::report(Use::Opened);
-        settings.hang_report.filter(|_| settings.top).into_iter().for_each(crate::hang_watcher::start);
+        crate::hang_watcher::start(settings);
         let engine = Engine::new(reporter, settings.receive_budget);
         Ok(Endpoint {
             engine,

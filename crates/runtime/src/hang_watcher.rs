@@ -4,17 +4,26 @@
 
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
+use crate::Settings;
 use crate::view::process::own_rank;
 
 /// Holds the path of the `ripstop` command. It is no setting: only the command sets it.
 pub const VARIABLE: &str = "RIPSTOP_COMMAND";
 
-pub(crate) fn start(after: Duration) {
+/// What Open MPI and MPICH set in processes that a job has spawned, whose ranks count from 0 again.
+const SPAWNED: [&str; 2] = ["OMPI_PARENT_PORT", "PMI_SPAWNED"];
+
+pub(crate) fn start(settings: &Settings) {
     static STARTED: AtomicBool = AtomicBool::new(false);
-    if STARTED.swap(true, Relaxed) || own_rank().is_some_and(|rank| rank > 0) {
+    let is_first = || {
+        own_rank().is_none_or(|rank| rank == 0) && SPAWNED.iter().all(|name| std::env::var_os(name).is_none())
+    };
+    let Some(after) = settings.hang_report.filter(|_| !STARTED.swap(true, Relaxed) && is_first()) else {
         return;
+    };
+    if !settings.top {
+        return log::error!("no hang will be reported, since RIPSTOP_TOP=0 hides the job");
     }
     let mut watcher = Command::new(std::env::var_os(VARIABLE).unwrap_or("ripstop".into()));
     watcher.args(["hang-watcher", &std::process::id().to_string(), &after.as_secs_f64().to_string()]);

@@ -9,6 +9,9 @@ use ripstop_memory::SpanMut;
 
 use crate::arena::{Arena, FRESH, POISON, pattern};
 
+/// Messages with this tag are urgent. Like messages must keep their order, so it goes by the tag.
+pub const URGENT_TAG: u64 = 3;
+
 /// How often each sort of operation ended each way, to show what the seeds reached.
 pub type Tally = BTreeMap<String, u64>;
 
@@ -287,6 +290,9 @@ impl Ledger {
 
     /// An operation has reached its peer. An earlier write that has not may now only fail.
     fn note_effect(&mut self, index: usize) {
+        if matches!(self.records[index].work, Work::Send { tag: Some(URGENT_TAG), .. }) {
+            return;
+        }
         let (life, peer) = (self.records[index].life, self.records[index].peer());
         for (number, earlier) in self.records[..index].iter_mut().enumerate() {
             if let Work::Write { to, target } = earlier.work

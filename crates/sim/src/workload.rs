@@ -11,7 +11,7 @@ use ripstop_engine::{
 use ripstop_memory::{Atomic, Datatype, Gather, Operator, Scatter, SpanMut};
 
 use crate::arena::{Arena, pattern};
-use crate::ledger::{Ledger, Life, Record, Wish, Work};
+use crate::ledger::{Ledger, Life, Record, URGENT_TAG, Wish, Work};
 use crate::network::{Network, Stage, address};
 
 /// The key of the region that holds each host's counter.
@@ -195,6 +195,8 @@ impl World<'_> {
         options.inject = len <= 4096 && self.random.u8(..3) == 0;
         options.silent = options.inject && options.level != Level::Matched && self.random.bool();
         options.unqueued = options.silent && self.random.u8(..4) == 0;
+        options.urgent = tag == Some(URGENT_TAG);
+        options.fence &= !options.urgent;
         let buffer = self.arena.holding(pattern(options.context, len));
         let body: Gather = self.pieces(buffer).map(SpanMut::as_span).into_iter().collect();
         let (peer, label) = (self.programs[host].peers[to], Label { tag, data: Some(options.context) });

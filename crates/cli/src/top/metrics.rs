@@ -2,6 +2,7 @@
 
 use ripstop_runtime::view::View;
 
+use super::job::Job;
 use super::survey::Process;
 use super::units::word;
 
@@ -85,4 +86,9 @@ pub fn lines(processes: &[Process]) -> Vec<String> {
         }
     }
     lines
+}
+
+pub fn lines_of_job(job: &Job) -> Vec<String> {
+    let heading = heading("missing_ranks", "Ranks of the job that have ended, or could not be asked");
+    [lines(&job.processes), heading.into(), vec![format!("ripstop_missing_ranks {}", job.missing())]].concat()
 }

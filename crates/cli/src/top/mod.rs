@@ -25,7 +25,7 @@ const SAMPLE: Duration = Duration::from_millis(250);
 pub struct Options {
     /// Show a whole job, on all its hosts, and say why it hangs. Of several, choose by a pid or a Slurm job id
     #[arg(short, long, value_name = "ID")]
-    job: Option<Option<u32>>,
+    job: Option<Option<String>>,
     /// With --job: how long nothing must have moved before that is a hang
     #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = parse_time, requires = "job")]
     still: Duration,
@@ -53,8 +53,8 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let lines = match options.job {
-        Some(id) => show_job(options, id)?,
+    let lines = match &options.job {
+        Some(id) => show_job(options, id.as_deref())?,
         None => show_host(options)?,
     };
     Ok(lines.iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))?)
@@ -85,12 +85,12 @@ fn show_host(options: &Options) -> Result<Vec<String>> {
     Ok(text.overview().into_iter().chain(details).collect())
 }
 
-fn show_job(options: &Options, id: Option<u32>) -> Result<Vec<String>> {
+fn show_job(options: &Options, id: Option<&str>) -> Result<Vec<String>> {
     let (mut choice, still) = (Choice::new(id, &options.pid)?, options.still);
     let job = Job::new(choice.local_ranks()?, still);
     Ok(match () {
         () if options.json => vec![serde_json::to_string_pretty(&job)?],
-        () if options.metrics => metrics::lines(&job.processes),
+        () if options.metrics => metrics::lines_of_job(&job),
         () if options.is_live() => {
             screen::run(job, move || Ok(Job::new(choice.local_ranks()?, still))).map(|()| Vec::new())?
         }

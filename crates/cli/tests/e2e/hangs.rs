@@ -39,11 +39,7 @@ impl Job {
         for &host in hosts {
             until(|| {
                 shown.replace(self.top(host, &["--still", "2"]));
-                assert!(
-                    start.elapsed() < Duration::from_secs(200),
-                    "no \"{verdict}\" in\n{}",
-                    shown.borrow()
-                );
+                assert!(start.elapsed() < Duration::from_secs(200), "no \"{verdict}\" in\n{}", shown.borrow());
                 let is_it = shown
                     .borrow()
                     .lines()
@@ -111,6 +107,30 @@ fn the_first_look_finds_the_hang() {
         shown.contains("verdict: ranks 0-3 wait for each other: rank 0 in a receive from rank 1"),
         "{shown}"
     );
+}
+
+#[test]
+fn a_wait_between_a_receive_and_a_collective_is_laid_on_both() {
+    let verdict = "ranks 0,2 wait for each other: rank 0 has not joined MPI_Barrier: rank 0 waits in a receive from rank 2";
+    expect(&OPEN_MPI_4, "forgotten", &[], verdict);
+    expect(
+        &OPEN_MPI_4,
+        "unlike",
+        &[],
+        "the collectives differ: ranks 0-1 are in MPI_Barrier, ranks 2-3 are in MPI_Barrier on",
+    );
+}
+
+#[test]
+fn no_deadlock_is_claimed_while_some_rank_or_thread_may_still_send() {
+    let Some(job) = Job::start(&OPEN_MPI_4, "early", &[], &[]) else { return };
+    let shown = job.is_found(&[0], "rank 2 has been computing");
+    assert!(
+        shown.contains("\nverdict: unless the right message is still to come, the tags differ"),
+        "{shown}"
+    );
+    drop(job);
+    expect(&OPEN_MPI_4, "threads", &[], "cannot tell, since another thread of ranks 0-3 may still act");
 }
 
 /// Its masks are those of the usual layout, and its fields are elsewhere.

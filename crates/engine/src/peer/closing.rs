@@ -88,7 +88,7 @@ impl<R: Reporter> Engine<R> {
             link.announced.clear();
             link.announcements.clear();
             (link.outflow, link.inflow) = (None, None);
-            (link.copies, link.cancelled_requests) = Default::default();
+            (link.copies, link.cancelled_requests, link.urgent) = Default::default();
             link.answers.interrupt(|_| true);
             link.answers.keep_successes();
             for kind in CreditKind::ALL {

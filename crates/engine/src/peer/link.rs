@@ -58,6 +58,8 @@ pub(crate) struct Link {
     /// some are a [`BARRIER`].
     pub requests: VecDeque<TransmitId>,
     pub cancelled_requests: usize,
+    /// The first so many are [urgent](crate::Options::urgent), and so have passed the rest.
+    pub urgent: usize,
     pub copies: Copies,
     /// The request whose body is leaving.
     pub outflow: Option<Outflow>,
@@ -170,6 +172,7 @@ impl Link {
             control: VecDeque::new(),
             requests: VecDeque::new(),
             cancelled_requests: 0,
+            urgent: 0,
             outflow: None,
             held: 0,
             awaiting: Fifo::default(),

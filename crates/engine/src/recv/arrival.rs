@@ -19,10 +19,16 @@ type Outcome = Result<(), Denial>;
 /// How much of an unwanted stream is dropped at a time.
 const SWALLOW_MAX: usize = 64 << 10;
 
-/// Checks what is common to all requests: their turn, and that the frame holds the body that it should.
 #[inline(always)]
 fn check_request(link: &Link, body: usize, payload: Span<'_>) -> Result<(), Violation> {
-    if link.inflow.is_some() {
+    check_turn(link, body, payload, false)
+}
+
+/// Checks what is common to all requests: their turn, and that the frame holds the body that it should. One that
+/// `may_be_urgent` can come in the middle of a write.
+#[inline(always)]
+fn check_turn(link: &Link, body: usize, payload: Span<'_>, may_be_urgent: bool) -> Result<(), Violation> {
+    if link.inflow.is_some() && !(may_be_urgent && matches!(link.inflow, Some(Inflow::Write(_)))) {
         return Err(Violation("a request in the middle of another"));
     }
     if payload.len() != if body > FRAME_PAYLOAD_MAX { 0 } else { body } {
@@ -82,7 +88,7 @@ impl<R: Reporter> Engine<R> {
         }
         match Frame::decode(header)? {
             Frame::Message { label, len, confirm } => {
-                check_request(link, len, payload)?;
+                check_turn(link, len, payload, !confirm && len <= FRAME_PAYLOAD_MAX)?;
                 self.on_message(id, label, len, confirm, payload)?;
             }
             Frame::Write { remote, len, data } => {
@@ -91,7 +97,7 @@ impl<R: Reporter> Engine<R> {
             }
             Frame::Put { .. } => return Err(Violation("a write that wants no answer")),
             Frame::Announce { label, len, send, deferred } => {
-                check_request(link, 0, payload)?;
+                check_turn(link, 0, payload, !deferred)?;
                 self.on_announce(id, label, len, (send, deferred))?;
             }
             Frame::Body { send, len } => {

@@ -3,3 +3,4 @@
 pub(crate) mod injects;
 pub(crate) mod post;
 pub(crate) mod requests;
+mod urgent;

@@ -33,6 +33,8 @@ pub struct Options {
     pub level: Level,
     /// It does not leave, and so nor does any later one, until all earlier ones to that peer have ended.
     pub fence: bool,
+    /// Of a message with no fence: it passes all that waits to leave and is not urgent, and a write that is leaving.
+    pub urgent: bool,
     /// Another post follows at once, so the driver may keep this one for the same system call.
     pub more: bool,
 }
@@ -360,13 +362,16 @@ impl<R: Reporter> Engine<R> {
         let order = self.operations.next_order();
         let (op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
         let (result, Options { fence, level, .. }) = (result.clone(), options);
-        *transmit = Transmit { link: id, request, body, result, fence, level, stage: Stage::Queued };
+        let urgent = options.urgent && !fence && matches!(request, Request::Message { .. });
+        *transmit = Transmit { link: id, request, body, result, fence, urgent, level, stage: Stage::Queued };
         let mut outcome = Ok(());
         if !clear || self.issue(sink, id, op) != Step::Advanced {
             if options.unqueued {
                 self.release_copy(op);
                 self.operations.transmits.vacate(op);
                 outcome = Err(PostError::Full);
+            } else if urgent {
+                self.queue_urgent(sink, id, op);
             } else {
                 self.links[id].requests.push_back(op);
             }

@@ -1,4 +1,4 @@
-//! The request lane, outbound: operations leave in posting order, each as one frame and perhaps a stream.
+//! The request lane, outbound: operations leave in posting order unless [urgent](super::urgent), each as one frame and perhaps a stream.
 
 use ripstop_memory::Span;
 
@@ -77,7 +77,7 @@ impl<R: Reporter> Engine<R> {
             link.await_answer(awaited);
             return Step::Advanced;
         }
-        let Some(&op) = link.requests.front() else { return Step::Idle };
+        let Some(&op) = link.requests.front().filter(|_| link.urgent == 0) else { return Step::Idle };
         let step = if self.operations.transmits.get(op).is_some() {
             self.issue(sink, id, op)
         } else if op == BARRIER {
@@ -99,7 +99,8 @@ impl<R: Reporter> Engine<R> {
         if self.operations.transmits[op].fence && link.has_open_requests() {
             return Step::Idle;
         }
-        match link.offload.is_some().then(|| self.offload(sink, id, op)) {
+        let keeps_order = link.offload.is_some() && !self.operations.transmits[op].is_out_of_order(link);
+        match keeps_order.then(|| self.offload(sink, id, op)) {
             Some(Route::Offloaded) => return Step::Advanced,
             Some(Route::Waits) => return Step::Idle,
             Some(Route::Link) | None => {}
@@ -117,6 +118,9 @@ impl<R: Reporter> Engine<R> {
                 }
             }
             Request::Message { label } => {
+                if len > FRAME_PAYLOAD_MAX && link.outflow.is_some() {
+                    return self.announce(sink, id, op, label, (len, false));
+                }
                 let buffered = len <= self.limits.buffered;
                 if len > FRAME_PAYLOAD_MAX
                     && buffered

@@ -120,6 +120,7 @@ impl Post {
             silent: !has(FI_COMPLETION),
             inject: has(FI_INJECT),
             unqueued: false,
+            urgent: false,
             level,
             fence: has(FI_FENCE),
             more: has(FI_MORE),

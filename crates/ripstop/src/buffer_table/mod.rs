@@ -22,6 +22,9 @@ pub(crate) use self::posts::Transfer;
 use crate::buffer::Memory;
 use crate::{Address, Error, Result, Tags};
 
+/// It takes 4 ms to leave at 1 Gbit/s, where a socket would hold eight times as much ahead of a call.
+const UNSENT_MAX: usize = 512 << 10;
+
 type Runtime<N> = ripstop_runtime::Endpoint<Entries<N>>;
 
 /// `N` is what the owner notes about each entry.
@@ -56,8 +59,9 @@ unsafe impl<N: Send> Send for Links<N> {}
 
 impl<N: Default> BufferTable<N> {
     pub fn bind(binding: Binding, settings: &Settings, message_limit: usize) -> Result<Self> {
+        let settings = Settings { unsent_max: Some(UNSENT_MAX), ..settings.clone() };
         let mut runtime =
-            Runtime::bind(binding, Role::Unconnected, settings, Entries::default()).map_err(Error::setup)?;
+            Runtime::bind(binding, Role::Unconnected, &settings, Entries::default()).map_err(Error::setup)?;
         // `Region::copy_out` sees a short write whole.
         runtime.offload_regions(ripstop_engine::Offloading { only_long: true, embedding: None });
         let address = Address::from(runtime.address()).with_secret(runtime.secret());

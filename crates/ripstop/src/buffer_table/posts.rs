@@ -57,6 +57,12 @@ impl<N: Default> BufferTable<N> {
 
     #[inline(always)]
     pub fn send(&mut self, id: Id, to: Address, tag: u64) -> Result<()> {
+        self.send_as(id, to, tag, false)
+    }
+
+    /// See [`Options::urgent`].
+    #[inline(always)]
+    pub fn send_as(&mut self, id: Id, to: Address, tag: u64, urgent: bool) -> Result<()> {
         self.unlent(id);
         let (runtime, peer) = self.route(to)?;
         let entry = &mut runtime.reporter().entries[id];
@@ -64,7 +70,7 @@ impl<N: Default> BufferTable<N> {
         let bytes = entry.memory.bytes();
         // SAFETY: the loan is counted until the engine reports it.
         let body = unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) };
-        let posted = runtime.send(peer, label(tag), &body.into(), options(id));
+        let posted = runtime.send(peer, label(tag), &body.into(), Options { urgent, ..options(id) });
         self.accepted(id, posted)
     }
 

@@ -52,6 +52,11 @@ impl State {
         self.untaken > 0 || self.lead.has_leader()
     }
 
+    /// Sends on one of the crate's own channels. Probes, calls and replies pass bulk data.
+    pub fn send_own(&mut self, id: Id, to: Address, tag: u64) -> Result<()> {
+        self.buffers.send_as(id, to, tag, !Channel::Job.has(tag))
+    }
+
     /// Sends a short message with no slot, if it can leave at once.
     #[inline]
     pub fn try_send(&mut self, to: Address, tag: u64, bytes: &[u8], more: bool) -> bool {

@@ -6,11 +6,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use super::{Owner, Reactor, State};
 use crate::buffer::Memory;
 use crate::buffer_table::Id;
 use crate::error::CLOSED;
+use crate::message::Channel;
 use crate::{Address, Error, Message, Result, Tags};
 
 /// A burst longer than this waits in the engine for a moment.
@@ -18,6 +20,9 @@ const SPARES: usize = 64;
 
 /// With this many uncollected, messages stay in the engine, whose credit holds their senders back.
 const UNCOLLECTED_MAX: usize = 256;
+
+/// A refusal waits no longer for a client that is stopped.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// In the order that it happened.
 pub(crate) enum Mail {
@@ -29,6 +34,7 @@ pub(crate) enum Mail {
 pub(crate) struct Mailbox {
     reactor: Arc<Reactor>,
     slot: Id,
+    is_left_open: bool,
 }
 
 pub(super) struct Contents {
@@ -39,19 +45,42 @@ pub(super) struct Contents {
     /// Its receives that have not matched, in posting order.
     spares: VecDeque<Id>,
     mail: Vec<Mail>,
+    /// Once nobody collects: the reply that each call gets.
+    refusal: Option<Vec<u8>>,
 }
 
 impl Mailbox {
     /// Messages longer than `limit` are dropped. If there is one for these tags already, fails with `taken`.
     pub fn open(reactor: &Arc<Reactor>, tags: Tags, limit: usize, taken: &'static str) -> Result<Mailbox> {
         let mut state = reactor.lock();
-        if state.mailboxes.iter().any(|other| other.tags == tags) {
-            return Err(Error::Invalid(taken));
+        if let Some(other) = state.mailboxes.iter_mut().find(|other| other.tags == tags) {
+            other.refusal.take().ok_or(Error::Invalid(taken))?;
+            return Ok(Mailbox { reactor: reactor.clone(), slot: other.slot, is_left_open: false });
         }
         let slot = state.open(Memory::None);
-        state.mailboxes.push(Contents { slot, tags, limit, spares: VecDeque::new(), mail: Vec::new() });
+        let (spares, mail, refusal) = Default::default();
+        state.mailboxes.push(Contents { slot, tags, limit, spares, mail, refusal });
         state.settle();
-        Ok(Mailbox { reactor: reactor.clone(), slot })
+        Ok(Mailbox { reactor: reactor.clone(), slot, is_left_open: false })
+    }
+
+    /// Whether more may have waited behind mail of this length.
+    pub fn was_full(len: usize) -> bool {
+        len >= UNCOLLECTED_MAX
+    }
+
+    /// Leaves the endpoint to answer every call with this, from now until the mailbox is opened again.
+    pub fn refuse_calls(&mut self, reply: Vec<u8>) {
+        let mut state = self.reactor.lock();
+        let contents = state.mailbox(self.slot);
+        (contents.refusal, self.is_left_open) = (Some(reply.clone()), true);
+        for mail in std::mem::take(&mut contents.mail) {
+            if let Mail::Message(call) = mail {
+                state.refuse(&call, reply.clone());
+            }
+        }
+        state.make_unready(self.slot);
+        state.settle();
     }
 
     /// Puts all that has come into `mail`, which is empty. Fails once the endpoint has closed.
@@ -71,6 +100,9 @@ impl Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
+        if self.is_left_open {
+            return;
+        }
         let mut state = self.reactor.lock();
         state.mailboxes.retain(|contents| contents.slot != self.slot);
         let mut receives = Vec::new();
@@ -98,16 +130,37 @@ impl State {
         if contents.spares.pop_front_if(|spare| *spare == receive).is_none() {
             contents.spares.retain(|&spare| spare != receive);
         }
-        if !failed {
-            contents.mail.push(Mail::Message(Message { source, tag, body }));
-            self.make_ready(slot);
+        match (Message { source, tag, body }, contents.refusal.clone()) {
+            _ if failed => {}
+            (call, Some(reply)) => self.refuse(&call, reply),
+            (message, None) => {
+                contents.mail.push(Mail::Message(message));
+                self.make_ready(slot);
+            }
+        }
+    }
+
+    /// The caller settles what this starts.
+    #[cold]
+    fn refuse(&mut self, call: &Message, reply: Vec<u8>) {
+        // An empty one only cancels.
+        if call.body.is_empty() {
+            return;
+        }
+        let id = self.open(Memory::Vec(reply));
+        (self.slot(id).owner, self.posted) = (Owner::Nobody, true);
+        match self.send_own(id, call.source, Channel::Reply.tag(call.tag)) {
+            Ok(()) => self.set_deadline(id, Instant::now() + REFUSAL_PATIENCE),
+            Err(_) => drop(self.buffers.reclaim(id)),
         }
     }
 
     pub(super) fn announce_departure(&mut self, peer: Address) {
         for index in 0..self.mailboxes.len() {
-            self.mailboxes[index].mail.push(Mail::Departure(peer));
-            self.make_ready(self.mailboxes[index].slot);
+            if self.mailboxes[index].refusal.is_none() {
+                self.mailboxes[index].mail.push(Mail::Departure(peer));
+                self.make_ready(self.mailboxes[index].slot);
+            }
         }
     }
 

@@ -12,7 +12,8 @@ use crate::{Address, Error, Result};
 /// How much a server takes on at once, on each of its endpoints.
 ///
 /// A call's bytes are its arguments and its bulk data, and then its reply until that has left. A call that
-/// is over a byte limit by itself runs alone. Calls without room wait, and clients take turns.
+/// is over a byte limit by itself runs alone, but one with no loan and up to 4 KiB of arguments waits for no other's
+/// loan. Calls without room wait, and clients take turns.
 ///
 /// ```
 /// # use ripstop::rpc::{Limits, Server};
@@ -67,6 +68,17 @@ pub(super) struct Ticket {
     pub number: u64,
     pub deadline: Instant,
     pub bytes: usize,
+    pub weight: Weight,
+}
+
+/// What a ticket's bytes are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Weight {
+    /// Arguments that fit the request. The limit on calls bounds those, so loans do not hold them up.
+    Light,
+    /// Longer ones, or a loan.
+    Heavy,
+    Reply,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -74,11 +86,29 @@ struct Load {
     calls: usize,
     /// Wide enough for any sum of what clients claim.
     bytes: u128,
+    /// Those of them that are not of heavy calls.
+    light_bytes: u128,
 }
 
 impl Load {
-    fn has_room(self, bytes: usize, calls_max: usize, bytes_max: usize) -> bool {
-        self.calls == 0 || (self.calls < calls_max && self.bytes + bytes as u128 <= bytes_max as u128)
+    fn of(ticket: &Ticket) -> Load {
+        let bytes = ticket.bytes as u128;
+        Load { calls: 1, bytes, light_bytes: if ticket.weight == Weight::Heavy { 0 } else { bytes } }
+    }
+
+    fn has_room(self, ticket: &Ticket, calls_max: usize, bytes_max: usize) -> bool {
+        let held = if ticket.weight == Weight::Light { self.light_bytes } else { self.bytes };
+        // A large call runs alone among its like, or a stream of light ones would keep it waiting for ever.
+        let is_first =
+            ticket.weight == Weight::Heavy && self.bytes == self.light_bytes && held <= bytes_max as u128;
+        self.calls == 0
+            || (self.calls < calls_max && (is_first || held + ticket.bytes as u128 <= bytes_max as u128))
+    }
+
+    fn change(&mut self, by: Load, change: fn(u128, u128) -> u128) {
+        self.calls = change(self.calls as u128, by.calls as u128) as usize;
+        (self.bytes, self.light_bytes) =
+            (change(self.bytes, by.bytes), change(self.light_bytes, by.light_bytes));
     }
 }
 
@@ -119,12 +149,12 @@ impl Admission {
     }
 
     fn server_has_room(&self, ticket: &Ticket) -> bool {
-        self.load.has_room(ticket.bytes, self.limits.calls, self.limits.bytes)
+        self.load.has_room(ticket, self.limits.calls, self.limits.bytes)
     }
 
     fn client_has_room(&self, ticket: &Ticket) -> bool {
         self.load_of(ticket.client).has_room(
-            ticket.bytes,
+            ticket,
             self.limits.calls_per_client,
             self.limits.bytes_per_client,
         )
@@ -133,7 +163,9 @@ impl Admission {
     /// Whether a new call has room, and would pass nobody who waits for the same room.
     pub fn may_start(&self, ticket: &Ticket) -> bool {
         let is_passed = |client: &Address| {
-            *client == ticket.client || self.client_has_room(&self.accounts[client].waiting[0].ticket)
+            let first = &self.accounts[client].waiting[0].ticket;
+            (ticket.weight, first.weight) != (Weight::Light, Weight::Heavy)
+                && (*client == ticket.client || self.client_has_room(first))
         };
         self.is_idle()
             || (self.server_has_room(ticket)
@@ -181,7 +213,7 @@ impl Admission {
         let account = self.accounts.entry(ticket.client).or_default();
         account.running.insert(ticket.number, abort);
         for load in [&mut account.load, &mut self.load] {
-            *load = Load { calls: load.calls + 1, bytes: load.bytes + ticket.bytes as u128 };
+            load.change(Load::of(ticket), u128::saturating_add);
         }
     }
 
@@ -189,7 +221,7 @@ impl Admission {
         let account = self.accounts.get_mut(&ticket.client).expect("it has been charged");
         account.running.remove(&ticket.number);
         for load in [&mut account.load, &mut self.load] {
-            *load = Load { calls: load.calls - 1, bytes: load.bytes - ticket.bytes as u128 };
+            load.change(Load::of(ticket), u128::strict_sub);
         }
         self.close_if_unused(ticket.client);
     }

@@ -64,7 +64,7 @@ impl<'a> Exchange<'a> {
         if self.warm.load(Relaxed) && state.try_send(self.server, tag, &request, more) {
             return Ok(());
         }
-        match state.start(Memory::Vec(request), |state, id| state.buffers.send(id, self.server, tag)) {
+        match state.start(Memory::Vec(request), |state, id| state.send_own(id, self.server, tag)) {
             Ok(send) => {
                 state.set_deadline(send, self.deadline);
                 self.send = Some(send);
@@ -83,7 +83,7 @@ impl<'a> Exchange<'a> {
         }
         state.expect_stray_replies();
         let tag = Channel::Request.tag(self.number);
-        if let Ok(cancel) = state.start(Memory::None, |state, id| state.buffers.send(id, self.server, tag)) {
+        if let Ok(cancel) = state.start(Memory::None, |state, id| state.send_own(id, self.server, tag)) {
             state.set_deadline(cancel, Instant::now() + CANCEL_PATIENCE);
             state.detach(cancel);
         }

@@ -3,6 +3,7 @@
 //! Most calls end in their first poll, and their replies leave at once. Only the others become tasks, with
 //! a timer, a way to be cancelled, and a place in the accounts.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -14,14 +15,20 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustc_hash::FxHashSet;
 
-use super::admission::{Admission, Request, Ticket};
+use super::admission::{Admission, Request, Ticket, Weight};
 use super::handler::Site;
 use super::wire::{Header, REQUEST_MAX, Refusal};
 use super::{Call, Guarded, SIZE_MAX, Server};
 use crate::message::Channel;
 use crate::reactor::{Mail, Mailbox};
 use crate::timer::{Sleep, after};
-use crate::{Address, Endpoint, Message, RegionHandle, Result};
+use crate::{Endpoint, Message, RegionHandle, Result};
+
+/// How long handlers may run before the mailbox is looked at again.
+const TURN: Duration = Duration::from_millis(1);
+/// The most calls that wait for their first look, and the most batches of mail that are collected at a time.
+const ARRIVED_MAX: usize = 16_384;
+const BATCHES_MAX: usize = 256;
 
 /// Yields the reply, if there is one still to send.
 type Task = BoxFuture<'static, (Ticket, Option<Vec<u8>>)>;
@@ -35,6 +42,10 @@ pub(super) struct Serving<S> {
     stopping: bool,
     /// More of the batch is to come, so a reply can share a system call with the next.
     more: bool,
+    /// Calls that have been collected and not yet looked at, when the last came, and whether some are from before.
+    arrived: VecDeque<Request>,
+    collected: Instant,
+    is_behind: bool,
     /// Kept to spare an allocation.
     batch: Vec<Mail>,
 }
@@ -49,6 +60,9 @@ impl<S: Send + Sync + 'static> Serving<S> {
             tasks: FuturesUnordered::new(),
             stopping: false,
             more: false,
+            arrived: VecDeque::new(),
+            collected: Instant::now(),
+            is_behind: false,
             batch: Vec::new(),
             server,
         })
@@ -59,34 +73,72 @@ impl<S: Send + Sync + 'static> Serving<S> {
         let mut stopped = pin!(stop.wait());
         poll_fn(|context| {
             self.stopping = self.stopping || stopped.as_mut().poll(context).is_ready();
-            if self.mailbox.poll_collect(context, &mut self.batch)?.is_ready() {
-                self.take_batch();
+            if self.collect(context)? {
+                self.take_arrived();
                 context.waker().wake_by_ref();
             }
             self.advance(context);
-            if self.stopping && self.admission.is_idle() { Poll::Ready(Ok(())) } else { Poll::Pending }
+            let is_done = self.stopping && self.admission.is_idle() && self.arrived.is_empty();
+            if is_done { Poll::Ready(Ok(())) } else { Poll::Pending }
         })
         .await
     }
 
-    fn take_batch(&mut self) {
-        let (mut batch, now) = (std::mem::take(&mut self.batch), Instant::now());
-        // After a stall, calls come together with their cancellations, and need not run at all.
-        let cancelled: FxHashSet<_> = batch.iter().filter_map(cancellation).collect();
-        for (left, mail) in (0..batch.len()).rev().zip(batch.drain(..)) {
-            self.more = left > 0;
-            match mail {
-                Mail::Departure(client) => self.admission.cancel(client, None),
-                Mail::Message(Message { source, tag, body }) if body.is_empty() => {
-                    self.admission.cancel(source, Some(tag))
-                }
-                Mail::Message(message) if cancelled.contains(&(message.source, message.tag)) => {}
-                Mail::Message(message) => {
-                    parse(message, now).into_iter().for_each(|request| self.admit(request))
+    /// Takes all that has come before any of it runs, so that deadlines count from about the arrival, and a call whose
+    /// cancellation is behind it never starts. Returns whether there is anything to do.
+    fn collect(&mut self, context: &mut Context<'_>) -> Result<bool> {
+        let (mut batch, mut cancelled, mut has_mail) =
+            (std::mem::take(&mut self.batch), FxHashSet::default(), false);
+        for _ in 0..BATCHES_MAX {
+            if self.mailbox.poll_collect(context, &mut batch)?.is_pending() {
+                break;
+            }
+            let (now, was_full) = (Instant::now(), Mailbox::was_full(batch.len()));
+            (self.collected, has_mail) = (now, true);
+            for mail in batch.drain(..) {
+                match mail {
+                    Mail::Departure(client) => {
+                        self.admission.cancel(client, None);
+                        self.arrived.retain(|request| request.ticket.client != client);
+                    }
+                    Mail::Message(Message { source, tag, body }) if body.is_empty() => {
+                        self.admission.cancel(source, Some(tag));
+                        cancelled.insert((source, tag));
+                    }
+                    Mail::Message(message) => match parse(message, now) {
+                        Some(request) if self.arrived.len() >= ARRIVED_MAX => {
+                            self.refuse(request.ticket, Refusal::Busy)
+                        }
+                        request => self.arrived.extend(request),
+                    },
                 }
             }
+            if !was_full {
+                break;
+            }
+        }
+        if !cancelled.is_empty() {
+            self.arrived
+                .retain(|request| !cancelled.contains(&(request.ticket.client, request.ticket.number)));
         }
         self.batch = batch;
+        Ok(has_mail || !self.arrived.is_empty())
+    }
+
+    fn take_arrived(&mut self) {
+        // A lone call that has just come is spared the clock.
+        let start = if self.is_behind { Instant::now() } else { self.collected };
+        let mut now = start;
+        while now - start < TURN
+            && let Some(request) = self.arrived.pop_front()
+        {
+            self.more = !self.arrived.is_empty();
+            if now < request.ticket.deadline {
+                self.admit(request);
+            }
+            now = if self.more { Instant::now() } else { now };
+        }
+        (self.is_behind, self.more) = (!self.arrived.is_empty(), false);
     }
 
     fn admit(&mut self, request: Request) {
@@ -97,6 +149,10 @@ impl<S: Send + Sync + 'static> Serving<S> {
             () if self.admission.enqueue(request) => return,
             () => Refusal::Busy,
         };
+        self.refuse(ticket, refusal);
+    }
+
+    fn refuse(&mut self, ticket: Ticket, refusal: Refusal) {
         if self.admission.may_refuse(ticket.client) {
             self.reply(ticket, refusal.encode());
         }
@@ -155,7 +211,7 @@ impl<S: Send + Sync + 'static> Serving<S> {
         }
         let sent = self.site.endpoint.send_own(ticket.client, tag, reply);
         if !sent.ended_at_once() {
-            self.spawn(Ticket { bytes, ..ticket }, sent.map(|_| None));
+            self.spawn(Ticket { bytes, weight: Weight::Reply, ..ticket }, sent.map(|_| None));
         }
     }
 
@@ -174,10 +230,12 @@ impl<S: Send + Sync + 'static> Serving<S> {
     }
 }
 
-fn cancellation(mail: &Mail) -> Option<(Address, u64)> {
-    match mail {
-        Mail::Message(message) if message.body.is_empty() => Some((message.source, message.tag)),
-        _ => None,
+impl<S> Drop for Serving<S> {
+    fn drop(&mut self) {
+        // The endpoint may stay open long after, for peers to finish reading.
+        if self.server.stop.is_initialized() {
+            self.mailbox.refuse_calls(Refusal::ShuttingDown.encode());
+        }
     }
 }
 
@@ -190,6 +248,7 @@ fn parse(message: Message, now: Instant) -> Option<Request> {
         number: message.tag,
         deadline: after(now, Duration::from_millis(header.milliseconds)),
         bytes: len.saturating_add(header.lent),
+        weight: if header.elsewhere.is_none() && header.lent == 0 { Weight::Light } else { Weight::Heavy },
     };
     Some(Request { ticket, header, start: message.body.len() - arguments.len(), body: message.body })
 }

@@ -22,6 +22,11 @@ on_both_transports! {
     bytes_count_against_the_limits,
     one_client_at_its_limit_does_not_hold_up_another,
     shutting_down_answers_what_was_taken,
+    calls_are_refused_after_shutting_down_until_another_server_comes,
+    calls_that_expired_while_the_server_was_busy_do_not_run,
+    an_overloaded_server_skips_the_calls_whose_deadlines_pass,
+    a_large_loan_holds_up_no_light_call,
+    calls_and_replies_pass_bulk_data,
     one_server_spreads_over_threads,
 }
 
@@ -246,6 +251,81 @@ async fn shutting_down_answers_what_was_taken(transport: Transport) {
     assert!(!serving.is_finished());
     server.state().permits.add_permits(1);
     assert_eq!((taken.await.unwrap(), serving.await.unwrap()), (Ok(()), Ok(())));
+}
+
+async fn calls_are_refused_after_shutting_down_until_another_server_comes(transport: Transport) {
+    let ([here, there], first) = (endpoints(transport), server());
+    let (serving, client) = (tokio::spawn(first.serve(&there)), Client::new(&here, there.address()));
+    round_trip(&client).await;
+    first.shut_down();
+    serving.await.unwrap().unwrap();
+    let refused = join_all((0..2000).map(|_| client.call(HOLD, &None))).await;
+    assert!(refused.iter().all(|it| *it == Err(rpc::Error::ShuttingDown)));
+    tokio::spawn(server().serve(&there));
+    round_trip(&client).await;
+}
+
+async fn calls_that_expired_while_the_server_was_busy_do_not_run(transport: Transport) {
+    let ([here, there], server) = (endpoints(transport), server());
+    let (serving, client) = (server.serve(&there), Client::new(&here, there.address()));
+    let hasty = client.with_timeout(10 * MOMENT);
+    assert!(join_all((0..1000).map(|_| hasty.call(HOLD, &None))).await.iter().all(Result::is_err));
+    // It follows the cancellations.
+    here.peer(there.address()).send(0, "last").await.unwrap();
+    there.receive(0).await.unwrap();
+    tokio::spawn(serving);
+    round_trip(&client).await;
+    assert_eq!(server.state().started.load(SeqCst), 0);
+}
+
+async fn an_overloaded_server_skips_the_calls_whose_deadlines_pass(transport: Transport) {
+    const WORK: Method<(), ()> = Method::new("work");
+    let server = Server::new(AtomicUsize::new(0)).handle(ECHO, async |_, bytes| bytes).handle(
+        WORK,
+        async |call, ()| {
+            call.state().fetch_add(1, SeqCst);
+            std::thread::sleep(Duration::from_millis(10));
+        },
+    );
+    let client = start(&server, transport);
+    round_trip(&client).await;
+    let hasty = client.with_timeout(Duration::from_millis(200));
+    join_all((0..1000).map(|_| hasty.call(WORK, &()))).await;
+    round_trip(&client).await;
+    // Twenty fit in the time, and a slower machine runs no more.
+    assert!(server.state().load(SeqCst) <= 60, "{:?} ran", server.state());
+}
+
+async fn a_large_loan_holds_up_no_light_call(transport: Transport) {
+    let server = server().limits(Limits { bytes: MIB, bytes_per_client: MIB, ..Limits::default() });
+    let (client, [other]) = (start(&server, transport), endpoints(transport));
+    let loans = [(); 2].map(|()| client.call_with(HOLD, vec![0; 2 * MIB], Access::Read, Some));
+    let pings = async {
+        until(|| server.state().running.load(SeqCst) == 1).await;
+        round_trip(&client).await;
+        round_trip(&Client::new(&other, client.server())).await;
+        assert_eq!(server.state().started.load(SeqCst), 1);
+        server.state().permits.add_permits(2);
+    };
+    assert!(tokio::join!(join_all(loans), pings).0.iter().all(Result::is_ok));
+}
+
+async fn calls_and_replies_pass_bulk_data(transport: Transport) {
+    const LEN: usize = 32 * MIB;
+    const TEXT: Method<usize, Bytes> = Method::new("text");
+    let ([here, there], data) = (endpoints(transport), Bytes::from(vec![1; LEN]));
+    let regions = [&here, &there].map(|endpoint| endpoint.expose(vec![0; LEN], Access::Write));
+    tokio::spawn(Server::new(()).handle(TEXT, async |_, len| pattern(1, len).into()).serve(&there));
+    let client = Client::new(&here, there.address());
+    client.call(TEXT, &0).await.unwrap();
+
+    // Far more than could be written in the time of a few calls, both ways.
+    let remotes = [here.remote(regions[1].handle()), there.remote(regions[0].handle())];
+    let writes = remotes.map(|remote| Vec::from_iter((0..1000).map(|_| remote.write(0..LEN, data.clone()))));
+    for len in [0, 3000, 100_000, 2 * MIB] {
+        assert_eq!(client.call(TEXT, &len).await.unwrap(), pattern(1, len));
+    }
+    assert!(writes.map(|mut writes| writes.pop().unwrap().cancel()).iter().all(Result::is_err));
 }
 
 async fn one_server_spreads_over_threads(transport: Transport) {

@@ -280,6 +280,7 @@ impl Driver for Paths {
         let (tally, name) = if let Channel::Remote(remote) = &mut entry.channel {
             remote.started = true;
             self.remotes.count += 1;
+            self.settings.unsent_max.into_iter().for_each(|most| self.limit_unsent(id, most));
             if self.start_packet_path(id, link) {
                 (&self.summary.carried, "a carrier")
             } else {

@@ -161,7 +161,9 @@ impl Network {
     }
 
     fn ask_poller<R: Reporter>(&mut self, engine: &mut Engine<R>) -> bool {
-        self.paths.history.count_polls(std::mem::take(&mut self.paths.schedule.polls));
+        let polls = std::mem::take(&mut self.paths.schedule.polls);
+        // Only a count that was raised to hurry this look passes the limit.
+        self.paths.history.count_polls(if polls > POLLS_PER_LOOK { 1 } else { polls });
         let mut events = std::mem::take(&mut self.paths.schedule.events);
         self.paths.poller.ready(&mut events);
         for &event in &events {

@@ -48,6 +48,8 @@ pub struct Settings {
     /// Only this user's processes on this host are let in. Where shared memory works, no port is open.
     pub stays_local: bool,
     pub single_copy: bool,
+    /// What a TCP socket may hold that has not begun to leave, and that an urgent message thus waits behind.
+    pub unsent_max: Option<usize>,
     pub summary: bool,
     pub top: bool,
     pub hang_report: Option<Duration>,
@@ -142,6 +144,7 @@ impl Default for Settings {
             transports: Transports::ALL,
             stays_local: false,
             single_copy: true,
+            unsent_max: None,
             summary: false,
             top: true,
             hang_report: None,

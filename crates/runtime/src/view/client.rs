@@ -12,7 +12,8 @@ use super::protocol::{Answer, PATIENCE, Reply, Report, Request, Trouble};
 
 fn send(server: &InspectionServer, request: &Request, deadline: Instant) -> Result<Channel, Trouble> {
     let mut channel = Channel::new(server.connect()?, None);
-    channel.send(request, deadline)?;
+    // Another version may have answered and hung up already. Reading tells.
+    let _ = channel.send(request, deadline);
     Ok(channel)
 }
 

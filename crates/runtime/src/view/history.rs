@@ -49,10 +49,9 @@ impl History {
         (self.failed_links, self.last_failed_peer) = (self.failed_links + 1, Some(peer));
     }
 
-    /// Of those since the sockets were last looked at. A count that is far more has been raised to hurry that look.
     #[inline]
     pub(crate) fn count_polls(&mut self, polls: u32) {
-        self.stillness.polls += if self.is_standby { 0 } else { polls.min(16).into() };
+        self.stillness.polls += if self.is_standby { 0 } else { polls.into() };
     }
 
     /// `bytes` is all the payload that has been sent and received.

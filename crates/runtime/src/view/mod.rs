@@ -52,6 +52,8 @@ pub struct View {
     pub still: f64,
     /// Meanwhile its program has been computing between polls.
     pub working: bool,
+    /// It has been polled by another thread than the program's main one.
+    pub threaded: bool,
     /// A thread then went to sleep on it, and it has had no reason to wake that thread.
     pub asleep: bool,
     /// Each path that it has used.
@@ -184,6 +186,7 @@ impl<R: Reporter> Subject for Endpoint<R> {
             unpolled: history.unpolled(),
             still: history.still(),
             working: history.stillness.is_working(),
+            threaded: history.stillness.is_on_another_thread(),
             asleep: !self.sleepers.is_empty(),
             traffic: self.network.traffic(),
             links,

@@ -12,8 +12,9 @@ const RANKS: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLUR
 const SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 /// The starts of the other variables that are told: those that name a job, or say how an MPI uses the library. The rest
 /// may hold anybody's secrets.
-const VARIABLES: [&str; 9] = [
+const VARIABLES: [&str; 10] = [
     "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
     "PMI_JOBID",
     "I_MPI_HYDRA_UUID",

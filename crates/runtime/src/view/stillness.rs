@@ -1,20 +1,22 @@
 //! For how long nothing has moved on an endpoint, and what its program does meanwhile. Housekeeping notes it.
 
 use ripstop_engine::{Selector, Sequence};
+use ripstop_os::sys::user_time;
 use rustix::thread::{Pid, gettid};
-use rustix::time::{ClockId, clock_gettime};
 
 /// How often a program is sampled once nothing moves, and how long its last peek counts as under way.
 const PERIOD: u64 = 500_000_000;
-/// A program that spends this long on the processor for each poll is not merely waiting, even in a slow MPI.
-const WORK_PER_POLL: u64 = 100_000;
+/// A program that runs for this many microseconds for each poll is not merely waiting, even in a slow MPI.
+const WORK_PER_POLL: u64 = 5;
+/// It is judged over at least this many.
+const EVIDENCE: u64 = 10_000;
 
 pub(super) struct Stillness {
     /// The posts, the arrivals and the payload bytes, and when they were first seen so.
     moved: ((Sequence, u64), u64),
     /// The last peek that found nothing, and when that was noted.
     peek: Option<(Selector, u64)>,
-    /// At least this many have been made.
+    /// How many the program has made.
     pub polls: u64,
     sample: Option<Sample>,
     is_working: bool,
@@ -24,7 +26,7 @@ pub(super) struct Stillness {
 struct Sample {
     tick: u64,
     thread: Pid,
-    processor_time: u64,
+    user_time: u64,
     polls: u64,
 }
 
@@ -45,13 +47,17 @@ impl Stillness {
         if tick - self.sample.map_or(self.moved.1, |sample| sample.tick) < PERIOD {
             return;
         }
-        let time = clock_gettime(ClockId::ThreadCPUTime);
-        let processor_time = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
-        let now = Sample { tick, thread: gettid(), processor_time, polls: self.polls };
-        self.is_working = self.sample.replace(now).is_some_and(|then| {
-            let allowance = WORK_PER_POLL * (now.polls - then.polls + 16);
-            then.thread == now.thread && now.processor_time.saturating_sub(then.processor_time) > allowance
-        });
+        let now = Sample { tick, thread: gettid(), user_time: user_time(), polls: self.polls };
+        let then = self.sample.filter(|then| then.thread == now.thread).unwrap_or(now);
+        let ran = now.user_time.saturating_sub(then.user_time);
+        if ran >= EVIDENCE {
+            self.is_working = ran > WORK_PER_POLL * (now.polls - then.polls);
+        }
+        self.sample = Some(if ran >= EVIDENCE { now } else { Sample { tick, ..then } });
+    }
+
+    pub(super) fn is_on_another_thread(&self) -> bool {
+        self.sample.is_some_and(|sample| sample.thread != rustix::process::getpid())
     }
 
     pub(super) fn since(&self) -> u64 {

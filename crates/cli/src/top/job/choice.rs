@@ -16,8 +16,8 @@ pub enum Choice {
     Only,
     /// Of a rank, or of a process that has started some.
     Pid(u32),
-    /// The same, or a Slurm job's.
-    Id(u32),
+    /// The same, or that of a Slurm job or of one of its steps.
+    Id(String),
     /// The tokens of the processes that were chosen before.
     Again(Vec<u64>),
 }
@@ -28,10 +28,10 @@ pub fn parent_of(pid: u32) -> Option<u32> {
 }
 
 impl Choice {
-    pub fn new(id: Option<u32>, pids: &[u32]) -> Result<Self> {
+    pub fn new(id: Option<&str>, pids: &[u32]) -> Result<Self> {
         Ok(match (id, pids) {
             (None, []) => Choice::Only,
-            (Some(id), []) => Choice::Id(id),
+            (Some(id), []) => Choice::Id(id.trim().into()),
             (None, &[pid]) => Choice::Pid(pid),
             _ => bail!("--job shows one job, so give it one pid or one Slurm job id"),
         })
@@ -46,7 +46,7 @@ impl Choice {
             jobs.into_iter().partition(|job| job.iter().any(|process| self.names(process, !is_exact)));
         ensure!(
             chosen.len() < 2,
-            "this host has {} such jobs; choose one with --job --pid PID\n{}",
+            "this host has {} such jobs; choose one with --job PID\n{}",
             chosen.len(),
             list(&chosen)
         );
@@ -71,12 +71,16 @@ impl Choice {
             let mut line = std::iter::successors(Some(process.about.pid), |&pid| {
                 parent_of(pid).filter(|_| by_ancestors)
             });
-            line.any(|it| it == pid)
+            pid != 0 && line.any(|it| it == pid)
         };
         match self {
             Choice::Only => true,
             Choice::Pid(pid) => has_pid(*pid),
-            Choice::Id(id) => has_pid(*id) || process.variable("SLURM_JOB_ID") == Some(&id.to_string()),
+            Choice::Id(id) => {
+                id.parse().is_ok_and(has_pid)
+                    || process.variable("SLURM_JOB_ID") == Some(id)
+                    || step(process).as_ref() == Some(id)
+            }
             Choice::Again(tokens) => tokens.contains(&process.about.token),
         }
     }
@@ -110,11 +114,17 @@ fn divide(processes: Vec<Process>) -> Vec<Vec<Process>> {
     divided.into_values().collect()
 }
 
+/// Slurm's id for its job, and its step if it is in one.
+fn step(process: &Process) -> Option<String> {
+    let job = process.variable("SLURM_JOB_ID")?;
+    Some(process.variable("SLURM_STEP_ID").map_or(job.into(), |step| format!("{job}.{step}")))
+}
+
 fn list(jobs: &[Vec<Process>]) -> String {
     let mut rows = vec![row(["PID", "UID", "SLURM JOB", "PROGRAM", "RANKS HERE"])];
     rows.extend(jobs.iter().map(|job| {
         let (first, ranks) = (&job[0].about, ranges(job.iter().filter_map(|process| process.about.rank)));
-        let (slurm, ranks) = (job[0].variable("SLURM_JOB_ID"), Some(ranks).filter(|it| !it.is_empty()));
+        let (slurm, ranks) = (step(&job[0]), Some(ranks).filter(|it| !it.is_empty()));
         vec![
             first.pid.to_string(),
             first.user.to_string(),

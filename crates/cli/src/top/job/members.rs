@@ -41,6 +41,8 @@ pub struct Member {
     pub stalls: BTreeSet<Limit>,
     /// The members whose hosts do not answer its links.
     pub silent: Vec<usize>,
+    /// It waits on another thread than its main one, which may thus still act.
+    pub is_threaded: bool,
     pub is_mpi: bool,
     pub hides_local_traffic: bool,
 }
@@ -88,6 +90,7 @@ impl Member {
             unreceived: Vec::new(),
             stalls: BTreeSet::new(),
             silent: Vec::new(),
+            is_threaded: false,
             is_mpi: false,
             hides_local_traffic: false,
         }
@@ -181,15 +184,16 @@ fn settle(member: &mut Member, process: &Process, still: f64) {
     (member.is_mpi, member.hides_local_traffic) =
         (terms::is_mpi(process), terms::hides_local_traffic(process));
     let (unpolled, quiet) = (unpolled(process), quiet_for(process));
+    // With nothing posted, an MPI may poll only rarely while it waits on a path of its own.
+    let is_working = !member.waits.is_empty() && process.views().any(|view| view.working);
+    member.is_threaded = process.views().any(|view| view.threaded);
     (member.state, member.seconds) = match process.trouble {
         Some(trouble) => (State::Lost(trouble), 0.0),
         None if process.problem.is_some() => (State::Lost(Trouble::Mute), 0.0),
         None if process.endpoints.is_empty() => (State::Lost(Trouble::Gone), 0.0),
         None if unpolled >= still => (State::Away, unpolled),
         None if quiet < still => (State::Moving, quiet),
-        None if unpolled >= still / 2.0 || process.views().any(|view| view.working) => {
-            (State::Working, quiet)
-        }
+        None if unpolled >= still / 2.0 || is_working => (State::Working, quiet),
         None if !member.waits.is_empty() => (State::Waiting, quiet),
         // Any other program may leave the polling to a thread, and compute meanwhile.
         None if member.is_mpi => (State::Idle, quiet),

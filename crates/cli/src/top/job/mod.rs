@@ -36,8 +36,14 @@ impl Job {
         Job { verdicts: verdict::reach(&members), processes: survey.processes, members }
     }
 
-    /// Whether any rank is waiting, and so is not merely computing like all the others.
+    /// The ranks that were started, and have not been found.
+    pub fn missing(&self) -> usize {
+        self.members.all.iter().filter(|it| it.place.is_err() && it.rank.is_some()).count()
+            + self.members.missing.len()
+    }
+
+    /// Whether any rank is seen to wait. One that only polls may be busy on its MPI's own path.
     pub fn is_waiting(&self) -> bool {
-        self.members.all.iter().any(|member| matches!(member.state, State::Waiting | State::Idle))
+        self.members.all.iter().any(|member| member.state == State::Waiting)
     }
 }

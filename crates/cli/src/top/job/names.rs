@@ -71,7 +71,7 @@ impl Members {
         };
         let ranks = (!known.is_empty()).then(|| (ranks(&known), known.len()));
         Party {
-            name: shortened(ranks.into_iter().chain(others.into_iter().map(other)).collect(), ", "),
+            name: shortened(ranks.into_iter().chain(others.into_iter().map(other)).collect(), " and "),
             is_one: members.len() == 1,
         }
     }

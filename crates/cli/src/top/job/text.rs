@@ -87,8 +87,13 @@ impl Job {
                 .flat_map(|(index, _)| self.processes[index].views())
                 .map(|view| view.unreceived.count)
                 .fold(0, usize::saturating_add);
+            let is_all_lost = group.len() == self.members.missing.len() && *group == self.members.lost();
+            let missing = self.members.missing.iter().copied().filter(|_| is_all_lost);
             rows.push(vec![
-                or_dash(Some(ranges(members().filter_map(|member| member.rank))).filter(|it| !it.is_empty())),
+                or_dash(
+                    Some(ranges(members().filter_map(|member| member.rank).chain(missing)))
+                        .filter(|it| !it.is_empty()),
+                ),
                 if hosts.len() == 1 { first.host.clone() } else { counted(hosts.len(), "host") },
                 or_dash(first.place.ok().filter(|_| group.len() == 1).map(|(_, pid)| pid)),
                 state_name(first.state).into(),
@@ -103,11 +108,16 @@ impl Job {
     /// With more ranks than `most`, like ones share a row.
     pub fn lines(&self, most: usize) -> Vec<String> {
         let (listed, mut groups, mut places) = (self.listed(), Vec::<BTreeSet<usize>>::new(), HashMap::new());
+        let lost = self.members.lost();
         for &index in &listed {
             let member = &self.members.all[index];
             let wait = member.waits.first().map(|wait| (wait.reading, wait.peer.is_some()));
             let place = *places
-                .entry((member.state, wait, (listed.len() <= most).then_some(index)))
+                .entry((
+                    member.state,
+                    wait,
+                    (listed.len() <= most && !lost.contains(&index)).then_some(index),
+                ))
                 .or_insert(groups.len());
             groups.resize_with(groups.len().max(place + 1), BTreeSet::new);
             groups[place].insert(index);

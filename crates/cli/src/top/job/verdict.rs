@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use ripstop_runtime::view::{Limit, Trouble};
+use ripstop_runtime::view::{ItemKind, Limit, Trouble};
 use serde::Serialize;
 
 use super::members::{Entry, Member, Members, State};
@@ -35,6 +35,7 @@ pub enum Kind {
     Collective,
     Computing,
     Idle,
+    Hint,
     NoHang,
     Unknown,
 }
@@ -52,15 +53,23 @@ struct Judge<'a> {
 pub fn reach(members: &Members) -> Vec<Verdict> {
     let mut judge =
         Judge { members, waits: Waits::new(members), verdicts: Vec::new(), explained: Set::new() };
-    let (strong, weak) =
-        near_match::find(members, &judge.waits).into_iter().partition(|it| it.field < Field::Source);
+    let (found, early): (Vec<_>, _) = near_match::find(members, &judge.waits)
+        .into_iter()
+        .partition(|it| judge.waits.deadlocked.contains(&it.receiver));
+    let (strong, weak): (_, Vec<_>) = found.into_iter().partition(|it| it.field < Field::Source);
     judge.lost_ranks();
-    judge.limits();
-    judge.near_matches(strong, true);
+    judge.limits(&judge.waits.deadlocked.clone());
+    judge.near_matches(strong, Kind::Mismatch);
     judge.cycles(Edge::Direct);
-    judge.near_matches(weak, false);
+    judge.near_matches(
+        weak.into_iter().filter(|it| !judge.explained.contains(&it.receiver)).collect(),
+        Kind::Mismatch,
+    );
     judge.collectives();
     judge.computing_ranks();
+    judge.limits(&(&judge.those(|member| member.state != State::Moving) - &judge.waits.deadlocked));
+    judge.near_matches(early, Kind::Hint);
+    judge.unlike_collectives();
     judge.cycles(Edge::Collective);
     judge.idle_ranks();
     judge.the_rest();
@@ -87,7 +96,15 @@ impl Judge<'_> {
         if unexplained.is_subset(&self.waits.waiting_for(&by_name, Edge::Possible)) { by_name } else { set }
     }
 
-    fn add(&mut self, kind: Kind, causes: &Set, text: String) {
+    fn add(&mut self, mut kind: Kind, causes: &Set, mut text: String) {
+        let threaded = causes & &self.those(|member| member.is_threaded);
+        if matches!(kind, Kind::Cycle | Kind::Mismatch) && !threaded.is_empty() {
+            let others = self.members.party(&threaded).name;
+            (kind, text) = (
+                Kind::Unknown,
+                format!("cannot tell, since another thread of {others} may still act: {text}"),
+            );
+        }
         self.explained.extend(causes);
         let ranks = self.each(causes).filter_map(|member| member.rank).collect();
         self.verdicts.push(Verdict { kind, ranks, text });
@@ -96,8 +113,9 @@ impl Judge<'_> {
     /// The same, and says who waits for the causes.
     fn blame(&mut self, kind: Kind, causes: &Set, mut text: String) {
         let mut waiting = self.waits.waiting_for(causes, Edge::Possible);
+        let known = self.explained.clone();
         self.explained.extend(&waiting);
-        waiting.retain(|&index| self.members.all[index].state == State::Waiting);
+        waiting.retain(|index| self.members.all[*index].state == State::Waiting && !known.contains(index));
         if !waiting.is_empty() {
             let (waiters, causes) = (self.members.party(&waiting), self.members.party(causes));
             text += &format!("; {} for {}", waiters.does("waits", "wait"), causes.name);
@@ -139,12 +157,11 @@ impl Judge<'_> {
             .collect()
     }
 
-    fn limits(&mut self) {
-        let held = self.those(|member| member.state != State::Moving);
+    fn limits(&mut self, held: &Set) {
         let limits: BTreeSet<Limit> =
-            self.each(&held).flat_map(|member| member.stalls.iter().copied()).collect();
+            self.each(held).flat_map(|member| member.stalls.iter().copied()).collect();
         for limit in limits {
-            let full = &self.those(|member| member.stalls.contains(&limit)) & &held;
+            let full = &self.those(|member| member.stalls.contains(&limit)) & held;
             self.blame(
                 Kind::Limit,
                 &full,
@@ -153,12 +170,8 @@ impl Judge<'_> {
         }
     }
 
-    /// If they are `is_cause`, they account for those that wait behind them.
-    fn near_matches(&mut self, mut found: Vec<NearMatch>, is_cause: bool) {
-        let limited = self.those(|member| !member.stalls.is_empty());
-        found.retain(|it| {
-            !limited.contains(&it.receiver) && (is_cause || !self.explained.contains(&it.receiver))
-        });
+    fn near_matches(&mut self, mut found: Vec<NearMatch>, kind: Kind) {
+        found.retain(|it| self.members.all[it.receiver].stalls.is_empty());
         let mut by_pattern = HashMap::<_, Vec<&NearMatch>>::new();
         found.iter().for_each(|it| by_pattern.entry(it.pattern()).or_default().push(it));
         let mut groups: Vec<_> = by_pattern.into_values().collect();
@@ -175,10 +188,8 @@ impl Judge<'_> {
                     self.members.party(&(&receivers - &[group[0].receiver].into())).name
                 );
             }
-            match is_cause {
-                true => self.blame(Kind::Mismatch, &receivers, text),
-                false => self.add(Kind::Mismatch, &receivers, text),
-            }
+            let start = if kind == Kind::Hint { "unless the right message is still to come, " } else { "" };
+            self.blame(kind, &receivers, format!("{start}{text}"));
         }
     }
 
@@ -246,7 +257,9 @@ impl Judge<'_> {
             self.each(&absent).filter(|it| it.may_wait_unseen()).map(|it| &it.host).collect();
         absent.extend(self.those(|member| is_outside(member) && hosts.contains(&member.host)));
         let is_late = |member: &Member| !member.may_wait_unseen() && member.state != State::Moving;
-        let absent = &(&absent & &self.those(is_late)) - &self.explained;
+        // One that waits for a rank that can still act is not the cause.
+        let held_up = &self.those(|member| member.state == State::Waiting) - &self.waits.deadlocked;
+        let absent = &(&(&absent & &self.those(is_late)) - &held_up) - &self.explained;
         let Some(&first) = absent.first() else { return };
 
         let (party, member) = (self.members.party(&absent), &self.members.all[first]);
@@ -269,11 +282,46 @@ impl Judge<'_> {
             },
             "",
         );
-        self.blame(
-            Kind::Collective,
-            &absent,
-            format!("{} not joined {name}: {doing}", party.does("has", "have")),
-        );
+        let text = format!("{} not joined {name}: {doing}", party.does("has", "have"));
+        // Either the one should not be waiting, or the other should have sent.
+        let is_stuck = self.waits.deadlocked.contains(&first) && absent.len() == 1;
+        match member.waits.first().and_then(|wait| wait.peer).filter(|peer| is_stuck && joined.contains(peer))
+        {
+            Some(peer) => {
+                let both = [first, peer].into();
+                let text = format!(
+                    "{} wait for each other: {text}, which has joined",
+                    self.members.party(&both).name
+                );
+                self.blame(Kind::Cycle, &both, text)
+            }
+            None => self.blame(Kind::Collective, &absent, text),
+        }
+    }
+
+    /// Every deadlocked rank that is left is in some collective.
+    fn unlike_collectives(&mut self) {
+        let stuck = &(&self.waits.deadlocked - &self.explained)
+            & &self.those(|member| member.state == State::Waiting);
+        let mut groups = BTreeMap::<String, Set>::new();
+        for (&index, member) in stuck.iter().zip(self.each(&stuck)) {
+            let Some(collective) = member.collective() else { return };
+            groups.entry(names::phrase(collective, "")).or_default().insert(index);
+        }
+        let place = |(name, group): (&String, &Set)| {
+            format!("{} in {name}", self.members.party(group).does("is", "are"))
+        };
+        let places = groups.iter().take(LINES_MAX).map(place).collect::<Vec<_>>().join(", ");
+        let is_all_seen = self.those(Member::may_wait_unseen).is_empty() && stuck.len() > 1;
+        match groups.len() {
+            _ if !is_all_seen || !self.those(|it| it.state == State::Idle).is_subset(&self.explained) => {}
+            1 => self.add(
+                Kind::Mismatch,
+                &stuck,
+                format!("{places}, and no step can end, as when roots or the order of calls differ"),
+            ),
+            _ => self.add(Kind::Mismatch, &stuck, format!("the collectives differ: {places}")),
+        }
     }
 
     fn computation(&self, set: &Set) -> String {
@@ -285,7 +333,7 @@ impl Judge<'_> {
     fn idleness(&self, set: &Set) -> String {
         let (party, time) = (self.members.party(set), self.least_time(set));
         format!(
-            "{} been polling with nothing posted for {time}, as in MPI_Finalize",
+            "{} been polling with nothing posted for {time}, as in MPI_Finalize or on shared memory of the MPI's own",
             party.does("has", "have")
         )
     }
@@ -305,6 +353,34 @@ impl Judge<'_> {
         let idle = self.awaited(idle);
         if !self.waits.waiting_for(&idle, Edge::Possible).is_disjoint(&self.waits.deadlocked) {
             self.blame(Kind::Idle, &idle, self.idleness(&idle));
+        }
+    }
+
+    /// A rank that tries a lock again and again is active too.
+    fn activity(&self, moving: Set) -> (Kind, Set, String) {
+        let is_atomic = |wait: &&Entry| wait.reading.call == Call::Plain(ItemKind::Atomic);
+        let atomic = moving
+            .iter()
+            .find_map(|&index| Some((index, self.members.all[index].waits.iter().find(is_atomic)?)));
+        let waiting = self.those(|member| member.state == State::Waiting);
+        let mut text = format!("something was posted or moved {} ago", self.least_time(&moving));
+        if !waiting.is_empty() {
+            text += &format!(
+                ", though {} waited for {}",
+                self.members.party(&waiting).does("has", "have"),
+                self.least_time(&waiting)
+            );
+        }
+        match atomic.filter(|_| !waiting.is_empty()) {
+            Some((index, wait)) => {
+                let (name, wait) = (self.members.name(index), self.members.phrase(wait));
+                (
+                    Kind::Unknown,
+                    [index].into(),
+                    format!("cannot tell: {text}; {name} is in {wait}, and may be trying a lock"),
+                )
+            }
+            None => (Kind::NoHang, Set::new(), format!("no hang is seen so far: {text}")),
         }
     }
 
@@ -359,17 +435,9 @@ impl Judge<'_> {
         } else if !self.verdicts.is_empty() {
             return;
         } else if !moving.is_empty() {
-            (
-                Kind::NoHang,
-                Set::new(),
-                format!("no hang: something was posted or moved {} ago", self.least_time(&moving)),
-            )
+            self.activity(moving)
         } else if !stuck.is_empty() {
-            (
-                Kind::Unknown,
-                stuck.clone(),
-                format!("cannot tell: {}, or in a wait on shared memory", self.idleness(&stuck)),
-            )
+            (Kind::Unknown, stuck.clone(), format!("cannot tell: {}", self.idleness(&stuck)))
         } else {
             let away = self.those(|member| matches!(member.state, State::Away | State::Working));
             (Kind::NoHang, Set::new(), format!("no rank waits for another: {}", self.computation(&away)))

@@ -331,7 +331,8 @@ impl<R: Reporter> Engine<R> {
         }
         for &op in again.iter().rev() {
             self.set_stage(op, Stage::Queued);
-            self.links[id].requests.push_front(op);
+            let link = &mut self.links[id];
+            link.requests.insert(link.urgent, op);
         }
         repeats.retain(|&op, _| self.operations.transmits.get(op).is_some());
         self.initiator(id).repeats = repeats;
