@@ -39,7 +39,11 @@ impl Job {
         for &host in hosts {
             until(|| {
                 shown.replace(self.top(host, &["--still", "2"]));
-                assert!(start.elapsed() < Duration::from_secs(200), "no \"{verdict}\" in\n{}", shown.borrow());
+                assert!(
+                    start.elapsed() < Duration::from_secs(200),
+                    "no \"{verdict}\" in\n{}",
+                    shown.borrow()
+                );
                 let is_it = shown
                     .borrow()
                     .lines()

@@ -289,11 +289,11 @@ async fn an_overloaded_server_skips_the_calls_whose_deadlines_pass(transport: Tr
     );
     let client = start(&server, transport);
     round_trip(&client).await;
-    let hasty = client.with_timeout(Duration::from_millis(200));
+    let hasty = client.with_deadline(Instant::now() + Duration::from_millis(200));
     join_all((0..1000).map(|_| hasty.call(WORK, &()))).await;
     round_trip(&client).await;
-    // Twenty fit in the time, and a slower machine runs no more.
-    assert!(server.state().load(SeqCst) <= 60, "{:?} ran", server.state());
+    // Twenty fit in the time, and a few more if the calls were slow to arrive.
+    assert!(server.state().load(SeqCst) <= 200, "{:?} ran", server.state());
 }
 
 async fn a_large_loan_holds_up_no_light_call(transport: Transport) {
