@@ -41,7 +41,7 @@ pub struct Member {
     pub stalls: BTreeSet<Limit>,
     /// The members whose hosts do not answer its links.
     pub silent: Vec<usize>,
-    /// It waits on another thread than its main one, which may thus still act.
+    /// It waits on another thread than its main one, as the Rust API does, and so may still act.
     pub is_threaded: bool,
     pub is_mpi: bool,
     pub hides_local_traffic: bool,
@@ -186,7 +186,7 @@ fn settle(member: &mut Member, process: &Process, still: f64) {
     let (unpolled, quiet) = (unpolled(process), quiet_for(process));
     // With nothing posted, an MPI may poll only rarely while it waits on a path of its own.
     let is_working = !member.waits.is_empty() && process.views().any(|view| view.working);
-    member.is_threaded = process.views().any(|view| view.threaded);
+    member.is_threaded = process.views().any(|view| view.threaded || view.capabilities == 0);
     (member.state, member.seconds) = match process.trouble {
         Some(trouble) => (State::Lost(trouble), 0.0),
         None if process.problem.is_some() => (State::Lost(Trouble::Mute), 0.0),

@@ -11,7 +11,7 @@ use ripstop_runtime::view::{
     Answer, Contacts, InspectionServer, Request, Scope, TARGETS_MAX, Trouble, VIA_MAX,
 };
 
-/// If the first rank of a host has not answered by then, a few more are asked.
+/// While no rank of a host has answered, one more is asked this often, up to this many.
 const HEDGE_AFTER: Duration = Duration::from_millis(200);
 const HEDGES: usize = 8;
 /// Each takes a thread of a local process.
@@ -65,11 +65,11 @@ struct Host {
 impl Host {
     /// How many more of its ranks may be asked now.
     fn room(&self, now: Instant) -> usize {
-        let most = match self.first_asked {
-            _ if self.has_told => HEDGES,
-            _ if self.asking.values().any(|&is_reached| is_reached) => 0,
-            Some(first) if now - first >= HEDGE_AFTER => HEDGES,
-            _ => 1,
+        let waited = self.first_asked.map_or(Duration::ZERO, |first| now - first);
+        let most = match () {
+            () if self.has_told => HEDGES,
+            () if self.asking.values().any(|&is_reached| is_reached) => 0,
+            () => HEDGES.min(1 + waited.div_duration_f32(HEDGE_AFTER) as usize),
         };
         most.saturating_sub(self.asking.len())
     }
@@ -128,13 +128,16 @@ impl Plan {
         }
         host.asking.remove(&target);
         self.relays[self.asked[&target].0].asking -= 1;
-        // To wait as long again for each few of its other ranks would hold up the rest.
+        // To wait as long again for its other ranks would hold up the rest.
         if let Answer::Failed(trouble @ (Trouble::Mute | Trouble::Unreachable)) = *answer
             && !self.found.contains(&target)
             && !host.asking.values().any(|&is_reached| is_reached)
         {
-            self.failed
-                .extend(std::mem::take(&mut host.wanted).into_iter().map(|address| (address, trouble)));
+            host.asking.keys().for_each(|other| self.relays[self.asked[other].0].asking -= 1);
+            let rest = std::mem::take(&mut host.wanted)
+                .into_iter()
+                .chain(std::mem::take(&mut host.asking).into_keys());
+            self.failed.extend(rest.map(|address| (address, trouble)));
         }
     }
 
