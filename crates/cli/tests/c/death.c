@@ -76,8 +76,6 @@ static int retry_until_held(struct node *me, fi_addr_t to, struct op *op) {
 }
 
 SCENARIO(a_send_that_is_retried_at_once_waits_for_its_peers_return) {
-    /* Or the last inject would be put off until the peer's kind is known. */
-    setenv("RIPSTOP_STOCK_PEERS", "0", 1);
     struct setup alias = {.provider = "tcp"};
     struct node *me = open_node(alias);
     struct peer peer = start(me, echo, alias);
@@ -92,7 +90,7 @@ SCENARIO(a_send_that_is_retried_at_once_waits_for_its_peers_return) {
     op = (struct op){0};
     MUST(fi_trecv(me->ep, NULL, 0, NULL, peer.addr, 1, 0, &op)), kill_peer(&peer), CHECK(await(me, &op));
     CHECK(retry_until_held(me, peer.addr, &op) > 0), cancel(me, &op);
-    MUST(fi_tinject(me->ep, NULL, 0, peer.addr, 1)), close_node(me);
+    POST(me, fi_tinject(me->ep, NULL, 0, peer.addr, 1)), close_node(me);
 }
 
 /* As Mercury does: it reads that its request failed, and cancels the receive for the reply. */

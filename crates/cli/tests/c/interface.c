@@ -188,11 +188,11 @@ static void exercise(struct fi_info *info) {
     struct op ops[6] = {0};
 #define HAS(wanted) ((caps & (wanted)) == (wanted))
     if (HAS(FI_MSG | FI_SEND | FI_RECV)) {
-        CHECK(!fi_recv(me->ep, &in[0], 8, NULL, self, &ops[0]) && !fi_inject(me->ep, &out, 8, self));
+        MUST(fi_recv(me->ep, &in[0], 8, NULL, self, &ops[0])), POST(me, fi_inject(me->ep, &out, 8, self));
         CHECK(!await(me, &ops[0]) && in[0] == 5 && ops[0].source == (HAS(FI_SOURCE) ? self : FI_ADDR_NOTAVAIL));
     }
     if (HAS(FI_TAGGED | FI_SEND | FI_RECV)) {
-        CHECK(!fi_trecv(me->ep, &in[1], 8, NULL, self, 9, 0, &ops[1]) && !fi_tinject(me->ep, &out, 8, self, 9));
+        MUST(fi_trecv(me->ep, &in[1], 8, NULL, self, 9, 0, &ops[1])), POST(me, fi_tinject(me->ep, &out, 8, self, 9));
         CHECK(!await(me, &ops[1]) && in[1] == 5);
     }
     if (HAS(FI_RMA | FI_READ | FI_REMOTE_READ))
