@@ -6,7 +6,7 @@
 use std::fmt;
 
 use ripstop_abi::FI_DIRECTED_RECV;
-use ripstop_runtime::view::{Item, ItemKind, View};
+use ripstop_runtime::view::{Awaited, Item, ItemKind, View};
 
 use super::survey::Process;
 use super::units::word;
@@ -208,7 +208,7 @@ impl Layout {
         let is_usual = match item.data {
             _ if tag & self.acknowledgement != 0 => item.ignore == 0,
             // A receive that has matched is described by its message.
-            None if is_posted(item) && item.ignore != 0 => {
+            _ if is_posted(item) && item.awaits != Awaited::Rest => {
                 let any_source = if item.peer.is_none() { self.source } else { 0 };
                 [0, self.any_tag].map(|any_tag| self.protocol | any_source | any_tag).contains(&item.ignore)
             }

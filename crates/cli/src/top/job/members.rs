@@ -139,7 +139,24 @@ impl Members {
             process.views().for_each(|view| members.read(survey, index, view));
             settle(&mut members.all[index], process, still);
         }
+        members.find_false_sleepers(survey);
         members
+    }
+
+    /// A program that has prepared to sleep on a descriptor may have gone on to other work. One that slept would wake
+    /// to answer a read, a write or an atomic.
+    fn find_false_sleepers(&mut self, survey: &Survey) {
+        let is_access = |wait: &&Entry| {
+            matches!(wait.reading.call, Call::Plain(ItemKind::Read | ItemKind::Write | ItemKind::Atomic))
+        };
+        let waiting = self.all.iter().filter(|member| member.state == State::Waiting);
+        let targets: BTreeSet<usize> =
+            waiting.flat_map(|it| &it.waits).filter(is_access).filter_map(|it| it.peer).collect();
+        for (index, (member, process)) in self.all.iter_mut().zip(&survey.processes).enumerate() {
+            if member.is_stuck() && targets.contains(&index) && process.views().all(|view| view.asleep) {
+                member.state = State::Away;
+            }
+        }
     }
 
     fn add_stranger(&mut self, survey: &Survey, address: SocketAddr, state: State) -> usize {
