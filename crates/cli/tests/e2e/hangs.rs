@@ -74,7 +74,7 @@ fn silent_network(mpi: &Mpi) {
 }
 
 fn healthy(mpi: &Mpi) {
-    for (manner, still, last) in [("slow", "30", "no_hang"), ("overlap", "2", "computing")] {
+    for (manner, still, last) in [("slow", "5", "no_hang"), ("overlap", "2", "computing")] {
         let Some(job) = Job::start(mpi, manner, &[], &[]) else { return };
         let start = Instant::now();
         until(|| {
@@ -88,7 +88,8 @@ fn healthy(mpi: &Mpi) {
                 process["endpoints"].as_array().unwrap().iter().all(|it| it["still"].as_f64() > Some(3.0))
             };
             match manner {
-                "slow" => start.elapsed() > Duration::from_secs(1),
+                // Long enough that it would count as hung if its messages were overlooked.
+                "slow" => start.elapsed() > Duration::from_secs(7),
                 _ => shown["processes"].as_array().unwrap().iter().all(is_still),
             }
         });

@@ -182,10 +182,11 @@ fn another_user_is_told_nothing() {
     let table = std::fs::read_to_string("/proc/net/unix").unwrap();
     let name =
         table.split(['@', '\n']).find(|name| name.starts_with(&format!("ripstop-top/0/{}/", hung.pid)));
-    // Whoever may ask is at least told that this is no request.
+    // Whoever may ask is at least told that this is no request. A client that shuts down its
+    // side is taken to have left, and unread bytes would reset the connection.
     let read_as = |user| {
         let ask = format!(
-            "printf nonsense | setpriv --reuid {user} socat -t 60 - ABSTRACT-CONNECT:{}",
+            "printf banana | setpriv --reuid {user} socat -t 60 - ABSTRACT-CONNECT:{},shut-none",
             name.unwrap()
         );
         run(command("sh").args(["-c", &ask])).stdout

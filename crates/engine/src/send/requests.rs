@@ -1,4 +1,5 @@
-//! The request lane, outbound: operations leave in posting order unless [urgent](super::urgent), each as one frame and perhaps a stream.
+//! The request lane, outbound: operations leave in posting order unless [urgent](super::urgent), each as one frame
+//! and perhaps a stream.
 
 use ripstop_memory::Span;
 

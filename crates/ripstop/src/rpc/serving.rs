@@ -26,8 +26,9 @@ use crate::{Endpoint, Message, RegionHandle, Result};
 
 /// How long handlers may run before the mailbox is looked at again.
 const TURN: Duration = Duration::from_millis(1);
-/// The most calls that wait for their first look, and the most batches of mail that are collected at a time.
+/// With this many calls waiting for their first look, more stay in the engine, whose credit holds their senders back.
 const ARRIVED_MAX: usize = 16_384;
+/// The most that are collected at a time, since cancellations count toward no other limit.
 const BATCHES_MAX: usize = 256;
 
 /// Yields the reply, if there is one still to send.
@@ -90,7 +91,9 @@ impl<S: Send + Sync + 'static> Serving<S> {
         let (mut batch, mut cancelled, mut has_mail) =
             (std::mem::take(&mut self.batch), FxHashSet::default(), false);
         for _ in 0..BATCHES_MAX {
-            if self.mailbox.poll_collect(context, &mut batch)?.is_pending() {
+            if self.arrived.len() >= ARRIVED_MAX
+                || self.mailbox.poll_collect(context, &mut batch)?.is_pending()
+            {
                 break;
             }
             let (now, was_full) = (Instant::now(), Mailbox::was_full(batch.len()));
@@ -105,12 +108,7 @@ impl<S: Send + Sync + 'static> Serving<S> {
                         self.admission.cancel(source, Some(tag));
                         cancelled.insert((source, tag));
                     }
-                    Mail::Message(message) => match parse(message, now) {
-                        Some(request) if self.arrived.len() >= ARRIVED_MAX => {
-                            self.refuse(request.ticket, Refusal::Busy)
-                        }
-                        request => self.arrived.extend(request),
-                    },
+                    Mail::Message(message) => self.arrived.extend(parse(message, now)),
                 }
             }
             if !was_full {
@@ -149,10 +147,6 @@ impl<S: Send + Sync + 'static> Serving<S> {
             () if self.admission.enqueue(request) => return,
             () => Refusal::Busy,
         };
-        self.refuse(ticket, refusal);
-    }
-
-    fn refuse(&mut self, ticket: Ticket, refusal: Refusal) {
         if self.admission.may_refuse(ticket.client) {
             self.reply(ticket, refusal.encode());
         }

@@ -16,9 +16,11 @@ use rustix::net::SendFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::Trouble;
+use super::protocol::{Reply, Trouble};
 
-const MESSAGE_MAX: usize = 16 << 20;
+const REPLY_MAX: usize = 16 << 20;
+/// Far less, since any peer may have many under way.
+const REQUEST_MAX: usize = 4 << 10;
 /// A message follows its version and its length.
 type Head = [u8; 6];
 
@@ -95,12 +97,20 @@ impl Channel {
         Ok(())
     }
 
+    pub(super) fn receive_request<T: DeserializeOwned>(&mut self, deadline: Instant) -> io::Result<T> {
+        self.receive(REQUEST_MAX, deadline)
+    }
+
+    pub(super) fn receive_reply(&mut self, deadline: Instant) -> io::Result<Reply> {
+        self.receive(REPLY_MAX, deadline)
+    }
+
     /// `InvalidData` means another version, or a message that has been altered.
-    pub(super) fn receive<T: DeserializeOwned>(&mut self, deadline: Instant) -> io::Result<T> {
+    fn receive<T: DeserializeOwned>(&mut self, most: usize, deadline: Instant) -> io::Result<T> {
         let mut theirs = Head::default();
         self.read(&mut theirs, deadline)?;
         let len = u32::from_le_bytes(*theirs.last_chunk().expect("a head ends in a length")) as usize;
-        if theirs != head(len) || len > MESSAGE_MAX {
+        if theirs != head(len) || len > most {
             return Err(ErrorKind::InvalidData.into());
         }
         let (mut body, mut tag) = (Vec::new(), Tag::default());

@@ -41,7 +41,7 @@ pub fn ask_neighbours(servers: &[InspectionServer], request: &Request, mut take:
         }
     }
     let deadline = Instant::now() + PATIENCE;
-    let read = |(server, mut channel): (InspectionServer, Channel)| match channel.receive::<Reply>(deadline) {
+    let read = |(server, mut channel): (InspectionServer, Channel)| match channel.receive_reply(deadline) {
         Ok((_, Answer::Reports(reports))) => reports,
         Ok(_) => instead(server, Trouble::OtherVersion),
         Err(error) => instead(server, error.into()),
@@ -59,7 +59,7 @@ pub fn ask_neighbours(servers: &[InspectionServer], request: &Request, mut take:
 /// Has a local process pass a request on, and gives `take` each reply. A target that gets none could not be asked.
 pub fn ask_through(server: &InspectionServer, request: &Request, mut take: impl FnMut(Reply)) {
     let Ok(mut channel) = send(server, request, Instant::now() + PATIENCE) else { return };
-    while let Ok(reply) = channel.receive(Instant::now() + 3 * PATIENCE) {
+    while let Ok(reply) = channel.receive_reply(Instant::now() + 3 * PATIENCE) {
         take(reply);
     }
 }

@@ -45,7 +45,7 @@ fn in_a_thread(work: impl FnOnce() + Send + 'static) {
 /// For a client of the process's own socket.
 pub(super) fn answer_neighbour(socket: Fd) {
     let mut client = Channel::new(socket, None);
-    match client.receive::<Request>(soon()) {
+    match client.receive_request::<Request>(soon()) {
         Ok(request)
             if request.via.is_empty() && request.targets.is_empty() && request.scope != Scope::Host =>
         {
@@ -63,7 +63,7 @@ pub(crate) fn answer_peer(socket: Fd, admission: Box<Admission>, me: Identity) {
         greeter::send(&socket, &admission.session.welcome(me, &Terms::default()), &[])?;
         let mut client = Channel::new(socket, admission.session.ciphers());
         // The clients of one service hold its name, and are still not one job.
-        match client.receive::<(u32, Request)>(soon())? {
+        match client.receive_request::<(u32, Request)>(soon())? {
             (user, request) if user == rustix::process::geteuid().as_raw() => serve(client, request),
             _ => Ok(()),
         }
@@ -86,7 +86,7 @@ fn serve(mut client: Channel, mut request: Request) -> io::Result<()> {
         let next = find(request.via.remove(0)).and_then(|next| pass_on(&next, &request).ok());
         let Some(mut next) = next else { return Ok(()) };
         loop {
-            client.send(&next.receive::<Reply>(Instant::now() + 3 * PATIENCE)?, soon())?;
+            client.send(&next.receive_reply(Instant::now() + 3 * PATIENCE)?, soon())?;
         }
     }
     let (sender, replies) = mpsc::sync_channel::<Reply>(TARGETS_MAX);
@@ -112,7 +112,7 @@ fn ask(contact: &Contact, request: &Request, take: impl Fn(Answer) -> bool) -> R
     let (mut channel, mut answer) = (pass_on(contact, request)?, Answer::Reached);
     while !matches!(answer, Answer::Done) && take(answer) {
         // The target in its turn waits for its neighbours.
-        (_, answer) = channel.receive::<Reply>(Instant::now() + 2 * PATIENCE)?;
+        (_, answer) = channel.receive_reply(Instant::now() + 2 * PATIENCE)?;
     }
     Ok(())
 }
