@@ -78,7 +78,10 @@ impl InspectionServer {
             let (user, pid) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
             Some(InspectionServer { pid, user, token: u64::from_str_radix(parts.next()?, 16).ok()? })
         };
-        let (table, us) = (std::fs::read("/proc/thread-self/net/unix")?, geteuid());
+        // The kernel resumes the table by position at each page, and skips a line if a socket before
+        // it has just closed. A second reading makes up for that, unless the same line is hit again.
+        let read = || std::fs::read("/proc/thread-self/net/unix");
+        let (table, us) = ([read()?, read()?].concat(), geteuid());
         let mut all: Vec<_> = String::from_utf8_lossy(&table).lines().filter_map(parse).collect();
         all.retain(|server| us.is_root() || server.user == us.as_raw());
         all.sort();
