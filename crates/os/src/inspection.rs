@@ -1,6 +1,7 @@
 //! The socket at which a process describes its endpoints, and the thread that sleeps on it.
 
 use std::io;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
@@ -13,6 +14,8 @@ use crate::sys::peer_credentials;
 const PREFIX: &str = "ripstop-top/";
 /// After a failed `accept`, which may fail again at once.
 const PAUSE: Duration = Duration::from_millis(100);
+/// How long the program waits for the socket to be there.
+const START_MAX: Duration = Duration::from_secs(1);
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A process that may be visited.
@@ -40,12 +43,15 @@ impl InspectionServer {
         let (pid, user, token) =
             (std::process::id(), geteuid().as_raw(), u64::from_ne_bytes(process::random()));
         let server = InspectionServer { pid, user, token };
+        let (starting, started) = mpsc::channel::<()>();
         process::spawn("ripstop-top", move || {
             // SAFETY: this thread is new and owns no descriptor, and `answer` keeps to those that it opens.
             let _ = unsafe { process::take_own_descriptors() };
             crate::sys::ask_for_short_slices();
-            let _ = server.serve(answer);
+            let _ = server.serve(answer, starting);
         })?;
+        // On a busy host the thread may run late, and the process could not be found until then.
+        let _ = started.recv_timeout(START_MAX);
         Ok(server)
     }
 
@@ -54,10 +60,11 @@ impl InspectionServer {
         Ok(SocketAddrUnix::new_abstract_name(format!("{PREFIX}{user}/{pid}/{token:016x}").as_bytes())?)
     }
 
-    fn serve(&self, answer: fn(Fd)) -> io::Result<()> {
+    fn serve(&self, answer: fn(Fd), starting: mpsc::Sender<()>) -> io::Result<()> {
         let listener = open()?;
         rustix::net::bind(&listener, &self.name()?)?;
         rustix::net::listen(&listener, 128)?;
+        drop(starting);
         let may_ask =
             |client: &Fd| peer_credentials(client).is_ok_and(|it| [0, geteuid().as_raw()].contains(&it.uid));
         loop {
