@@ -101,7 +101,8 @@ pub struct Sizes {
     pub piggyback: u64,
     /// With this much, one is sent by itself.
     pub acknowledge: u64,
-    /// A chunk up to this long is kept as a copy, and a longer one as a loan.
+    /// A chunk up to this long is kept as a copy, and a longer one as a loan. A loan that must be copied after
+    /// all is copied this much at a time.
     pub copied: usize,
     /// How much of a transfer is given to one network at a time.
     pub stripe: usize,
@@ -113,7 +114,7 @@ impl Default for Sizes {
             window: 16 << 20,
             piggyback: 1 << 10,
             acknowledge: 512 << 10,
-            copied: 12 << 10,
+            copied: 4 << 10,
             stripe: 128 << 10,
         }
     }

@@ -58,6 +58,8 @@ pub(crate) struct Link {
     pub last_loan: Option<Loan>,
     /// A chunk has been pushed since held sends were last looked at.
     pub pushed: bool,
+    /// When that look ended.
+    pub copied_at: Option<Instant>,
     pub must_acknowledge: bool,
     /// A path that we have dropped, until the peer has been asked to send again. And one that the peer has.
     pub dropped: Option<u64>,
@@ -265,6 +267,7 @@ impl Link {
             held: VecDeque::new(),
             last_loan: None,
             pushed: false,
+            copied_at: None,
             must_acknowledge: false,
             dropped: None,
             dropped_by_peer: None,

@@ -45,7 +45,8 @@ struct Chunk {
 
 pub(crate) enum Body {
     Copied(Vec<u8>),
-    Lent(Loan),
+    /// With as much of it as has been copied so far.
+    Lent(Loan, Vec<u8>),
     /// Its memory could not be read.
     Void,
 }
@@ -133,7 +134,9 @@ impl Outbound {
         }
         let (chunks, frames) = self.locate(received);
         for _ in 0..chunks {
-            if let Some(Chunk { body: Body::Copied(bytes), .. }) = self.chunks.pop_front() {
+            if let Some(Chunk { body: Body::Copied(bytes) | Body::Lent(_, bytes), .. }) =
+                self.chunks.pop_front()
+            {
                 spares.give(bytes);
             }
         }
@@ -146,22 +149,31 @@ impl Outbound {
         Ok(())
     }
 
-    /// Copies what a send has lent, which all comes before `end`. Returns `false` if memory has run out.
+    /// Copies up to `most` more bytes of what a send has lent, which all comes before `end`. Returns whether that
+    /// was the last of it, or `None` if memory has run out.
     pub(crate) fn copy_loans<'a>(
         &mut self,
         (send, end): (Held, u64),
+        mut most: usize,
         lent: impl Fn(Loan) -> Option<Span<'a>>,
         spares: &mut Spares,
-    ) -> bool {
+    ) -> Option<bool> {
         for chunk in self.chunks.iter_mut().take_while(|chunk| chunk.start < end) {
-            let Body::Lent(loan) = chunk.body else { continue };
-            let Some(bytes) = lent(loan).filter(|_| loan.holds(send)) else { continue };
-            let Some(mut copy) = spares.take(chunk.len) else { return false };
-            copy.clear();
-            bytes.take(chunk.len).append_to(&mut copy);
-            chunk.body = Body::Copied(copy);
+            let Body::Lent(loan, copy) = &mut chunk.body else { continue };
+            let Some(bytes) = lent(*loan).filter(|_| loan.holds(send)) else { continue };
+            if copy.is_empty() {
+                *copy = spares.take(chunk.len)?;
+                copy.clear();
+            }
+            let part = bytes.take(chunk.len).skip(copy.len()).take(most);
+            part.append_to(copy);
+            most -= part.len();
+            if copy.len() < chunk.len {
+                return Some(false);
+            }
+            chunk.body = Body::Copied(std::mem::take(copy));
         }
-        true
+        Some(true)
     }
 
     /// Gives back what memory it can, so that a quiet peer costs little.

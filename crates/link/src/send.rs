@@ -1,5 +1,7 @@
 //! Writing a link's records, for the first time and again.
 
+use std::time::Duration;
+
 use ripstop_engine::{Debt, Engine, Header, Held, Lane, Loan, Reporter, Unreadable};
 use ripstop_memory::Span;
 
@@ -17,6 +19,8 @@ const RESENT_MAX: usize = 128 << 10;
 /// A socket would take a whole transfer at once. Given out a few at a time, stripes follow the speed that each
 /// network shows meanwhile.
 const STRIPES_AHEAD: usize = 3;
+/// A program whose polls are closer than this does nothing else.
+const BRISK: Duration = Duration::from_micros(5);
 const LINE: usize = 64;
 
 #[cold]
@@ -144,8 +148,9 @@ impl Link {
             (false, Some(_)) => (0, bytes),
             (false, None) => (0, bytes.take(COPY_MAX)),
         };
-        let Some(mut body) =
-            loan.map(Body::Lent).or_else(|| cx.common.spares.take(bytes.len()).map(Body::Copied))
+        let Some(mut body) = loan
+            .map(|loan| Body::Lent(loan, Vec::new()))
+            .or_else(|| cx.common.spares.take(bytes.len()).map(Body::Copied))
         else {
             return Ok(0);
         };
@@ -203,21 +208,26 @@ impl Link {
 
     /// Ends the oldest held send by copying it, unless more has been pushed since the last call. So a stream is
     /// acknowledged before it is copied, and a program that only waits for its send does not wait for its peer.
+    /// While the program polls briskly each call copies only a part, since a reply may yet spare the rest.
     /// Returns `false` if memory has run out.
     pub(crate) fn copy_held<R: Reporter>(
         &mut self,
         cx: &mut Context<'_, impl Driver>,
         engine: &mut Engine<R>,
     ) -> bool {
-        let Some(&oldest) = self.held.front().filter(|_| !std::mem::take(&mut self.pushed)) else {
-            return true;
-        };
-        let copied = self.outbound.copy_loans(oldest, |loan| engine.lent(loan), &mut cx.common.spares);
-        if copied {
+        let Some(&oldest) = self.held.front() else { return true };
+        let mut copied = Some(false);
+        if !std::mem::take(&mut self.pushed) {
+            let is_brisk = self.copied_at.is_some_and(|then| cx.driver.now() - then < BRISK);
+            let most = if is_brisk { cx.common.config.sizes.copied } else { usize::MAX };
+            copied = self.outbound.copy_loans(oldest, most, |loan| engine.lent(loan), &mut cx.common.spares);
+        }
+        self.copied_at = Some(cx.driver.now());
+        if copied == Some(true) {
             self.held.pop_front();
             engine.release(self.id, oldest.0);
         }
-        copied
+        copied.is_some()
     }
 
     #[inline(always)]
@@ -317,7 +327,7 @@ impl Link {
                 Record::Chunk { lane, body, skip, left } => {
                     let (bytes, loan) = match *body {
                         Body::Copied(ref bytes) => (Some(bytes.as_slice().into()), None),
-                        Body::Lent(loan) => (engine.lent(loan), Some(loan)),
+                        Body::Lent(loan, _) => (engine.lent(loan), Some(loan)),
                         Body::Void => (None, None),
                     };
                     let void = Control::Void {

@@ -30,9 +30,7 @@ use crate::{Closed, Header, Receiver};
 /// An outbox this full is written before it takes more.
 pub(super) const OUTBOX_MAX: usize = 124 << 10;
 /// Up to this length, copying a chunk to share a system call is cheaper than a call of its own.
-const COPIED_CHUNK_MAX: usize = 44 << 10;
-/// The same for the first chunk since a flush, which is likely to have a call to itself anyway.
-pub(super) const FIRST_COPIED_CHUNK_MAX: usize = 12 << 10;
+pub(super) const COPIED_CHUNK_MAX: usize = 12 << 10;
 /// The most that other frames wait behind, and that the outbox may have to keep of a chunk. Half of it would
 /// cost a stream a tenth of its rate.
 pub(super) const CHUNK_MAX: usize = 1 << 20;
@@ -138,7 +136,7 @@ impl Path {
         let lead = (bytes.as_ptr().addr() % LINE) as u8;
         let prefix = Prefix { lane, lead, ..Prefix::new(Kind::Chunk, bytes.len()) };
         let first = !std::mem::replace(&mut self.pushed, true);
-        let taken = if bytes.len() <= if first { FIRST_COPIED_CHUNK_MAX } else { COPIED_CHUNK_MAX } {
+        let taken = if bytes.len() <= COPIED_CHUNK_MAX {
             self.append(prefix, &[0; 4], bytes)
         } else {
             let (socket, mut outbox) = (&self.wire.socket, self.wire.outbox());

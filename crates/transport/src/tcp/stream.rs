@@ -9,7 +9,7 @@ use ripstop_memory::{Span, SpanMut};
 use ripstop_os::sys;
 use rustix::io::Errno;
 
-use super::path::{CHUNK_MAX, FIRST_COPIED_CHUNK_MAX, OUTBOX_MAX, Path, defer};
+use super::path::{CHUNK_MAX, COPIED_CHUNK_MAX, OUTBOX_MAX, Path, defer};
 
 impl Path {
     /// Queues both parts, if there is room. As for frames, [`Path::posted`] or [`Path::flush`] must follow.
@@ -26,7 +26,7 @@ impl Path {
     /// Takes the start of `bytes`, and returns how much. Long ones go straight from where they lie.
     pub fn write_some(&mut self, bytes: Span<'_>) -> Result<usize, Unreadable> {
         self.pushed = true;
-        if bytes.len() <= FIRST_COPIED_CHUNK_MAX {
+        if bytes.len() <= COPIED_CHUNK_MAX {
             return Ok(if self.write(&[], bytes) { bytes.len() } else { 0 });
         }
         let mut outbox = self.wire.outbox();
