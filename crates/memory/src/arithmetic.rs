@@ -68,6 +68,7 @@ numbered! {
 
 impl Datatype {
     /// The bytes in one element.
+    #[inline]
     pub const fn size(self) -> usize {
         use Datatype::*;
         match self {
@@ -80,6 +81,7 @@ impl Datatype {
     }
 
     /// Bit operators need integers, and complex numbers have no order.
+    #[inline]
     pub(crate) fn supports(self, operator: Operator) -> bool {
         use {Datatype::*, Operator::*};
         match operator {

@@ -61,6 +61,41 @@ impl Atomic {
         };
         apply(self.operator, target, inputs, previous);
     }
+
+    /// The same for one element of up to 8 bytes in writable memory, whose old bits it returns. If the operator and the type are
+    /// constants, the commonest cases come to one instruction.
+    #[inline(always)]
+    pub fn apply_to_one(self, target: SpanMut<'_>, inputs: Span<'_>) -> u64 {
+        use Datatype::*;
+        let is_whole =
+            target.len() == self.datatype.size() && target.as_ptr().addr().is_multiple_of(target.len());
+        macro_rules! instruction {
+            ($atomic:ty, $bits:ty) => {{
+                // SAFETY: the span was found to be one aligned element, of this size.
+                let cell = unsafe { <$atomic>::from_ptr(target.as_ptr().cast()) };
+                let [operand, comparand] =
+                    [0, target.len()].map(|at| load::<$bits>(inputs.skip(at)) as $bits);
+                match self.operator {
+                    Operator::Sum => return cell.fetch_add(operand, Ordering::AcqRel).into(),
+                    Operator::Write => return cell.swap(operand, Ordering::AcqRel).into(),
+                    Operator::SwapIfEqual => {
+                        let (Ok(old) | Err(old)) =
+                            cell.compare_exchange(comparand, operand, Ordering::AcqRel, Ordering::Acquire);
+                        return old.into();
+                    }
+                    _ => {}
+                }
+            }};
+        }
+        match self.datatype {
+            I32 | U32 if is_whole => instruction!(AtomicU32, u32),
+            I64 | U64 if is_whole => instruction!(AtomicU64, u64),
+            _ => {}
+        }
+        let mut old = [0; 8];
+        self.apply(target, inputs, old.as_mut_slice().into());
+        u64::from_le_bytes(old)
+    }
 }
 
 fn apply<T: Element>(operator: Operator, target: SpanMut<'_>, inputs: Span<'_>, previous: SpanMut<'_>) {

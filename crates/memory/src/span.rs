@@ -34,6 +34,13 @@ impl<'a> Span<'a> {
         Span { start, len, memory: PhantomData }
     }
 
+    /// A vector's bytes, with no reference to them in between, so that its other spans stay good.
+    #[inline]
+    #[expect(clippy::ptr_arg, reason = "a slice would be such a reference")]
+    pub fn of_vec(bytes: &'a Vec<u8>) -> Self {
+        Span { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+
     /// The first byte's address, for system calls.
     #[inline]
     pub fn as_ptr(self) -> *const u8 {
@@ -93,6 +100,12 @@ impl<'a> SpanMut<'a> {
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
         SpanMut { start, len, memory: PhantomData }
+    }
+
+    /// See [`Span::of_vec`].
+    #[inline]
+    pub fn of_vec(bytes: &'a mut Vec<u8>) -> Self {
+        SpanMut { start: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData }
     }
 
     /// The first byte's address, for system calls.

@@ -4,7 +4,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::{io, mem, ptr};
 
 use ripstop_memory::{Span, SpanMut};
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::process::Fd;
 
 /// The smallest page of any system.
 pub const PAGE_MIN: usize = 4096;
@@ -210,4 +214,20 @@ pub fn ask_for_short_slices() {
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
         }
     }
+}
+
+/// Makes a zeroed memory file whose size can never change.
+pub fn memory_file(name: &str, len: usize, flags: MemfdFlags) -> io::Result<Fd> {
+    // Beyond `ulimit -f` the kernel would not only refuse, but raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            "the limit on file sizes (ulimit -f) is too low",
+        ));
+    }
+    let file =
+        Fd::open(|| rustix::fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    rustix::fs::ftruncate(&file, len as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
 }

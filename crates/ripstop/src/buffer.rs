@@ -5,17 +5,23 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use ripstop_memory::{Span, SpanMut};
 use ripstop_runtime::lock;
 
-/// Bytes that an operation can own and read: `Vec<u8>`, [`Bytes`], [`Pooled`], `&'static [u8]` or
-/// `&'static str`.
+use crate::{Mapping, MappingMut, Pages};
+
+/// Bytes that an operation can own and read: `Vec<u8>`, [`Bytes`], [`Pooled`], `&'static [u8]`,
+/// `&'static str`, [`Pages`], [`Mapping`] or [`MappingMut`].
 ///
 /// An operation takes its buffer by value and returns it with the result, so no program can touch or free
 /// memory that a transfer can still reach.
 pub trait Buffer: Lend + Send + Unpin + 'static {}
 
-/// A [`Buffer`] that an operation can fill: `Vec<u8>` or [`Pooled`].
-pub trait BufferMut: Buffer {}
+/// A [`Buffer`] whose bytes can be changed in place, as a region's are: `Vec<u8>`, [`Pooled`], [`Pages`] or [`MappingMut`].
+pub trait Writable: Buffer + Change {}
+
+/// A [`Buffer`] that an operation can fill, whatever the length: `Vec<u8>` or [`Pooled`].
+pub trait BufferMut: Writable {}
 
 /// Any buffer. Moving it does not move its bytes.
 #[derive(Default)]
@@ -27,18 +33,44 @@ pub enum Memory {
     Bytes(Bytes),
     Slice(&'static [u8]),
     Text(&'static str),
+    Pages(Pages),
+    Mapping(Mapping),
+    MappingMut(MappingMut),
 }
 
 impl Memory {
     #[inline]
-    pub(crate) fn bytes(&self) -> &[u8] {
+    pub(crate) fn span(&self) -> Span<'_> {
         match self {
-            Memory::None => &[],
-            Memory::Vec(bytes) | Memory::Pooled(Pooled { bytes, .. }) => bytes,
-            Memory::Bytes(bytes) => bytes,
-            Memory::Slice(bytes) => bytes,
-            Memory::Text(text) => text.as_bytes(),
+            Memory::None => Span::EMPTY,
+            Memory::Vec(bytes) | Memory::Pooled(Pooled { bytes, .. }) => Span::of_vec(bytes),
+            Memory::Bytes(bytes) => bytes[..].into(),
+            Memory::Slice(bytes) => bytes[..].into(),
+            Memory::Text(text) => text.as_bytes().into(),
+            Memory::Pages(pages) => pages.span().as_span(),
+            Memory::Mapping(Mapping(held)) | Memory::MappingMut(MappingMut(held)) => held.span().as_span(),
         }
+    }
+
+    /// Of a [`Writable`].
+    pub(crate) fn span_mut(&mut self) -> SpanMut<'_> {
+        match self {
+            Memory::Pages(pages) => pages.span(),
+            Memory::MappingMut(MappingMut(held)) => held.span(),
+            vector => SpanMut::of_vec(vector.vec()),
+        }
+    }
+
+    /// After its region has been revoked. See [`Pages::take_back`].
+    pub(crate) fn take_back(&mut self) {
+        if let Memory::Pages(pages) = self {
+            pages.take_back();
+        }
+    }
+
+    /// Whether dropping it may take long, or run the program's code.
+    pub(crate) fn is_slow_to_drop(&self) -> bool {
+        matches!(self, Memory::Bytes(_) | Memory::Pages(_) | Memory::Mapping(_) | Memory::MappingMut(_))
     }
 
     /// Of a [`BufferMut`].
@@ -56,6 +88,9 @@ pub trait Lend: Sized {
     fn lend(self) -> Memory;
     fn reclaim(memory: Memory) -> Self;
 }
+
+/// Seals [`Writable`].
+pub trait Change {}
 
 macro_rules! buffers {
     ($($variant:ident: $type:ty,)*) => {$(
@@ -82,7 +117,19 @@ buffers! {
     Bytes: Bytes,
     Slice: &'static [u8],
     Text: &'static str,
+    Pages: Pages,
+    Mapping: Mapping,
+    MappingMut: MappingMut,
 }
+
+macro_rules! writable {
+    ($($type:ty),*) => {$(
+        impl Writable for $type {}
+        impl Change for $type {}
+    )*};
+}
+
+writable!(Vec<u8>, Pooled, Pages, MappingMut);
 
 impl BufferMut for Vec<u8> {}
 impl BufferMut for Pooled {}

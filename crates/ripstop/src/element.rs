@@ -49,6 +49,7 @@ pub enum Op {
 }
 
 impl From<Op> for Operator {
+    #[inline]
     fn from(op: Op) -> Operator {
         match op {
             Op::Sum => Operator::Sum,
@@ -63,13 +64,7 @@ impl From<Op> for Operator {
     }
 }
 
+#[inline]
 pub(crate) fn atomic<T: Element>(operator: Operator) -> Result<Atomic> {
     Atomic::new(operator, T::DATATYPE).ok_or(Error::Invalid("bitwise operations need integers"))
-}
-
-/// The bytes need not be aligned.
-pub(crate) fn from_bytes<T: Element>(bytes: &[u8]) -> Vec<T> {
-    let mut elements = vec![T::new_zeroed(); bytes.len() / size_of::<T>()];
-    elements.as_mut_bytes().copy_from_slice(bytes);
-    elements
 }

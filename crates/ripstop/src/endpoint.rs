@@ -11,8 +11,8 @@ use crate::message::check_tag;
 use crate::operation::{with_buffer, with_message};
 use crate::reactor::{Reactor, Slot};
 use crate::{
-    Access, Address, Buffer, BufferMut, Builder, Events, Failed, Message, Operation, Region, RegionHandle,
-    Remote, Result, Tags,
+    Access, Address, Buffer, BufferMut, Builder, Counter, Events, Failed, Message, Operation, Region,
+    RegionHandle, Remote, Result, Stats, Tags, Writable,
 };
 
 /// An address, and links to any number of peers: shared memory to those on this host, and TCP to the rest.
@@ -126,13 +126,23 @@ impl Endpoint {
     }
 
     /// Lets peers reach `memory`, until the region is revoked or dropped.
-    pub fn expose<B: BufferMut>(&self, memory: B, access: Access) -> Region<B> {
+    pub fn expose<B: Writable>(&self, memory: B, access: Access) -> Region<B> {
         Region::new(self, memory, access)
     }
 
-    /// Lets peers read a buffer that need not be writable, such as [`Bytes`](bytes::Bytes).
+    /// Lets peers read a buffer that need not be writable, such as [`Bytes`](bytes::Bytes) or a [`Mapping`](crate::Mapping).
     pub fn expose_read_only<B: Buffer>(&self, memory: B) -> Region<B> {
         Region::new(self, memory, Access::Read)
+    }
+
+    /// A number that peers can add to, and that can be awaited.
+    pub fn counter(&self) -> Counter {
+        Counter::new(self)
+    }
+
+    /// What it has done so far, and what it holds now.
+    pub fn stats(&self) -> Stats {
+        self.reactor().lock().buffers.stats()
     }
 
     /// The way into a region that a peer has exposed.
@@ -162,6 +172,29 @@ impl Endpoint {
     /// kernels, giving up on a peer that takes nothing for the peer timeout.
     pub fn close(&self) {
         self.reactor().close();
+    }
+
+    /// [`Endpoint::close`], on a thread of its own, so that no task is held up meanwhile. It goes on if the future is dropped.
+    ///
+    /// ```
+    /// # use ripstop::{Address, Endpoint};
+    /// # #[tokio::main] async fn main() -> ripstop::Result<()> {
+    /// let (server, client) = (Endpoint::bind(Address::LOOPBACK)?, Endpoint::bind(Address::LOOPBACK)?);
+    /// client.peer(server.address()).send(1, "last words").await?;
+    /// client.close_async().await;
+    /// assert_eq!(server.receive(1).await?.body, b"last words");
+    /// # Ok(()) }
+    /// ```
+    pub fn close_async(&self) -> impl Future<Output = ()> + Send + use<> {
+        let closed = Arc::new(async_lock::OnceCell::new());
+        let close = {
+            let (reactor, closed) = (self.reactor().clone(), closed.clone());
+            move || _ = closed.get_or_init_blocking(|| reactor.close())
+        };
+        if ripstop_runtime::spawn("ripstop-close", close.clone()).is_err() {
+            close();
+        }
+        async move { *closed.wait().await }
     }
 }
 

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::{Denial, Error, Outcome, Result};
 
+pub(crate) const WRONG_LENGTH: Error = Error::Invalid("the data and the layout differ in length");
+pub(crate) const NO_MEMORY_FOR_READ: Error = Error::Invalid("there is no memory for a read of that length");
+
 /// Equal blocks at equal distances: in bytes for a region, and in elements for a window. The local side
 /// of an access is always packed. A range converts to a single block.
 ///
@@ -24,11 +27,13 @@ pub struct Layout {
 
 impl Layout {
     /// `count` blocks of length `block`: the first at `start`, and each `stride` after the one before.
+    #[inline]
     pub const fn strided(start: usize, block: usize, stride: usize, count: usize) -> Layout {
         Layout { start, block, stride, count }
     }
 
     /// The length of all its blocks together.
+    #[inline]
     pub const fn len(&self) -> usize {
         self.block.saturating_mul(self.count)
     }
@@ -43,19 +48,41 @@ impl Layout {
         self.block.is_multiple_of(size)
     }
 
+    /// Whether every element of this size lies at a multiple of it.
+    #[inline]
+    pub(crate) fn is_aligned(self, size: usize) -> bool {
+        self.start.is_multiple_of(size) && (self.count <= 1 || self.stride.is_multiple_of(size))
+    }
+
+    /// Its offset, if it is one block.
+    #[inline]
+    pub(crate) fn single(self) -> Option<usize> {
+        (self.count == 1).then_some(self.start)
+    }
+
+    /// Where its last block ends. What overflows is out of any bounds.
+    #[inline]
+    pub(crate) fn end(self) -> usize {
+        self.stride
+            .saturating_mul(self.count.saturating_sub(1))
+            .saturating_add(self.start)
+            .saturating_add(self.block)
+    }
+
     /// Checks it against the length of its region.
+    #[inline]
     pub(crate) fn check(self, region_len: usize) -> Result<()> {
         if self.count > 1 && self.stride < self.block {
             return Err(Error::Invalid("a layout's blocks overlap: its stride is less than its block"));
         }
-        let last = self.stride.saturating_mul(self.count.saturating_sub(1)).saturating_add(self.start);
-        if last.checked_add(self.block).is_none_or(|end| end > region_len || end == usize::MAX) {
+        if self.end() > region_len || self.end() == usize::MAX {
             return Err(Error::Denied(Denial::OutOfBounds, Outcome::NeverLeft));
         }
         Ok(())
     }
 
     /// From elements of `size` to bytes. What overflows is out of any bounds.
+    #[inline]
     pub(crate) fn scaled(self, size: usize) -> Layout {
         let [start, block, stride] = [self.start, self.block, self.stride].map(|n| n.saturating_mul(size));
         Layout { start, block, stride, ..self }
@@ -100,6 +127,7 @@ impl Layout {
 }
 
 impl From<Range<usize>> for Layout {
+    #[inline]
     fn from(range: Range<usize>) -> Layout {
         Layout::strided(range.start, range.len(), range.len(), 1)
     }

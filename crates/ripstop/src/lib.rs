@@ -24,6 +24,7 @@
 //! |---|---|
 //! | Send and receive tagged messages | [`Endpoint`], [`Peer`] |
 //! | Read, write and update a peer's memory | [`Region`], [`Remote`] |
+//! | Move many blocks between regions, as for a KV cache | [`Blocks`], [`Pages`], [`Notice`], [`Counter`] |
 //! | Run under `mpiexec` or `srun` | [`Job`], [`Window`] |
 //! | Build a service | [`rpc`], [`group`] |
 //! | Do without an executor | [`block_on`], [`Operation::wait`], [`polling`] |
@@ -33,10 +34,13 @@
 
 mod address;
 mod blocking;
+mod blocks;
 mod buffer;
 #[allow(unsafe_code)]
 mod buffer_table;
 mod builder;
+mod counter;
+mod direct;
 mod element;
 mod endpoint;
 mod error;
@@ -44,6 +48,8 @@ mod events;
 pub mod group;
 mod job;
 mod layout;
+#[allow(unsafe_code)]
+mod mapped;
 mod message;
 mod operation;
 pub mod polling;
@@ -51,23 +57,28 @@ mod reactor;
 mod region;
 mod remote;
 pub mod rpc;
+mod stats;
 mod timer;
 mod window;
 
 pub use address::Address;
 pub use blocking::block_on;
-pub use buffer::{Buffer, BufferMut, Pool, Pooled};
+pub use blocks::{BLOCKS_MAX, Block, Blocks, Notice};
+pub use buffer::{Buffer, BufferMut, Pool, Pooled, Writable};
 pub use builder::{Builder, Transport};
+pub use counter::Counter;
 pub use element::{Element, Op};
 pub use endpoint::{Endpoint, Peer};
 pub use error::{Denial, Error, Failed, Outcome, Result};
 pub use events::{Events, PeerEvent};
 pub use job::Job;
 pub use layout::Layout;
+pub use mapped::{Mapping, MappingMut, Pages};
 pub use message::{Message, TAG_MAX, Tags};
 pub use operation::Operation;
 pub use region::{Access, Region, RegionHandle};
 pub use remote::Remote;
+pub use stats::Stats;
 pub use window::{Epoch, Fence, Lock, LockKind, Window};
 
 /// The guide pages, whose code runs as tests.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::Memory;
 use crate::buffer_table::{Ended, Id};
+use crate::direct::is_time_to_yield;
 use crate::reactor::{Reactor, State};
 use crate::timer::after;
 use crate::{Buffer, Failed, Message, Result};
@@ -42,6 +43,8 @@ enum Stage {
     Running(Arc<Reactor>, Id),
     /// It ended in the call that started it.
     Ended(Ended),
+    /// The same, but other tasks get a turn first.
+    Yielding(Ended),
     Taken,
 }
 
@@ -60,6 +63,20 @@ impl<T> Operation<T> {
             Err(ended) => Stage::Ended(ended),
         };
         Operation { stage, conclude }
+    }
+
+    /// An access that its caller has carried out by itself.
+    pub(crate) fn ended(ended: Ended, conclude: fn(Ended) -> T) -> Self {
+        Operation { stage: Stage::Ended(ended), conclude }
+    }
+
+    /// If it has ended at once, it may still let other tasks run first. See [`is_time_to_yield`].
+    pub(crate) fn yielding_in_turn(mut self) -> Self {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Taken) {
+            Stage::Ended(ended) if is_time_to_yield() => Stage::Yielding(ended),
+            stage => stage,
+        };
+        self
     }
 
     /// Ends it with [`Error::TimedOut`](crate::Error::TimedOut) if it is unfinished by then.
@@ -89,6 +106,10 @@ impl<T> Operation<T> {
         if let Stage::Running(reactor, id) = &self.stage {
             reactor.lock().cancel(*id);
         }
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Taken) {
+            Stage::Yielding(ended) => Stage::Ended(ended),
+            stage => stage,
+        };
         match Pin::new(&mut self).poll(&mut Context::from_waker(std::task::Waker::noop())) {
             Poll::Ready(output) => output,
             Poll::Pending => unreachable!("a cancelled slot is ready"),
@@ -120,6 +141,11 @@ impl<T> Future for Operation<T> {
         }
         match std::mem::replace(&mut self.stage, Stage::Taken) {
             Stage::Ended(ended) => Poll::Ready((self.conclude)(ended)),
+            Stage::Yielding(ended) => {
+                self.stage = Stage::Ended(ended);
+                context.waker().wake_by_ref();
+                Poll::Pending
+            }
             _ => panic!("an operation was polled after it had ended"),
         }
     }

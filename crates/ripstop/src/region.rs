@@ -2,12 +2,16 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::buffer::Memory;
-use crate::buffer_table::Id;
-use crate::{Address, Buffer, BufferMut, Endpoint, Result};
+use crate::buffer_table::{BufferTable, Id};
+use crate::reactor::Slot;
+use crate::{Address, Buffer, Endpoint, Layout, Result, Writable};
+
+const COPY_STEP: usize = 1 << 20;
 
 /// What peers may do with a region. An update needs to write, and to read too if it fetches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +29,7 @@ pub enum Access {
 pub struct RegionHandle {
     /// The endpoint that exposes it.
     pub address: Address,
-    /// 63 random bits, or a C program's `fi_mr_key`. Offsets count from 0, as without `FI_MR_VIRT_ADDR`.
+    /// A random number, or a C program's `fi_mr_key`. Offsets count from 0, as without `FI_MR_VIRT_ADDR`.
     pub key: u64,
     /// Its length in bytes.
     pub len: usize,
@@ -72,38 +76,71 @@ impl<B: Buffer> Region<B> {
         self.handle
     }
 
-    /// Takes the memory back at once. Transfers that are under way fail at their initiators, and not one
-    /// more byte of them lands.
+    /// Takes the memory back, without any peer's help. Transfers that are under way fail at their initiators, and not
+    /// one more byte of them lands. Our own lists of blocks to or from it are cancelled.
+    ///
+    /// It returns at once, unless it is of [`Pages`](crate::Pages) that a live peer has mapped: all that has been written
+    /// is then copied to fresh pages at the same address. Dropping it copies nothing.
     pub fn revoke(mut self) -> B {
-        B::reclaim(self.take())
+        let mut memory = self.take();
+        memory.take_back();
+        B::reclaim(memory)
+    }
+
+    /// Fills `out` with the bytes from `offset` on. It sees each aligned atomic update whole, but may see part of a
+    /// write that is long, or made by a peer that has mapped the region.
+    pub fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.in_steps(offset, out.len(), |buffers, step| {
+            buffers.copy_out(self.id(), offset + step.start, &mut out[step])
+        })
     }
 }
 
-impl<B: BufferMut> Region<B> {
-    /// Fills `out` with the bytes from `offset` on. It sees each atomic update whole, but may see part of
-    /// a long write.
-    pub fn copy_out(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.endpoint.reactor().lock().buffers.copy_out(self.id(), offset, out)
-    }
-
+impl<B: Writable> Region<B> {
     /// Copies `bytes` to `offset`.
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.endpoint.reactor().lock().buffers.copy_in(self.id(), offset, bytes)
+        self.in_steps(offset, bytes.len(), |buffers, step| {
+            buffers.copy_in(self.id(), offset + step.start, &bytes[step])
+        })
     }
 
-    fn id(&self) -> Id {
-        self.id.expect("revoking consumes the region")
+    /// Its first byte, for code that computes in place. It is for the program to keep that apart from transfers to the same
+    /// bytes, and from revoking the region or closing its endpoint.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.endpoint.reactor().lock().buffers.start_of(self.id())
     }
 }
 
 impl<B> Region<B> {
+    pub(crate) fn id(&self) -> Id {
+        self.id.expect("revoking consumes the region")
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Gives the endpoint to others between the steps of a long copy. Each is a range of the copy.
+    fn in_steps(
+        &self,
+        offset: usize,
+        len: usize,
+        mut copy: impl FnMut(&mut BufferTable<Slot>, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        Layout::strided(offset, len, 0, 1).check(self.handle.len)?;
+        let mut start = 0;
+        while start < len {
+            // Steps end at round offsets, where no aligned element is cut.
+            let end =
+                if len - start <= COPY_STEP { len } else { start + COPY_STEP - (offset + start) % COPY_STEP };
+            copy(&mut self.endpoint.reactor().lock().buffers, start..end)?;
+            start = end;
+        }
+        Ok(())
+    }
+
     fn take(&mut self) -> Memory {
-        self.id.take().map_or(Memory::None, |id| {
-            let mut state = self.endpoint.reactor().lock();
-            state.buffers.revoke(id);
-            state.settle();
-            state.finish(id).memory
-        })
+        self.id.take().map_or(Memory::None, |id| self.endpoint.reactor().lock().revoke(id))
     }
 }
 

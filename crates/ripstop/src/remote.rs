@@ -1,14 +1,21 @@
 //! A peer's memory, as we may reach it.
 
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
 use ripstop_memory::Operator;
 use zerocopy::IntoBytes;
 
 use crate::buffer::Memory;
-use crate::buffer_table::{Ended, Transfer};
+use crate::buffer_table::{Ended, Plan, Transfer};
+use crate::direct::is_native;
 use crate::element::atomic;
+use crate::mapped::Import;
 use crate::operation::with_buffer;
 use crate::{
-    Buffer, BufferMut, Element, Endpoint, Error, Failed, Layout, Op, Operation, RegionHandle, Result,
+    Blocks, Buffer, BufferMut, Element, Endpoint, Error, Failed, Layout, Notice, Op, Operation, Region,
+    RegionHandle, Result, Writable,
 };
 
 /// A region that a peer has exposed, from [`Endpoint::remote`]. The peer's program takes no part.
@@ -16,6 +23,9 @@ use crate::{
 /// Offsets and [`Layout`]s are in bytes, with at most 65,536 blocks in one access. An access ends when the
 /// peer's memory has it, and those to one peer take effect in the order that they were started. A long read
 /// may see what later writes do.
+///
+/// If the region is of [`Pages`](crate::Pages) on this host, the call that starts an access also carries it out, unless
+/// the peer still has an earlier one to do. Only a [list of blocks](Remote::read_blocks) is then spread over polls.
 ///
 /// **If an access is dropped**, or fails with an [unknown outcome](crate::Outcome), any part of it may have
 /// taken effect or may yet. Later accesses to that peer still come after it.
@@ -34,10 +44,12 @@ use crate::{
 /// assert_eq!(remote.read(16..24, Vec::new()).await?, 7u64.to_le_bytes());
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Remote {
     endpoint: Endpoint,
     handle: RegionHandle,
+    /// It is looked for at the first access.
+    import: OnceLock<Option<Arc<Import>>>,
 }
 
 /// An atomic, with a copy of its inputs.
@@ -75,10 +87,11 @@ impl Update {
 
 impl Remote {
     pub(crate) fn new(endpoint: Endpoint, handle: RegionHandle) -> Remote {
-        Remote { endpoint, handle }
+        Remote { endpoint, handle, import: OnceLock::new() }
     }
 
     /// What it was made from.
+    #[inline]
     pub fn handle(&self) -> RegionHandle {
         self.handle
     }
@@ -117,16 +130,132 @@ impl Remote {
         self.update(Update::swap(offset, expected, new), old_value)
     }
 
+    /// Reads each block into `local`, which is a region of this endpoint's, with no buffer in between. It ends once, when all
+    /// have landed or after the first error. Its peers need no access to `local`.
+    ///
+    /// Lists to one peer are moved in the order that they were started, a little at each poll. They keep no order with
+    /// other accesses or with messages, so await one before you rely on it.
+    ///
+    /// **If it is dropped or fails**, the blocks in `local` may hold anything, and not one more byte lands there. Revoking
+    /// `local` cancels it.
+    ///
+    /// ```
+    /// # use ripstop::{Access, Address, Blocks, Endpoint};
+    /// # #[tokio::main] async fn main() -> ripstop::Result<()> {
+    /// # let (owner, endpoint) = (Endpoint::bind(Address::LOOPBACK)?, Endpoint::bind(Address::LOOPBACK)?);
+    /// let theirs = owner.expose_read_only("stop....rip");
+    /// let ours = endpoint.expose(vec![0; 7], Access::Read);
+    /// let blocks = Blocks::new([(0, 8, 3), (3, 0, 4)])?;
+    /// endpoint.remote(theirs.handle()).read_blocks(&ours, &blocks).await?;
+    /// assert_eq!(ours.revoke(), b"ripstop");
+    /// # Ok(()) }
+    /// ```
+    pub fn read_blocks<B: Writable>(&self, local: &Region<B>, blocks: &Blocks) -> Operation<Result<()>> {
+        self.move_blocks(local, blocks, false, None)
+    }
+
+    /// The same, and then gives a notice, such as that the owner may use those blocks for something else.
+    pub fn read_blocks_then<B: Writable>(
+        &self,
+        local: &Region<B>,
+        blocks: &Blocks,
+        notice: Notice,
+    ) -> Operation<Result<()>> {
+        self.move_blocks(local, blocks, false, Some(notice))
+    }
+
+    /// Writes each block from `local`, and is otherwise as [`Remote::read_blocks`].
+    ///
+    /// **If it is dropped or fails**, `local` is not read again. What has left may still land, 8 MiB at most, until the owner
+    /// revokes its region. In [`Pages`](crate::Pages) that this endpoint has mapped, nothing more lands.
+    pub fn write_blocks<B: Buffer>(&self, local: &Region<B>, blocks: &Blocks) -> Operation<Result<()>> {
+        self.move_blocks(local, blocks, true, None)
+    }
+
+    /// The same, and gives the notice once every block is in the peer's memory. If any fails, or the list is cancelled
+    /// first, there is no notice. Nor does one reach a process that has taken the owner's address since.
+    pub fn write_blocks_then<B: Buffer>(
+        &self,
+        local: &Region<B>,
+        blocks: &Blocks,
+        notice: Notice,
+    ) -> Operation<Result<()>> {
+        self.move_blocks(local, blocks, true, Some(notice))
+    }
+
+    fn move_blocks<B>(
+        &self,
+        local: &Region<B>,
+        blocks: &Blocks,
+        writes: bool,
+        notice: Option<Notice>,
+    ) -> Operation<Result<()>> {
+        let (notice, body) = notice.map_or((None, Memory::None), |notice| (Some(notice.signal), notice.body));
+        let import = self.import().cloned();
+        let plan =
+            Plan { blocks: blocks.clone(), local: local.id(), region: self.handle, import, writes, notice };
+        let is_ours = Arc::ptr_eq(local.endpoint().reactor(), self.endpoint.reactor());
+        Operation::start(
+            self.endpoint.reactor(),
+            body,
+            |ended| ended.result,
+            |state, id| match is_ours {
+                true => state.start_list(id, plan),
+                false => Err(Error::Invalid("the local region is another endpoint's")),
+            },
+        )
+        .yielding_in_turn()
+    }
+
+    #[inline(always)]
+    fn import(&self) -> Option<&Arc<Import>> {
+        if !Import::may_be_listed(self.handle.key) {
+            return None;
+        }
+        self.import.get_or_init(|| self.endpoint.reactor().lock().import(&self.handle)).as_ref()
+    }
+
+    /// The region as mapped here, if an access may be carried out now. What is asked of a dead owner takes the usual way, and so
+    /// meets the usual error.
+    #[inline(always)]
+    pub(crate) fn direct(&self) -> Option<&Import> {
+        let import = self.import()?;
+        let is_clear = !import.owner.is_behind.load(Relaxed) && import.owner.is_alive();
+        (is_clear || self.has_caught_up(import)).then_some(import)
+    }
+
+    #[cold]
+    fn has_caught_up(&self, import: &Import) -> bool {
+        self.endpoint.reactor().lock().buffers.has_caught_up(self.handle.address, import)
+    }
+
     pub(crate) fn start<T>(
         &self,
-        memory: Memory,
+        mut memory: Memory,
         layout: Layout,
         transfer: Transfer,
         conclude: fn(Ended) -> T,
     ) -> Operation<T> {
+        if let Some(import) =
+            self.direct().filter(|_| transfer.atomic().is_none_or(|atomic| is_native(layout, atomic)))
+        {
+            let result = import.transfer(&mut memory, layout, self.handle.len, transfer);
+            return self.ended(memory, result, conclude);
+        }
         Operation::start(self.endpoint.reactor(), memory, conclude, |state, id| {
             state.buffers.transfer(id, &self.handle, layout, transfer)
         })
+    }
+
+    /// An access that has been carried out directly.
+    pub(crate) fn ended<T>(
+        &self,
+        memory: Memory,
+        result: Result<()>,
+        conclude: fn(Ended) -> T,
+    ) -> Operation<T> {
+        Operation::ended(Ended { memory, result, peer: self.handle.address, tag: 0 }, conclude)
+            .yielding_in_turn()
     }
 
     pub(crate) fn update<T>(&self, update: Result<Update>, conclude: fn(Ended) -> T) -> Operation<T> {
@@ -134,13 +263,17 @@ impl Remote {
             Ok(Update { inputs, layout, transfer }) => {
                 self.start(Memory::Vec(inputs), layout, transfer, conclude)
             }
-            Err(error) => {
-                Operation::start(self.endpoint.reactor(), Memory::None, conclude, |_, _| Err(error))
-            }
+            Err(error) => self.ended(Memory::None, Err(error), conclude),
         }
     }
 }
 
-fn old_value<T: Element>(ended: Ended) -> Result<T> {
-    ended.result.map(|()| T::read_from_prefix(ended.memory.bytes()).expect("the operand's place").0)
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote").field("endpoint", &self.endpoint).field("handle", &self.handle).finish()
+    }
+}
+
+pub(crate) fn old_value<T: Element>(mut ended: Ended) -> Result<T> {
+    ended.result.map(|()| T::read_from_prefix(ended.memory.vec()).expect("the operand's place").0)
 }

@@ -26,6 +26,7 @@ mod wait;
 mod watchdog;
 
 pub use endpoint::{BindError, Endpoint};
+pub use native::Totals;
 pub use network::{Binding, Event, Observer, OtherNetworks, Request, open_registrar};
 pub use parking::Parking;
 pub use ripstop_engine::NameSecret;
@@ -39,6 +40,7 @@ pub use ripstop_os::sys::{PAGE_MIN, ask_for_short_slices, is_readable, pass_on_n
 pub use ripstop_transport::SHORT_PAYLOAD_MAX;
 pub use ripstop_transport::verbs::{Port, Unusable, choose as choose_verbs_port, ports as verbs_ports};
 pub use settings::{Progress, Settings};
+pub use summary::DirectBytes;
 pub use wait::{Unmet, Waiter};
 pub use watchdog::{Alarm, Alarms, Watchdog};
 

@@ -254,6 +254,17 @@ impl<R: Reporter> Endpoint<R> {
             std::hint::cold_path();
             self.progress_fully();
         }
+        self.post_on_route(len, options, post)
+    }
+
+    /// The same, on the peer's link as it stands, although that may have ended.
+    #[inline(always)]
+    pub(crate) fn post_on_route(
+        &mut self,
+        len: usize,
+        options: Options,
+        post: impl FnOnce(&mut Engine<R>, &mut Network) -> Result<(), PostError>,
+    ) -> Result<(), PostError> {
         let queued = self.engine.unsent_injects();
         let posted = post(&mut self.engine, &mut self.network);
         self.network.posted(options.more);

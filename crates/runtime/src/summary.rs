@@ -1,7 +1,7 @@
 //! `RIPSTOP_SUMMARY`: what went over each path.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ripstop_os::process::{AtExit, Birth, Global, at_exit, lock, print_short_line};
@@ -42,9 +42,18 @@ pub(crate) struct Summary {
     /// Verbs or the bridge, of which an endpoint has only one.
     pub carried: Tally,
     pub work: Arc<Work>,
+    pub direct: Arc<DirectBytes>,
     bridged: bool,
     /// It is wanted, and has not been printed.
     due: AtomicBool,
+}
+
+/// What an endpoint's threads have copied from and to the regions of local peers that it has mapped.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub struct DirectBytes {
+    pub read: AtomicU64,
+    pub written: AtomicU64,
 }
 
 #[derive(Default)]
@@ -83,9 +92,14 @@ impl Summary {
 
     /// What has been sent and received on one of its paths.
     pub(crate) fn bytes(&self, tally: &Tally) -> [u64; 2] {
-        let is_carrier = u64::from(std::ptr::eq(tally, &self.carried));
-        let Work { read, written, .. } = &*self.work;
-        [tally.sent.get() + is_carrier * written.get(), tally.received.get() + is_carrier * read.get()]
+        let [written, read] = match tally {
+            _ if std::ptr::eq(tally, &self.carried) => [self.work.written.get(), self.work.read.get()],
+            _ if std::ptr::eq(tally, &self.shm) => {
+                [&self.direct.written, &self.direct.read].map(|bytes| bytes.load(Relaxed))
+            }
+            _ => [0, 0],
+        };
+        [tally.sent.get() + written, tally.received.get() + read]
     }
 
     /// All that has been sent and received.

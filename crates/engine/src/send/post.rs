@@ -317,6 +317,21 @@ impl<R: Reporter> Engine<R> {
         self.limits.transmits.room(held, self.operations.transmits.len())
     }
 
+    /// Whether a peer may have a read, a write or an atomic of ours still to carry out, even one that was cancelled.
+    pub fn has_open_accesses(&self, peer: PeerId) -> bool {
+        let transmits = &self.operations.transmits;
+        let is_access = |op| {
+            transmits.get(op).map(|_| !matches!(transmits.ticket(op).kind(), Kind::Send | Kind::TaggedSend))
+        };
+        self.peers[peer].links.iter().map(|&id| &self.links[id]).any(|link| {
+            let mut left =
+                link.awaiting.iter().map(|awaited| awaited.op).filter(|&op| op != Awaited::nothing().op);
+            link.offloaded() > 0
+                || left.any(|op| is_access(op) != Some(false))
+                || link.requests.iter().any(|&op| is_access(op) == Some(true))
+        })
+    }
+
     pub(crate) fn transmit_room(&self, link: &Link) -> usize {
         self.limits.transmits.room(link.transmit_count(), self.operations.transmits.len())
     }

@@ -1,6 +1,7 @@
 //! The secrets that a handshake proves.
 
 use std::fmt;
+use std::net::SocketAddr;
 
 use hmac::{Hmac, Mac};
 use ripstop_engine::NameSecret;
@@ -43,6 +44,7 @@ pub(super) type Marks = [u8; KEYS_MAX * MARK_LEN];
 
 /// The purposes of signatures, beside the steps of greetings.
 const MARK: u8 = 0;
+const FINGERPRINT: u8 = 0xfe;
 const PRESHARED: u8 = 0xff;
 
 impl JobKey {
@@ -100,6 +102,14 @@ pub(super) fn preshared(job: Option<&Key>, name: Option<NameSecret>) -> Option<[
     let signer = job.cloned().unwrap_or_default().signer(PRESHARED);
     let key = name.iter().fold(signer, |signer, name| signer.chain_update(name.0)).finalize().into_bytes();
     (job.is_some() || name.is_some()).then(|| key.into())
+}
+
+/// Stands for an endpoint. Only those whom it would let in can work it out, and it gives away neither secret.
+pub fn fingerprint(address: SocketAddr, name: Option<NameSecret>, job: Option<&JobKey>) -> u64 {
+    let signer = job.map(|job| job.0[0].clone()).unwrap_or_default().signer(FINGERPRINT);
+    let signer =
+        signer.chain_update(name.map(|name| name.0).unwrap_or_default()).chain_update(address.to_string());
+    u64::from_le_bytes(*signer.finalize().into_bytes().first_chunk().expect("a signature has 32 bytes"))
 }
 
 impl Secret {

@@ -34,7 +34,7 @@ pub use dialer::Dialer;
 pub(crate) use greeting::is_refusal;
 pub use greeting::{Bytes, MAGIC, VERSIONS, is_foreign, length};
 pub(crate) use key::Secret;
-pub use key::{JobKey, Keys};
+pub use key::{JobKey, Keys, fingerprint};
 pub use refusal::Refusal;
 pub use terms::{Identity, Introduction, NOTE_MAX, Terms};
 pub(crate) use terms::{LinkName, Purpose};

@@ -26,6 +26,11 @@ impl PeerProcess {
         (is_our_proc && namespace("self")? == namespace(&pid.to_string())?).then_some(PeerProcess(pid))
     }
 
+    /// Its process id.
+    pub fn id(self) -> u32 {
+        self.0 as u32
+    }
+
     /// Fills `places` from its memory. `segments` is an array of `iovec`, which the kernel reads first.
     pub fn read<const N: usize>(
         self,

@@ -8,7 +8,9 @@ use ripstop_engine::{
     Cause, Completion, Destination, Failure, Gap, Kind, NameSecret, PeerId, Peers, Reporter,
 };
 use ripstop_memory::{Scatter, SpanMut};
+use rustc_hash::FxHashMap;
 
+use super::counts::Wait;
 use super::news::{Change, Inbox};
 use crate::buffer::Memory;
 use crate::{Address, Error};
@@ -26,6 +28,8 @@ pub(super) struct Entries<N> {
     pub addressee: Address,
     /// The endpoint's job, if it is in one.
     pub members: Vec<Address>,
+    /// By the key of a counter's region. None is empty.
+    pub counts: FxHashMap<u64, Vec<Wait>>,
 }
 
 pub(super) struct Entry<N> {
@@ -64,6 +68,7 @@ impl<N> Default for Entries<N> {
             inbox: Arc::default(),
             addressee: Address::LOOPBACK,
             members: Vec::new(),
+            counts: FxHashMap::default(),
         }
     }
 }
@@ -93,10 +98,10 @@ impl<N: Default> Entries<N> {
 }
 
 impl<N> Entries<N> {
-    /// Ends the loans of pieces that could not be posted, after others of the entry were.
-    pub(super) fn fail_pieces(&mut self, id: Id, count: usize) {
+    /// Ends loans that the engine does not have.
+    pub(super) fn end_loans(&mut self, id: Id, count: usize, failure: Option<Failure>) {
         let entry = &mut self.entries[id];
-        entry.failure.get_or_insert(Failure { cause: Cause::NoMemory, outcome_unknown: true });
+        entry.failure = entry.failure.or(failure);
         entry.loans -= count;
         if entry.loans == 0 {
             self.ended.push_back(id);
@@ -156,6 +161,13 @@ impl<N> Reporter for Entries<N> {
         entry.loans -= 1;
         if entry.loans == 0 {
             self.ended.push_back(id);
+        }
+    }
+
+    #[inline(always)]
+    fn region_written(&mut self, key: u64) {
+        if !self.counts.is_empty() {
+            self.review_counts(key);
         }
     }
 

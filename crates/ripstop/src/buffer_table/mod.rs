@@ -4,23 +4,31 @@
 //! those loans, and the buffer moves out only when none is left. No future or guard holds a lent buffer,
 //! so dropping or forgetting one cannot free memory under a transfer.
 
+mod counts;
 mod entries;
+mod imports;
+mod lists;
 mod news;
 mod posts;
 mod regions;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ripstop_engine::{PeerId, Selector};
 use ripstop_runtime::{Binding, Role, Settings, Waiter};
 
 pub(crate) use self::entries::Id;
 use self::entries::{Entries, Entry};
+use self::imports::Imports;
+use self::lists::Lists;
+pub(crate) use self::lists::Plan;
 use self::news::News;
 pub(crate) use self::posts::Transfer;
 use crate::buffer::Memory;
-use crate::{Address, Error, Result, Tags};
+use crate::mapped::Directory;
+use crate::{Address, Error, Result, Stats, Tags};
 
 /// It takes 4 ms to leave at 1 Gbit/s, where a socket would hold eight times as much ahead of a call.
 const UNSENT_MAX: usize = 512 << 10;
@@ -37,9 +45,13 @@ pub(crate) struct BufferTable<N> {
     /// The peer of the entries' `addressee`, held, which spares the next post a lookup.
     recent: PeerId,
     news: News,
+    lists: Lists,
+    /// Made for the first region that local peers can map.
+    directory: Option<Directory>,
+    imports: Imports,
 }
 
-// SAFETY: every span in the runtime is of a buffer in its entries, and no copy of one leaves the table, so they
+// SAFETY: every span in the runtime or a list is of a buffer in its entries, and no copy of one leaves the table, so they
 // all move together.
 unsafe impl<N: Send> Send for BufferTable<N> {}
 
@@ -76,6 +88,9 @@ impl<N: Default> BufferTable<N> {
             message_limit,
             recent,
             news,
+            lists: Lists::new(),
+            directory: None,
+            imports: Imports::default(),
         })
     }
 
@@ -207,6 +222,22 @@ impl<N: Default> BufferTable<N> {
     /// Ends what remains of an entry's operation, at once. A receive gives back a message that it has begun to
     /// take: that is only in its vector's spare capacity, where the caller never sees it.
     pub fn cancel(&mut self, id: Id) {
+        self.cancel_own_work(id);
+        self.abort(id);
+    }
+
+    /// Cancels what the table does by itself for an entry, or with its region.
+    fn cancel_own_work(&mut self, id: Id) {
+        if self.has_lists() {
+            self.cancel_lists(id);
+        }
+        if !self.table().counts.is_empty() {
+            self.table().cancel_counts(id);
+        }
+    }
+
+    /// Ends an entry's engine operations.
+    fn abort(&mut self, id: Id) {
         if let Some(runtime) = &mut self.runtime {
             while runtime.abort(id as u64) {}
         }
@@ -222,7 +253,34 @@ impl<N: Default> BufferTable<N> {
     /// Takes what has arrived and writes what is waiting. Returns whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self, reader: Option<&Waiter>) -> bool {
-        self.runtime.as_mut().is_some_and(|runtime| runtime.progress(reader))
+        let moved = self.runtime.as_mut().is_some_and(|runtime| runtime.progress(reader));
+        (self.has_lists() && self.advance_lists()) || moved
+    }
+
+    /// The same on every path, so that each link that has ended is found.
+    pub fn look_for_departures(&mut self) {
+        self.runtime.iter_mut().for_each(|runtime| _ = runtime.progress_fully());
+    }
+
+    #[inline(always)]
+    pub fn has_lists(&self) -> bool {
+        !self.lists.is_empty()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let Some(runtime) = &self.runtime else { return Stats::default() };
+        let (totals, usage, direct) = (runtime.totals(), runtime.usage(), runtime.direct_bytes());
+        Stats {
+            bytes_sent: totals.sent,
+            bytes_received: totals.received,
+            bytes_direct: direct.read.load(Relaxed) + direct.written.load(Relaxed),
+            links: usage.links,
+            links_failed: totals.failed_links,
+            resumptions: totals.resumptions,
+            operations: usage.operations,
+            operations_failed: totals.failed_operations,
+            messages_waiting: usage.messages,
+        }
     }
 
     pub fn attach(&self, waiter: &Waiter) -> std::io::Result<()> {
@@ -231,7 +289,7 @@ impl<N: Default> BufferTable<N> {
 
     /// Makes an attached waiter readable when there is work. Returns `false` if there is some already.
     pub fn arm(&mut self, waiter: &Arc<Waiter>) -> bool {
-        self.runtime.as_mut().is_some_and(|runtime| runtime.arm(waiter))
+        !self.advance_lists() && self.runtime.as_mut().is_some_and(|runtime| runtime.arm(waiter))
     }
 
     /// Ends every loan. The entries stay, for their owners to reclaim.
@@ -241,7 +299,9 @@ impl<N: Default> BufferTable<N> {
             if self.is_lent(id) {
                 self.cancel(id);
             }
+            self.entry(id).memory.take_back();
         }
+        (self.directory, self.imports) = Default::default();
         let mut runtime = self.runtime.take()?;
         self.closed = std::mem::take(runtime.reporter());
         assert!(self.closed.entries.iter().all(|entry| entry.loans == 0), "a loan outlived its endpoint");

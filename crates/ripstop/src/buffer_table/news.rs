@@ -74,7 +74,12 @@ impl<N: Default> BufferTable<N> {
     /// The next news of a peer. Taking it is what ends the receives directed at one that has closed.
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<PeerEvent> {
-        if self.news.inbox.waiting.load(Relaxed) { self.take_event() } else { None }
+        if self.has_news() { self.take_event() } else { None }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_news(&self) -> bool {
+        self.news.inbox.waiting.load(Relaxed)
     }
 
     #[cold]
@@ -92,6 +97,8 @@ impl<N: Default> BufferTable<N> {
             let had_departed = self.news.forget(peer);
             if ending.is_some() {
                 self.news.remember(peer);
+                self.imports.remove(&peer);
+                self.stop_notices(peer);
             }
             match ending {
                 None if had_departed => return Some(PeerEvent::Returned(peer)),

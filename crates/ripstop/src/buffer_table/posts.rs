@@ -1,11 +1,12 @@
 //! Starting operations on lent buffers. A post that returns an error has lent nothing.
 
 use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, TRANSFER_MAX};
-use ripstop_engine::{AtomicRequest, Cause, Label, Options, PeerId, PostError, Remote, Selector};
+use ripstop_engine::{AtomicRequest, Cause, Failure, Label, Options, PeerId, PostError, Remote, Selector};
 use ripstop_memory::{Atomic, Gather, Scatter, Span, SpanMut};
 
 use super::{BufferTable, Id, Runtime};
 use crate::error::CLOSED;
+use crate::layout::{NO_MEMORY_FOR_READ, WRONG_LENGTH};
 use crate::{Address, Error, Layout, RegionHandle, Result, Tags};
 
 /// The most contiguous pieces in one access, which leaves room in the engine's table for others.
@@ -24,6 +25,16 @@ pub(crate) enum Transfer {
     Fetch(Atomic),
 }
 
+impl Transfer {
+    #[inline(always)]
+    pub fn atomic(self) -> Option<Atomic> {
+        match self {
+            Transfer::Read | Transfer::Write => None,
+            Transfer::Update(atomic) | Transfer::Fetch(atomic) => Some(atomic),
+        }
+    }
+}
+
 #[inline(always)]
 fn options(id: Id) -> Options {
     Options { context: id as u64, ..Options::default() }
@@ -36,7 +47,7 @@ fn label(tag: u64) -> Label {
 
 impl<N: Default> BufferTable<N> {
     #[inline(always)]
-    fn route(&mut self, to: Address) -> Result<(&mut Runtime<N>, PeerId)> {
+    pub(super) fn route(&mut self, to: Address) -> Result<(&mut Runtime<N>, PeerId)> {
         let Some(runtime) = &mut self.runtime else { return Err(CLOSED) };
         if !runtime.reporter().addressee.is_identical(&to) {
             std::hint::cold_path();
@@ -63,14 +74,31 @@ impl<N: Default> BufferTable<N> {
     /// See [`Options::urgent`].
     #[inline(always)]
     pub fn send_as(&mut self, id: Id, to: Address, tag: u64, urgent: bool) -> Result<()> {
+        self.send_by(id, to, |runtime, peer, body| {
+            runtime.send(peer, label(tag), body, Options { urgent, ..options(id) })
+        })
+    }
+
+    /// Sends to the process that has been at this address, unless its departure has been reported.
+    pub(super) fn send_to_same_process(&mut self, id: Id, to: Address, tag: u64) -> Result<()> {
+        self.send_by(id, to, |runtime, peer, body| runtime.send_on_route(peer, label(tag), body, options(id)))
+    }
+
+    #[inline(always)]
+    fn send_by(
+        &mut self,
+        id: Id,
+        to: Address,
+        post: impl FnOnce(&mut Runtime<N>, PeerId, &Gather) -> Result<(), PostError>,
+    ) -> Result<()> {
         self.unlent(id);
         let (runtime, peer) = self.route(to)?;
         let entry = &mut runtime.reporter().entries[id];
         (entry.loans, entry.peer) = (1, to);
-        let bytes = entry.memory.bytes();
+        let bytes = entry.memory.span();
         // SAFETY: the loan is counted until the engine reports it.
         let body = unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) };
-        let posted = runtime.send(peer, label(tag), &body.into(), Options { urgent, ..options(id) });
+        let posted = post(runtime, peer, &body.into());
         self.accepted(id, posted)
     }
 
@@ -162,6 +190,7 @@ impl<N: Default> BufferTable<N> {
                 "an access has at most 65,536 blocks, or 256 MiB of operands; split it",
             ));
         }
+        self.fall_behind(region.address);
         let (runtime, peer) = self.route(region.address)?;
         if pieces > 1 && runtime.room_for_transmits(peer) < pieces {
             return Err(Error::Full);
@@ -205,7 +234,8 @@ impl<N: Default> BufferTable<N> {
                 Err(_) if index == 0 => return self.accepted(id, posted),
                 // There was room for every piece, but memory has run out.
                 Err(_) => {
-                    runtime.reporter().fail_pieces(id, pieces - index);
+                    let failure = Failure { cause: Cause::NoMemory, outcome_unknown: true };
+                    runtime.reporter().end_loans(id, pieces - index, Some(failure));
                     break;
                 }
             }
@@ -235,16 +265,16 @@ impl<N: Default> BufferTable<N> {
             match transfer {
                 Transfer::Read => match entry.memory.vec().try_reserve_exact(len) {
                     Ok(()) => Ok(entry.room(len)),
-                    Err(_) => Err(Error::Invalid("there is no memory for a read of that length")),
+                    Err(_) => Err(NO_MEMORY_FOR_READ),
                 },
                 Transfer::Fetch(_) => {
                     let inputs = entry.memory.vec();
                     Ok(SpanMut::from_raw(inputs.as_mut_ptr(), inputs.len()))
                 }
-                _ if entry.memory.bytes().len() == len => {
-                    Ok(SpanMut::from_raw(entry.memory.bytes().as_ptr().cast_mut(), len))
+                _ if entry.memory.span().len() == len => {
+                    Ok(SpanMut::from_raw(entry.memory.span().as_ptr().cast_mut(), len))
                 }
-                _ => Err(Error::Invalid("the data and the layout differ in length")),
+                _ => Err(WRONG_LENGTH),
             }
         }
     }

@@ -81,6 +81,7 @@ impl Job {
         Ok(Call { job: self, tag: Channel::Job.tag(self.0.calls.fetch_add(1, Relaxed)) })
     }
 
+    #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.0.culprit.get().map_or(Ok(()), |&rank| Err(Error::RankLost(rank)))
     }
@@ -96,15 +97,17 @@ impl Job {
                 Either::Right((notice, _)) => return Err(self.fail(self.named_by(&notice?))),
             },
         };
-        match result {
-            Err(Error::Lost(peer, _) | Error::Unreachable(peer)) => {
-                // The peer may have left only because it had heard of another's end.
-                let lost =
-                    self.addresses().iter().position(|&address| address == peer).unwrap_or(self.rank());
-                Err(self.fail(notice().cancel().map_or(lost, |notice| self.named_by(&notice))))
-            }
-            result => result,
-        }
+        result.map_err(|error| self.blame(error))
+    }
+
+    /// Fails the job if the error is the loss of a rank.
+    #[cold]
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        let (Error::Lost(peer, _) | Error::Unreachable(peer)) = error else { return error };
+        let lost = self.addresses().iter().position(|&address| address == peer).unwrap_or(self.rank());
+        // The peer may have left only because it had heard of another's end.
+        let notice = self.endpoint().receive_own(None, FAILED).cancel();
+        self.fail(notice.map_or(lost, |notice| self.named_by(&notice)))
     }
 
     /// Waits a while, unless this rank dies or the job fails.

@@ -48,7 +48,7 @@ impl State {
     pub(super) fn give_back(&mut self, order: u64, ended: &mut Ended) {
         let body = match &mut ended.memory {
             crate::buffer::Memory::Vec(bytes) => std::mem::take(bytes),
-            pooled => pooled.bytes().to_vec(),
+            pooled => pooled.span().to_vec(),
         };
         let message = Message { source: ended.peer, tag: ended.tag, body };
         let takers = (0..self.buffers.id_limit()).filter_map(|id| {

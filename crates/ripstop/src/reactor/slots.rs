@@ -1,9 +1,12 @@
 //! The life of a slot, from its opening to its end by completion or cancellation.
 
+use std::sync::Arc;
+
 use super::{Owner, Slot, State, receives};
 use crate::buffer::Memory;
-use crate::buffer_table::{Ended, Id};
-use crate::{Error, Result};
+use crate::buffer_table::{Ended, Id, Plan};
+use crate::mapped::Import;
+use crate::{Error, RegionHandle, Result};
 
 impl State {
     #[inline]
@@ -32,6 +35,37 @@ impl State {
         let posted = post(self, id);
         self.settle();
         posted.map(|()| id).map_err(|error| Ended { result: Err(error), ..self.buffers.reclaim(id) })
+    }
+
+    /// Starts a list, which may need polls although no path will call for one.
+    pub fn start_list(&mut self, id: Id, plan: Plan) -> Result<()> {
+        self.buffers.start_list(id, plan)?;
+        self.rouse_for_lists();
+        Ok(())
+    }
+
+    fn rouse_for_lists(&mut self) {
+        self.rouse_thread |= self.asleep && self.buffers.has_lists();
+    }
+
+    /// Maps a peer's region, if it can.
+    #[cold]
+    pub fn import(&mut self, handle: &RegionHandle) -> Option<Arc<Import>> {
+        if self.buffers.lacks_owner(handle.address) {
+            self.buffers.look_for_departures();
+            self.settle();
+        }
+        let import = self.buffers.import(handle);
+        self.settle();
+        import
+    }
+
+    /// Takes a region back, and frees its slot.
+    pub fn revoke(&mut self, id: Id) -> Memory {
+        self.buffers.revoke(id);
+        self.rouse_for_lists();
+        self.settle();
+        self.finish(id).memory
     }
 
     #[inline]
@@ -74,6 +108,7 @@ impl State {
     pub fn cancel(&mut self, id: Id) {
         if self.buffers.is_lent(id) {
             self.buffers.cancel(id);
+            self.rouse_for_lists();
             self.settle();
         } else {
             self.make_ready(id);
@@ -110,7 +145,7 @@ impl State {
     }
 
     fn discard(&mut self, memory: Memory) {
-        if let Memory::Bytes(_) = memory {
+        if memory.is_slow_to_drop() {
             self.garbage.push(memory);
         }
     }

@@ -3,15 +3,19 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
+use ripstop_memory::{Operator, SpanMut};
 use ripstop_runtime::lock;
 use zerocopy::IntoBytes;
 
 use super::Window;
 use crate::buffer::Memory;
 use crate::buffer_table::Transfer;
+use crate::direct::yield_in_turn;
 use crate::element::atomic;
+use crate::layout::WRONG_LENGTH;
+use crate::remote::{Update, old_value};
 use crate::{Element, Error, Layout, Op, Operation, Remote, Result};
 
 /// A long access goes in parts of at most this many blocks and bytes.
@@ -46,11 +50,13 @@ impl<'w, T: Element> Epoch<'w, T> {
     }
 
     /// Starts to write `data` to a rank.
+    #[inline]
     pub async fn put(&self, rank: usize, layout: impl Into<Layout>, data: &[T]) -> Result<()> {
         self.start(rank, layout.into(), Transfer::Write, data).await
     }
 
     /// Starts to combine a rank's elements with `data`. Each element changes atomically.
+    #[inline]
     pub async fn accumulate(&self, rank: usize, layout: impl Into<Layout>, op: Op, data: &[T]) -> Result<()> {
         self.start(rank, layout.into(), Transfer::Update(atomic::<T>(op.into())?), data).await
     }
@@ -59,6 +65,14 @@ impl<'w, T: Element> Epoch<'w, T> {
     pub async fn get(&self, rank: usize, layout: impl Into<Layout>) -> Result<Vec<T>> {
         let (remote, layout) = self.reach(rank, layout.into())?;
         let mut elements = vec![T::new_zeroed(); layout.len() / size_of::<T>()];
+        if let Some(import) = remote.direct() {
+            let (bytes, mut done) = (elements.as_mut_bytes(), 0);
+            self.checked(
+                import.get(layout, |piece| done += SpanMut::from(&mut bytes[done..]).copy_from(piece)),
+            )?;
+            yield_in_turn().await;
+            return Ok(elements);
+        }
         let (mut parts, mut reads, mut done) = (layout.split(PART_BLOCKS, PART_BYTES), VecDeque::new(), 0);
         loop {
             reads.extend(parts.by_ref().take(16 - reads.len()).map(|part| remote.read(part, Vec::new())));
@@ -70,15 +84,42 @@ impl<'w, T: Element> Epoch<'w, T> {
     }
 
     /// Combines one of a rank's elements with `operand`, and returns its old value.
+    #[inline]
     pub async fn fetch_and_op(&self, rank: usize, index: usize, op: Op, operand: T) -> Result<T> {
-        let offset = index.saturating_mul(size_of::<T>());
-        self.window.job.guard(self.remote(rank)?.fetch_and_op(offset, op, operand)).await
+        self.fetch(rank, index, op.into(), [operand]).await
     }
 
     /// Replaces one of a rank's elements with `new` if it equals `expected`, and returns its old value.
+    #[inline]
     pub async fn compare_and_swap(&self, rank: usize, index: usize, expected: T, new: T) -> Result<T> {
-        let offset = index.saturating_mul(size_of::<T>());
-        self.window.job.guard(self.remote(rank)?.compare_and_swap(offset, expected, new)).await
+        self.fetch(rank, index, Operator::SwapIfEqual, [new, expected]).await
+    }
+
+    #[inline(always)]
+    async fn fetch<const N: usize>(
+        &self,
+        rank: usize,
+        index: usize,
+        operator: Operator,
+        inputs: [T; N],
+    ) -> Result<T> {
+        let (remote, offset) = (self.remote(rank)?, index.saturating_mul(size_of::<T>()));
+        let Some(import) = remote.direct().filter(|_| size_of::<T>() <= size_of::<u64>()) else {
+            return self
+                .window
+                .job
+                .guard(remote.update(Update::fetch(offset, operator, &inputs), old_value))
+                .await;
+        };
+        let old = self.checked(import.fetch(offset, atomic::<T>(operator)?, inputs.as_bytes()))?;
+        yield_in_turn().await;
+        Ok(T::read_from_prefix(&old.to_le_bytes()).expect("it is no longer than that").0)
+    }
+
+    /// The outcome of a direct access. Losing a rank fails the job.
+    #[inline(always)]
+    fn checked<V>(&self, outcome: Result<V>) -> Result<V> {
+        outcome.map_err(|error| self.window.job.blame(error))
     }
 
     /// Fills `out` from this rank's own array, by a plain copy that does not wait for unfinished accesses.
@@ -93,26 +134,53 @@ impl<'w, T: Element> Epoch<'w, T> {
         self.window.memory.copy_in(index.saturating_mul(size_of::<T>()), data.as_bytes())
     }
 
+    #[inline(always)]
     fn remote(&self, rank: usize) -> Result<&'w Remote> {
         self.window.job.check()?;
         let target = self.window.target(rank)?;
-        self.ranks
-            .contains(&rank)
-            .then_some(&target.memory)
-            .ok_or(Error::Invalid("the lock is on another rank"))
+        if self.ranks.contains(&rank) {
+            Ok(&target.memory)
+        } else {
+            Err(Error::Invalid("the lock is on another rank"))
+        }
     }
 
     /// The layout comes back in bytes, and checked as a whole, so that no part of a bad access is done.
+    #[inline(always)]
     fn reach(&self, rank: usize, layout: Layout) -> Result<(&'w Remote, Layout)> {
         let (remote, layout) = (self.remote(rank)?, layout.scaled(size_of::<T>()));
         layout.check(remote.handle().len).map(|()| (remote, layout))
     }
 
+    #[inline(always)]
     async fn start(&self, rank: usize, layout: Layout, transfer: Transfer, data: &[T]) -> Result<()> {
-        let ((remote, layout), mut rest) = (self.reach(rank, layout)?, data.as_bytes());
-        if rest.len() != layout.len() {
-            return Err(Error::Invalid("the data and the layout differ in length"));
+        let ((remote, layout), data) = (self.reach(rank, layout)?, data.as_bytes());
+        if data.len() != layout.len() {
+            return Err(WRONG_LENGTH);
         }
+        let atomic = transfer.atomic();
+        let Some(import) = remote.direct().filter(|_| atomic.is_none() || size_of::<T>() <= size_of::<u64>())
+        else {
+            return self.post(remote, layout, transfer, data).await;
+        };
+        if let Err(error) = import.put(layout, atomic, data.into()) {
+            self.keep_error(error)?;
+        }
+        yield_in_turn().await;
+        Ok(())
+    }
+
+    /// The next flush reports it, unless it is the loss of a rank.
+    #[cold]
+    fn keep_error(&self, error: Error) -> Result<()> {
+        match self.window.job.blame(error) {
+            lost @ Error::RankLost(_) => return Err(lost),
+            error => lock(&self.unfinished).error.get_or_insert(error),
+        };
+        Ok(())
+    }
+
+    async fn post(&self, remote: &Remote, layout: Layout, transfer: Transfer, mut rest: &[u8]) -> Result<()> {
         for part in layout.split(PART_BLOCKS, PART_BYTES) {
             self.wait_until_at_most(PARTS_MAX - 1).await?;
             let bytes = rest.split_off(..part.len()).expect("the parts add up to the layout");
@@ -139,16 +207,24 @@ impl<'w, T: Element> Epoch<'w, T> {
         self.window.job.guard(wait).await
     }
 
+    #[inline(always)]
     pub(super) async fn flush(&mut self) -> Result<()> {
         self.window.job.check()?;
-        self.wait_until_at_most(0).await?;
-        lock(&self.unfinished).error.take().map_or(Ok(()), Err)
+        if !self.unfinished().parts.is_empty() {
+            self.wait_until_at_most(0).await?;
+        }
+        self.unfinished().error.take().map_or(Ok(()), Err)
     }
 }
 
 impl<T> Epoch<'_, T> {
     pub(super) fn cancel(&mut self) {
-        lock(&self.unfinished).parts.clear();
+        self.unfinished().parts.clear();
+    }
+
+    #[inline(always)]
+    fn unfinished(&mut self) -> &mut Unfinished {
+        self.unfinished.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

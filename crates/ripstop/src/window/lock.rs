@@ -5,7 +5,7 @@
 //! know whom it waits for, to notice if that rank dies.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Epoch, Window};
 use crate::{Element, Op, Operation, Remote, Result};
@@ -14,12 +14,14 @@ use crate::{Element, Op, Operation, Remote, Result};
 const WORD: usize = 0;
 const FLAGS: usize = size_of::<u64>();
 
-/// A waiter tries this many times without a pause, and then pauses this long before each try.
+/// A waiter tries at least this often, and this long, without a pause. Then it pauses before each try.
 const EAGER_TRIES: u32 = 32;
+const EAGER_TIME: Duration = Duration::from_micros(50);
 const PAUSE: Duration = Duration::from_micros(200);
 
-pub(super) fn unlocked(ranks: usize) -> Vec<u8> {
-    vec![0; FLAGS + ranks]
+/// The length of a lock. Zeros are one that nobody holds.
+pub(super) fn len(ranks: usize) -> usize {
+    FLAGS + ranks
 }
 
 /// Who else may hold a [`Lock`] on the same rank.
@@ -75,10 +77,10 @@ impl<T: Element> Window<T> {
             Lock { epoch: Epoch::new(self, ranks.clone()), kind, marked: ranks.start..ranks.start };
         for rank in ranks {
             lock.marked.end += 1;
-            let mut tries = 0;
+            let (mut tries, mut since) = (0, None);
             while let Some(holder) = self.try_lock(&self.ranks[rank].locks, kind).await? {
                 tries += 1;
-                if tries > EAGER_TRIES {
+                if tries > EAGER_TRIES && since.get_or_insert_with(Instant::now).elapsed() > EAGER_TIME {
                     self.job.watch(holder, PAUSE).await?;
                 }
             }
@@ -111,6 +113,7 @@ fn set_flag(locks: &Remote, rank: usize, value: u8) -> Operation<Result<()>> {
 
 impl<T: Element> Lock<'_, T> {
     /// Returns once the accesses so far have taken effect.
+    #[inline]
     pub async fn flush(&mut self) -> Result<()> {
         self.epoch.flush().await
     }

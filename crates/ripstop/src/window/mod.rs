@@ -10,14 +10,15 @@ use zerocopy::IntoBytes;
 
 pub use self::epoch::Epoch;
 pub use self::lock::{Lock, LockKind};
-use crate::element::from_bytes;
 use crate::job::NO_SUCH_RANK;
-use crate::{Access, Element, Job, Region, Remote, Result};
+use crate::{Access, Element, Job, Pages, Region, Remote, Result};
 
 /// An array on each rank of a [`Job`], which every rank can read and update.
 ///
 /// A window has no access methods of its own. They belong to an [`Epoch`], which a [`Fence`] or a [`Lock`]
 /// opens and borrows the window for, so an access outside one does not compile.
+///
+/// Its memory is [`Pages`], so ranks on one host reach each other's arrays directly.
 ///
 /// ```
 /// use ripstop::{Op, Window};
@@ -38,9 +39,9 @@ use crate::{Access, Element, Job, Region, Remote, Result};
 /// ```
 pub struct Window<T> {
     job: Job,
-    memory: Region,
+    memory: Region<Pages>,
     /// Who holds this rank's lock; see [`lock`].
-    _locks: Region,
+    _locks: Region<Pages>,
     ranks: Vec<Target>,
     element: PhantomData<T>,
 }
@@ -55,8 +56,12 @@ impl<T: Element> Window<T> {
     /// ranks' arrays may differ in length.
     pub async fn new(job: &Job, initial: &[T]) -> Result<Window<T>> {
         let endpoint = job.endpoint();
-        let memory = endpoint.expose(initial.as_bytes().to_vec(), Access::ReadWrite);
-        let locks = endpoint.expose(lock::unlocked(job.size()), Access::ReadWrite);
+        // The other ranks are waiting for this one.
+        let allocate = |len| Pages::new(len).inspect_err(|_| _ = job.fail(job.rank()));
+        let mut memory = allocate(size_of_val(initial))?;
+        memory.copy_from_slice(initial.as_bytes());
+        let memory = endpoint.expose(memory, Access::ReadWrite);
+        let locks = endpoint.expose(allocate(lock::len(job.size()))?, Access::ReadWrite);
         let all = job.allgather((T::DATATYPE as u8, memory.handle(), locks.handle())).await?;
         if all.len() != job.size() || all.iter().any(|&(datatype, ..)| datatype != T::DATATYPE as u8) {
             return Err(crate::Error::Invalid("the ranks disagree on the type of a window's elements"));
@@ -83,11 +88,16 @@ impl<T: Element> Window<T> {
     /// Dropping a window frees it without waiting, and then the others' accesses to this rank fail.
     pub async fn free(self) -> Result<Vec<T>> {
         self.job.barrier().await?;
-        Ok(from_bytes(&self.memory.revoke()))
+        let mut elements = vec![T::new_zeroed(); self.memory.handle().len / size_of::<T>()];
+        self.memory.copy_out(0, elements.as_mut_bytes()).map(|()| elements)
     }
 
+    #[inline]
     fn target(&self, rank: usize) -> Result<&Target> {
-        self.ranks.get(rank).ok_or(NO_SUCH_RANK)
+        match self.ranks.get(rank) {
+            Some(target) => Ok(target),
+            None => Err(NO_SUCH_RANK),
+        }
     }
 }
 

@@ -80,6 +80,17 @@ fn a_launcher_that_cannot_be_asked_is_an_error() {
     }
 }
 
+#[test]
+fn the_kv_cache_survives_a_restart() {
+    for transport in ["shm", "tcp"] {
+        let printed = succeed(command(example("kv_cache")).env("RIPSTOP_TRANSPORTS", transport));
+        assert!(
+            printed.contains("failed in mid-transfer") && printed.contains("every block was right"),
+            "{printed}"
+        );
+    }
+}
+
 /// How soon the survivors agree is the drill's own figure, which a loaded test machine would not keep to.
 #[test]
 fn the_array_store_survives_its_drill() {

@@ -1,10 +1,13 @@
 //! The crate as its users see it: on tokio, over both transports, with real processes to kill and stop.
 
+mod blocks;
 mod c_peer;
 mod chaos;
+mod endings;
 mod examples;
 mod groups;
 mod jobs;
+mod mapped;
 mod memory;
 mod messages;
 mod polling;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use ripstop::{Address, Builder, Endpoint, Transport};
+use ripstop::{Address, Builder, Endpoint, Pages, Transport};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 
 /// Only turns a hang into a failure.
@@ -63,6 +63,12 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
+}
+
+pub fn pages_of(bytes: &[u8]) -> Pages {
+    let mut pages = Pages::new(bytes.len()).unwrap();
+    pages.copy_from_slice(bytes);
+    pages
 }
 
 pub async fn until(mut condition: impl FnMut() -> bool) {

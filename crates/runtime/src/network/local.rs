@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use ripstop_engine::{Engine, Header, LinkId, Reporter};
 use ripstop_link::{Closed, Driver, PathId, Receiver};
 use ripstop_memory::Span;
+use ripstop_os::process::peer::PeerProcess;
 use ripstop_os::process::with_stack;
 use ripstop_transport::shm::{self, LocalSegment, NextSlots};
 use rustix::io::Errno;
 
 use super::Network;
 use super::delivery::Direct;
-use super::paths::Paths;
+use super::paths::{Channel, Paths};
 use crate::Settings;
 
 /// Each costs an empty poll about a nanosecond; the doorbell costs a message two more cache misses.
@@ -149,6 +150,12 @@ impl Network {
             found = Found::Backlog;
         }
         found
+    }
+
+    pub(crate) fn local_process(&self, link: LinkId) -> Option<u32> {
+        let channel = &self.paths.table.get(self.links.first_path(link)?)?.channel;
+        let is_local = matches!(channel, Channel::Shm(_) | Channel::Local(_));
+        is_local.then(|| PeerProcess::behind(channel.socket(&self.paths.locals)))?.map(PeerProcess::id)
     }
 
     #[cold]

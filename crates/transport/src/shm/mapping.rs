@@ -11,21 +11,10 @@ use ripstop_memory::{Span, SpanMut};
 use ripstop_os::process::Fd;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 
 /// Makes a zeroed memory file whose size can never change.
 pub(crate) fn create(name: &str, len: usize) -> io::Result<Fd> {
-    // Beyond `ulimit -f` the kernel would not only refuse, but raise SIGXFSZ.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
-        return Err(io::Error::new(
-            io::ErrorKind::FileTooLarge,
-            "the limit on file sizes (ulimit -f) is too low",
-        ));
-    }
-    let file = Fd::open(|| rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
-    rustix::fs::ftruncate(&file, len as u64)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
+    ripstop_os::sys::memory_file(name, len, MemfdFlags::empty())
 }
 
 /// `LEN` bytes of a memory file. It is reached through atomics and spans, never through references.
