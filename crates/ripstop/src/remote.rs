@@ -208,7 +208,7 @@ impl Remote {
     }
 
     #[inline(always)]
-    fn import(&self) -> Option<&Arc<Import>> {
+    pub(crate) fn import(&self) -> Option<&Arc<Import>> {
         if !Import::may_be_listed(self.handle.key) {
             return None;
         }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ripstop_engine::{Cause, Failure, Options, PostError, Remote};
-use ripstop_memory::{Atomic, Datatype, Operator, SpanMut};
+use ripstop_memory::{Atomic, Datatype, Operator, Span, SpanMut};
 
 use super::{BufferTable, Id, Transfer};
 use crate::blocks::{Block, Signal};
@@ -24,6 +24,9 @@ const PIECE_WEIGHT_MIN: usize = 16 << 10;
 /// How much is copied in one poll, and what the shortest block counts for. That takes about 25 µs.
 const STEP: usize = 256 << 10;
 const STEP_WEIGHT_MIN: usize = 256;
+/// A list this long would not stay in a core's cache, so its blocks go past that, unless they are too short to pay for the fence.
+const UNCACHED_LIST_MIN: usize = 4 << 20;
+const UNCACHED_BLOCK_MIN: usize = 4 << 10;
 
 /// Each peer's lists, in the order that they were started.
 pub(super) type Lists = VecDeque<(Address, VecDeque<List>)>;
@@ -83,14 +86,19 @@ impl List {
             (weight, len) = (weight + block.len.max(STEP_WEIGHT_MIN), len + block.len);
             step.push((self.memory.skip(block.local).take(block.len), block.remote));
         }
+        let is_long = self.plan.blocks.bytes() >= UNCACHED_LIST_MIN;
+        let copy = |to: SpanMut<'_>, from: Span<'_>| match is_long
+            && to.len().min(from.len()) >= UNCACHED_BLOCK_MIN
+        {
+            true => _ = to.copy_uncached_from(from),
+            false => _ = to.copy_cold_from(from),
+        };
+        let step = step.into_iter();
         match self.plan.writes {
-            true => import.write(len, |theirs| {
-                step.iter()
-                    .for_each(|&(ours, offset)| _ = theirs.skip(offset).copy_cold_from(ours.as_span()));
-            }),
-            false => import.read(len, |theirs| {
-                step.iter().for_each(|&(ours, offset)| _ = ours.copy_cold_from(theirs.skip(offset)));
-            }),
+            true => {
+                import.write(len, |theirs| step.for_each(|(ours, at)| copy(theirs.skip(at), ours.as_span())))
+            }
+            false => import.read(len, |theirs| step.for_each(|(ours, at)| copy(ours, theirs.skip(at)))),
         }
     }
 }

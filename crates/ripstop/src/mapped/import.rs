@@ -2,10 +2,10 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 
-use ripstop_memory::SpanMut;
+use ripstop_memory::{Span, SpanMut};
 use ripstop_os::process::Fd;
 use ripstop_runtime::DirectBytes;
 use rustix::fs::{FlockOperation, Mode, OFlags};
@@ -143,7 +143,7 @@ impl Import {
 
     /// Has `work` read the region, and says whether that was before any revocation. It moves `len` bytes.
     #[inline(always)]
-    pub fn read<T>(&self, len: usize, work: impl FnOnce(ripstop_memory::Span<'_>) -> T) -> Result<T> {
+    pub fn read<T>(&self, len: usize, work: impl FnOnce(Span<'_>) -> T) -> Result<T> {
         self.access(&self.owner.bytes.read, len, |memory| work(memory.as_span()))
     }
 
@@ -161,12 +161,35 @@ impl Import {
         }
         fence(Acquire);
         let output = work(self.area.span().take(self.len));
-        // Either the owner's `unlist` comes after the work, or the look below sees it. On x86 counting is that fence already.
+        self.confirm_as(count, len).map(|()| output)
+    }
+
+    /// Copies `data` to `offset` with no fence, if the region allows that and is there. [`Import::confirm`] must follow.
+    #[inline(always)]
+    pub fn try_store(&self, offset: usize, data: Span<'_>) -> bool {
+        let may = self.writable && offset <= self.len && data.len() <= self.len - offset && self.is_listed();
+        if may {
+            fence(AcqRel);
+            // SAFETY: the range was just found to lie within the area, which is writable.
+            unsafe { SpanMut::from_raw(self.area.span().as_ptr().add(offset), data.len()) }.copy_from(data);
+        }
+        may
+    }
+
+    /// Says whether the stores so far, of `len` bytes, came before any revocation.
+    #[inline(always)]
+    pub fn confirm(&self, len: usize) -> Result<()> {
+        self.confirm_as(&self.owner.bytes.written, len)
+    }
+
+    #[inline(always)]
+    fn confirm_as(&self, count: &AtomicU64, len: usize) -> Result<()> {
+        // Either the owner's `unlist` comes after the access, or the look below sees it. On x86 counting is that fence already.
         count.fetch_add(len as u64, SeqCst);
         if cfg!(not(target_arch = "x86_64")) {
             fence(SeqCst);
         }
-        if self.is_listed() { Ok(output) } else { Err(self.refusal(Outcome::Unknown)) }
+        if self.is_listed() { Ok(()) } else { Err(self.refusal(Outcome::Unknown)) }
     }
 
     #[cold]

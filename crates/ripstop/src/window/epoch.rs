@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, fence};
 use std::sync::{Mutex, PoisonError};
+use std::task::Poll;
 
 use ripstop_memory::{Operator, SpanMut};
 use ripstop_runtime::lock;
@@ -15,6 +18,7 @@ use crate::buffer_table::Transfer;
 use crate::direct::yield_in_turn;
 use crate::element::atomic;
 use crate::layout::WRONG_LENGTH;
+use crate::mapped::Import;
 use crate::remote::{Update, old_value};
 use crate::{Element, Error, Layout, Op, Operation, Remote, Result};
 
@@ -24,6 +28,9 @@ const PART_BYTES: usize = 256 << 10;
 
 /// With this many parts unfinished, the next waits: 65,536 engine operations, or 64 MiB of copies.
 const PARTS_MAX: usize = 256;
+
+/// After so many bytes, direct puts are confirmed without a flush, so that `ripstop top` sees them.
+const STORED_MAX: usize = 64 << 10;
 
 /// The right to access a [`Window`], which a [`Fence`](super::Fence) or a [`Lock`](super::Lock) gives.
 ///
@@ -35,6 +42,9 @@ pub struct Epoch<'w, T> {
     pub(super) window: &'w Window<T>,
     ranks: Range<usize>,
     unfinished: Mutex<Unfinished>,
+    /// For each of those ranks: 0 unless it is among the `mapped`, and then one more than the bytes that have been stored there and
+    /// not confirmed. Threads that race may lose each other's part of the count, which only the statistics would miss.
+    stored: Box<[AtomicUsize]>,
 }
 
 #[derive(Default)]
@@ -42,17 +52,57 @@ struct Unfinished {
     parts: VecDeque<Operation<Result<()>>>,
     /// The first since the last flush.
     error: Option<Error>,
+    /// The ranks whose arrays the epoch has written directly.
+    mapped: Vec<usize>,
 }
 
 impl<'w, T: Element> Epoch<'w, T> {
     pub(super) fn new(window: &'w Window<T>, ranks: Range<usize>) -> Self {
-        Epoch { window, ranks, unfinished: Mutex::default() }
+        let stored = ranks.clone().map(|_| AtomicUsize::new(0)).collect();
+        Epoch { window, ranks, unfinished: Mutex::default(), stored }
     }
 
     /// Starts to write `data` to a rank.
     #[inline]
-    pub async fn put(&self, rank: usize, layout: impl Into<Layout>, data: &[T]) -> Result<()> {
-        self.start(rank, layout.into(), Transfer::Write, data).await
+    pub fn put(
+        &self,
+        rank: usize,
+        layout: impl Into<Layout>,
+        data: &[T],
+    ) -> impl Future<Output = Result<()>> {
+        let (layout, mut general) = (layout.into(), None);
+        // An `async fn` would not be inlined, and handing its result back would double the time.
+        std::future::poll_fn(
+            #[inline(always)]
+            move |context| match general.is_none() && self.try_store(rank, layout, data) {
+                true => Poll::Ready(Ok(())),
+                false => (general
+                    .get_or_insert_with(|| Box::pin(self.start(rank, layout, Transfer::Write, data))))
+                .as_mut()
+                .poll(context),
+            },
+        )
+    }
+
+    /// The commonest put: one short block of a mapped array. Its fence would cost more than all the rest, and so is left to the flush.
+    #[inline(always)]
+    fn try_store(&self, rank: usize, layout: Layout, data: &[T]) -> bool {
+        let (Some(index), Some(stored)) =
+            (layout.single(), self.stored.get(rank.wrapping_sub(self.ranks.start)))
+        else {
+            return false;
+        };
+        let before = stored.load(Relaxed);
+        if (1..STORED_MAX).contains(&before)
+            && layout.len() == data.len()
+            && self.window.job.check().is_ok()
+            && let Some(import) = self.window.ranks[rank].memory.direct()
+            && import.try_store(index.saturating_mul(size_of::<T>()), data.as_bytes().into())
+        {
+            stored.store(before + size_of_val(data), Relaxed);
+            return true;
+        }
+        false
     }
 
     /// Starts to combine a rank's elements with `data`. Each element changes atomically.
@@ -66,6 +116,8 @@ impl<'w, T: Element> Epoch<'w, T> {
         let (remote, layout) = self.reach(rank, layout.into())?;
         let mut elements = vec![T::new_zeroed(); layout.len() / size_of::<T>()];
         if let Some(import) = remote.direct() {
+            // Other ranks must see our earlier puts before this sees anything.
+            fence(SeqCst);
             let (bytes, mut done) = (elements.as_mut_bytes(), 0);
             self.checked(
                 import.get(layout, |piece| done += SpanMut::from(&mut bytes[done..]).copy_from(piece)),
@@ -163,11 +215,25 @@ impl<'w, T: Element> Epoch<'w, T> {
         else {
             return self.post(remote, layout, transfer, data).await;
         };
-        if let Err(error) = import.put(layout, atomic, data.into()) {
+        let outcome = import.put(layout, atomic, data.into());
+        if let Err(error) =
+            if atomic.is_none() { outcome.and(self.begin_storing(rank, import)) } else { outcome }
+        {
             self.keep_error(error)?;
         }
         yield_in_turn().await;
         Ok(())
+    }
+
+    /// Lets [`Epoch::try_store`] take a rank, for the first time or again.
+    fn begin_storing(&self, rank: usize, import: &Import) -> Result<()> {
+        match self.stored[rank - self.ranks.start].swap(1, Relaxed) {
+            0 => {
+                lock(&self.unfinished).mapped.push(rank);
+                Ok(())
+            }
+            stored => import.confirm(stored - 1),
+        }
     }
 
     /// The next flush reports it, unless it is the loss of a rank.
@@ -210,6 +276,15 @@ impl<'w, T: Element> Epoch<'w, T> {
     #[inline(always)]
     pub(super) async fn flush(&mut self) -> Result<()> {
         self.window.job.check()?;
+        for index in 0..self.unfinished().mapped.len() {
+            let rank = self.unfinished().mapped[index];
+            if let stored @ 2.. = std::mem::replace(self.stored[rank - self.ranks.start].get_mut(), 1)
+                && let Some(Err(error)) =
+                    self.window.ranks[rank].memory.import().map(|import| import.confirm(stored - 1))
+            {
+                self.keep_error(error)?;
+            }
+        }
         if !self.unfinished().parts.is_empty() {
             self.wait_until_at_most(0).await?;
         }
