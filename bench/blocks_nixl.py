@@ -16,8 +16,8 @@ POOL_BLOCKS = 100_000
 
 
 def open_agent(is_leader: bool) -> tuple[Any, Any]:
-    import numpy
-    from nixl_cu12 import nixl_agent, nixl_agent_config
+    import numpy  # type: ignore[import-not-found]
+    from nixl_cu12 import nixl_agent, nixl_agent_config  # type: ignore[import-not-found]
 
     config = nixl_agent_config(enable_prog_thread=sys.argv[1] == "thread", backends=[])
     agent = nixl_agent("leader" if is_leader else "follower", config)

@@ -7,7 +7,7 @@ use ripstop::{
 };
 
 use crate::support::{
-    Child, MIB, MOMENT, endpoints, on_both_transports, pages_of, pattern, play, say, until,
+    Child, MIB, MOMENT, builder, endpoints, listen, on_both_transports, pages_of, pattern, play, say, until,
 };
 
 on_both_transports! {
@@ -17,6 +17,7 @@ on_both_transports! {
     bad_lists_are_errors_and_give_no_notice,
     a_notice_follows_its_blocks,
     a_notice_never_reaches_a_successor,
+    nor_does_one_whose_blocks_landed_just_before_a_restart,
     revoking_the_local_region_or_closing_cancels_a_list,
     lists_to_a_stopped_peer_leave_room_for_others,
     a_counter_wakes_each_waiter_in_turn,
@@ -216,6 +217,45 @@ async fn a_notice_never_reaches_a_successor(transport: Transport) {
     }
     endpoint.peer(successor.address).send(2, "").await.unwrap();
     assert_eq!(successor.hear(), "2");
+}
+
+#[test]
+#[ignore = "a child process of other tests"]
+fn writer() {
+    play(async |endpoint| {
+        let (ours, handle) = (endpoint.expose_read_only("block"), serde_json::from_str(&listen()).unwrap());
+        let remote = endpoint.remote(handle);
+        remote.write(0..1, "?").await.unwrap();
+        listen();
+        let list =
+            remote.write_blocks_then(&ours, &Blocks::new([(0, 0, 5)]).unwrap(), Notice::message(1, ""));
+        say("posted");
+        let _ = list.await;
+        endpoint.peer(handle.address).send(2, "").await.unwrap();
+    });
+}
+
+async fn nor_does_one_whose_blocks_landed_just_before_a_restart(transport: Transport) {
+    let (mut owner, mut child) =
+        (builder(transport).bind_polling().unwrap(), Child::start("blocks::writer", transport));
+    let handle = owner.expose(vec![0; 5], Access::Write);
+    let mut serve_until = |expected: &[u8; 5]| {
+        let mut found = [0; 5];
+        while found != *expected {
+            owner.poll();
+            owner.copy_out(&handle, 0, &mut found).unwrap();
+        }
+    };
+    child.tell(serde_json::to_string(&handle).unwrap());
+    serve_until(b"?\0\0\0\0");
+    child.tell("go");
+    assert_eq!(child.hear(), "posted");
+    child.stop();
+    serve_until(b"block");
+    drop(owner);
+    let successor = builder(transport).address(handle.address).bind().unwrap();
+    child.resume();
+    assert_eq!(successor.receive(ripstop::Tags::ANY).await.unwrap().tag, 2);
 }
 
 async fn revoking_the_local_region_or_closing_cancels_a_list(transport: Transport) {

@@ -2,6 +2,7 @@
 //!
 //! Memory that has been given back is filled with poison, which must still be there once the peer has done all that it can.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -34,8 +35,8 @@ fn pause(rng: &mut Rng) {
     std::thread::sleep(Duration::from_micros(rng.u64(..1 << rng.clone().u32(..13))));
 }
 
-/// For each handle and way that it is told, it accesses the region until that fails. It then says how many of its additions
-/// to the first word succeeded, and whether one more may have.
+/// For each handle and way that it is told, it accesses the region until that fails. Two of the ways count
+/// in the region, so it then says how many accesses succeeded, and whether one more may have.
 #[test]
 #[ignore = "a child process of other tests"]
 fn accessor() {
@@ -45,14 +46,16 @@ fn accessor() {
         let landing = endpoint.expose(vec![0; LEN], Access::Read);
         loop {
             let (handle, way): (RegionHandle, u8) = serde_json::from_str(&listen()).unwrap();
-            let (remote, data, mut added) =
-                (endpoint.remote(handle), bytes::Bytes::from(vec![DATA; LEN]), 0u64);
+            let (remote, mut added) = (endpoint.remote(handle), 0u64);
             remote.read(0..1, Vec::new()).await.unwrap();
             say("begun");
             let error = loop {
                 let outcome = match way {
                     0 => remote.write_blocks(&ours, &blocks).await,
-                    1 => remote.write(0..LEN, data.clone()).await.map(drop).map_err(Error::from),
+                    1 => {
+                        let next = (added + 1).to_le_bytes().repeat(MIB / 8);
+                        remote.write(0..MIB, next).await.map(|_| added += 1).map_err(Error::from)
+                    }
                     2 => remote.fetch_and_op(0, Op::Sum, 1u64).await.map(|_| added += 1),
                     _ => remote.read_blocks(&landing, &blocks).await,
                 };
@@ -87,7 +90,8 @@ async fn a_revoked_region_is_out_of_every_peers_reach(transport: Transport) {
             _ => {}
         }
         pages = region.revoke();
-        let sum = u64::from_le_bytes(*pages.first_chunk().unwrap());
+        let counted = &pages[..[0, MIB, 8, 0][way as usize]];
+        let sums: BTreeSet<_> = counted.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
         pages.fill(POISON);
         if fate == "killed" {
             child = Child::start("endings::accessor", transport);
@@ -96,8 +100,11 @@ async fn a_revoked_region_is_out_of_every_peers_reach(transport: Transport) {
             let report = child.hear();
             let (added, maybe_more) = report.split_once(' ').unwrap();
             let least: u64 = added.parse().unwrap();
-            let is_right = (least..=least + u64::from(maybe_more == "true")).contains(&sum);
-            assert!(way != 2 || is_right, "seed {seed}: the sum is {sum}, and the peer says {report}");
+            let is_right = |sum| (least..=least + u64::from(maybe_more == "true")).contains(sum);
+            assert!(
+                sums.iter().all(is_right),
+                "seed {seed}: the region has {sums:?}, and the peer says {report}"
+            );
         }
         assert!(
             is_all(&pages, POISON),

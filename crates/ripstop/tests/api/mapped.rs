@@ -152,6 +152,45 @@ fn a_peer_maps_only_what_it_was_given_and_lets_go_of_a_dead_owners_memory() {
     });
 }
 
+/// A large process's sockets close long after it has died.
+#[test]
+fn a_dead_owner_is_not_written_to_although_its_link_is_still_up() {
+    use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+    run(async {
+        let ([endpoint], mut child) = (endpoints(Shm), Child::start("mapped::exposer", Shm));
+        let [served, direct] = ["vector", "ReadWrite"].map(|what| endpoint.remote(ask_for(&mut child, what)));
+        for remote in [&served, &direct] {
+            remote.write(0..1, "x").await.unwrap();
+        }
+        let process = pidfd_open(Pid::from_raw(child.id() as i32).unwrap(), PidfdFlags::empty()).unwrap();
+        let sockets: Vec<_> =
+            (3..100).flat_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty())).collect();
+        child.kill();
+        let write = direct.write(0..1, "y");
+        drop(sockets);
+        write.await.unwrap_err();
+    });
+}
+
+#[test]
+fn a_flush_reports_puts_that_a_dropped_window_may_have_missed() {
+    run(async {
+        let endpoints = endpoints::<2>(Shm);
+        let addresses = endpoints.each_ref().map(Endpoint::address);
+        let open = async |endpoint| {
+            Window::new(&Job::from_addresses(endpoint, addresses.into()).unwrap(), &[0u8]).await.unwrap()
+        };
+        let mut windows = join_all(endpoints.clone().map(open)).await;
+        let theirs = windows.pop();
+        let mut lock = windows[0].lock(1, LockKind::Shared).await.unwrap();
+        for value in 0..3 {
+            lock.put(1, 0..1, &[value]).await.unwrap();
+        }
+        drop(theirs);
+        assert_eq!(lock.flush().await, Err(Error::Denied(Denial::Revoked, Outcome::Unknown)));
+    });
+}
+
 #[test]
 fn revoking_keeps_the_contents_and_the_address_and_shuts_peers_out() {
     run(async {
