@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Group, Member, View};
-use crate::rpc::{self, Call, Client, Guarded, Method, Server, bounded_by_caller, decode, encode};
+use crate::rpc::{self, Call, Client, Guarded, Metadata, Method, Server, bounded_by_caller, decode, encode};
 use crate::timer::{Sleep, after};
 use crate::{Endpoint, Outcome};
 
@@ -56,6 +56,15 @@ pub struct Gathered<R> {
     pub missing: Vec<usize>,
 }
 
+/// What the calls to all branches have in common.
+#[derive(Clone, Copy)]
+struct Fanout<'a> {
+    endpoint: &'a Endpoint,
+    arguments: &'a Bytes,
+    metadata: &'a Metadata,
+    deadline: Instant,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Relay {
     /// The receiver, and then those that it answers for.
@@ -71,30 +80,20 @@ impl<A, R> Collective<A, R> {
 }
 
 impl<A, R: DeserializeOwned> Collective<A, R> {
-    async fn scatter(
-        self,
-        endpoint: &Endpoint,
-        members: &[Member],
-        arguments: &Bytes,
-        deadline: Instant,
-    ) -> Gathered<R> {
+    async fn scatter(self, members: &[Member], fanout: Fanout<'_>) -> Gathered<R> {
         let branches = members.chunks(members.len().div_ceil(FAN_OUT).max(1));
-        let answers =
-            join_all(branches.map(|branch| self.call_branch(endpoint, branch, arguments, deadline))).await;
+        let answers = join_all(branches.map(|branch| self.call_branch(branch, fanout))).await;
         answers.into_iter().fold(Gathered::without(&[]), |lower, higher| self.merge(lower, higher))
     }
 
     /// If the first member certainly never took the call, the next takes its place.
-    async fn call_branch(
-        self,
-        endpoint: &Endpoint,
-        branch: &[Member],
-        arguments: &Bytes,
-        deadline: Instant,
-    ) -> Gathered<R> {
+    async fn call_branch(self, branch: &[Member], fanout: Fanout<'_>) -> Gathered<R> {
+        let Fanout { endpoint, arguments, metadata, deadline } = fanout;
         for (skipped, head) in branch.iter().enumerate() {
             let relay = Relay { members: branch[skipped..].to_vec(), arguments: arguments.clone() };
-            match Client::new(endpoint, head.address).with_deadline(deadline).call(self.relay, &relay).await {
+            let client =
+                Client::new(endpoint, head.address).with_deadline(deadline).with_metadata(metadata.iter());
+            match client.call(self.relay, &relay).await {
                 Ok(answer) => return self.merge(Gathered::without(&branch[..skipped]), answer),
                 Err(error) if error.outcome() == Outcome::NeverLeft && Instant::now() < deadline => {}
                 Err(_) => break,
@@ -128,13 +127,30 @@ impl View {
         arguments: &A,
         timeout: Duration,
     ) -> Result<Gathered<R>, rpc::Error> {
+        self.call_with_metadata(endpoint, method, arguments, [("", ""); 0], timeout).await
+    }
+
+    /// The same, with [metadata](Client::with_metadata) that every member gets. One whose middleware refuses the
+    /// call is missing from the result.
+    pub async fn call_with_metadata<A: Serialize, R: DeserializeOwned>(
+        &self,
+        endpoint: &Endpoint,
+        method: Collective<A, R>,
+        arguments: &A,
+        metadata: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+        timeout: Duration,
+    ) -> Result<Gathered<R>, rpc::Error> {
+        let metadata = &Metadata::default().with(metadata);
+        metadata.check()?;
         let arguments =
             Bytes::from(encode(arguments, Vec::new()).ok_or(rpc::Error::BadArguments(method.name))?);
         if arguments.len() > rpc::SIZE_MAX {
             return Err(rpc::Error::TooLarge(arguments.len()));
         }
         let deadline = bounded_by_caller(after(Instant::now(), timeout));
-        Ok(method.scatter(endpoint, &self.members, &arguments, deadline).await)
+        Ok(method
+            .scatter(&self.members, Fanout { endpoint, arguments: &arguments, metadata, deadline })
+            .await)
     }
 }
 
@@ -173,13 +189,15 @@ impl<S: Send + Sync + 'static> Server<S> {
                     (call.endpoint().clone(), members.split_at(members.len().min(1)));
                 let deadline =
                     call.deadline() - call.deadline().saturating_duration_since(Instant::now()) / 8;
+                let metadata = &call.metadata().clone();
+                let fanout = Fanout { endpoint: &endpoint, arguments: &arguments, metadata, deadline };
                 let (call, encoded) = (call.ending_at(deadline), arguments.clone());
                 let work = Guarded::new(
                     Box::pin(async move { Some(handler(call, decode(&encoded)?).await) }),
                     deadline,
                 );
                 let work = select(work, Sleep::until(endpoint.reactor(), deadline));
-                match join(method.scatter(&endpoint, below, &arguments, deadline), work).await {
+                match join(method.scatter(below, fanout), work).await {
                     (below, Either::Left((Some(value @ Some(_)), _))) => {
                         method.merge(Gathered { value, missing: Vec::new() }, below)
                     }

@@ -15,10 +15,16 @@ impl State {
     #[inline]
     pub fn expect_reply(&mut self, server: Address, deadline: Instant) -> Result<(u64, Id)> {
         self.last_call = self.last_call.wrapping_add(1);
-        let (id, limit) = (self.open(Memory::Vec(Vec::new())), self.buffers.message_limit());
-        if let Err(error) =
-            self.buffers.receive(id, Some(server), Channel::Reply.tag(self.last_call).into(), Some(limit))
-        {
+        let id =
+            self.receive_reply(server, Channel::Reply.tag(self.last_call), self.buffers.message_limit())?;
+        self.set_deadline(id, deadline);
+        Ok((self.last_call, id))
+    }
+
+    #[inline]
+    pub(super) fn receive_reply(&mut self, server: Address, tag: u64, limit: usize) -> Result<Id> {
+        let id = self.open(Memory::Vec(Vec::new()));
+        if let Err(error) = self.buffers.receive(id, Some(server), tag.into(), Some(limit)) {
             self.buffers.reclaim(id);
             return Err(error);
         }
@@ -26,8 +32,7 @@ impl State {
         if !self.buffers.is_lent(id) {
             self.settle();
         }
-        self.set_deadline(id, deadline);
-        Ok((self.last_call, id))
+        Ok(id)
     }
 
     /// Frees the ready slot of a reply.

@@ -143,8 +143,7 @@ impl State {
     /// The caller settles what this starts.
     #[cold]
     fn refuse(&mut self, call: &Message, reply: Vec<u8>) {
-        // An empty one only cancels.
-        if call.body.is_empty() {
+        if crate::rpc::parse_cancellation(&call.body).is_some() {
             return;
         }
         let id = self.open(Memory::Vec(reply));

@@ -3,6 +3,7 @@
 //! Everything that can be awaited is a *slot*: an entry of that table and a [`Slot`] beside it. A slot
 //! becomes ready once, and its future then reclaims it. Who makes the progress is up to [`lead`].
 
+mod arguments;
 mod calls;
 mod deadlines;
 mod lead;
@@ -20,8 +21,10 @@ use std::time::Instant;
 
 use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{Waiter, random, spawn};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub(crate) use self::arguments::arguments_tags;
 use self::deadlines::Deadlines;
 use self::lead::Lead;
 pub(crate) use self::lead::never_poll_on_this_thread;
@@ -65,6 +68,8 @@ pub(crate) struct State {
     untaken: usize,
     /// A call has been given up, so a reply may come that nothing will receive.
     stray_replies: bool,
+    /// The long arguments of calls, by the slot that waits for their server to ask.
+    kept_arguments: FxHashMap<Id, arguments::Kept>,
     /// Waking and dropping run the program's code, so they wait until the lock is released.
     wakers: SmallVec<[Waker; 4]>,
     garbage: Vec<Memory>,
@@ -95,6 +100,8 @@ enum Owner {
     Nobody,
     /// The mailbox with this slot.
     Mailbox(Id),
+    /// A call, whose arguments leave when this receive ends.
+    Arguments,
 }
 
 impl Reactor {
@@ -163,6 +170,7 @@ impl State {
             last_call: u64::from_ne_bytes(random()),
             untaken: 0,
             stray_replies: false,
+            kept_arguments: FxHashMap::default(),
             wakers: SmallVec::new(),
             garbage: Vec::new(),
             rouse_thread: false,
@@ -236,6 +244,7 @@ impl State {
             Owner::Future => self.untaken += 1,
             Owner::Nobody => self.detach(id),
             Owner::Mailbox(mailbox) => self.deliver(mailbox, id),
+            Owner::Arguments => self.send_arguments(id),
         }
     }
 }

@@ -1,12 +1,15 @@
 //! Which calls may run, and the queue of those that may not yet.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
-use futures_util::future::AbortHandle;
 use rustc_hash::FxHashMap;
 
-use super::wire::{Header, WINDOW};
+use super::arguments::Arguments;
+use super::task::Interruption;
+use super::wire::WINDOW;
+use super::{Ending, Metadata};
 use crate::{Address, Error, Result};
 
 /// How much a server takes on at once, on each of its endpoints.
@@ -29,7 +32,7 @@ pub struct Limits {
     pub bytes: usize,
     /// One client's bytes in flight, 256 MiB by default.
     pub bytes_per_client: usize,
-    /// Calls that wait, at up to 4 KiB each; 16,384 by default. Beyond that, clients are told to ask again
+    /// Calls that wait, at up to 4 KiB each and their metadata; 16,384 by default. Beyond that, clients are told to ask again
     /// later, which they do by themselves until their deadlines.
     pub queue: usize,
 }
@@ -55,10 +58,8 @@ impl Limits {
 
 pub(super) struct Request {
     pub ticket: Ticket,
-    pub header: Header,
-    /// The message, whose arguments begin at `start`.
-    pub body: Vec<u8>,
-    pub start: usize,
+    pub metadata: Metadata,
+    pub arguments: Arguments,
 }
 
 /// A call, for as long as it counts against the limits.
@@ -66,6 +67,8 @@ pub(super) struct Request {
 pub(super) struct Ticket {
     pub client: Address,
     pub number: u64,
+    /// Its place among the server's methods, or the one after them.
+    pub method: usize,
     pub deadline: Instant,
     pub bytes: usize,
     pub weight: Weight,
@@ -115,7 +118,7 @@ impl Load {
 #[derive(Default)]
 struct Account {
     load: Load,
-    running: FxHashMap<u64, AbortHandle>,
+    running: FxHashMap<u64, Arc<Interruption>>,
     waiting: VecDeque<Request>,
 }
 
@@ -209,9 +212,9 @@ impl Admission {
     }
 
     /// Counts a call that could not be answered at once.
-    pub fn charge(&mut self, ticket: &Ticket, abort: AbortHandle) {
+    pub fn charge(&mut self, ticket: &Ticket, interruption: Arc<Interruption>) {
         let account = self.accounts.entry(ticket.client).or_default();
-        account.running.insert(ticket.number, abort);
+        account.running.insert(ticket.number, interruption);
         for load in [&mut account.load, &mut self.load] {
             load.change(Load::of(ticket), u128::saturating_add);
         }
@@ -226,15 +229,27 @@ impl Admission {
         self.close_if_unused(ticket.client);
     }
 
-    /// Ends one of a client's calls, or all of them.
-    pub fn cancel(&mut self, client: Address, number: Option<u64>) {
+    /// Ends one of a client's calls, or all of them. Those that were waiting are `skipped`.
+    pub fn cancel(
+        &mut self,
+        client: Address,
+        number: Option<u64>,
+        ending: Ending,
+        mut skipped: impl FnMut(&Ticket),
+    ) {
         let Some(account) = self.accounts.get_mut(&client) else { return };
         match number {
-            Some(number) => account.running.get(&number).into_iter().for_each(AbortHandle::abort),
-            None => account.running.values().for_each(AbortHandle::abort),
+            Some(number) => account.running.get(&number).into_iter().for_each(|task| task.raise(ending)),
+            None => account.running.values().for_each(|task| task.raise(ending)),
         }
         let before = account.waiting.len();
-        account.waiting.retain(|request| number.is_some_and(|number| number != request.ticket.number));
+        account.waiting.retain(|Request { ticket, .. }| {
+            let stays = number.is_some_and(|number| number != ticket.number);
+            if !stays {
+                skipped(ticket);
+            }
+            stays
+        });
         self.waiting -= before - account.waiting.len();
         if before > 0 && account.waiting.is_empty() {
             self.turns.retain(|&other| other != client);

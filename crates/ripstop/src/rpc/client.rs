@@ -10,9 +10,9 @@ use futures_util::future::{Either, select};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::exchange::Exchange;
-use super::wire::{Header, REQUEST_MAX, Refusal, WINDOW, decode, encode};
-use super::{Bulk, Error, Method, SIZE_MAX, bounded_by_caller};
+use super::exchange::{Exchange, Outgoing};
+use super::wire::{Extras, Header, REQUEST_MAX, Refusal, WINDOW, decode, encode};
+use super::{Bulk, Error, Metadata, Method, SIZE_MAX, bounded_by_caller};
 use crate::timer::{Sleep, after};
 use crate::{Access, Address, Buffer, BufferMut, Endpoint, Failed, Outcome, Region};
 
@@ -32,6 +32,7 @@ pub struct Client {
     server: Address,
     timeout: Duration,
     deadline: Option<Instant>,
+    metadata: Metadata,
     link: Arc<Link>,
 }
 
@@ -46,7 +47,8 @@ impl Client {
     /// A client of the server at this address. Nothing is dialled until the first call.
     pub fn new(endpoint: &Endpoint, server: Address) -> Client {
         let link = Arc::new(Link { window: Semaphore::new(WINDOW), warm: AtomicBool::new(false) });
-        Client { endpoint: endpoint.clone(), server, timeout: DEFAULT_TIMEOUT, deadline: None, link }
+        let (endpoint, metadata) = (endpoint.clone(), Metadata::default());
+        Client { endpoint, server, timeout: DEFAULT_TIMEOUT, deadline: None, metadata, link }
     }
 
     /// The server's address.
@@ -62,6 +64,17 @@ impl Client {
     /// A clone whose calls all end by this time.
     pub fn with_deadline(&self, deadline: Instant) -> Client {
         Client { deadline: Some(deadline), ..self.clone() }
+    }
+
+    /// A clone whose calls also carry these keys and values, for handlers and middleware to
+    /// [read](super::Call::metadata). A key that it has already gets the new value.
+    ///
+    /// With more than [`METADATA_MAX`](super::METADATA_MAX) bytes in all, its calls fail with [`Error::MetadataTooLarge`].
+    pub fn with_metadata(
+        &self,
+        pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    ) -> Client {
+        Client { metadata: self.metadata.with(pairs), ..self.clone() }
     }
 
     /// Calls a method.
@@ -150,9 +163,9 @@ impl Client {
                 method: method.id.to_le_bytes(),
                 milliseconds: left.as_millis() as u64 + 1,
                 lent,
-                elsewhere: None,
+                extras: None,
             };
-            let (request, _arguments) = self.pack(header, method.name, arguments)?;
+            let request = self.pack(header, method.name, arguments)?;
             let reply =
                 match Exchange::new(self.endpoint.reactor(), self.server, &self.link.warm, request, deadline)
                     .await
@@ -173,6 +186,7 @@ impl Client {
                 Err(Refusal::BadArguments) => Err(Error::BadArguments(method.name)),
                 Err(Refusal::Panicked) => Err(Error::Panicked(method.name)),
                 Err(Refusal::BadReply) => Err(Error::BadReply(method.name)),
+                Err(Refusal::ByMiddleware(reason)) => Err(Error::Refused(reason)),
             };
         }
         Err(crate::Error::TimedOut(Outcome::NeverLeft).into())
@@ -187,24 +201,25 @@ impl Client {
         }
     }
 
-    /// A request, and the region that holds its arguments if they do not fit in it.
-    fn pack(
-        &self,
-        mut header: Header,
+    fn pack<'a>(
+        &'a self,
+        mut header: Header<'a>,
         name: &'static str,
         arguments: &impl Serialize,
-    ) -> Result<(Vec<u8>, Option<Region>), Error> {
+    ) -> Result<Outgoing, Error> {
+        self.metadata.check()?;
+        let metadata = self.metadata.as_bytes();
+        header.extras = (!metadata.is_empty()).then_some(Extras { metadata, elsewhere: None });
         let start = |header: &Header| encode(header, Vec::with_capacity(64)).expect("numbers can be encoded");
         let request = start(&header);
         let header_len = request.len();
         let request = encode(arguments, request).ok_or(Error::BadArguments(name))?;
         if request.len() <= REQUEST_MAX {
-            return Ok((request, None));
+            return Ok(Outgoing { request, arguments: None });
         } else if request.len() - header_len > SIZE_MAX {
             return Err(Error::TooLarge(request.len() - header_len));
         }
-        let region = self.endpoint.expose_read_only(request);
-        header.elsewhere = Some((region.handle().key, header_len..region.handle().len));
-        Ok((start(&header), Some(region)))
+        header.extras = Some(Extras { metadata, elsewhere: Some(header_len..request.len()) });
+        Ok(Outgoing { request: start(&header), arguments: Some(request) })
     }
 }

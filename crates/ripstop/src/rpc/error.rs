@@ -1,6 +1,6 @@
 //! How calls fail.
 
-use super::SIZE_MAX;
+use super::{METADATA_MAX, SIZE_MAX};
 use crate::{Failed, Outcome};
 
 /// Why a call has no reply.
@@ -30,6 +30,12 @@ pub enum Error {
         "the reply of \"{0}\" is too large, or not what the client expects; check that both sides define it alike"
     )]
     BadReply(&'static str),
+    /// A middleware of the server refused the call, for this reason.
+    #[error("the server refused the call: {0}")]
+    Refused(String),
+    /// The client's metadata takes this many bytes, which is over [`METADATA_MAX`].
+    #[error("{0} bytes of metadata are over the limit of {METADATA_MAX}; pass long values as arguments")]
+    MetadataTooLarge(usize),
 }
 
 impl Error {
@@ -38,9 +44,12 @@ impl Error {
         match self {
             Error::Link(error) => error.outcome(),
             Error::Panicked(_) | Error::BadReply(_) => Outcome::Unknown,
-            Error::UnknownMethod(_) | Error::BadArguments(_) | Error::TooLarge(_) | Error::ShuttingDown => {
-                Outcome::NeverLeft
-            }
+            Error::UnknownMethod(_)
+            | Error::BadArguments(_)
+            | Error::TooLarge(_)
+            | Error::ShuttingDown
+            | Error::Refused(_)
+            | Error::MetadataTooLarge(_) => Outcome::NeverLeft,
         }
     }
 }

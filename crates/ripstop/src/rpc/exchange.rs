@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use super::wire::cancellation;
 use crate::Error::{Cancelled, Lost, TimedOut, Unreachable};
 use crate::buffer::Memory;
 use crate::buffer_table::Id;
@@ -17,6 +18,12 @@ use crate::{Address, Error, Outcome, Result};
 /// The server has the deadline too, so a cancellation need not wait for ever for one that is stopped.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
 
+pub(super) struct Outgoing {
+    pub request: Vec<u8>,
+    /// If they did not fit: the message to send when the server asks.
+    pub arguments: Option<Vec<u8>>,
+}
+
 /// Dropping it cancels the call at the server.
 pub(super) struct Exchange<'a> {
     reactor: &'a Arc<Reactor>,
@@ -25,11 +32,13 @@ pub(super) struct Exchange<'a> {
     warm: &'a AtomicBool,
     deadline: Instant,
     /// Until it has been posted.
-    request: Option<Vec<u8>>,
+    request: Option<Outgoing>,
     number: u64,
     /// The slots of a request that could not leave at once, and of the reply, until they have been taken.
     send: Option<Id>,
     reply: Option<Id>,
+    /// The slot that waits for the server to ask for long arguments.
+    prompt: Option<Id>,
     /// The request is known to have been taken by a link that was not refused.
     delivered: bool,
 }
@@ -40,7 +49,7 @@ impl<'a> Exchange<'a> {
         reactor: &'a Arc<Reactor>,
         server: Address,
         warm: &'a AtomicBool,
-        request: Vec<u8>,
+        request: Outgoing,
         deadline: Instant,
     ) -> Self {
         Exchange {
@@ -52,14 +61,18 @@ impl<'a> Exchange<'a> {
             number: 0,
             send: None,
             reply: None,
+            prompt: None,
             delivered: false,
         }
     }
 
     #[inline]
-    fn post(&mut self, state: &mut State, request: Vec<u8>) -> Result<()> {
+    fn post(&mut self, state: &mut State, Outgoing { request, arguments }: Outgoing) -> Result<()> {
         let (number, reply) = state.expect_reply(self.server, self.deadline)?;
         (self.number, self.reply) = (number, Some(reply));
+        if let Some(arguments) = arguments {
+            self.prompt = Some(state.keep_arguments(self.server, (number, reply), arguments)?);
+        }
         let (tag, more) = (Channel::Request.tag(number), state.has_company());
         if self.warm.load(Relaxed) && state.try_send(self.server, tag, &request, more) {
             return Ok(());
@@ -77,14 +90,16 @@ impl<'a> Exchange<'a> {
     /// Frees the slots, and tells the server if it may be at work on the call.
     #[cold]
     fn give_up(&mut self, state: &mut State, tell_server: bool) {
+        self.prompt.take().into_iter().for_each(|prompt| state.drop_arguments(prompt));
         [self.send.take(), self.reply.take()].into_iter().flatten().for_each(|slot| state.abandon(slot));
         if !tell_server {
             return;
         }
         state.expect_stray_replies();
-        let tag = Channel::Request.tag(self.number);
-        if let Ok(cancel) = state.start(Memory::None, |state, id| state.send_own(id, self.server, tag)) {
-            state.set_deadline(cancel, Instant::now() + CANCEL_PATIENCE);
+        let (now, tag) = (Instant::now(), Channel::Request.tag(self.number));
+        let body = Memory::Slice(cancellation(now >= self.deadline));
+        if let Ok(cancel) = state.start(body, |state, id| state.send_own(id, self.server, tag)) {
+            state.set_deadline(cancel, now + CANCEL_PATIENCE);
             state.detach(cancel);
         }
     }
@@ -130,6 +145,7 @@ impl Future for Exchange<'_> {
         let reply = self.reply.expect("it is not polled after its end");
         state = ready!(reactor.poll_locked(state, reply, true, context));
         self.reply = None;
+        self.prompt.take().into_iter().for_each(|prompt| state.drop_arguments(prompt));
         match state.take_reply(reply) {
             Ok(bytes) => {
                 self.warm.store(true, Relaxed);

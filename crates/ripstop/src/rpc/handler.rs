@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 
-use super::Bulk;
+use super::{Bulk, Metadata};
 use crate::{Address, Buffer, BufferMut, Endpoint, Failed, Layout, Operation, Result};
 
 /// What the handlers on one endpoint share.
@@ -27,6 +27,8 @@ pub struct Call<S> {
     pub(super) site: Arc<Site<S>>,
     pub(super) client: Address,
     pub(super) deadline: Instant,
+    pub(super) method: &'static str,
+    pub(super) metadata: Metadata,
 }
 
 impl<S> Call<S> {
@@ -43,6 +45,16 @@ impl<S> Call<S> {
     /// Who called.
     pub fn client(&self) -> Address {
         self.client
+    }
+
+    /// The name of the method that was called.
+    pub fn method(&self) -> &'static str {
+        self.method
+    }
+
+    /// What the client [attached](super::Client::with_metadata). Calls that the handler makes do not inherit it.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     /// When the client stops waiting. Calls that the handler makes end by then without being told; those of
@@ -78,13 +90,14 @@ impl<S> Call<S> {
 
 impl<S> Clone for Call<S> {
     fn clone(&self) -> Self {
-        Call { site: self.site.clone(), ..*self }
+        Call { site: self.site.clone(), metadata: self.metadata.clone(), ..*self }
     }
 }
 
 impl<S> fmt::Debug for Call<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call")
+            .field("method", &self.method)
             .field("client", &self.client)
             .field("deadline", &self.deadline)
             .finish_non_exhaustive()

@@ -20,12 +20,17 @@
 //! ```
 
 mod admission;
+mod arguments;
 mod client;
+mod counters;
 mod error;
 mod exchange;
 mod handler;
+mod metadata;
+mod middleware;
 mod server;
 mod serving;
+mod task;
 mod wire;
 
 use std::fmt;
@@ -35,18 +40,21 @@ use serde::{Deserialize, Serialize};
 
 pub use self::admission::Limits;
 pub use self::client::Client;
+pub use self::counters::{Counters, Ending};
 pub use self::error::Error;
 pub use self::handler::Call;
 pub(crate) use self::handler::{Guarded, bounded_by_caller};
+pub use self::metadata::{METADATA_MAX, Metadata};
+pub use self::middleware::{Next, Reply};
 pub use self::server::Server;
-pub(crate) use self::wire::{decode, encode};
+pub(crate) use self::wire::{decode, encode, parse_cancellation};
 use crate::RegionHandle;
 use crate::message::name_hash;
 
 /// The most bytes that a call's arguments, or its reply, may serialise to.
 ///
-/// Arguments over 4 KiB are read from the client by RMA once the server has room for the call, and the client
-/// pulls a long reply in the same way. Use [`Bytes`](bytes::Bytes) for byte strings, which serde copies
+/// Arguments over 4 KiB stay with the client until the server has room for the call, and a long reply stays
+/// with the server until the client pulls it. Use [`Bytes`](bytes::Bytes) for byte strings, which serde copies
 /// whole, or better a [`Bulk`].
 pub const SIZE_MAX: usize = 256 << 20;
 

@@ -1,17 +1,21 @@
 //! Putting a server together.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use async_lock::OnceCell;
 use futures_util::future::BoxFuture;
+use ripstop_runtime::lock;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::counters::Totals;
+use super::middleware::Middleware;
 use super::serving::Serving;
 use super::wire::{Refusal, decode, encode};
-use super::{Call, Limits, Method, SIZE_MAX};
+use super::{Call, Counters, Limits, Method, Next, Reply, SIZE_MAX};
 use crate::{Endpoint, Error, Result};
 
 /// Takes a call and the bytes that end with its arguments, from an offset on. It yields the encoded reply.
@@ -24,7 +28,11 @@ pub(super) type Handler<S> =
 /// they may use its timers and files, and should not block it.
 pub struct Server<S> {
     pub(super) state: Arc<S>,
-    pub(super) handlers: FxHashMap<u64, Handler<S>>,
+    pub(super) methods: Vec<(&'static str, Handler<S>)>,
+    /// The place of each method, by its id.
+    pub(super) places: FxHashMap<u64, usize>,
+    pub(super) middleware: Arc<[Middleware<S>]>,
+    pub(super) totals: Arc<Mutex<Totals>>,
     pub(super) limits: Limits,
     pub(super) stop: Arc<OnceCell<()>>,
     /// A method that was given two handlers.
@@ -34,8 +42,8 @@ pub struct Server<S> {
 impl<S: Send + Sync + 'static> Server<S> {
     /// A server with no methods.
     pub fn new(state: S) -> Self {
-        let (handlers, limits, stop) = Default::default();
-        Server { state: Arc::new(state), handlers, limits, stop, duplicate: None }
+        let (methods, places, middleware, totals, limits, stop) = Default::default();
+        Server { state: Arc::new(state), methods, places, middleware, totals, limits, stop, duplicate: None }
     }
 
     /// Adds a method. The handler is an `async fn(Call<S>, A) -> R`, or a closure like one.
@@ -61,10 +69,37 @@ impl<S: Send + Sync + 'static> Server<S> {
                     .unwrap_or_else(|| Refusal::BadReply.encode())
             })
         };
-        if self.handlers.insert(method.id, Arc::new(erased)).is_some() {
+        if self.places.insert(method.id, self.methods.len()).is_some() {
             self.duplicate = Some(method.name);
         }
+        self.methods.push((method.name, Arc::new(erased)));
         self
+    }
+
+    /// Puts an `async fn(Call<S>, Next<S>) -> Reply` around the handlers of all methods, those added later
+    /// included. The first middleware to be added is the outermost.
+    ///
+    /// It runs when a call starts, before long arguments are fetched. It does not see a call that ends before
+    /// that, or whose method is unknown.
+    ///
+    /// ```
+    /// # use ripstop::rpc::Server;
+    /// let server = Server::new(()).middleware(async |call, next| {
+    ///     if call.metadata().get("tenant").is_none() {
+    ///         return next.refuse("name a tenant");
+    ///     }
+    ///     let reply = next.run().await;
+    ///     println!("{} from {:?}: {:?}", call.method(), call.client(), reply.ending());
+    ///     reply
+    /// });
+    /// ```
+    #[must_use]
+    pub fn middleware<F>(self, middleware: impl Fn(Call<S>, Next<S>) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Reply> + Send + 'static,
+    {
+        let erased: Middleware<S> = Arc::new(move |call, next| Box::pin(middleware(call, next)));
+        Server { middleware: self.middleware.iter().cloned().chain([erased]).collect(), ..self }
     }
 
     /// Sets how much each endpoint that it serves takes on at once.
@@ -76,6 +111,18 @@ impl<S: Send + Sync + 'static> Server<S> {
     /// What it was made with.
     pub fn state(&self) -> &S {
         &self.state
+    }
+
+    /// What has become of its calls, on all the endpoints that it serves or has served.
+    pub fn counters(&self) -> Counters {
+        lock(&self.totals).sum()
+    }
+
+    /// The same for each method, by name. Calls of unknown methods are only in [`Server::counters`].
+    pub fn counters_by_method(&self) -> BTreeMap<&'static str, Counters> {
+        let idle = self.methods.iter().map(|&(name, _)| (name, Counters::default()));
+        let served = lock(&self.totals).by_method();
+        idle.chain(served.into_iter().filter_map(|(name, counters)| Some((name?, counters)))).collect()
     }
 
     /// Answers the calls that come to an endpoint, until the server has [shut down](Server::shut_down). It
@@ -116,7 +163,10 @@ impl<S> Clone for Server<S> {
     fn clone(&self) -> Self {
         Server {
             state: self.state.clone(),
-            handlers: self.handlers.clone(),
+            methods: self.methods.clone(),
+            places: self.places.clone(),
+            middleware: self.middleware.clone(),
+            totals: self.totals.clone(),
             stop: self.stop.clone(),
             ..*self
         }
@@ -126,7 +176,7 @@ impl<S> Clone for Server<S> {
 impl<S> fmt::Debug for Server<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server")
-            .field("methods", &self.handlers.len())
+            .field("methods", &self.methods.len())
             .field("limits", &self.limits)
             .finish_non_exhaustive()
     }

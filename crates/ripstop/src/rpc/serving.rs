@@ -5,24 +5,26 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use futures_util::future::{BoxFuture, Either, abortable, select};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::admission::{Admission, Request, Ticket, Weight};
+use super::arguments::Arguments;
+use super::counters::{Stage, Tally};
 use super::handler::Site;
-use super::wire::{Header, REQUEST_MAX, Refusal};
-use super::{Call, Guarded, SIZE_MAX, Server};
+use super::task::{Done, Interruption, Task, Work};
+use super::wire::{Extras, Header, REQUEST_MAX, Refusal, ending_of, parse_cancellation};
+use super::{Call, Ending, Guarded, Metadata, Next, Reply, SIZE_MAX, Server};
 use crate::message::Channel;
 use crate::reactor::{Mail, Mailbox};
 use crate::timer::{Sleep, after};
-use crate::{Endpoint, Message, RegionHandle, Result};
+use crate::{Address, Endpoint, Message, Result};
 
 /// How long handlers may run before the mailbox is looked at again.
 const TURN: Duration = Duration::from_millis(1);
@@ -31,15 +33,13 @@ const ARRIVED_MAX: usize = 16_384;
 /// The most that are collected at a time, since cancellations count toward no other limit.
 const BATCHES_MAX: usize = 256;
 
-/// Yields the reply, if there is one still to send.
-type Task = BoxFuture<'static, (Ticket, Option<Vec<u8>>)>;
-
 pub(super) struct Serving<S> {
     server: Server<S>,
     site: Arc<Site<S>>,
     mailbox: Mailbox,
     admission: Admission,
     tasks: FuturesUnordered<Task>,
+    tally: Tally,
     stopping: bool,
     /// More of the batch is to come, so a reply can share a system call with the next.
     more: bool,
@@ -59,6 +59,7 @@ impl<S: Send + Sync + 'static> Serving<S> {
             mailbox: Mailbox::open(endpoint.reactor(), Channel::Request.all(), REQUEST_MAX, taken)?,
             admission: Admission::new(server.limits),
             tasks: FuturesUnordered::new(),
+            tally: Tally::new(&server.totals, server.methods.iter().map(|&(name, _)| name)),
             stopping: false,
             more: false,
             arrived: VecDeque::new(),
@@ -89,7 +90,7 @@ impl<S: Send + Sync + 'static> Serving<S> {
     /// cancellation is behind it never starts. Returns whether there is anything to do.
     fn collect(&mut self, context: &mut Context<'_>) -> Result<bool> {
         let (mut batch, mut cancelled, mut has_mail) =
-            (std::mem::take(&mut self.batch), FxHashSet::default(), false);
+            (std::mem::take(&mut self.batch), FxHashMap::default(), false);
         for _ in 0..BATCHES_MAX {
             if self.arrived.len() >= ARRIVED_MAX
                 || self.mailbox.poll_collect(context, &mut batch)?.is_pending()
@@ -101,14 +102,20 @@ impl<S: Send + Sync + 'static> Serving<S> {
             for mail in batch.drain(..) {
                 match mail {
                     Mail::Departure(client) => {
-                        self.admission.cancel(client, None);
-                        self.arrived.retain(|request| request.ticket.client != client);
+                        self.cancel(client, None, Ending::Cancelled);
+                        self.skip_arrived(|ticket| (ticket.client == client).then_some(Ending::Cancelled));
                     }
-                    Mail::Message(Message { source, tag, body }) if body.is_empty() => {
-                        self.admission.cancel(source, Some(tag));
-                        cancelled.insert((source, tag));
-                    }
-                    Mail::Message(message) => self.arrived.extend(parse(message, now)),
+                    Mail::Message(message) => match parse_cancellation(&message.body) {
+                        Some(ending) => {
+                            self.cancel(message.source, Some(message.tag), ending);
+                            cancelled.insert((message.source, message.tag), ending);
+                        }
+                        None => {
+                            let Some(request) = self.parse(message, now) else { continue };
+                            self.tally.receive(request.ticket.method);
+                            self.arrived.push_back(request);
+                        }
+                    },
                 }
             }
             if !was_full {
@@ -116,11 +123,53 @@ impl<S: Send + Sync + 'static> Serving<S> {
             }
         }
         if !cancelled.is_empty() {
-            self.arrived
-                .retain(|request| !cancelled.contains(&(request.ticket.client, request.ticket.number)));
+            self.skip_arrived(|ticket| cancelled.get(&(ticket.client, ticket.number)).copied());
         }
         self.batch = batch;
         Ok(has_mail || !self.arrived.is_empty())
+    }
+
+    /// What is not even a header has no caller to tell.
+    #[inline]
+    fn parse(&self, message: Message, now: Instant) -> Option<Request> {
+        let Message { source: client, tag: number, body } = message;
+        let (Header { method, milliseconds, lent, extras }, rest) = postcard::take_from_bytes(&body).ok()?;
+        let (metadata, elsewhere) = match extras {
+            Some(Extras { metadata, elsewhere }) => (Metadata::from_bytes(metadata)?, elsewhere),
+            None => (Metadata::default(), None),
+        };
+        let weight = if elsewhere.is_none() && lent == 0 { Weight::Light } else { Weight::Heavy };
+        let (len, arguments) = match elsewhere {
+            None => (rest.len(), Arguments::InRequest { start: body.len() - rest.len(), request: body }),
+            Some(place) if place.start > REQUEST_MAX || place.is_empty() || place.len() > SIZE_MAX => {
+                return None;
+            }
+            Some(place) => (place.len(), Arguments::WithClient { number, place }),
+        };
+        let ticket = Ticket {
+            client,
+            number,
+            method: self
+                .server
+                .places
+                .get(&u64::from_le_bytes(method))
+                .map_or(self.server.methods.len(), |&place| place),
+            deadline: after(now, Duration::from_millis(milliseconds)),
+            bytes: len.saturating_add(lent),
+            weight,
+        };
+        Some(Request { ticket, metadata, arguments })
+    }
+
+    fn cancel(&mut self, client: Address, number: Option<u64>, ending: Ending) {
+        self.admission.cancel(client, number, ending, |ticket| self.tally.skip(ticket.method, ending));
+    }
+
+    /// Drops the arrived calls that are given an ending.
+    fn skip_arrived(&mut self, ending: impl Fn(&Ticket) -> Option<Ending>) {
+        self.arrived.retain(|Request { ticket, .. }| {
+            ending(ticket).inspect(|&ending| self.tally.skip(ticket.method, ending)).is_none()
+        });
     }
 
     fn take_arrived(&mut self) {
@@ -133,6 +182,8 @@ impl<S: Send + Sync + 'static> Serving<S> {
             self.more = !self.arrived.is_empty();
             if now < request.ticket.deadline {
                 self.admit(request);
+            } else {
+                self.tally.skip(request.ticket.method, Ending::Expired);
             }
             now = if self.more { Instant::now() } else { now };
         }
@@ -141,12 +192,13 @@ impl<S: Send + Sync + 'static> Serving<S> {
 
     fn admit(&mut self, request: Request) {
         let ticket = request.ticket;
-        let refusal = match () {
-            () if self.stopping => Refusal::ShuttingDown,
+        let (refusal, stage) = match () {
+            () if self.stopping => (Refusal::ShuttingDown, Stage::Ended(Ending::Refused)),
             () if self.admission.may_start(&ticket) => return self.start(request),
             () if self.admission.enqueue(request) => return,
-            () => Refusal::Busy,
+            () => (Refusal::Busy, Stage::Deferred),
         };
+        self.tally.shift(ticket.method, Stage::Waiting, stage);
         if self.admission.may_refuse(ticket.client) {
             self.reply(ticket, refusal.encode());
         }
@@ -158,43 +210,53 @@ impl<S: Send + Sync + 'static> Serving<S> {
             while let Some(request) = self.admission.dequeue() {
                 if Instant::now() < request.ticket.deadline {
                     self.start(request);
+                } else {
+                    self.tally.skip(request.ticket.method, Ending::Expired);
                 }
             }
             if self.tasks.is_empty() {
                 return;
             }
-            let Poll::Ready(Some((ticket, reply))) = self.tasks.poll_next_unpin(context) else { return };
+            let Poll::Ready(Some((ticket, done))) = self.tasks.poll_next_unpin(context) else { return };
             self.admission.release(&ticket);
-            reply.into_iter().for_each(|reply| self.reply(ticket, reply));
+            self.finish(ticket, done);
         }
     }
 
     fn start(&mut self, request: Request) {
-        let Request { ticket, header, body, start } = request;
-        let Some(handler) = self.server.handlers.get(&u64::from_le_bytes(header.method)) else {
+        let Request { ticket, metadata, arguments } = request;
+        let Some(&(method, ref handler)) = self.server.methods.get(ticket.method) else {
+            self.tally.skip(ticket.method, Ending::Refused);
             return self.reply(ticket, Refusal::UnknownMethod.encode());
         };
-        let call = Call { site: self.site.clone(), client: ticket.client, deadline: ticket.deadline };
-        let work = match header.elsewhere {
-            None => handler(call, body, start),
-            Some((_, place)) if place.len() > SIZE_MAX => {
-                return self.reply(ticket, Refusal::BadArguments.encode());
-            }
-            Some((key, place)) => {
-                let region = RegionHandle { address: ticket.client, key, len: place.end };
-                let (read, handler) =
-                    (call.endpoint().remote(region).read(place, Vec::new()), handler.clone());
-                Box::pin(async move {
-                    let Ok(arguments) = read.await else { return Refusal::BadArguments.encode() };
-                    handler(call, arguments, 0).await
-                })
-            }
+        self.tally.shift(ticket.method, Stage::Waiting, Stage::Running);
+        let Ticket { client, deadline, .. } = ticket;
+        let call = Call { site: self.site.clone(), client, deadline, method, metadata };
+        let (mut work, interruption) = if self.server.middleware.is_empty() {
+            (Work::Handler(Guarded::new(arguments.pass_to(handler, call), deadline)), None)
+        } else {
+            let (chain, handler, shared) = (self.server.middleware.clone(), handler.clone(), Arc::default());
+            let next = Next { call, chain, depth: 0, handler, arguments, interruption: Arc::clone(&shared) };
+            (Work::Chain(Guarded::new(Box::pin(next.enter().map(Reply::into_bytes)), deadline)), Some(shared))
         };
-        let mut work = Guarded::new(work, ticket.deadline)
-            .map(|reply| reply.unwrap_or_else(|| Refusal::Panicked.encode()));
-        match Pin::new(&mut work).poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(reply) => self.reply(ticket, reply),
-            Poll::Pending => self.spawn(ticket, work.map(Some)),
+        match work.poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(done) => self.finish(ticket, done),
+            Poll::Pending => self.spawn(ticket, work, interruption.unwrap_or_default()),
+        }
+    }
+
+    /// A call is counted before its reply leaves, so that a client which has the reply finds it counted.
+    #[inline]
+    fn finish(&mut self, ticket: Ticket, done: Done) {
+        match done {
+            Done::Returned(reply) => {
+                self.tally.shift(ticket.method, Stage::Running, Stage::Ended(ending_of(&reply)));
+                self.reply(ticket, reply);
+            }
+            Done::Interrupted(ending) => {
+                self.tally.shift(ticket.method, Stage::Running, Stage::Ended(ending))
+            }
+            Done::Sending => {}
         }
     }
 
@@ -205,22 +267,18 @@ impl<S: Send + Sync + 'static> Serving<S> {
         }
         let sent = self.site.endpoint.send_own(ticket.client, tag, reply);
         if !sent.ended_at_once() {
-            self.spawn(Ticket { bytes, weight: Weight::Reply, ..ticket }, sent.map(|_| None));
+            self.spawn(
+                Ticket { bytes, weight: Weight::Reply, ..ticket },
+                Work::Sending(sent),
+                Arc::default(),
+            );
         }
     }
 
-    fn spawn(
-        &mut self,
-        ticket: Ticket,
-        work: impl Future<Output = Option<Vec<u8>>> + Send + Unpin + 'static,
-    ) {
-        let (work, abort) =
-            abortable(select(work, Sleep::until(self.site.endpoint.reactor(), ticket.deadline)));
-        self.admission.charge(&ticket, abort);
-        self.tasks.push(Box::pin(work.map(move |ending| match ending {
-            Ok(Either::Left((reply, _))) => (ticket, reply),
-            _ => (ticket, None),
-        })));
+    fn spawn(&mut self, ticket: Ticket, work: Work, interruption: Arc<Interruption>) {
+        let timer = Sleep::until(self.site.endpoint.reactor(), ticket.deadline);
+        self.admission.charge(&ticket, interruption.clone());
+        self.tasks.push(Task { ticket, work, interruption, timer });
     }
 }
 
@@ -231,18 +289,4 @@ impl<S> Drop for Serving<S> {
             self.mailbox.refuse_calls(Refusal::ShuttingDown.encode());
         }
     }
-}
-
-/// What is not even a header has no caller to tell.
-fn parse(message: Message, now: Instant) -> Option<Request> {
-    let (header, arguments) = postcard::take_from_bytes::<Header>(&message.body).ok()?;
-    let len = header.elsewhere.as_ref().map_or(arguments.len(), |(_, place)| place.len());
-    let ticket = Ticket {
-        client: message.source,
-        number: message.tag,
-        deadline: after(now, Duration::from_millis(header.milliseconds)),
-        bytes: len.saturating_add(header.lent),
-        weight: if header.elsewhere.is_none() && header.lent == 0 { Weight::Light } else { Weight::Heavy },
-    };
-    Some(Request { ticket, header, start: message.body.len() - arguments.len(), body: message.body })
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use ripstop::rpc::{self, Bulk, Call, Client, Limits, Method, SIZE_MAX, Server};
 use ripstop::{Access, Address, Denial, Endpoint, Error, Outcome, Transport};
@@ -27,6 +28,8 @@ on_both_transports! {
     an_overloaded_server_skips_the_calls_whose_deadlines_pass,
     a_large_loan_holds_up_no_light_call,
     calls_and_replies_pass_bulk_data,
+    long_arguments_pass_the_bulk_data_of_both_sides,
+    long_arguments_leave_although_their_call_is_not_polled,
     one_server_spreads_over_threads,
 }
 
@@ -326,6 +329,36 @@ async fn calls_and_replies_pass_bulk_data(transport: Transport) {
         assert_eq!(client.call(TEXT, &len).await.unwrap(), pattern(1, len));
     }
     assert!(writes.map(|mut writes| writes.pop().unwrap().cancel()).iter().all(Result::is_err));
+}
+
+async fn long_arguments_pass_the_bulk_data_of_both_sides(transport: Transport) {
+    const LEN: usize = 32 * MIB;
+    let ([here, there], data) = (endpoints(transport), Bytes::from(vec![1; LEN]));
+    let regions = [&here, &there].map(|endpoint| endpoint.expose(vec![0; LEN], Access::Write));
+    tokio::spawn(server().serve(&there));
+    let client = Client::new(&here, there.address()).with_timeout(LIMIT);
+    round_trip(&client).await;
+
+    let remotes = [here.remote(regions[1].handle()), there.remote(regions[0].handle())];
+    let writes = remotes.map(|remote| Vec::from_iter((0..1000).map(|_| remote.write(0..LEN, data.clone()))));
+    for len in [5000, 100_000, 2 * MIB] {
+        let bytes = Bytes::from(pattern(1, len));
+        assert!(client.call(ECHO, &bytes).await.unwrap() == bytes);
+    }
+    assert!(writes.map(|mut writes| writes.pop().unwrap().cancel()).iter().all(Result::is_err));
+}
+
+async fn long_arguments_leave_although_their_call_is_not_polled(transport: Transport) {
+    let ([endpoint, other], server) = (endpoints(transport), server());
+    let bytes = Bytes::from(pattern(2, 2 * MIB));
+    let servings = [&endpoint, &other].map(|endpoint| server.serve(endpoint));
+    // An endpoint may call itself, and then has both ends' tags to keep apart.
+    let clients = [&other, &endpoint].map(|it| Client::new(&endpoint, it.address()).with_timeout(LIMIT));
+    let mut calls = [0, 0, 1, 1].map(|index| Box::pin(clients[index].call(ECHO, &bytes)));
+    assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
+    let _servings = servings.map(tokio::spawn);
+    until(|| server.counters().answered == 4).await;
+    assert!(join_all(calls).await.into_iter().all(|reply| reply.unwrap() == bytes));
 }
 
 async fn one_server_spreads_over_threads(transport: Transport) {

@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use ripstop::rpc::{self, Bulk, Call, Client, Limits, Method, Server};
 use ripstop::{Access, Error, Outcome, Transport};
@@ -22,6 +23,8 @@ on_both_transports! {
     a_stopped_server_touches_no_loan_after_its_call,
     large_replies_to_cancelled_calls_are_freed,
     what_is_held_for_a_stopped_client_expires,
+    transfers_to_a_stopped_client_leave_room_for_others,
+    long_arguments_of_cancelled_calls_are_freed,
     a_storm_of_clients_a_third_of_which_die,
     visitors_leave_nothing_behind,
 }
@@ -65,6 +68,9 @@ fn calling() {
             loop {
                 match method {
                     "sum" => drop(client.call_with(SUM, vec![1; 8 * MIB], Access::Read, |bulk| bulk).await),
+                    "scribble" => {
+                        drop(client.call_with(SCRIBBLE, vec![0; 8], Access::Write, |bulk| bulk).await)
+                    }
                     _ => drop(client.with_timeout(30 * MOMENT).call(LARGE, &()).await),
                 }
             }
@@ -227,6 +233,57 @@ async fn what_is_held_for_a_stopped_client_expires(transport: Transport) {
     // Its unsent replies fill the server's limit, until their deadlines.
     round_trip(&bystander).await;
     round_trip(&bystander).await;
+}
+
+async fn transfers_to_a_stopped_client_leave_room_for_others(transport: Transport) {
+    let ([here, there], (lend, mut loans)) = (endpoints(transport), tokio::sync::mpsc::unbounded_channel());
+    let server = Server::new(()).handle(ECHO, async |_, bytes| bytes).handle(SCRIBBLE, move |call, bulk| {
+        lend.send((call, bulk)).unwrap();
+        std::future::pending()
+    });
+    tokio::spawn(server.serve(&there));
+    let mut child = Child::start("rpc_faults::calling", transport);
+    child.tell(format_args!("{} scribble", there.address()));
+    let (call, bulk) = loans.recv().await.unwrap();
+    child.stop();
+
+    // As many as the endpoint will take for one peer.
+    let mut pushes = Vec::new();
+    let refused = loop {
+        let mut push = call.push(&bulk, 0..1, "x");
+        match (&mut push).now_or_never() {
+            None => pushes.push(push),
+            Some(ended) => break ended.unwrap_err().error,
+        }
+    };
+    assert!(refused == Error::Full && pushes.len() > 1 << 18);
+
+    let (long, region) = (Bytes::from(pattern(0, 10_000)), here.expose_read_only("readable"));
+    assert_eq!(Client::new(&here, there.address()).call(ECHO, &long).await.unwrap(), long);
+    assert_eq!(there.remote(region.handle()).read(0..8, Vec::new()).await.unwrap(), b"readable");
+    there.close();
+}
+
+/// Arguments that nothing received would stay in the server's budget.
+async fn long_arguments_of_cancelled_calls_are_freed(transport: Transport) {
+    let ([here], there) = (endpoints(transport), builder(transport).receive_budget(16 << 10).bind().unwrap());
+    // It gives up after the server has asked for the arguments, and before they can have come.
+    let server = server().middleware(async |call, next| {
+        if call.metadata().is_empty() {
+            return next.run().await;
+        }
+        next.run().now_or_never().expect("as this test intends")
+    });
+    tokio::spawn(server.serve(&there));
+    let (client, long) =
+        (Client::new(&here, there.address()).with_timeout(LIMIT), Bytes::from(pattern(0, 8000)));
+    round_trip(&client).await;
+    for _ in 0..100 {
+        let _ = client.with_metadata([("give up", "")]).call(ECHO, &long).await;
+    }
+    round_trip(&client).await;
+    // This leaves at once only if the server has room for it, and otherwise waits for a receive.
+    here.peer(there.address()).send(1, long).await.unwrap();
 }
 
 #[test]
