@@ -10,10 +10,13 @@ mod jobs;
 mod mapped;
 mod memory;
 mod messages;
+mod names;
 mod polling;
 mod privacy;
 mod rpc;
+mod rpc_counters;
 mod rpc_faults;
+mod rpc_middleware;
 mod support;
 
 #[test]
