@@ -7,7 +7,7 @@ use ripstop_memory::Span;
 use slotmap::SlotMap;
 
 use crate::completion::Reporter;
-use crate::limits::{Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
+use crate::limits::{BYTES_PER_TURN, Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
 use crate::operations::{Operations, ReceiveId};
 use crate::peer::credit::{CreditBudget, CreditKind, Each, ReceiveCredit};
 use crate::peer::link::{Due, Link, LinkId, Standing};
@@ -60,6 +60,8 @@ pub struct Engine<R> {
     pub(crate) chores: Vec<(LinkId, Chore)>,
     /// Gathers short messages, and swallows chunks that nobody wants any more.
     pub(crate) scratch: Vec<u8>,
+    /// The bytes of chunks that count against this turn.
+    pub(crate) pushed: usize,
     pub(crate) datagrams: bool,
     pub(crate) is_closing: bool,
     pub(crate) orders_after_reads: bool,
@@ -107,6 +109,7 @@ impl<R: Reporter> Engine<R> {
             hungry: BTreeSet::new(),
             chores: Vec::new(),
             scratch: Vec::new(),
+            pushed: 0,
             datagrams: false,
             is_closing: false,
             orders_after_reads: false,
@@ -236,7 +239,7 @@ impl<R: Reporter> Engine<R> {
     /// Writes on one link, control frames first and then the lanes in rotation.
     pub(crate) fn take_turn(&mut self, sink: &mut impl Sink, id: LinkId, advanced: &mut bool) -> Step {
         let mut due = self.links[id].due();
-        for _ in 0..STEPS_PER_TURN {
+        for step in 0..STEPS_PER_TURN {
             if due.control && self.write_control(sink, id, advanced) == Step::Blocked {
                 return Step::Blocked;
             }
@@ -263,6 +266,12 @@ impl<R: Reporter> Engine<R> {
             due = link.due();
             if due == Due::NOTHING {
                 return Step::Idle;
+            }
+            // Counting from here costs nothing to the many turns of one step.
+            if step == 0 {
+                self.pushed = 0;
+            } else if self.pushed >= BYTES_PER_TURN {
+                break;
             }
         }
         Step::Advanced

@@ -109,6 +109,7 @@ impl<R: Reporter> Engine<R> {
                         return self.fail_unreadable(op);
                     };
                     link.pull_sent = Some(sent + taken);
+                    self.pushed += taken;
                     return Step::from_sent(taken > 0);
                 }
                 _ => *listed = false,

@@ -227,6 +227,7 @@ impl<R: Reporter> Engine<R> {
                     return Step::Advanced;
                 };
                 cursor.advance(taken);
+                self.pushed += taken;
                 if cursor.left == 0 {
                     answers.queue.pop_front();
                     sink.owe(id, Debt::Answer);

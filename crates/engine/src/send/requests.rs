@@ -196,6 +196,7 @@ impl<R: Reporter> Engine<R> {
             return self.fail_unreadable(outflow.op);
         };
         outflow.sent += taken;
+        self.pushed += taken;
         link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
         if link.outflow.is_none() && !outflow.awaited {
             sink.owe(id, Debt::Message);

@@ -14,8 +14,9 @@ impl Reporter for Endings {
     }
 }
 
+/// The headers, and how many bytes have been pushed.
 #[derive(Default)]
-pub struct Frames(pub Vec<Header>);
+pub struct Frames(pub Vec<Header>, pub usize);
 
 impl Sink for Frames {
     fn dial(&mut self, _: LinkId, _: Destination) {}
@@ -25,8 +26,10 @@ impl Sink for Frames {
         true
     }
 
-    fn push(&mut self, _: LinkId, _: Lane, _: Span<'_>, _: Option<Loan>) -> Result<usize, Unreadable> {
-        unreachable!()
+    fn push(&mut self, _: LinkId, _: Lane, bytes: Span<'_>, _: Option<Loan>) -> Result<usize, Unreadable> {
+        let taken = bytes.len().min(256 << 10);
+        self.1 += taken;
+        Ok(taken)
     }
 
     fn owe(&mut self, _: LinkId, _: Debt) {}

@@ -23,6 +23,8 @@ const LOOKAHEAD: usize = 8 * LINE;
 const RUN_MIN: usize = 4 * LINE;
 /// Reads per poll, so that one busy link cannot starve the others.
 pub(super) const READS_MAX: usize = 16;
+/// A poll also ends once it has read this much, since its caller holds the endpoint meanwhile.
+const BYTES_MAX: usize = 1 << 20;
 
 /// Where bytes land before it is known what they are. One serves all of an endpoint's links.
 #[derive(Default)]
@@ -98,6 +100,7 @@ impl Inbound {
     ) -> Result<bool, Closed> {
         // With no memory the bytes stay in the kernel, which holds the peer back.
         let Some(staging) = staging.bytes() else { return Ok(false) };
+        let mut total = 0;
         for reads in 0..READS_MAX {
             let (got, asked) = if self.left >= DIRECT_MIN && self.lead == 0 {
                 self.read_direct(wire, staging, receiver)?
@@ -121,7 +124,8 @@ impl Inbound {
                 }
                 (got, end - kept)
             };
-            if got < asked {
+            total += got;
+            if got < asked || total >= BYTES_MAX {
                 return Ok(reads > 0 || got > 0);
             }
         }
