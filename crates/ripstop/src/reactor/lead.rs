@@ -95,16 +95,16 @@ impl Reactor {
         context: &mut Context<'_>,
     ) -> Poll<Locked<'a>> {
         let leads = !state.is_ready(id) && urgent && !BYSTANDER.get() && state.seat(id);
-        let mut moved = false;
+        let mut turn = Some(false);
         if leads {
             self.attended.store(true, Relaxed);
-            moved = state.progress(None);
+            turn = self.take_turn(&mut state, None);
             // The thread stands aside, and a leader that never has to wait would not look at the clock.
             if state.lead.round.is_multiple_of(64) {
                 state.expire(Instant::now());
             }
         }
-        let again = leads && !state.is_ready(id) && self.carry_on(&mut state, moved);
+        let again = leads && !state.is_ready(id) && self.carry_on(&mut state, turn != Some(false));
         if state.is_ready(id) {
             if urgent {
                 state.pass_lead();
@@ -121,7 +121,7 @@ impl Reactor {
         }
         drop(state);
         if again {
-            pace::polled(moved);
+            turn.map_or_else(std::thread::yield_now, pace::polled);
             context.waker().wake_by_ref();
         }
         Poll::Pending

@@ -5,8 +5,6 @@ use std::ops::{Deref, DerefMut};
 use std::sync::MutexGuard;
 use std::task::Waker;
 
-use ripstop_runtime::lock;
-
 use super::{Reactor, State};
 
 /// The state, until this is dropped. Then whoever became ready meanwhile is woken.
@@ -18,7 +16,7 @@ pub(crate) struct Locked<'a> {
 impl Reactor {
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
-        Locked { state: Some(lock(&self.state)), reactor: self }
+        Locked { state: Some(self.acquire()), reactor: self }
     }
 }
 

@@ -12,6 +12,7 @@ mod mailbox;
 mod receives;
 mod slots;
 mod thread;
+mod turns;
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -30,6 +31,7 @@ use self::lead::Lead;
 pub(crate) use self::lead::never_poll_on_this_thread;
 use self::locked::Locked;
 pub(crate) use self::mailbox::{Mail, Mailbox};
+use self::turns::{Arrivals, Turns};
 use crate::buffer::Memory;
 use crate::buffer_table::{BufferTable, Id};
 use crate::events::Backlog;
@@ -38,6 +40,7 @@ use crate::{Address, Error, Message, PeerEvent, Result, Tags};
 
 pub(crate) struct Reactor {
     state: Mutex<State>,
+    arrivals: Arrivals,
     waiter: Arc<Waiter>,
     /// A future has polled since the thread last looked.
     attended: AtomicBool,
@@ -49,6 +52,7 @@ pub(crate) struct Reactor {
 pub(crate) struct State {
     pub buffers: BufferTable<Slot>,
     lead: Lead,
+    turns: Turns,
     deadlines: Deadlines,
     /// The thread is asleep until the first deadline, and must be told of an earlier one.
     asleep: bool,
@@ -112,6 +116,7 @@ impl Reactor {
         let reactor = Arc::new(Reactor {
             address: buffers.address(),
             state: Mutex::new(State::new(buffers)),
+            arrivals: Arrivals::default(),
             waiter,
             attended: AtomicBool::new(false),
             has_job: AtomicBool::new(false),
@@ -159,6 +164,7 @@ impl State {
         State {
             buffers,
             lead: Lead::default(),
+            turns: Turns::default(),
             deadlines: Deadlines::default(),
             asleep: false,
             posted: false,

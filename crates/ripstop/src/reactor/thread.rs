@@ -27,7 +27,11 @@ impl Reactor {
                 return;
             }
             state.asleep = false;
-            let moved = state.progress(Some(&self.waiter));
+            let Some(moved) = self.take_turn(&mut state, Some(&self.waiter)) else {
+                drop(state);
+                std::thread::yield_now();
+                continue;
+            };
             state.expire(now);
             if moved {
                 // A task that has been woken needs the core more than this thread does.

@@ -151,7 +151,7 @@ async fn a_collective_carries_its_metadata_down_the_tree(transport: Transport) {
     for member in &members[1..] {
         groups.push(named().join(member, members[0].address()).await.unwrap());
     }
-    until(|| groups[0].view().members().len() == 10).await;
+    until(|| groups[0].view().members.len() == 10).await;
     let view = groups[0].view();
     let with =
         async |token: &str| view.call_with_metadata(&members[0], COUNT, &(), [("token", token)], LIMIT).await;
