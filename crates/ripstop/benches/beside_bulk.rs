@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                     .wait()?;
                 bytes += LEN;
             }
-            ripstop::Result::Ok((bytes as f64 / start.elapsed().as_secs_f64() / 1e6, buffer))
+            Ok::<_, ripstop::Error>((bytes as f64 / start.elapsed().as_secs_f64() / 1e6, buffer))
         });
         while !transfers.is_finished() {
             let start = Instant::now();

@@ -11,14 +11,18 @@ use crate::message::Channel;
 use crate::{Address, Result};
 
 impl State {
-    /// Numbers a call, and posts the receive for its reply. If that is abandoned, its message is dropped.
     #[inline]
-    pub fn expect_reply(&mut self, server: Address, deadline: Instant) -> Result<(u64, Id)> {
+    pub fn number_call(&mut self) -> u64 {
         self.last_call = self.last_call.wrapping_add(1);
-        let id =
-            self.receive_reply(server, Channel::Reply.tag(self.last_call), self.buffers.message_limit())?;
+        self.last_call
+    }
+
+    /// Posts the receive for a call's reply. If that is abandoned, its message is dropped.
+    #[inline]
+    pub fn expect_reply(&mut self, server: Address, call: u64, deadline: Instant) -> Result<Id> {
+        let id = self.receive_reply(server, Channel::Reply.tag(call), self.buffers.message_limit())?;
         self.set_deadline(id, deadline);
-        Ok((self.last_call, id))
+        Ok(id)
     }
 
     #[inline]

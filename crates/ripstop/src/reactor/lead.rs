@@ -18,6 +18,9 @@ use crate::buffer_table::Id;
 /// How long a leader polls in vain: a few times the cost of the two wake-ups that it would save.
 const PATIENCE: Duration = Duration::from_micros(150);
 
+/// How long it polls in vain before other tasks run again. A way round the executor takes as long as several polls.
+const SPIN: Duration = Duration::from_nanos(400);
+
 /// How many of the latest waiters are considered for the lead.
 const CANDIDATES: usize = 4;
 
@@ -49,6 +52,15 @@ struct Leader {
     thread: usize,
     /// Since when it has polled in vain.
     idle_since: Option<Instant>,
+}
+
+/// What a future does after a poll that has not ended its wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Sleep,
+    Poll,
+    /// It polls again when other threads have had the lock.
+    GiveWay,
 }
 
 struct Seat {
@@ -95,16 +107,7 @@ impl Reactor {
         context: &mut Context<'_>,
     ) -> Poll<Locked<'a>> {
         let leads = !state.is_ready(id) && urgent && !BYSTANDER.get() && state.seat(id);
-        let mut turn = Some(false);
-        if leads {
-            self.attended.store(true, Relaxed);
-            turn = self.take_turn(&mut state, None);
-            // The thread stands aside, and a leader that never has to wait would not look at the clock.
-            if state.lead.round.is_multiple_of(64) {
-                state.expire(Instant::now());
-            }
-        }
-        let again = leads && !state.is_ready(id) && self.carry_on(&mut state, turn != Some(false));
+        let (next, vain_polls) = if leads { self.lead(&mut state, id) } else { (Next::Sleep, 0) };
         if state.is_ready(id) {
             if urgent {
                 state.pass_lead();
@@ -114,32 +117,64 @@ impl Reactor {
             }
             return Poll::Ready(state);
         }
+        // A future that wakes itself leaves no waker, whose clone and wake-up would delay its ending.
         let slot = state.slot(id);
-        if !slot.waker.as_ref().is_some_and(|waker| waker.will_wake(context.waker())) {
+        if next == Next::Sleep && !slot.waker.as_ref().is_some_and(|waker| waker.will_wake(context.waker())) {
             let old = slot.waker.replace(context.waker().clone());
             state.wakers.extend(old);
         }
         drop(state);
-        if again {
-            turn.map_or_else(std::thread::yield_now, pace::polled);
-            context.waker().wake_by_ref();
+        match next {
+            Next::Sleep => return Poll::Pending,
+            Next::Poll if vain_polls == 0 => pace::polled(true),
+            Next::Poll => (0..vain_polls).for_each(|_| pace::polled(false)),
+            Next::GiveWay => std::thread::yield_now(),
         }
+        context.waker().wake_by_ref();
         Poll::Pending
     }
 
-    /// After a poll that did not end the leader's wait: whether it should poll again.
-    fn carry_on(&self, state: &mut State, moved: bool) -> bool {
-        let now = Instant::now();
-        state.expire(now);
-        let Some(leader) = &mut state.lead.leader else { return false };
-        leader.idle_since = leader.idle_since.filter(|_| !moved);
-        if now - *leader.idle_since.get_or_insert(now) < PATIENCE {
-            return true;
+    /// Polls the transports for the leader. Unless its slot is then ready, returns what it should do next, and how
+    /// many polls it made if they were all in vain.
+    #[inline]
+    fn lead(&self, state: &mut State, id: Id) -> (Next, u32) {
+        self.attended.store(true, Relaxed);
+        let (mut began, mut polls) = (None, 0);
+        loop {
+            let Some(moved) = self.take_turn(state, None) else { return (Next::GiveWay, 0) };
+            if state.is_ready(id) {
+                // The thread stands aside, and a leader that never has to wait would not look at the clock.
+                if state.lead.round.is_multiple_of(64) {
+                    state.expire(Instant::now());
+                }
+                return (Next::Sleep, 0);
+            }
+            let now = Instant::now();
+            state.expire(now);
+            let Some(leader) = &mut state.lead.leader else { return (Next::Sleep, 0) };
+            if moved {
+                leader.idle_since = None;
+                return (Next::Poll, 0);
+            }
+            polls += 1;
+            // Other tasks may have work for the peer, so they run once before the leader spins.
+            let Some(idle_since) = leader.idle_since else {
+                leader.idle_since = Some(now);
+                return (Next::Poll, polls);
+            };
+            if now - idle_since >= PATIENCE {
+                state.lead.leader = None;
+                self.attended.store(false, SeqCst);
+                state.rouse_thread = true;
+                return (Next::Sleep, 0);
+            }
+            if now - *began.get_or_insert(now) >= SPIN
+                || !state.wakers.is_empty()
+                || self.is_lock_wanted(state)
+            {
+                return (Next::Poll, polls);
+            }
         }
-        state.lead.leader = None;
-        self.attended.store(false, SeqCst);
-        state.rouse_thread = true;
-        false
     }
 }
 

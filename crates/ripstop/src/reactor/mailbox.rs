@@ -18,6 +18,9 @@ use crate::{Address, Error, Message, Result, Tags};
 /// A burst longer than this waits in the engine for a moment.
 const SPARES: usize = 64;
 
+/// Fewer receives than this are replaced only at the next collection, so that a lone message is answered first.
+pub(super) const SHORTFALL_MIN: usize = 2;
+
 /// With this many uncollected, messages stay in the engine, whose credit holds their senders back.
 const UNCOLLECTED_MAX: usize = 256;
 
@@ -85,7 +88,11 @@ impl Mailbox {
 
     /// Puts all that has come into `mail`, which is empty. Fails once the endpoint has closed.
     pub fn poll_collect(&self, context: &mut Context<'_>, mail: &mut Vec<Mail>) -> Poll<Result<()>> {
-        let mut state = ready!(self.reactor.poll(self.slot, true, context));
+        let mut state = self.reactor.lock();
+        if !state.is_ready(self.slot) && state.restock_mailboxes(1) {
+            state.settle();
+        }
+        let mut state = ready!(self.reactor.poll_locked(state, self.slot, true, context));
         if state.closed {
             return Poll::Ready(Err(CLOSED));
         }
@@ -163,12 +170,15 @@ impl State {
         }
     }
 
-    /// Returns whether it posted any receive, which may have ended already.
+    /// Fills up those that lack at least this many receives. Returns whether it posted any, which may have ended already.
     #[inline]
-    pub(super) fn restock_mailboxes(&mut self) -> bool {
+    pub(super) fn restock_mailboxes(&mut self, shortfall: usize) -> bool {
         let (buffers, mut posted) = (&mut self.buffers, false);
         for contents in &mut self.mailboxes {
             while contents.spares.pop_front_if(|spare| buffers.has_matched(*spare)).is_some() {}
+            if contents.spares.len() + shortfall > SPARES {
+                continue;
+            }
             while contents.spares.len() < SPARES && contents.mail.len() < UNCOLLECTED_MAX {
                 let id = buffers.open(Memory::Vec(Vec::new()));
                 *buffers.note(id) =

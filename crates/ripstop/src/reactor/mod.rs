@@ -192,7 +192,7 @@ impl State {
         let moved = self.buffers.progress(reader);
         if moved {
             self.untaken = 0;
-            // A call posts its receive before it leaves, so a reply that waits has lost its call.
+            // A call posts its receive before the next poll, so a reply that waits has lost its call.
             if self.stray_replies {
                 self.buffers.discard(Channel::Reply.all());
             }
@@ -216,7 +216,7 @@ impl State {
             while let Some(id) = self.buffers.next_ended() {
                 self.on_ended(id);
             }
-            if !self.restock_mailboxes() {
+            if !self.restock_mailboxes(mailbox::SHORTFALL_MIN) {
                 return;
             }
         }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use async_lock::{Semaphore, SemaphoreGuard};
 use futures_util::future::{Either, select};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exchange::{Exchange, Outgoing};
-use super::wire::{Extras, Header, REQUEST_MAX, Refusal, WINDOW, decode, encode};
+use super::window::{Place, Window};
+use super::wire::{Extras, Header, REQUEST_MAX, Refusal, decode, encode};
 use super::{Bulk, Error, Metadata, Method, SIZE_MAX, bounded_by_caller};
 use crate::timer::{Sleep, after};
 use crate::{Access, Address, Buffer, BufferMut, Endpoint, Failed, Outcome, Region};
@@ -37,17 +37,16 @@ pub struct Client {
 }
 
 /// What clones share.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Link {
-    window: Semaphore,
+    window: Window,
     warm: AtomicBool,
 }
 
 impl Client {
     /// A client of the server at this address. Nothing is dialled until the first call.
     pub fn new(endpoint: &Endpoint, server: Address) -> Client {
-        let link = Arc::new(Link { window: Semaphore::new(WINDOW), warm: AtomicBool::new(false) });
-        let (endpoint, metadata) = (endpoint.clone(), Metadata::default());
+        let (endpoint, metadata, link) = (endpoint.clone(), Metadata::default(), Arc::default());
         Client { endpoint, server, timeout: DEFAULT_TIMEOUT, deadline: None, metadata, link }
     }
 
@@ -149,7 +148,7 @@ impl Client {
     ) -> Result<R, Error> {
         let mut now = Instant::now();
         let deadline = bounded_by_caller(self.deadline.unwrap_or_else(|| after(now, self.timeout)));
-        let _place = match self.link.window.try_acquire() {
+        let _place = match self.link.window.try_take() {
             Some(place) => place,
             None => {
                 let place = Box::pin(self.wait_for_place(deadline)).await?;
@@ -192,9 +191,8 @@ impl Client {
         Err(crate::Error::TimedOut(Outcome::NeverLeft).into())
     }
 
-    async fn wait_for_place(&self, deadline: Instant) -> crate::Result<SemaphoreGuard<'_>> {
-        match select(pin!(self.link.window.acquire()), Sleep::until(self.endpoint.reactor(), deadline)).await
-        {
+    async fn wait_for_place(&self, deadline: Instant) -> crate::Result<Place<'_>> {
+        match select(pin!(self.link.window.take()), Sleep::until(self.endpoint.reactor(), deadline)).await {
             Either::Left((place, _)) => Ok(place),
             Either::Right(_) if Instant::now() < deadline => Err(crate::error::CLOSED),
             Either::Right(_) => Err(crate::Error::TimedOut(Outcome::NeverLeft)),

@@ -68,14 +68,21 @@ impl<'a> Exchange<'a> {
 
     #[inline]
     fn post(&mut self, state: &mut State, Outgoing { request, arguments }: Outgoing) -> Result<()> {
-        let (number, reply) = state.expect_reply(self.server, self.deadline)?;
-        (self.number, self.reply) = (number, Some(reply));
-        if let Some(arguments) = arguments {
-            self.prompt = Some(state.keep_arguments(self.server, (number, reply), arguments)?);
-        }
-        let (tag, more) = (Channel::Request.tag(number), state.has_company());
-        if self.warm.load(Relaxed) && state.try_send(self.server, tag, &request, more) {
+        self.number = state.number_call();
+        let (tag, more) = (Channel::Request.tag(self.number), state.has_company());
+        // The reply's receive is then posted while the request travels.
+        let has_left = arguments.is_none()
+            && self.warm.load(Relaxed)
+            && state.try_send(self.server, tag, &request, more);
+        let reply = state.expect_reply(self.server, self.number, self.deadline);
+        let reply = *self
+            .reply
+            .insert(reply.map_err(|error| if has_left { Cancelled(Outcome::Unknown) } else { error })?);
+        if has_left {
             return Ok(());
+        }
+        if let Some(arguments) = arguments {
+            self.prompt = Some(state.keep_arguments(self.server, (self.number, reply), arguments)?);
         }
         match state.start(Memory::Vec(request), |state, id| state.send_own(id, self.server, tag)) {
             Ok(send) => {
@@ -107,7 +114,7 @@ impl<'a> Exchange<'a> {
     #[cold]
     fn fail(&mut self, state: &mut State, error: Error) -> Poll<Result<Vec<u8>>> {
         self.warm.store(false, Relaxed);
-        self.give_up(state, error == TimedOut(Outcome::Unknown));
+        self.give_up(state, matches!(error, TimedOut(Outcome::Unknown) | Cancelled(Outcome::Unknown)));
         Poll::Ready(Err(error))
     }
 

@@ -31,6 +31,7 @@ mod middleware;
 mod server;
 mod serving;
 mod task;
+mod window;
 mod wire;
 
 use std::fmt;

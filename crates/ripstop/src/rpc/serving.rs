@@ -73,8 +73,14 @@ impl<S: Send + Sync + 'static> Serving<S> {
     pub async fn run(mut self) -> Result<()> {
         let stop = self.server.stop.clone();
         let mut stopped = pin!(stop.wait());
+        let mut listener = Waker::noop().clone();
         poll_fn(|context| {
-            self.stopping = self.stopping || stopped.as_mut().poll(context).is_ready();
+            // Polling that takes a lock, so it is done only to give it another waker.
+            if !self.stopping && !listener.will_wake(context.waker()) {
+                listener = context.waker().clone();
+                self.stopping = stopped.as_mut().poll(context).is_ready();
+            }
+            self.stopping |= stop.is_initialized();
             if self.collect(context)? {
                 self.take_arrived();
                 context.waker().wake_by_ref();
