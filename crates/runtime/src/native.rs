@@ -21,8 +21,14 @@ pub struct Totals {
 impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::receive_fitted`](ripstop_engine::Engine::receive_fitted).
     pub fn receive_fitted(&mut self, selector: Selector, options: Options) -> Result<(), PostError> {
+        let backlog = self.engine.backlog().len();
         let posted = self.engine.receive_fitted(selector, options);
-        self.after_receive(posted)
+        // A link that had a backlog already is left to the next poll, or each of many receives would copy a turn's worth.
+        if self.engine.backlog().len() > backlog {
+            self.transmit();
+        }
+        self.wake_sleepers(None);
+        posted
     }
 
     /// See [`Engine::room_for_transmits`](ripstop_engine::Engine::room_for_transmits).
