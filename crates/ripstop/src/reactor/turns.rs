@@ -69,7 +69,34 @@ impl Reactor {
 mod tests {
     use std::thread;
 
-    use crate::{Address, Endpoint};
+    use crate::buffer::Memory;
+    use crate::{Access, Address, Endpoint, Transport};
+
+    #[test]
+    fn posting_receives_copies_nothing_of_a_transfer() {
+        const MIB: usize = 1 << 20;
+        let builder = Endpoint::builder().address(Address::LOOPBACK).only(Transport::Shm);
+        let [here, there] = [(); 2].map(|()| builder.bind().unwrap());
+        let region = there.expose(vec![0; 256 * MIB], Access::Write);
+        let remote = here.remote(region.handle());
+        let has_landed = |mebibyte: &usize| {
+            let mut byte = [0];
+            region.copy_out(mebibyte * MIB, &mut byte).unwrap();
+            byte == [1]
+        };
+        remote.write(0..1, vec![1]).wait().unwrap();
+        let _write = remote.write(0..256 * MIB, vec![1; 256 * MIB]);
+        let (mut state, before) = (here.reactor().lock(), (0..256).take_while(has_landed).count());
+        for tag in 0..200 {
+            state
+                .start(Memory::Vec(Vec::new()), |state, id| state.receive(id, None, tag.into()))
+                .ok()
+                .unwrap();
+            there.reactor().take_turn(&mut there.reactor().lock(), None);
+        }
+        // What the path held already may still land.
+        assert!((0..256).take_while(has_landed).count() <= before + 8);
+    }
 
     #[test]
     fn no_turn_begins_until_those_who_waited_through_the_last_have_had_the_lock() {

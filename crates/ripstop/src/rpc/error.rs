@@ -22,7 +22,7 @@ pub enum Error {
     /// The server is shutting down, and takes no new calls.
     #[error("the server is shutting down")]
     ShuttingDown,
-    /// The handler panicked. The server goes on.
+    /// The handler, or a middleware, panicked. The server goes on.
     #[error("the handler of \"{0}\" panicked")]
     Panicked(&'static str),
     /// The handler ran, but its reply was too large, or not what the client's method returns.
