@@ -211,3 +211,59 @@ impl Inbound {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::time::Duration;
+
+    use ripstop_memory::SpanMut;
+    use ripstop_os::process::Fd;
+
+    use super::*;
+    use crate::tcp::path::CHUNK_MAX;
+    use crate::tcp::{Path, Patience};
+
+    /// Has its sender fill the socket again after each read, as a quick peer would.
+    struct Refilled {
+        sender: Path,
+        bytes: Vec<u8>,
+        received: usize,
+    }
+
+    impl Refilled {
+        fn refill(&mut self) {
+            while self.sender.resume() && self.sender.push(0, self.bytes.as_slice().into()).unwrap() > 0 {}
+        }
+    }
+
+    impl Receiver for Refilled {
+        fn frame(&mut self, _: &Header, _: Span<'_>) -> Result<(), Closed> {
+            Err(Closed::Broken("a frame"))
+        }
+
+        fn chunk(&mut self, _: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed> {
+            self.received += fill(self.bytes.as_mut_slice().into());
+            self.refill();
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_poll_of_a_socket_that_never_drains_is_bounded_by_its_bytes() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let patience = Patience { timeout: Duration::from_secs(60), idle: Duration::from_secs(60) };
+        let sender = Path::dial(listener.local_addr().unwrap(), None, patience).unwrap();
+        let (socket, peer) = listener.accept().unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let mut path = Path::accept(Fd::open(|| Ok(socket.into())).unwrap(), peer, patience);
+        let (mut peer, mut staging) =
+            (Refilled { sender, bytes: vec![0; CHUNK_MAX], received: 0 }, Staging::default());
+        while peer.received < 128 * CHUNK_MAX {
+            let before = peer.received;
+            peer.refill();
+            path.poll(&mut staging, &mut peer).unwrap();
+            assert!(peer.received - before <= BYTES_MAX + CHUNK_MAX + LOOKAHEAD);
+        }
+    }
+}
