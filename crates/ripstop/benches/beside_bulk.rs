@@ -42,9 +42,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         times.sort();
         let [median, tail] = [50, 99].map(|percent| times[times.len() * percent / 100]);
         let (calls, worst) = (times.len(), times[times.len() - 1]);
-        println!(
-            "{name}: {rate:.0} MB/s, beside {calls} calls: median {median:.1?}, 99th percentile {tail:.1?}, worst {worst:.1?}"
-        );
+        print!("{name}: {rate:.0} MB/s, beside {calls} calls: ");
+        println!("median {median:.1?}, 99th percentile {tail:.1?}, worst {worst:.1?}");
     }
     Ok(())
 }

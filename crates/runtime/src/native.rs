@@ -23,7 +23,8 @@ impl<R: Reporter> Endpoint<R> {
     pub fn receive_fitted(&mut self, selector: Selector, options: Options) -> Result<(), PostError> {
         let backlog = self.engine.backlog().len();
         let posted = self.engine.receive_fitted(selector, options);
-        // A link that had a backlog already is left to the next poll, or each of many receives would copy a turn's worth.
+        // A link that had a backlog already is left to the next poll, or each of many receives would copy
+        // a turn's worth.
         if self.engine.backlog().len() > backlog {
             self.transmit();
         }

@@ -127,7 +127,7 @@ impl View {
         arguments: &A,
         timeout: Duration,
     ) -> Result<Gathered<R>, rpc::Error> {
-        self.call_with_metadata(endpoint, method, arguments, [("", ""); 0], timeout).await
+        self.gather(endpoint, method, arguments, &Metadata::default(), timeout).await
     }
 
     /// The same, with [metadata](Client::with_metadata) that every member gets. One whose middleware refuses the
@@ -140,7 +140,18 @@ impl View {
         metadata: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
         timeout: Duration,
     ) -> Result<Gathered<R>, rpc::Error> {
-        let metadata = &Metadata::default().with(metadata);
+        let metadata = Metadata::default().with(metadata);
+        self.gather(endpoint, method, arguments, &metadata, timeout).await
+    }
+
+    async fn gather<A: Serialize, R: DeserializeOwned>(
+        &self,
+        endpoint: &Endpoint,
+        method: Collective<A, R>,
+        arguments: &A,
+        metadata: &Metadata,
+        timeout: Duration,
+    ) -> Result<Gathered<R>, rpc::Error> {
         metadata.check()?;
         let arguments =
             Bytes::from(encode(arguments, Vec::new()).ok_or(rpc::Error::BadArguments(method.name))?);

@@ -170,7 +170,8 @@ impl State {
         }
     }
 
-    /// Fills up those that lack at least this many receives. Returns whether it posted any, which may have ended already.
+    /// Fills up those that lack at least this many receives. Returns whether it posted any, which may have
+    /// ended already.
     #[inline]
     pub(super) fn restock_mailboxes(&mut self, shortfall: usize) -> bool {
         let (buffers, mut posted) = (&mut self.buffers, false);

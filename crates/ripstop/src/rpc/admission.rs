@@ -32,8 +32,8 @@ pub struct Limits {
     pub bytes: usize,
     /// One client's bytes in flight, 256 MiB by default.
     pub bytes_per_client: usize,
-    /// Calls that wait, at up to 4 KiB each and their metadata; 16,384 by default. Beyond that, clients are told to ask again
-    /// later, which they do by themselves until their deadlines.
+    /// Calls that wait, at up to 4 KiB each and their metadata; 16,384 by default. Beyond that, clients are told
+    /// to ask again later, which they do by themselves until their deadlines.
     pub queue: usize,
 }
 

@@ -68,7 +68,8 @@ impl Client {
     /// A clone whose calls also carry these keys and values, for handlers and middleware to
     /// [read](super::Call::metadata). A key that it has already gets the new value.
     ///
-    /// With more than [`METADATA_MAX`](super::METADATA_MAX) bytes in all, its calls fail with [`Error::MetadataTooLarge`].
+    /// With more than [`METADATA_MAX`](super::METADATA_MAX) bytes in all, its calls fail with
+    /// [`Error::MetadataTooLarge`].
     pub fn with_metadata(
         &self,
         pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,

@@ -12,7 +12,8 @@ use super::wire::WINDOW;
 #[derive(Debug, Default)]
 pub(super) struct Window {
     taken: AtomicUsize,
-    /// A waiter counts itself before it looks at `taken`, and a place is freed before this is read, so one sees the other.
+    /// A waiter counts itself before it looks at `taken`, and a place is freed before this is read, so one
+    /// sees the other.
     waiting: AtomicUsize,
     freed: Event,
 }

@@ -99,7 +99,7 @@ async fn a_client_that_floods_a_server_gets_no_other_refused(transport: Transpor
     // More than may run at once, so that some need the queue.
     let modest = client(&modest);
     let calls = join_all((0..600).map(|_| modest.call(PAUSE, &())));
-    let (replies, _) = tokio::join!(calls, async { tokio::spawn(serving) });
+    let (replies, ()) = tokio::join!(calls, async { drop(tokio::spawn(serving)) });
     assert!(replies.iter().all(Result::is_ok));
     assert_eq!(modest.call(ECHO, &"ping".into()).await.unwrap(), "ping");
     until(|| server.counters_by_method()["hold"].received == FLOOD as u64).await;

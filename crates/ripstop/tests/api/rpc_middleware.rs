@@ -158,4 +158,15 @@ async fn a_collective_carries_its_metadata_down_the_tree(transport: Transport) {
     assert_eq!(with("right").await.unwrap().value, Some(10));
     assert_eq!(with("wrong").await.unwrap().missing.len(), 10);
     assert!(matches!(with(&"x".repeat(METADATA_MAX)).await, Err(rpc::Error::MetadataTooLarge(_))));
+
+    // Both kinds of call can move to another thread.
+    let endpoint = members[0].clone();
+    let spawned = tokio::spawn(async move {
+        let plain = view.call(&endpoint, COUNT, &(), LIMIT).await.unwrap();
+        (
+            plain.value,
+            view.call_with_metadata(&endpoint, COUNT, &(), [("token", "right")], LIMIT).await.unwrap().value,
+        )
+    });
+    assert_eq!(spawned.await.unwrap(), (None, Some(10)));
 }
