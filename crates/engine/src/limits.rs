@@ -43,7 +43,8 @@ pub(crate) const UNREAD_AHEAD_MAX: usize = 1 << 16;
 pub(crate) const STEPS_PER_TURN: usize = 256;
 
 /// A turn also ends once it has pushed this much after its first step, since its caller holds the endpoint meanwhile.
-pub(crate) const BYTES_PER_TURN: usize = 1 << 20;
+/// A quarter of it would cost a stream on TCP a twentieth of its rate.
+pub(crate) const BYTES_PER_TURN: usize = 4 << 20;
 
 // Credit is granted again when a quarter of it has been freed, so a buffered message must fit the rest.
 const _: () = assert!(BUFFERED_MAX + MESSAGE_OVERHEAD <= BYTES_INITIAL / 4 * 3);

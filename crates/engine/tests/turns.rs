@@ -20,5 +20,5 @@ fn a_turn_of_a_long_write_is_bounded_by_its_bytes() {
         turns.push(std::mem::take(&mut sink.1));
     }
     assert_eq!(turns.iter().sum::<usize>(), BODY.len());
-    assert!(turns.iter().all(|&bytes| bytes <= 2 * MIB), "{turns:?}");
+    assert!(turns.iter().all(|&bytes| bytes <= 5 * MIB), "{turns:?}");
 }

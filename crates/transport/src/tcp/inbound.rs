@@ -24,7 +24,7 @@ const RUN_MIN: usize = 4 * LINE;
 /// Reads per poll, so that one busy link cannot starve the others.
 pub(super) const READS_MAX: usize = 16;
 /// A poll also ends once it has read this much, since its caller holds the endpoint meanwhile.
-const BYTES_MAX: usize = 1 << 20;
+const BYTES_MAX: usize = 4 << 20;
 
 /// Where bytes land before it is known what they are. One serves all of an endpoint's links.
 #[derive(Default)]
