@@ -43,7 +43,8 @@ pub struct Blocks(Arc<Prepared>);
 
 #[derive(Default)]
 pub(crate) struct Prepared {
-    /// None is empty, and those that follow each other in both regions are one.
+    /// Those that follow each other in both regions are one. An empty list has one empty block, which finds out whether the region
+    /// is still there.
     pub blocks: Vec<Block>,
     pub bytes: usize,
     /// How long each region must be.
@@ -60,6 +61,9 @@ impl Blocks {
                 return Err(Error::Invalid("a list has at most 1,048,576 blocks; split it"));
             }
             list.push(block).ok_or(Error::Invalid("a list's offsets and lengths are too large to add up"))?;
+        }
+        if list.blocks.is_empty() {
+            list.blocks.push(Block { local: 0, remote: 0, len: 0 });
         }
         Ok(Blocks(Arc::new(list)))
     }

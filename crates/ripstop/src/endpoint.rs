@@ -169,7 +169,8 @@ impl Endpoint {
     /// Closes it now, for all clones. Unfinished operations end as cancelled, and regions are revoked.
     ///
     /// Like dropping the last clone, it blocks until what was reported as sent is with the peers' rings or
-    /// kernels, giving up on a peer that takes nothing for the peer timeout.
+    /// kernels, giving up on a peer that takes nothing for the peer timeout. Drop regions of [`Pages`](crate::Pages) first, or
+    /// they may be [copied](Region::revoke).
     pub fn close(&self) {
         self.reactor().close();
     }

@@ -173,7 +173,8 @@ impl Remote {
     }
 
     /// The same, and gives the notice once every block is in the peer's memory. If any fails, or the list is cancelled
-    /// first, there is no notice. Nor does one reach a process that has taken the owner's address since.
+    /// first, there is no notice. A list that is cancelled while its notice is on the way has an unknown outcome, and the notice may
+    /// arrive. None reaches a process that has taken the owner's address since.
     pub fn write_blocks_then<B: Buffer>(
         &self,
         local: &Region<B>,

@@ -1,4 +1,4 @@
-//! Waiting for a region's first word to reach a number. A wait is an entry with one loan, and ends with the word as its tag.
+//! Waiting for a region's first word to reach a number. A wait is an entry with one loan. Its tag is the region's key, and then the word.
 
 #![deny(unsafe_code)]
 
@@ -32,13 +32,13 @@ impl<N> Entries<N> {
         }
     }
 
-    /// Cancels a wait, or all those on a region.
-    pub(super) fn cancel_counts(&mut self, wait_or_region: Id) {
-        let mut cancelled = Vec::new();
-        self.counts.retain(|_, waits| {
-            cancelled.extend(waits.extract_if(.., |wait| [wait.id, wait.region].contains(&wait_or_region)));
-            !waits.is_empty()
-        });
+    /// Cancels one wait on the region with this key, or all.
+    pub(super) fn cancel_counts(&mut self, key: u64, only: Option<Id>) {
+        let Some(waits) = self.counts.get_mut(&key) else { return };
+        let cancelled: Vec<_> = waits.extract_if(.., |wait| only.is_none_or(|id| id == wait.id)).collect();
+        if waits.is_empty() {
+            self.counts.remove(&key);
+        }
         for wait in cancelled {
             self.end_loans(wait.id, 1, Some(Failure { cause: Cause::Cancelled, outcome_unknown: false }));
         }
@@ -48,7 +48,8 @@ impl<N> Entries<N> {
 impl<N: Default> BufferTable<N> {
     pub fn await_count(&mut self, id: Id, region: Id, least: u64) -> Result<()> {
         let key = self.entry(region).key.filter(|_| self.runtime.is_some()).ok_or(CLOSED)?;
-        self.unlent(id).loans = 1;
+        let entry = self.unlent(id);
+        (entry.loans, entry.tag) = (1, key);
         let table = self.table();
         table.counts.entry(key).or_default().push(Wait { id, region, least });
         table.review_counts(key);

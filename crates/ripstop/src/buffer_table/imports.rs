@@ -12,7 +12,7 @@ use super::BufferTable;
 use crate::mapped::{Import, Owner};
 use crate::{Address, RegionHandle};
 
-/// By address, for as long as there is a link. `None` stands for a peer whose directory cannot be found.
+/// By address, for as long as there is a link. `None` stands for a peer on another host, or that `/proc` does not show.
 pub(super) type Imports = FxHashMap<Address, Option<Imported>>;
 
 pub(super) struct Imported {
@@ -56,7 +56,7 @@ impl<N: Default> BufferTable<N> {
     pub fn lacks_owner(&self, address: Address) -> bool {
         self.imports
             .get(&address)
-            .is_none_or(|known| known.as_ref().is_none_or(|known| !known.owner.is_alive()))
+            .is_none_or(|known| known.as_ref().is_some_and(|known| !known.owner.is_alive()))
     }
 
     /// Maps a region, if its owner is on this host and has listed it.
@@ -69,12 +69,13 @@ impl<N: Default> BufferTable<N> {
             let (runtime, peer) = self.route(address).ok()?;
             // The link names the process, and tells of its end.
             runtime.watch(peer);
-            let (process, fingerprint) =
-                (runtime.local_process(peer)?, runtime.fingerprint(address.into(), address.secret()));
-            let owner = Owner::find(address, process, fingerprint, runtime.direct_bytes()).inspect_err(log);
-            let imported =
-                |owner| Imported { owner: Arc::new(owner), regions: FxHashMap::default(), sweep_at: 0 };
-            self.imports.insert(address, owner.ok().map(imported));
+            let fingerprint = runtime.fingerprint(address.into(), address.secret());
+            let find =
+                |process| Owner::find(address, process, fingerprint, runtime.direct_bytes()).map(Arc::new);
+            // A failure is not remembered, since the peer may yet make its directory.
+            let owner = runtime.local_process(peer).map(find).transpose().inspect_err(log).ok()?;
+            let imported = |owner| Imported { owner, regions: FxHashMap::default(), sweep_at: 0 };
+            self.imports.insert(address, owner.map(imported));
         }
         self.imports.get_mut(&address)?.as_mut()?.region(handle.key).inspect_err(log).ok()?
     }

@@ -2,6 +2,7 @@
 //!
 //! A list is no protocol of its own. Its blocks are ordinary reads or writes, of which a window's worth is under way, or else
 //! copies to or from a mapped region. Its entry has a loan for each of those, and one more for as long as it is queued.
+//! So has the entry of its local region.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -45,13 +46,16 @@ pub(crate) struct Plan {
 
 pub(super) struct List {
     id: Id,
+    /// It rises along a queue, and is the entry's tag too.
+    number: u64,
     plan: Plan,
     /// Of the local region, whose revocation ends the list.
     memory: SpanMut<'static>,
     /// The next block, and how much of it has been taken.
     next: usize,
     taken: usize,
-    /// What each of its pieces counts for in the window.
+    /// What each of its pieces that are under way counts for in the window, oldest first, and their sum.
+    weights: VecDeque<usize>,
     weight: usize,
 }
 
@@ -73,8 +77,9 @@ impl List {
         }
     }
 
-    fn has_begun(&self) -> bool {
-        self.next > 0 || self.taken > 0
+    /// Pieces end in order.
+    fn keep_last_pieces(&mut self, count: usize) {
+        self.weight -= self.weights.drain(..self.weights.len() - count).sum::<usize>();
     }
 
     fn copy_step(&mut self, import: &Import) -> Result<()> {
@@ -138,14 +143,16 @@ impl<N: Default> BufferTable<N> {
         }
         plan.import.take_if(|import| !import.owner.is_alive());
         plan.import.iter().try_for_each(|import| import.permits(list.remote_end, plan.writes))?;
-        let weight = (list.bytes / list.blocks.len().max(1)).clamp(PIECE_WEIGHT_MIN, PIECE_MAX);
+        let position = self.lists.iter().position(|(peer, _)| *peer == address).unwrap_or_else(|| {
+            self.lists.push_front((address, VecDeque::new()));
+            0
+        });
+        let number = self.lists[position].1.back().map_or(0, |last| last.number + 1);
+        self.entry(plan.local).loans += 1;
         let entry = self.unlent(id);
-        (entry.loans, entry.peer) = (1, address);
-        let list = List { id, plan, memory, next: 0, taken: 0, weight };
-        match self.lists.iter_mut().find(|(peer, _)| *peer == address) {
-            Some((_, queue)) => queue.push_back(list),
-            None => self.lists.push_front((address, [list].into())),
-        }
+        (entry.loans, entry.peer, entry.tag) = (1, address, number);
+        let list = List { id, number, plan, memory, next: 0, taken: 0, weights: VecDeque::new(), weight: 0 };
+        self.lists[position].1.push_back(list);
         self.advance_lists();
         Ok(())
     }
@@ -158,7 +165,8 @@ impl<N: Default> BufferTable<N> {
             let (peer, mut queue) = self.lists.pop_front().expect("it was counted");
             let copied = queue.front_mut().is_some_and(|first| self.copy(first));
             moved |= copied | self.fill_window(&mut queue);
-            while queue.pop_front_if(|first| self.conclude(first)).is_some() {
+            while let Some(list) = queue.pop_front_if(|first| self.conclude(first)) {
+                self.entry(list.plan.local).loans -= 1;
                 moved = true;
             }
             if !queue.is_empty() {
@@ -185,44 +193,47 @@ impl<N: Default> BufferTable<N> {
 
     /// Posts in batches, so that their requests share system calls. Returns whether anything happened.
     fn fill_window(&mut self, queue: &mut VecDeque<List>) -> bool {
-        let (mut under_way, mut moved) = (0, false);
+        // The news may be of this peer's end, and then none of its lists should dial again.
+        if self.has_news() {
+            return false;
+        }
+        let (mut under_way, mut is_reading, mut moved) = (0, false, false);
         for list in queue {
-            under_way += list.weight * (self.entry(list.id).loans - 1);
-            if !self.has_more(list) {
-                continue;
-            }
-            if list.plan.import.is_some() || (!moved && under_way > WINDOW * 3 / 4) {
+            list.keep_last_pieces(self.entry(list.id).loans - 1);
+            under_way += list.weight;
+            // A write could change what a read has yet to take, or take what it has yet to bring.
+            let must_wait = list.plan.import.is_some() || (list.plan.writes && is_reading);
+            if self.has_more(list) && (must_wait || (!moved && under_way > WINDOW * 3 / 4)) {
                 break;
             }
-            while under_way < WINDOW && self.has_more(list) {
-                under_way += list.weight;
-                match self.post_piece(list, under_way < WINDOW) {
-                    // Some other operation will end, and make room.
+            while self.has_more(list) {
+                match self.post_piece(list, WINDOW - under_way) {
+                    Ok(weight) => under_way += weight,
+                    // Some operation will end, and make room.
                     Err(PostError::Full) => return moved,
                     Err(refusal) => {
                         self.entry(list.id).failure = Some(failure_of(&Error::from_refusal(refusal)))
                     }
-                    Ok(()) => {}
                 }
                 moved = true;
             }
-            if under_way >= WINDOW {
-                break;
-            }
+            is_reading |= !list.plan.writes && list.weight > 0;
         }
         moved
     }
 
-    fn post_piece(&mut self, list: &mut List, has_room_for_more: bool) -> Result<(), PostError> {
+    /// Returns what the piece counts for, which is at most `room`.
+    fn post_piece(&mut self, list: &mut List, room: usize) -> Result<usize, PostError> {
         let block = list.peek(PIECE_MAX).expect("it has more");
         let (runtime, peer) = self.route(list.plan.region.address).expect("closing cancels every list");
-        if runtime.room_for_transmits(peer) == 0 {
+        let weight = block.len.max(PIECE_WEIGHT_MIN);
+        if weight > room || runtime.room_for_transmits(peer) == 0 {
             return Err(PostError::Full);
         }
         let (before, piece) = ((list.next, list.taken), list.memory.skip(block.local).take(block.len));
         list.advance(block.len);
         let remote = Remote { key: list.plan.region.key, address: block.remote as u64 };
-        let more = has_room_for_more && list.peek(1).is_some();
+        let more = list.peek(PIECE_MAX).is_some_and(|next| next.len.max(PIECE_WEIGHT_MIN) <= room - weight);
         let options = Options { context: list.id as u64, more, ..Options::default() };
         runtime.reporter().entries[list.id].loans += 1;
         let posted = match list.plan.writes {
@@ -233,7 +244,10 @@ impl<N: Default> BufferTable<N> {
             runtime.reporter().entries[list.id].loans -= 1;
             (list.next, list.taken) = before;
         }
-        posted
+        posted?;
+        list.weights.push_back(weight);
+        list.weight += weight;
+        Ok(weight)
     }
 
     /// Ends a list whose blocks have all ended, or leaves that to its notice. Returns whether it has done with the queue.
@@ -266,33 +280,37 @@ impl<N: Default> BufferTable<N> {
         error != Error::Full
     }
 
-    /// A peer has gone. Its lists that have no piece under way to tell them so must not go on to their notices.
-    pub(super) fn stop_notices(&mut self, peer: Address) {
+    /// A peer has gone. Its lists that have no piece under way to tell them so must neither dial nor give their notices.
+    pub(super) fn fail_lists(&mut self, peer: Address) {
         let queue = self.lists.iter().filter(|(other, _)| *other == peer).flat_map(|(_, queue)| queue);
-        let begun: Vec<_> =
-            queue.filter(|list| list.plan.notice.is_some() && list.has_begun()).map(|list| list.id).collect();
-        for id in begun {
+        let unfinished = queue.filter(|list| list.plan.notice.is_some() || list.peek(1).is_some());
+        for id in unfinished.map(|list| list.id).collect::<Vec<_>>() {
             let entry = self.entry(id);
             if entry.loans == 1 {
-                entry.failure.get_or_insert(Failure { cause: Cause::Reset, outcome_unknown: true });
+                entry.failure.get_or_insert(Failure { cause: Cause::Reset, outcome_unknown: false });
             }
         }
     }
 
-    /// Cancels a list, or all those of a local region.
-    pub(super) fn cancel_lists(&mut self, list_or_region: Id) {
-        let mut cancelled = Vec::new();
-        self.lists.retain_mut(|(_, queue)| {
-            queue.retain(|list| {
-                let goes = [list.id, list.plan.local].contains(&list_or_region);
-                cancelled.extend(goes.then_some(list.id));
-                !goes
-            });
-            !queue.is_empty()
-        });
-        for id in cancelled {
-            self.abort(id);
-            self.table().end_loans(id, 1, Some(Failure { cause: Cause::Cancelled, outcome_unknown: false }));
+    /// Does nothing unless the entry is a list that is queued.
+    pub(super) fn cancel_list(&mut self, id: Id) {
+        let (peer, number) = (self.entry(id).peer, self.entry(id).tag);
+        let Some((_, queue)) = self.lists.iter_mut().find(|(other, _)| *other == peer) else { return };
+        let found = queue.binary_search_by_key(&number, |list| list.number).ok();
+        let Some(list) = found.filter(|&index| queue[index].id == id).and_then(|index| queue.remove(index))
+        else {
+            return;
+        };
+        self.abort(id);
+        self.entry(list.plan.local).loans -= 1;
+        self.table().end_loans(id, 1, Some(Failure { cause: Cause::Cancelled, outcome_unknown: false }));
+    }
+
+    pub(super) fn cancel_lists_of(&mut self, region: Id) {
+        if self.entry(region).loans > 1 {
+            let lists =
+                self.lists.iter().flat_map(|(_, queue)| queue).filter(|list| list.plan.local == region);
+            lists.map(|list| list.id).collect::<Vec<_>>().into_iter().for_each(|id| self.cancel_list(id));
         }
     }
 }

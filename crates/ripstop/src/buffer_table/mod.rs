@@ -222,18 +222,14 @@ impl<N: Default> BufferTable<N> {
     /// Ends what remains of an entry's operation, at once. A receive gives back a message that it has begun to
     /// take: that is only in its vector's spare capacity, where the caller never sees it.
     pub fn cancel(&mut self, id: Id) {
-        self.cancel_own_work(id);
-        self.abort(id);
-    }
-
-    /// Cancels what the table does by itself for an entry, or with its region.
-    fn cancel_own_work(&mut self, id: Id) {
         if self.has_lists() {
-            self.cancel_lists(id);
+            self.cancel_list(id);
         }
         if !self.table().counts.is_empty() {
-            self.table().cancel_counts(id);
+            let key = self.entry(id).tag;
+            self.table().cancel_counts(key, Some(id));
         }
+        self.abort(id);
     }
 
     /// Ends an entry's engine operations.

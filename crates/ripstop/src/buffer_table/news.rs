@@ -98,7 +98,7 @@ impl<N: Default> BufferTable<N> {
             if ending.is_some() {
                 self.news.remember(peer);
                 self.imports.remove(&peer);
-                self.stop_notices(peer);
+                self.fail_lists(peer);
             }
             match ending {
                 None if had_departed => return Some(PeerEvent::Returned(peer)),

@@ -47,7 +47,8 @@ impl<N: Default> BufferTable<N> {
         if let Some(runtime) = &mut self.runtime {
             runtime.revoke(key);
         }
-        self.cancel_own_work(id);
+        self.cancel_lists_of(id);
+        self.table().cancel_counts(key, None);
         self.entry(id).loans = 0;
     }
 

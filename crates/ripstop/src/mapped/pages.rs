@@ -151,6 +151,9 @@ impl Pages {
     }
 
     /// `len` bytes in huge pages, which are taken at once from those that the host has set aside (`vm.nr_hugepages`).
+    ///
+    /// Unlike ordinary pages, they are freed only when the peers that have mapped them let go. A peer does that when it next
+    /// tries the region, as it maps others of the same endpoint's, or when either endpoint closes.
     pub fn huge(len: usize) -> Result<Pages> {
         let allocate = || {
             let page =

@@ -12,6 +12,7 @@ use crate::support::{
 
 on_both_transports! {
     lists_agree_with_a_model,
+    a_write_waits_for_the_reads_before_it,
     a_million_blocks_are_one_operation,
     a_list_moves_although_nobody_polls_it,
     bad_lists_are_errors_and_give_no_notice,
@@ -101,6 +102,25 @@ async fn lists_agree_with_a_model(transport: Transport) {
     }
     assert!(regions.0.revoke() == theirs[0] && *regions.1.revoke() == theirs[1]);
     assert_eq!(other.stats().bytes_direct > 0, transport == Transport::Shm);
+}
+
+async fn a_write_waits_for_the_reads_before_it(transport: Transport) {
+    let [owner, other] = endpoints(transport);
+    let block = |local, remote| Blocks::new([(local * MIB, remote * MIB, MIB)]).unwrap();
+    for round in 0..10 {
+        let [old, new] = [0, 1].map(|which| pattern(2 * round + which, MIB));
+        let theirs = owner.expose([&old[..], &[0; MIB]].concat(), Access::ReadWrite);
+        let (ours, remote) =
+            (other.expose([&[0; MIB], &new[..]].concat(), Access::Read), other.remote(theirs.handle()));
+        // Their first block is fetched, replaced, and put back as their second.
+        let lists = [
+            remote.read_blocks(&ours, &block(0, 0)),
+            remote.write_blocks(&ours, &block(1, 0)),
+            remote.write_blocks(&ours, &block(0, 1)),
+        ];
+        assert!(join_all(lists).await.iter().all(Result::is_ok));
+        assert!(theirs.revoke() == [new, old].concat());
+    }
 }
 
 async fn a_million_blocks_are_one_operation(transport: Transport) {
@@ -212,8 +232,10 @@ async fn a_notice_never_reaches_a_successor(transport: Transport) {
     handles_of(&mut successor);
     assert!(join_all(writes).await.iter().all(Result::is_err));
     for remote in &remotes {
-        let late = remote.write_blocks_then(&ours, &backwards(MIB), notice()).await;
-        assert!(matches!(late, Err(Error::Denied(Denial::Revoked, _))), "{late:?}");
+        for blocks in [backwards(MIB), backwards(0)] {
+            let late = remote.write_blocks_then(&ours, &blocks, notice()).await;
+            assert!(matches!(late, Err(Error::Denied(Denial::Revoked, _))), "{late:?}");
+        }
     }
     endpoint.peer(successor.address).send(2, "").await.unwrap();
     assert_eq!(successor.hear(), "2");
@@ -293,6 +315,16 @@ async fn lists_to_a_stopped_peer_leave_room_for_others(transport: Transport) {
     endpoint.remote(theirs.handle()).read_blocks(&ours, &backwards(MIB)).await.unwrap();
     waiting.into_iter().rev().for_each(drop);
     assert_eq!(endpoint.stats().operations, 0);
+
+    // The window holds 8 MiB, whatever the rest of a list is like. When the peer dies, the lists behind it do not dial again.
+    let mixed =
+        (0..20).map(|index| (0, 2 * index * MIB, MIB)).chain((0..20_000).map(|index| (0, 2 * index, 1)));
+    let mixed = Blocks::new(mixed).unwrap();
+    let waiting: Vec<_> = (0..10).map(|_| stopped.write_blocks(&ours, &mixed)).collect();
+    assert_eq!(endpoint.stats().operations, 8);
+    child.kill();
+    assert!(join_all(waiting).await.iter().all(|outcome| matches!(outcome, Err(Error::Lost(..)))));
+    assert_eq!(endpoint.stats().links_failed, 1);
 }
 
 async fn a_counter_wakes_each_waiter_in_turn(transport: Transport) {

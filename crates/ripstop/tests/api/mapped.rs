@@ -152,6 +152,19 @@ fn a_peer_maps_only_what_it_was_given_and_lets_go_of_a_dead_owners_memory() {
     });
 }
 
+#[test]
+fn a_stale_handle_does_not_keep_a_successors_pages_from_being_mapped() {
+    run(async {
+        let ([endpoint], mut child) = (endpoints(Shm), Child::start("mapped::exposer", Shm));
+        let stale = ask_for(&mut child, "Read");
+        child.kill();
+        child = Child::start_at("mapped::exposer", Shm, child.address);
+        endpoint.remote(stale).read(0..1, Vec::new()).await.unwrap_err();
+        endpoint.remote(ask_for(&mut child, "Read")).read(0..5, Vec::new()).await.unwrap();
+        assert_eq!(endpoint.stats().bytes_direct, 5);
+    });
+}
+
 /// A large process's sockets close long after it has died.
 #[test]
 fn a_dead_owner_is_not_written_to_although_its_link_is_still_up() {
