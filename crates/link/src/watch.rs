@@ -23,10 +23,13 @@ const UNASKED_LOOKS: u32 = 10;
 
 impl Link {
     pub(crate) fn look(&mut self, cx: &mut Context<'_, impl Driver>, due: Instant, now: Instant) {
-        // While our program was away and no dial was under way, the peer's host was not even asked.
+        // While our program was away, the peer's host was not even asked where no dial was under way.
+        let unasked = || self.addresses.iter().filter(|address| address.attempt.is_none());
+        let might_have_answered =
+            unasked().count() == self.addresses.len() || unasked().any(|address| address.rejections == 0);
         if let Some(silence) = self.state.silence()
             && now - due > AWAY
-            && self.addresses.iter().all(|address| address.attempt.is_none())
+            && might_have_answered
         {
             silence.since = now.min(silence.since + (now - due));
         }

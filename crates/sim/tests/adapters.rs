@@ -84,3 +84,9 @@ fn a_waiting_request_asks_for_its_key_once() {
 fn a_first_dial_is_read_before_the_peers_replaces_it() {
     assert!(play(&["--adapters", "--seeds", "87466..87467"]).contains("path after a link's first"));
 }
+
+/// In this one a program is away twice, while it is dialling only on a network that is down.
+#[test]
+fn a_peer_is_not_given_up_for_time_in_which_its_other_network_was_not_asked() {
+    assert!(play(&["--adapters", "--seeds", "12350..12351"]).contains("path after a link's first"));
+}
