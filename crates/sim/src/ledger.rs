@@ -215,8 +215,12 @@ impl Ledger {
             later.life == lost.life && matches!(later.work, Work::Send { to: same, .. } if same == to)
         };
         let mut later = self.records[index..].iter().filter(is_later).filter(|later| later.taker.is_some());
+        // An urgent message leaves before those that are still queued, so nothing was missing yet when it came.
+        let is_urgent = |record: &Record| matches!(record.work, Work::Send { tag: Some(URGENT_TAG), .. });
+        let was_queued = |at: u64| lost.ending.is_none_or(|(left, _)| at < left);
+        let passed = |later: &Record| is_urgent(later) && !is_urgent(lost) && was_queued(later.posted);
         assert!(
-            later.all(|later| later.taken > told),
+            later.all(|later| later.taken > told || passed(later)),
             "a message after the lost {index} came with no warning"
         );
     }
