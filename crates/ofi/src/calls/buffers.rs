@@ -5,7 +5,7 @@ use ripstop_memory::{Gather, Scatter, Span, SpanMut};
 use ripstop_runtime::SHORT_PAYLOAD_MAX;
 
 use crate::call::{Result, array, invalid};
-use crate::info::offer::IOV_LIMIT;
+use crate::info::limits::IOV_LIMIT;
 
 /// Keeps a sum of segments from overflowing.
 const SEGMENT_MAX: usize = isize::MAX as usize / IOV_LIMIT;

@@ -9,7 +9,8 @@ use ripstop_runtime::NOTE_MAX;
 use crate::call::{Error, Result, check_flags, copy_out, int, invalid, read, ssize, unsupported, write};
 use crate::completion::router::Side;
 use crate::endpoint::Endpoint;
-use crate::info::offer::{RX_FLAGS, TX_FLAGS, message_max};
+use crate::info::limits::message_max;
+use crate::info::offer::{RX_FLAGS, TX_FLAGS};
 use crate::objects::Object;
 
 pub const OPS: fi_ops_ep = fi_ops_ep {

@@ -1,7 +1,9 @@
 //! `fi_getinfo`: an entry for each provider name and interface that the hints allow.
 
 pub mod alloc;
+mod contexts;
 mod hardware;
+pub mod limits;
 pub mod nic;
 pub mod offer;
 mod places;

@@ -1,22 +1,14 @@
 //! What we offer, and how hints narrow it. Everything here works in every combination.
 
 use ripstop_abi::*;
-use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRANSMITS_MAX};
-use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
 use super::places::Place;
 use super::providers::Provider;
 use super::table::*;
+use super::{contexts, limits};
 use crate::address::Format;
 use crate::diagnostics::tostr::{bits, name};
-
-/// Local segments in one operation.
-pub const IOV_LIMIT: usize = 16;
-/// Queues grow up to the engine's limits; callers that size their own pools by ours are told this much.
-const QUEUE_SIZE: usize = 16 << 10;
-/// Objects are limited only by memory and descriptors.
-const OBJECTS: usize = 1 << 16;
 
 /// Given when no capability is asked for. MPICH asks for all of these back, so they cost nothing.
 const DEFAULT_CAPS: u64 = MESSAGES | ONE_SIDED | FI_DIRECTED_RECV | FI_FENCE | FI_RMA_EVENT;
@@ -62,17 +54,6 @@ fn one_of(hint: &str, asked: u32, offered: &[u32], names: Names) -> Result<u32, 
     }
 }
 
-/// Sets each field of the offer to our limit, unless the hint asks for more.
-macro_rules! limits {
-    ($offer:ident, $hints:ident: $($part:ident . $field:ident = $limit:expr),* $(,)?) => {$(
-        $offer.$part.$field = $limit;
-        if $hints.$part.$field > $offer.$part.$field {
-            let hint = concat!(stringify!($part), "_attr->", stringify!($field));
-            return Err(format!("{hint} asks for {}, and we offer {}", $hints.$part.$field, $offer.$part.$field));
-        }
-    )*};
-}
-
 fn capabilities(hints: &Parts, offering: &Offering) -> Result<u64, Mismatch> {
     let shares_receives = hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT;
     let offered = offering.caps & !if shares_receives { NEEDS_OWN_RECEIVES } else { 0 };
@@ -104,10 +85,6 @@ fn offerings(endpoint_type: u32) -> Result<impl Iterator<Item = &'static Offerin
     let types: Vec<u32> = OFFERINGS.iter().map(|offering| offering.endpoint_type).collect();
     one_of("ep_attr->type", endpoint_type, &types, ENDPOINT_TYPES)?;
     Ok(OFFERINGS.iter().filter(move |it| [FI_EP_UNSPEC, it.endpoint_type].contains(&endpoint_type)))
-}
-
-pub fn message_max(endpoint_type: u32) -> usize {
-    if endpoint_type == FI_EP_DGRAM { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
 }
 
 /// We need no mode, so we ask for none but those of [`keep_mr_modes`] and [`choose_keys`]: some programs offer modes that they do not then follow.
@@ -185,39 +162,8 @@ fn offer(
     (offer.tx.caps, offer.tx.op_flags, offer.tx.msg_order) = (caps & TX_CAPS, hints.tx.op_flags, orders);
     (offer.rx.caps, offer.rx.op_flags, offer.rx.msg_order) = (caps & RX_CAPS, hints.rx.op_flags, orders);
 
-    limits! { offer, hints:
-        tx.inject_size = FRAME_PAYLOAD_MAX,
-        tx.size = hints.tx.size.clamp(QUEUE_SIZE, TRANSMITS_MAX),
-        tx.iov_limit = IOV_LIMIT,
-        tx.rma_iov_limit = 1,
-        rx.size = hints.rx.size.clamp(QUEUE_SIZE, RECEIVES_MAX),
-        rx.iov_limit = IOV_LIMIT,
-        ep.protocol_version = 1,
-        ep.max_msg_size = message_max(offering.endpoint_type),
-        ep.max_order_raw_size = TRANSFER_MAX,
-        // A longer read is taken from the region as it leaves, so a later write may show in it.
-        ep.max_order_war_size = FRAME_PAYLOAD_MAX,
-        ep.max_order_waw_size = TRANSFER_MAX,
-        ep.tx_ctx_cnt = 1,
-        ep.rx_ctx_cnt = if hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { FI_SHARED_CONTEXT } else { 1 },
-        domain.cq_data_size = 8,
-        domain.cq_cnt = OBJECTS,
-        domain.ep_cnt = OBJECTS,
-        domain.tx_ctx_cnt = OBJECTS,
-        domain.rx_ctx_cnt = OBJECTS,
-        domain.cntr_cnt = OBJECTS,
-        domain.max_ep_tx_ctx = 1,
-        domain.max_ep_rx_ctx = 1,
-        domain.max_ep_stx_ctx = 0,
-        domain.max_ep_srx_ctx = OBJECTS,
-        domain.max_err_data = NOTE_MAX,
-        domain.mr_iov_limit = 1,
-        domain.mr_cnt = u32::MAX as usize,
-        domain.max_ep_auth_key = 1,
-        domain.max_group_id = 0,
-        domain.max_cntr_value = u64::MAX,
-        domain.max_err_cntr_value = u64::MAX,
-    }
+    limits::grant(&mut offer, hints)?;
+    contexts::grant(&mut offer, hints)?;
     offer.ep.mem_tag_format = if hints.ep.mem_tag_format == 0 { TAG_FORMAT } else { hints.ep.mem_tag_format };
 
     let dscp = |class: u32| if class & FI_TC_DSCP != 0 { class } else { 0 };
