@@ -1,5 +1,7 @@
 //! What each atomic operator does to each type of element.
 
+use crate::long_double;
+
 macro_rules! numbered {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident,)* }) => {
         $(#[$doc])*
@@ -17,7 +19,10 @@ macro_rules! numbered {
 numbered! {
     /// The type of an atomic's elements. A complex number is its real part, then its imaginary part.
     #[allow(missing_docs)]
-    Datatype { I8, U8, I16, U16, I32, U32, I64, U64, I128, U128, F32, F64, ComplexF32, ComplexF64, }
+    Datatype {
+        I8, U8, I16, U16, I32, U32, I64, U64, I128, U128, F32, F64, ComplexF32, ComplexF64, LongDouble,
+        ComplexLongDouble,
+    }
 }
 
 numbered! {
@@ -76,7 +81,8 @@ impl Datatype {
             I16 | U16 => 2,
             I32 | U32 | F32 => 4,
             I64 | U64 | F64 | ComplexF32 => 8,
-            I128 | U128 | ComplexF64 => 16,
+            I128 | U128 | ComplexF64 | LongDouble => 16,
+            ComplexLongDouble => 32,
         }
     }
 
@@ -85,9 +91,10 @@ impl Datatype {
     pub(crate) fn supports(self, operator: Operator) -> bool {
         use {Datatype::*, Operator::*};
         match operator {
-            BitOr | BitAnd | BitXor | SwapMasked => !matches!(self, F32 | F64 | ComplexF32 | ComplexF64),
+            _ if !long_double::IS_WIDE && matches!(self, LongDouble | ComplexLongDouble) => false,
+            BitOr | BitAnd | BitXor | SwapMasked => self as u8 <= U128 as u8,
             Min | Max | SwapIfAtMost | SwapIfLess | SwapIfAtLeast | SwapIfGreater => {
-                !matches!(self, ComplexF32 | ComplexF64)
+                !matches!(self, ComplexF32 | ComplexF64 | ComplexLongDouble)
             }
             _ => true,
         }
@@ -112,7 +119,7 @@ impl Operator {
         use Operator::*;
         let [old, new, other] = [target, operand, comparand].map(T::from_bits);
         let swap_if = |condition| if condition { operand } else { target };
-        let truth = |value| if value { T::ONE.to_bits() } else { 0 };
+        let truth = |value| if value { T::one().to_bits() } else { 0 };
         let zero = T::from_bits(0);
         match self {
             Min => swap_if(new < old),
@@ -141,7 +148,7 @@ impl Operator {
 
 /// A number held in the low bytes of a `u128`; the bytes above it mean nothing.
 pub(crate) trait Element: Copy + PartialOrd {
-    const ONE: Self;
+    fn one() -> Self;
     fn from_bits(bits: u128) -> Self;
     fn to_bits(self) -> u128;
     fn add(self, other: Self) -> Self;
@@ -152,7 +159,7 @@ pub(crate) trait Element: Copy + PartialOrd {
 macro_rules! integers {
     ($($integer:ty)*) => {$(
         impl Element for $integer {
-            const ONE: Self = 1;
+            fn one() -> Self { 1 }
             fn from_bits(bits: u128) -> Self { bits as Self }
             fn to_bits(self) -> u128 { self as u128 }
             fn add(self, other: Self) -> Self { self.wrapping_add(other) }
@@ -170,7 +177,7 @@ pub(crate) struct Complex<T>(T, T);
 macro_rules! floats {
     ($($float:ident in $bits:ident),*) => {$(
         impl Element for $float {
-            const ONE: Self = 1.0;
+            fn one() -> Self { 1.0 }
             fn from_bits(bits: u128) -> Self { $float::from_bits(bits as $bits) }
             fn to_bits(self) -> u128 { $float::to_bits(self).into() }
             fn add(self, other: Self) -> Self { self + other }
@@ -179,7 +186,7 @@ macro_rules! floats {
         }
 
         impl Element for Complex<$float> {
-            const ONE: Self = Complex(1.0, 0.0);
+            fn one() -> Self { Complex(1.0, 0.0) }
             fn from_bits(bits: u128) -> Self {
                 Complex(Element::from_bits(bits), Element::from_bits(bits >> $bits::BITS))
             }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering, fen
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::arithmetic::{Complex, Datatype, Element, Operator};
+use crate::long_double::{LongDouble, evaluate_complex};
 use crate::span::{Span, SpanMut};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements travel in the host's byte order");
@@ -58,6 +59,8 @@ impl Atomic {
             Datatype::F64 => apply::<f64>,
             Datatype::ComplexF32 => apply::<Complex<f32>>,
             Datatype::ComplexF64 => apply::<Complex<f64>>,
+            Datatype::LongDouble => apply::<LongDouble>,
+            Datatype::ComplexLongDouble => apply_to_pairs,
         };
         apply(self.operator, target, inputs, previous);
     }
@@ -133,6 +136,27 @@ fn apply<T: Element>(operator: Operator, target: SpanMut<'_>, inputs: Span<'_>, 
             }
         };
         store::<T>(previous.skip(offset), old);
+    }
+}
+
+/// The same for complex numbers of two `long double`s.
+fn apply_to_pairs(operator: Operator, target: SpanMut<'_>, inputs: Span<'_>, previous: SpanMut<'_>) {
+    const PART: usize = size_of::<LongDouble>();
+    let load_pair =
+        |from: Span<'_>| [0, PART].map(|at| LongDouble::from_bits(load::<LongDouble>(from.skip(at))));
+    let _serial = pause_wide_atomics();
+    for offset in (0..target.len() / (2 * PART)).map(|index| index * 2 * PART) {
+        let old = load_pair(target.as_span().skip(offset));
+        let [operand, comparand] = [0, target.len()].map(|at| load_pair(inputs.skip(at + offset)));
+        let new = evaluate_complex(operator, [old, operand, comparand]);
+        for (at, old, new) in
+            [0, 1].map(|part| (offset + part * PART, old[part].to_bits(), new[part].to_bits()))
+        {
+            if new != old {
+                store::<LongDouble>(target.skip(at), new);
+            }
+            store::<LongDouble>(previous.skip(at), old);
+        }
     }
 }
 

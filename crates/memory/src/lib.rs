@@ -11,6 +11,8 @@ mod atomic;
 #[allow(unsafe_code)]
 mod copy;
 #[allow(unsafe_code)]
+mod long_double;
+#[allow(unsafe_code)]
 mod segments;
 #[allow(unsafe_code)]
 mod span;

@@ -1,6 +1,8 @@
 /* RMA, atomics and counters, with peers that behave. */
 #include "harness.h"
 #include <complex.h>
+#include <float.h>
+#include <math.h>
 
 SCENARIO(reads_see_earlier_writes_in_every_mr_mode) {
     const int modes[] = {0, FI_MR_BASIC, FI_MR_SCALABLE, FI_MR_VIRT_ADDR, FI_MR_PROV_KEY,
@@ -103,6 +105,17 @@ SCENARIO(counters_rise_once_for_each_call) {
 
 struct target { struct node *me; fi_addr_t addr; uint64_t key; };
 
+/* A `long double` may have padding. */
+static bool are_equal(enum fi_datatype type, const void *got, const void *wanted, size_t length) {
+    if (type != FI_LONG_DOUBLE && type != FI_LONG_DOUBLE_COMPLEX) return !memcmp(got, wanted, length);
+    for (size_t at = 0; at < length; at += sizeof(long double)) {
+        long double ours, theirs;
+        memcpy(&ours, (const char *)got + at, sizeof ours), memcpy(&theirs, (const char *)wanted + at, sizeof theirs);
+        if (ours != theirs) return false;
+    }
+    return true;
+}
+
 /* Sets the peer's elements, applies the operator in each family that has it, and checks what comes of it. */
 static void check_atomic(struct target to, enum fi_datatype type, enum fi_op op, size_t size, uint64_t address,
                          const void *before, const void *operands, const void *comparands, const void *after) {
@@ -111,7 +124,7 @@ static void check_atomic(struct target to, enum fi_datatype type, enum fi_op op,
     bool compares = op >= FI_CSWAP;
     for (int fetch = compares || op == FI_ATOMIC_READ; fetch < 2; fetch++) {
         struct op ops[3] = {0};
-        char old[N * 16], result[N * 16];
+        char old[N * 32], result[N * 32];
         size_t most;
         MUST(compares ? fi_compare_atomicvalid(ep, type, op, &most)
              : fetch  ? fi_fetch_atomicvalid(ep, type, op, &most) : fi_atomicvalid(ep, type, op, &most));
@@ -123,7 +136,7 @@ static void check_atomic(struct target to, enum fi_datatype type, enum fi_op op,
         MUST(fi_read(ep, result, N * size, NULL, to.addr, address, to.key, &ops[2]));
         for (int i = 0; i < 3; i++) MUST(await(to.me, &ops[i]));
         EXPECT(ops[1].entry.flags, FI_ATOMIC | (fetch ? FI_READ : FI_WRITE));
-        if (memcmp(result, after, N * size) || (fetch && memcmp(old, before, N * size))) fail(__FILE__, __LINE__, "type and op", type, op);
+        if (!are_equal(type, result, after, N * size) || (fetch && memcmp(old, before, N * size))) fail(__FILE__, __LINE__, "type and op", type, op);
     }
 }
 
@@ -157,9 +170,11 @@ SCENARIO(every_atomic_computes_what_c_does) {
     INTEGER(__int128, FI_INT128) INTEGER(unsigned __int128, FI_UINT128)
     REAL(float, FI_FLOAT) REAL(double, FI_DOUBLE)
     COMPLEX(float complex, FI_FLOAT_COMPLEX) COMPLEX(double complex, FI_DOUBLE_COMPLEX)
+    REAL(long double, FI_LONG_DOUBLE) COMPLEX(long double complex, FI_LONG_DOUBLE_COMPLEX)
 
     size_t most;
-    EXPECT(fi_atomicvalid(me->ep, FI_LONG_DOUBLE, FI_SUM, &most), -FI_EOPNOTSUPP);
+    EXPECT(fi_atomicvalid(me->ep, FI_LONG_DOUBLE, FI_BXOR, &most), -FI_EOPNOTSUPP);
+    EXPECT(fi_atomicvalid(me->ep, FI_LONG_DOUBLE_COMPLEX, FI_MAX, &most), -FI_EOPNOTSUPP);
     EXPECT(fi_atomicvalid(me->ep, FI_FLOAT, FI_BOR, &most), -FI_EOPNOTSUPP);
     EXPECT(fi_atomicvalid(me->ep, FI_FLOAT_COMPLEX, FI_MIN, &most), -FI_EOPNOTSUPP);
     EXPECT(fi_atomicvalid(me->ep, FI_INT8, FI_CSWAP, &most), -FI_EOPNOTSUPP);
@@ -168,6 +183,41 @@ SCENARIO(every_atomic_computes_what_c_does) {
     EXPECT(fi_atomic(me->ep, pages(MIB), most + 1, NULL, peer.addr, 0, to.key, FI_INT32, FI_SUM, &op), -FI_EMSGSIZE);
     MUST(fi_atomic(me->ep, pages(MIB), most, NULL, peer.addr, 0, to.key, FI_INT32, FI_SUM, &op));
     MUST(await(me, &op));
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
+/* Two numbers, with x87's padding filled. */
+static long double *padded(long double first, long double second, int filling) {
+    long double *pair = pages(2 * sizeof *pair);
+    pair[0] = first, pair[1] = second;
+    if (LDBL_MANT_DIG == 64)
+        for (int i = 0; i < 2; i++) memset((char *)&pair[i] + 10, filling, sizeof *pair - 10);
+    return pair;
+}
+
+SCENARIO(long_doubles_keep_their_precision_and_are_compared_by_value) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, lender, (struct setup){0});
+    uint64_t key = borrow(me, &peer).key;
+    const long double tiny = 0x1p-60L, fine = 1 + tiny;
+    const struct { enum fi_op op; long double before, operand, comparand, after; } cases[] = {
+        {FI_SUM, 1, tiny, 0, fine},        {FI_CSWAP, fine, 7, fine, 7},     {FI_CSWAP, fine, 7, 1, fine},
+        {FI_CSWAP_NE, fine, 7, fine, fine}, {FI_CSWAP, -0.0L, 7, 0, 7},      {FI_CSWAP_NE, NAN, 7, NAN, 7},
+    };
+    for (size_t i = 0; i < 2 * COUNT(cases); i++) {
+        const typeof(*cases) *it = &cases[i / 2];
+        enum fi_datatype type = i % 2 ? FI_LONG_DOUBLE_COMPLEX : FI_LONG_DOUBLE;
+        size_t count = i % 2 ? 1 : 2;
+        long double *operands = padded(it->operand, it->operand, 0x11), *comparands = padded(it->comparand, it->comparand, 0x22);
+        long double old[2], result[2];
+        struct op ops[3] = {0};
+        MUST(fi_write(me->ep, padded(it->before, it->before, 0x33), sizeof old, NULL, peer.addr, 0, key, &ops[0]));
+        MUST(it->op == FI_SUM ? fi_atomic(me->ep, operands, count, NULL, peer.addr, 0, key, type, it->op, &ops[1])
+                              : fi_compare_atomic(me->ep, operands, count, NULL, comparands, NULL, old, NULL, peer.addr, 0, key, type, it->op, &ops[1]));
+        MUST(fi_read(me->ep, result, sizeof result, NULL, peer.addr, 0, key, &ops[2]));
+        for (int k = 0; k < 3; k++) MUST(await(me, &ops[k]));
+        if (result[0] != it->after || result[1] != it->after) fail(__FILE__, __LINE__, "case", i, -1);
+    }
     tell(&peer), finish(me, &peer), close_node(me);
 }
 

@@ -279,6 +279,7 @@ scenarios! {
         a_fence_holds_a_write_behind_a_long_read
         counters_rise_once_for_each_call
         every_atomic_computes_what_c_does
+        long_doubles_keep_their_precision_and_are_compared_by_value
         a_bad_key_fails_alone_and_leaks_nothing
         two_peers_flood_each_other_with_reads
         a_dead_peer_ends_every_operation_once

@@ -37,6 +37,8 @@ fn identify(datatype: u32, op: u32, family: u64) -> Result<Atomic> {
         FI_DOUBLE => Some(F64),
         FI_FLOAT_COMPLEX => Some(ComplexF32),
         FI_DOUBLE_COMPLEX => Some(ComplexF64),
+        FI_LONG_DOUBLE => Some(LongDouble),
+        FI_LONG_DOUBLE_COMPLEX => Some(ComplexLongDouble),
         _ => None,
     };
     // The operators are in libfabric's order.
