@@ -4,8 +4,10 @@
 mod descriptors;
 mod exit;
 mod fork;
+pub mod layout;
 pub mod mappings;
 pub mod peer;
+pub mod probe;
 mod stack;
 mod stderr;
 mod threads;

@@ -32,6 +32,8 @@ pub use parking::Parking;
 pub use ripstop_engine::NameSecret;
 pub use ripstop_link::Role;
 pub use ripstop_link::handshake::{JobKey, NOTE_MAX};
+pub use ripstop_os::process::layout::Layout;
+pub use ripstop_os::process::probe::is_accessible;
 pub use ripstop_os::process::{
     AtExit, Birth, Global, InChild, at_exit, at_fork, exit_began, lock, lock_or_give_up, random, spawn,
     with_stack, write_stderr,
