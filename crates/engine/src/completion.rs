@@ -246,8 +246,10 @@ pub enum Denial {
     Interrupted,
     #[error("the peer had no memory to hold the message")]
     NoMemory,
-    #[error("part of the peer's region is not mapped, or lies beyond the end of a mapped file")]
+    #[error("part of the peer's region is not mapped, is protected, or lies beyond the end of a mapped file")]
     BadMemory,
+    #[error("an element of the atomic lies in two segments of the peer's region")]
+    SplitElement,
 }
 
 impl Denial {
@@ -259,5 +261,6 @@ impl Denial {
         Denial::Interrupted,
         Denial::NoMemory,
         Denial::BadMemory,
+        Denial::SplitElement,
     ];
 }

@@ -51,7 +51,7 @@ pub use recv::pool::Pool;
 pub use rma::guesses::GUESSING;
 pub use rma::offload::keys::{Offloading, Pinned, Registrar, SHIFT_BITS};
 pub use rma::offload::{Contact, PACKET_NUMBERS, Rdma, RdmaEvent, Start, Target, Transfer};
-pub use rma::regions::{Region, Remote};
+pub use rma::regions::{Region, Remote, Segment};
 pub use rma::table::{RegionError, RegionTable, Users};
 pub use send::post::{AtomicRequest, Level, Options, PostError};
 pub use sink::{Debt, FrameWriter, Sink, Unreadable};

@@ -36,8 +36,8 @@ impl Loan {
         Loan { lender: Lender::Transmit { op, offset }, position }
     }
 
-    pub(crate) fn of_region(cursor: Cursor, position: Position) -> Self {
-        Loan { lender: Lender::Region(cursor), position: Some(position) }
+    pub(crate) fn of_region(cursor: Cursor, position: Option<Position>) -> Self {
+        Loan { lender: Lender::Region(cursor), position }
     }
 
     /// Whether this send is waiting for it.
@@ -51,7 +51,7 @@ impl<R: Reporter> Engine<R> {
     pub fn lent(&self, loan: Loan) -> Option<Span<'_>> {
         match loan.lender {
             Lender::Transmit { op, offset } => Some(self.operations.transmits.get(op)?.body.at(offset)),
-            Lender::Region(cursor) => Some(self.regions.resolve(&cursor)?.as_span()),
+            Lender::Region(cursor) => Some(self.regions.reach(&cursor, false).ok()?.as_span()),
         }
     }
 

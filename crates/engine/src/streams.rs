@@ -113,7 +113,8 @@ impl<R: Reporter> Engine<R> {
         match stream.lane {
             Lane::Request => {
                 let Some(Inflow::Write(landing)) = link.inflow else { return None };
-                let cursor = landing.place.ok().filter(|_| link.answers.count() == first)?;
+                let is_named = link.answers.count() == first && link.cursors.len() == 1;
+                let cursor = landing.place.ok().filter(|_| is_named)?;
                 self.regions.resolve(&cursor.last(left)?)
             }
             Lane::Answer => {

@@ -13,6 +13,8 @@ mod copy;
 #[allow(unsafe_code)]
 mod long_double;
 #[allow(unsafe_code)]
+mod ranges;
+#[allow(unsafe_code)]
 mod segments;
 #[allow(unsafe_code)]
 mod span;
@@ -20,5 +22,6 @@ mod span;
 pub use arithmetic::{Datatype, Operator};
 pub use atomic::{Atomic, pause_wide_atomics};
 pub use copy::INLINE_COPY_MAX;
+pub use ranges::{Probe, Ranges};
 pub use segments::{Gather, Scatter};
 pub use span::{Span, SpanMut};

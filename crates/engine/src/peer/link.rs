@@ -13,8 +13,9 @@ use crate::peer::peers::PeerId;
 use crate::recv::inbox::MessageId;
 use crate::rma::answers::{Answers, Awaited};
 use crate::rma::guesses::Guesses;
+use crate::rma::landing::Landing;
 use crate::rma::offload::Initiator;
-use crate::rma::target::Landing;
+use crate::rma::regions::Cursor;
 use crate::send::injects::Copies;
 use crate::wire::Frame;
 
@@ -86,6 +87,8 @@ pub(crate) struct Link {
     // What the peer asks of us.
     /// The request whose body is arriving.
     pub inflow: Option<Inflow>,
+    /// The segments of the last access that had to be [served](crate::Engine::serve), which may be that request.
+    pub cursors: Vec<Cursor>,
     pub answers: Answers,
     /// The peer's announced messages, by its handles for them.
     pub announcements: FxHashMap<u64, MessageId>,
@@ -189,6 +192,7 @@ impl Link {
             pulled: VecDeque::new(),
             pull_sent: None,
             inflow: None,
+            cursors: Vec::new(),
             answers: Answers::default(),
             pull_inflow: PullInflow::default(),
         }

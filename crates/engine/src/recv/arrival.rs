@@ -9,6 +9,8 @@ use crate::peer::credit::CreditKind;
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::recv::inbox::{Content, Holder, Message, MessageId};
 use crate::recv::matching::Envelope;
+use crate::rma::regions::Segment;
+use crate::rma::target::Verb;
 use crate::wire::{Frame, Header, Label, Lane, kind};
 
 const ANY_KIND: u8 = 0;
@@ -92,8 +94,7 @@ impl<R: Reporter> Engine<R> {
                 self.on_message(id, label, len, confirm, payload)?;
             }
             Frame::Write { remote, len, data } => {
-                check_request(link, len, payload)?;
-                self.on_write(id, remote, len, data, payload)?;
+                self.take_access(id, Segment { remote, len }, Verb::Write { data }, payload)?
             }
             Frame::Put { .. } => return Err(Violation("a write that wants no answer")),
             Frame::Announce { label, len, send, deferred } => {
@@ -106,16 +107,10 @@ impl<R: Reporter> Engine<R> {
             }
             Frame::Unmatched { send } => self.on_unmatched(id, send)?,
             Frame::Read { remote, len } => {
-                check_request(link, 0, payload)?;
-                self.on_read(id, remote, len)?;
+                self.take_access(id, Segment { remote, len }, Verb::Read, payload)?
             }
             Frame::Atomic { remote, len, atomic, fetch, data } => {
-                let inputs = len * atomic.operator().inputs();
-                if inputs > FRAME_PAYLOAD_MAX {
-                    return Err(Violation("an atomic too long for its frame"));
-                }
-                check_request(link, inputs, payload)?;
-                self.on_atomic(id, (remote, len), (atomic, fetch), data, payload)?;
+                self.take_access(id, Segment { remote, len }, Verb::Atomic { atomic, fetch, data }, payload)?
             }
             Frame::Sync => {
                 check_request(link, 0, payload)?;
@@ -142,6 +137,18 @@ impl<R: Reporter> Engine<R> {
             Frame::Closing => link.peer_is_closing = true,
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn take_access(
+        &mut self,
+        id: LinkId,
+        segment: Segment,
+        verb: Verb,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        check_request(&self.links[id], verb.body_len(segment.len)?, payload)?;
+        self.on_access(id, segment, verb, payload)
     }
 
     /// Takes bytes of a lane's stream from a live link. `fill` is given the place for the next of them,

@@ -82,6 +82,8 @@ pub(crate) struct Answers {
     /// The payloads of the replies in the queue, from `replies_sent` on.
     replies: Vec<u8>,
     replies_sent: usize,
+    /// The segments that the streams in the queue have yet to begin, each with its stream's ordinal.
+    later: VecDeque<(u64, Cursor)>,
     /// How many requests have been given an answer, sent or not.
     count: u64,
 }
@@ -90,7 +92,12 @@ enum Answer {
     Acks(usize),
     Reply(usize),
     Deny(Denial),
-    Stream { ordinal: u64, cursor: Cursor },
+    /// It `is_whole` if `cursor` is its only segment.
+    Stream {
+        ordinal: u64,
+        cursor: Cursor,
+        is_whole: bool,
+    },
 }
 
 impl Answers {
@@ -158,8 +165,12 @@ impl Answers {
         }
     }
 
-    pub(crate) fn stream(&mut self, cursor: Cursor) {
-        self.push(Answer::Stream { ordinal: self.count, cursor });
+    /// Queues a stream of these segments, of which some have bytes.
+    pub(crate) fn stream(&mut self, cursors: &[Cursor]) {
+        let (ordinal, mut filled) = (self.count, cursors.iter().copied().filter(|cursor| cursor.left > 0));
+        let cursor = filled.next().expect("a stream has bytes");
+        self.later.extend(filled.map(|cursor| (ordinal, cursor)));
+        self.push(Answer::Stream { ordinal, cursor, is_whole: cursors.len() == 1 });
     }
 
     /// The ordinal of the next request.
@@ -167,16 +178,17 @@ impl Answers {
         self.count
     }
 
-    /// The streams among the first so many answers, each with its ordinal.
+    /// The streams of one segment among the first so many answers, each with its ordinal.
     pub(crate) fn streams(&self, among: usize) -> impl Iterator<Item = (u64, Cursor)> {
         self.queue.iter().take(among).filter_map(|answer| match *answer {
-            Answer::Stream { ordinal, cursor } => Some((ordinal, cursor)),
+            Answer::Stream { ordinal, cursor, is_whole: true } => Some((ordinal, cursor)),
             _ => None,
         })
     }
 
     /// Cuts short the streams whose ordinals `unwanted` picks.
     pub(crate) fn interrupt(&mut self, unwanted: impl Fn(u64) -> bool) {
+        self.later.retain(|&(ordinal, _)| !unwanted(ordinal));
         for answer in &mut self.queue {
             if matches!(answer, Answer::Stream { ordinal, .. } if unwanted(*ordinal)) {
                 *answer = Answer::Deny(Denial::Interrupted);
@@ -215,26 +227,7 @@ impl<R: Reporter> Engine<R> {
                 sink.cut(id, Lane::Answer);
                 (Frame::Deny { denial: *denial }, 0)
             }
-            Answer::Stream { ordinal, cursor } => {
-                let Some(bytes) = self.regions.resolve(cursor) else {
-                    *answer = Answer::Deny(Denial::Interrupted);
-                    return Step::Advanced;
-                };
-                let position = Position::of_request(Lane::Answer, *ordinal, cursor.left);
-                let loan = (!self.reporter.counts_reads()).then(|| Loan::of_region(*cursor, position));
-                let Ok(taken) = sink.push(id, Lane::Answer, bytes.as_span(), loan) else {
-                    *answer = Answer::Deny(Denial::BadMemory);
-                    return Step::Advanced;
-                };
-                cursor.advance(taken);
-                self.pushed += taken;
-                if cursor.left == 0 {
-                    answers.queue.pop_front();
-                    sink.owe(id, Debt::Answer);
-                    self.report_access(id, Kind::RemoteRead, 0, None);
-                }
-                return Step::from_sent(taken > 0);
-            }
+            Answer::Stream { .. } => return self.write_stream(sink, id),
         };
         if !sink.send(id, &frame.encode(), Span::from(&answers.replies[answers.replies_sent..][..len])) {
             return Step::Blocked;
@@ -244,6 +237,43 @@ impl<R: Reporter> Engine<R> {
         }
         answers.replies_sent += len;
         answers.queue.pop_front();
+        Step::Advanced
+    }
+
+    /// Writes a chunk of the stream that is the link's first answer.
+    #[inline(never)]
+    fn write_stream(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
+        let Answers { queue, later, .. } = &mut self.links[id].answers;
+        let Answer::Stream { ordinal, ref mut cursor, is_whole } = queue[0] else {
+            unreachable!("the first answer is a stream")
+        };
+        let pushed = self.regions.reach(cursor, false).and_then(|bytes| {
+            let may_move_ahead = is_whole && self.regions.resolve(cursor).is_some();
+            let position = may_move_ahead.then(|| Position::of_request(Lane::Answer, ordinal, cursor.left));
+            let loan = (!self.reporter.counts_reads()).then(|| Loan::of_region(*cursor, position));
+            sink.push(id, Lane::Answer, bytes.as_span(), loan).or(Err(Denial::BadMemory))
+        });
+        let mut next = || later.pop_front_if(|(own, _)| *own == ordinal);
+        let taken = match pushed {
+            Ok(taken) => taken,
+            Err(denial) => {
+                while next().is_some() {}
+                queue[0] = Answer::Deny(denial);
+                return Step::Advanced;
+            }
+        };
+        cursor.advance(taken);
+        self.pushed += taken;
+        if cursor.left > 0 {
+            return Step::from_sent(taken > 0);
+        }
+        if let Some((_, segment)) = next() {
+            *cursor = segment;
+        } else {
+            queue.pop_front();
+            sink.owe(id, Debt::Answer);
+            self.report_access(id, Kind::RemoteRead, 0, None);
+        }
         Step::Advanced
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ripstop_memory::{Scatter, SpanMut};
+use ripstop_memory::{Ranges, SpanMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::completion::{Denial, Reporter};
@@ -24,10 +24,20 @@ pub struct Remote {
     pub address: u64,
 }
 
+/// A part of a peer's region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Segment {
+    pub remote: Remote,
+    pub len: usize,
+}
+
 /// Memory exposed to peers.
 #[derive(Clone, Debug)]
 pub struct Region {
-    memory: Scatter,
+    /// Empty if it has `ranges`, so that the short ways need no test for those.
+    plain: SpanMut<'static>,
+    ranges: Option<Arc<Ranges>>,
     pub(super) base: u64,
     readable: bool,
     writable: bool,
@@ -36,12 +46,36 @@ pub struct Region {
 impl Region {
     /// `base` is the address that peers give for the first byte.
     pub fn new(memory: SpanMut<'static>, base: u64, readable: bool, writable: bool) -> Self {
-        Region { memory: memory.into(), base, readable, writable }
+        Region { plain: memory, ranges: None, base, readable, writable }
+    }
+
+    /// The same for memory that is not one span. No access to it is offloaded.
+    #[expect(clippy::arc_with_non_send_sync, reason = "whoever lends its memory answers for the threads")]
+    pub fn of_ranges(ranges: Ranges, base: u64, readable: bool, writable: bool) -> Self {
+        Region { plain: SpanMut::EMPTY, ranges: Some(Arc::new(ranges)), base, readable, writable }
     }
 
     pub(super) fn pin(&self, registrar: &dyn Registrar, address: Option<u64>) -> Option<Pinned> {
-        let memory = self.memory.contiguous().filter(|memory| !memory.is_empty())?;
+        let memory = Some(self.plain).filter(|memory| !memory.is_empty())?;
         registrar.register(memory, [self.readable, self.writable], address)
+    }
+
+    /// Where a segment starts, if the access is permitted and stays within the first `len` bytes.
+    #[inline(always)]
+    fn offset(&self, segment: Segment, access: Access, len: usize) -> Result<usize, Denial> {
+        if (access.read && !self.readable) || (access.write && !self.writable) {
+            return Err(Denial::Forbidden);
+        }
+        let offset = segment.remote.address.checked_sub(self.base).ok_or(Denial::OutOfBounds)? as usize;
+        let is_within = offset.checked_add(segment.len).is_some_and(|end| end <= len);
+        is_within.then_some(offset).ok_or(Denial::OutOfBounds)
+    }
+
+    fn at(&self, cursor: &Cursor, writes: bool) -> Result<SpanMut<'static>, Denial> {
+        match &self.ranges {
+            Some(ranges) => ranges.at(cursor.offset, cursor.left, writes).ok_or(Denial::BadMemory),
+            None => Ok(self.plain.skip(cursor.offset).take(cursor.left)),
+        }
     }
 }
 
@@ -82,26 +116,11 @@ pub(super) struct Exposed {
 }
 
 impl Exposed {
-    #[inline(always)]
-    fn check(
-        &self,
-        remote: Remote,
-        len: usize,
-        access: Access,
-    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
+    fn check(&self, segment: Segment, access: Access) -> Result<Cursor, Denial> {
         let Exposed { ref region, serial } = *self;
-        if (access.read && !region.readable) || (access.write && !region.writable) {
-            return Err(Denial::Forbidden);
-        }
-        let offset = remote.address.checked_sub(region.base).ok_or(Denial::OutOfBounds)? as usize;
-        if offset.checked_add(len).is_none_or(|end| end > region.memory.len()) {
-            return Err(Denial::OutOfBounds);
-        }
-        Ok((region.memory.at(offset).take(len), Cursor { key: remote.key, serial, offset, left: len }))
-    }
-
-    fn resolve(&self, cursor: &Cursor) -> Option<SpanMut<'static>> {
-        (self.serial == cursor.serial).then(|| self.region.memory.at(cursor.offset).take(cursor.left))
+        let len = region.ranges.as_ref().map_or(region.plain.len(), |ranges| ranges.len());
+        let offset = region.offset(segment, access, len)?;
+        Ok(Cursor { key: segment.remote.key, serial, offset, left: segment.len })
     }
 }
 
@@ -117,17 +136,24 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
-    /// The bytes for use at once, and a cursor for use later.
+    /// The bytes for use at once, in the commonest case: a permitted access to a cached region of one span.
     #[inline(always)]
-    pub(crate) fn check<'a>(
+    pub(crate) fn try_find(&self, segment: Segment, access: Access) -> Option<SpanMut<'static>> {
+        let region = &self.cache.get(&segment.remote.key)?.region;
+        let offset = region.offset(segment, access, region.plain.len()).ok()?;
+        Some(region.plain.skip(offset).take(segment.len))
+    }
+
+    pub(crate) fn check(
         &mut self,
-        (remote, len): (Remote, usize),
+        segment: Segment,
         access: Access,
-        guesses: impl FnOnce() -> &'a mut Guesses,
-    ) -> Result<(SpanMut<'static>, Cursor), Denial> {
-        match self.cache.get(&remote.key) {
-            Some(exposed) => exposed.check(remote, len, access),
-            None => guesses().look_up(self, remote.key).ok_or(Denial::UnknownKey)?.check(remote, len, access),
+        guesses: &mut Guesses,
+    ) -> Result<Cursor, Denial> {
+        let key = segment.remote.key;
+        match self.cache.get(&key) {
+            Some(exposed) => exposed.check(segment, access),
+            None => guesses.look_up(self, key).ok_or(Denial::UnknownKey)?.check(segment, access),
         }
     }
 
@@ -144,12 +170,27 @@ impl Regions {
         Some(exposed)
     }
 
-    /// What is left of a range, unless its region has been closed.
-    pub(crate) fn resolve(&self, cursor: &Cursor) -> Option<SpanMut<'static>> {
+    /// Gives `None` if the cursor's region has been closed.
+    fn with_region<T>(&self, cursor: &Cursor, work: impl FnOnce(&Region) -> T) -> Option<T> {
+        let apply = |exposed: &Exposed| (exposed.serial == cursor.serial).then(|| work(&exposed.region));
         match self.cache.get(&cursor.key) {
-            Some(exposed) => exposed.resolve(cursor),
-            None => self.table.get(cursor.key, self.name)?.resolve(cursor),
+            Some(exposed) => apply(exposed),
+            None => apply(&self.table.get(cursor.key, self.name)?),
         }
+    }
+
+    /// The next contiguous bytes of a range, for use at once.
+    pub(crate) fn reach(&self, cursor: &Cursor, writes: bool) -> Result<SpanMut<'static>, Denial> {
+        self.with_region(cursor, |region| region.at(cursor, writes)).unwrap_or(Err(Denial::Interrupted))
+    }
+
+    /// The same for an adapter, which keeps them beyond the call, and so gets none that needs a probe.
+    pub(crate) fn resolve(&self, cursor: &Cursor) -> Option<SpanMut<'static>> {
+        let is_probed = |region: &Region| region.ranges.as_ref().is_some_and(|ranges| ranges.is_probed());
+        self.with_region(
+            cursor,
+            |region| if is_probed(region) { None } else { region.at(cursor, false).ok() },
+        )?
     }
 }
 

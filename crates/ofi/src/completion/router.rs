@@ -170,6 +170,7 @@ fn error_numbers(failure: Failure) -> (c_int, c_int) {
         Cause::Denied(Denial::UnknownKey | Denial::Interrupted) => FI_EKEYREJECTED,
         Cause::Denied(Denial::OutOfBounds | Denial::Forbidden) => FI_EACCES,
         Cause::Denied(Denial::NoRoom) => FI_EOVERRUN,
+        Cause::Denied(Denial::SplitElement) => FI_EINVAL,
     };
     log::info!("an operation failed: {}", failure.cause);
     (error, if failure.outcome_unknown { OUTCOME_UNKNOWN } else { NEVER_LEFT })
