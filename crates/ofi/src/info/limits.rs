@@ -7,7 +7,7 @@ use ripstop_runtime::NOTE_MAX;
 use super::alloc::Parts;
 use super::offer::Mismatch;
 
-/// Local segments in one operation.
+/// Local segments in one operation or region.
 pub const IOV_LIMIT: usize = 16;
 /// Queues grow up to the engine's limits; callers that size their own pools by ours are told this much.
 const QUEUE_SIZE: usize = 16 << 10;
@@ -49,7 +49,7 @@ pub fn grant(offer: &mut Parts, hints: &Parts) -> Result<(), Mismatch> {
         domain.ep_cnt = OBJECTS,
         domain.cntr_cnt = OBJECTS,
         domain.max_err_data = NOTE_MAX,
-        domain.mr_iov_limit = 1,
+        domain.mr_iov_limit = IOV_LIMIT,
         domain.mr_cnt = u32::MAX as usize,
         domain.max_ep_auth_key = 1,
         domain.max_group_id = 0,

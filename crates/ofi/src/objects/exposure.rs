@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ripstop_abi::{FI_ENOKEY, FI_ENOMEM};
 use ripstop_engine::{Offloading, Region, RegionError, RegionTable};
-use ripstop_runtime::random;
+use ripstop_runtime::{Layout, random};
 use rustc_hash::FxHashMap;
 
 use crate::call::{Error, Result, complain, invalid};
@@ -18,6 +18,8 @@ use crate::objects::{Object, Shared};
 /// Its lock is taken before any endpoint's, and keeps a key from being used again until its region is closed.
 pub struct Exposure {
     regions: Arc<RegionTable>,
+    /// Tells whether a new region is all real memory.
+    pub layout: Layout,
     /// By the names that the regions know their users by.
     endpoints: FxHashMap<u64, Arc<Core>>,
     counters: Arc<RegionCounters>,
@@ -55,8 +57,8 @@ fn name(core: &Arc<Core>) -> u64 {
 
 impl Exposure {
     pub fn new(offloading: Option<Offloading>) -> Self {
-        let (endpoints, counters, in_use) = Default::default();
-        Exposure { regions: RegionTable::new(offloading), endpoints, counters, in_use }
+        let (layout, endpoints, counters, in_use) = Default::default();
+        Exposure { regions: RegionTable::new(offloading), layout, endpoints, counters, in_use }
     }
 
     pub fn add_endpoint(&mut self, core: &Arc<Core>) -> Result {

@@ -5,12 +5,13 @@ use std::mem::offset_of;
 
 use ripstop_abi::*;
 use ripstop_engine::Region;
-use ripstop_memory::SpanMut;
-use ripstop_runtime::{lock, lock_or_give_up, random};
+use ripstop_memory::{Probe, Ranges, SpanMut};
+use ripstop_runtime::{Layout, is_accessible, lock, lock_or_give_up, random};
 
 use crate::call::{
     Error, Result, array, check_flags, complain, copy_out, int, invalid, non_null, read_prefix, write,
 };
+use crate::info::limits::IOV_LIMIT;
 use crate::objects::counter::Counter;
 use crate::objects::domain::Domain;
 use crate::objects::{Class, Object, Shared, class_of};
@@ -81,21 +82,37 @@ impl Drop for Mr {
 
 pub static OPS: fi_ops_mr = fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
 
+/// A region that is not all memory of the kind that `access` needs is probed at each access.
+///
+/// # Safety
+/// Whatever memory is in the segments is lent until the region is revoked.
+unsafe fn lend(segments: &[iovec], base: u64, access: u64, layout: &mut Layout) -> Region {
+    let (readable, writable) = (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0);
+    let ranges = || segments.iter().map(|segment| (segment.iov_base.cast::<u8>(), segment.iov_len));
+    let is_real = ranges().all(|(start, len)| {
+        start.addr().checked_add(len).is_some_and(|end| layout.covers(start.addr()..end, writable))
+    });
+    if let ([only], true) = (segments, is_real) {
+        // SAFETY: it was just found to be memory, which our caller lends.
+        return Region::new(
+            unsafe { SpanMut::from_raw(only.iov_base.cast(), only.iov_len) },
+            base,
+            readable,
+            writable,
+        );
+    }
+    // SAFETY: our caller lends the memory, and unless all was just found to be that, the probe finds which is.
+    let ranges = unsafe { Ranges::from_raw(ranges(), (!is_real).then_some(is_accessible as Probe)) };
+    Region::of_ranges(ranges, base, readable, writable)
+}
+
 unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> Result {
     check_flags(flags, FI_RMA_EVENT)?;
     non_null(out)?;
     // SAFETY: the call came through the table of an open domain, with `iov_count` segments.
     let (domain, segments) = unsafe { (Object::<Domain>::of(domain), array(attr.mr_iov, attr.iov_count)?) };
-    let (start, len) = match segments {
-        [] => (std::ptr::null_mut(), 0),
-        [only] => (only.iov_base.cast::<u8>(), only.iov_len),
-        _ => return Err(invalid("a region has one segment (mr_iov_limit)")),
-    };
-    // A peer could crash us through a region that claims all of memory.
-    if (start.is_null() && len > 0)
-        || start.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize)
-    {
-        return Err(invalid("a region must be real memory"));
+    if segments.len() > IOV_LIMIT {
+        return Err(invalid("more segments than mr_iov_limit"));
     }
     if attr.iface != FI_HMEM_SYSTEM {
         return Err(complain(FI_ENOSYS, "device memory cannot be registered, since FI_HMEM is not offered"));
@@ -103,18 +120,21 @@ unsafe fn register(domain: *mut fid, attr: &fi_mr_attr, flags: u64, out: *mut *m
     if attr.auth_key_size > 0 {
         return Err(complain(FI_ENOSYS, "a region cannot have a key apart from its endpoint's"));
     }
-    let (readable, writable) = (attr.access & FI_REMOTE_READ != 0, attr.access & FI_REMOTE_WRITE != 0);
-    let base = if domain.virtual_addresses { start.addr() as u64 } else { attr.offset };
-    let exposed = readable || writable;
-    // SAFETY: the program lends the memory until it closes the region, which revokes it.
-    let region = Region::new(unsafe { SpanMut::from_raw(start, len) }, base, readable, writable);
-    let key = match (exposed, domain.chooses_keys) {
-        (true, true) => lock(&domain.exposure).add_region_anywhere(region, flags & FI_RMA_EVENT != 0)?,
-        (true, false) => {
-            lock(&domain.exposure).add_region(attr.requested_key, region).map(|()| attr.requested_key)?
+    let start = segments.first().map_or(0, |first| first.iov_base.addr());
+    let base = if domain.virtual_addresses { start as u64 } else { attr.offset };
+    let exposed = attr.access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
+    let key = if exposed {
+        let mut exposure = lock(&domain.exposure);
+        // SAFETY: the program lends the memory until it closes the region, which revokes it.
+        let region = unsafe { lend(segments, base, attr.access, &mut exposure.layout) };
+        match domain.chooses_keys {
+            true => exposure.add_region_anywhere(region, flags & FI_RMA_EVENT != 0)?,
+            false => exposure.add_region(attr.requested_key, region).map(|()| attr.requested_key)?,
         }
-        (false, true) => u64::from_ne_bytes(random()) >> 2,
-        (false, false) => attr.requested_key,
+    } else if domain.chooses_keys {
+        u64::from_ne_bytes(random()) >> 2
+    } else {
+        attr.requested_key
     };
     // Some callers take a null descriptor for a failure. We never read one.
     let header = |fid| fid_mr { fid, mem_desc: std::ptr::dangling_mut::<u64>().cast(), key };
