@@ -10,6 +10,9 @@ pub const BUFFERED_MAX: usize = 128 << 10;
 /// The longest message or RMA transfer: lengths have 40 bits on the wire.
 pub const TRANSFER_MAX: usize = (1 << 40) - 1;
 
+/// The most segments of its target that one read, write or atomic may name.
+pub const SEGMENTS_MAX: usize = 8;
+
 /// The unfinished sends, RMA and atomics that one peer may have, if no other has any.
 pub const TRANSMITS_MAX: usize = 1 << 21;
 

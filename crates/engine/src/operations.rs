@@ -17,6 +17,7 @@ use crate::peer::peers::Peers;
 use crate::recv::inbox::MessageId;
 use crate::recv::matching::Filter;
 use crate::recv::recent::Recent;
+use crate::rma::lists::List;
 use crate::rma::regions::Remote;
 use crate::send::injects::Copies;
 use crate::send::post::{Level, Options};
@@ -132,6 +133,8 @@ pub(crate) struct Transmit {
     pub result: Scatter,
     // These are set only if the post left something to be written later.
     pub request: Request,
+    /// It takes the place of the request's own `remote`.
+    pub list: List,
     pub body: Body,
     pub fence: bool,
     pub urgent: bool,

@@ -53,12 +53,14 @@ impl Link {
 
 impl<R: Reporter> Engine<R> {
     /// Where the next push of a write's body starts. An eager message has no position, since its place at the peer
-    /// can change while it arrives.
+    /// can change while it arrives. Nor has a write of several segments.
     pub(crate) fn write_position(&self, id: LinkId) -> Option<Position> {
         let link = &self.links[id];
         let outflow = link.outflow.filter(|outflow| outflow.awaited)?;
         let transmit = self.operations.transmits.get(outflow.op)?;
-        let (Request::Write { .. }, Body::Lent(body)) = (transmit.request, &transmit.body) else {
+        let (Request::Write { .. }, Body::Lent(body), None) =
+            (transmit.request, &transmit.body, &transmit.list)
+        else {
             return None;
         };
         Some(Position::of_request(Lane::Request, link.last_ordinal(), body.len() - outflow.sent))

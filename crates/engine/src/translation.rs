@@ -3,13 +3,15 @@
 //! The translator stands in for the peer's engine: it takes our frames, and hands us frames of its own. The peer knows
 //! no credit, so the translator spends that on its behalf, and we spend none.
 
-use crate::completion::{Cause, Denial, Failure, Kind, Reporter};
+use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::engine::{Engine, Step};
 use crate::limits::Limit;
 use crate::operations::{Request, TransmitId};
 pub use crate::peer::credit::{CreditKind, SendCredit};
 use crate::peer::link::{LinkId, Standing};
 pub use crate::rma::answers::answer_cost;
+pub use crate::rma::lists::{decode_segments, encode_segments};
+pub use crate::rma::target::Verb;
 use crate::send::post::Level;
 pub use crate::wire::Frame;
 use crate::wire::Label;
@@ -67,13 +69,6 @@ impl<R: Reporter> Engine<R> {
     /// Why the request that a link has just brought was turned down, if it was.
     pub fn last_denial(&self, id: LinkId) -> Option<Denial> {
         self.links[id].answers.last_denial()
-    }
-
-    /// Takes a write that names no region, and so only brings a word for a completion.
-    pub fn handle_bare_write(&mut self, id: LinkId, data: Option<u64>) {
-        if self.links[id].standing != Standing::Closing && self.reporter.has_room() {
-            self.report_access(id, Kind::RemoteWrite, 0, data);
-        }
     }
 
     /// Whether any send, read or write on this link is unfinished.

@@ -10,6 +10,7 @@ use crate::engine::Violation;
 use crate::peer::credit::CreditKind;
 use crate::rma::offload::Signal;
 use crate::rma::regions::Remote;
+use crate::rma::target::Verb;
 
 /// An encoded frame, less its payload.
 pub type Header = [u64; 4];
@@ -88,6 +89,14 @@ pub enum Frame {
         fetch: bool,
         data: Option<u64>,
     },
+    /// Its payload says where the next `Listed` goes.
+    Segments,
+    /// A write, a read or an atomic of `len` bytes on those. It lacks `confirm` if it stands for a `Put`.
+    Listed {
+        verb: Verb,
+        len: usize,
+        confirm: bool,
+    },
     /// Asks only for an answer, which proves that all before it has been taken.
     Sync,
     /// The stream in the request lane ends early.
@@ -164,6 +173,8 @@ pub(crate) mod kind {
     pub const UNMATCHED: u8 = 20;
     pub const OFFLOAD: u8 = 21;
     pub const PUT: u8 = 22;
+    pub const SEGMENTS: u8 = 23;
+    pub const LISTED: u8 = 24;
 }
 
 const HAS_TAG: u64 = 1 << 8;
@@ -201,9 +212,19 @@ impl Frame {
             Frame::Put { remote, len, data } => aimed(word(kind::PUT, len), remote, data),
             Frame::Read { remote, len } => aimed(word(kind::READ, len), remote, None),
             Frame::Atomic { remote, len, atomic, fetch, data } => {
-                let what = (atomic.datatype() as u64) << DATATYPE_SHIFT
-                    | (atomic.operator() as u64) << OPERATOR_SHIFT;
-                aimed(word(kind::ATOMIC, len) | what | flag(FETCH, fetch), remote, data)
+                aimed(word(kind::ATOMIC, len) | encode_atomic(atomic) | flag(FETCH, fetch), remote, data)
+            }
+            Frame::Segments => [word(kind::SEGMENTS, 0), 0, 0, 0],
+            Frame::Listed { verb, len, confirm } => {
+                let (kind, bits, data) = match verb {
+                    Verb::Write { data } => (kind::WRITE, 0, data),
+                    Verb::Read => (kind::READ, 0, None),
+                    Verb::Atomic { atomic, fetch, data } => {
+                        (kind::ATOMIC, encode_atomic(atomic) | flag(FETCH, fetch), data)
+                    }
+                };
+                let first = word(kind::LISTED, len) | bits | flag(CONFIRM, confirm);
+                labelled(first, Label { tag: None, data }, kind.into())
             }
             Frame::Sync => [word(kind::SYNC, 0), 0, 0, 0],
             Frame::Closing => [word(kind::CLOSING, 0), 0, 0, 0],
@@ -220,6 +241,17 @@ impl Frame {
             Frame::Grant { kind, amount } => [word(kind::GRANT, amount), kind as u64, 0, 0],
             Frame::Starved { kind, amount } => [word(kind::STARVED, amount), kind as u64, 0, 0],
         }
+    }
+
+    /// The same access, on the segments that were last sent.
+    pub fn listed(self) -> Frame {
+        let (verb, len) = match self {
+            Frame::Write { len, data, .. } | Frame::Put { len, data, .. } => (Verb::Write { data }, len),
+            Frame::Read { len, .. } => (Verb::Read, len),
+            Frame::Atomic { len, atomic, fetch, data, .. } => (Verb::Atomic { atomic, fetch, data }, len),
+            _ => unreachable!("only an access has segments"),
+        };
+        Frame::Listed { verb, len, confirm: !matches!(self, Frame::Put { .. }) }
     }
 
     #[inline(always)]
@@ -260,10 +292,17 @@ impl Frame {
             kind::PUT => Frame::Put { remote, len, data },
             kind::READ => Frame::Read { remote, len },
             kind::ATOMIC => {
-                let datatype = pick(Datatype::ALL, first >> DATATYPE_SHIFT & 0xf)?;
-                let operator = pick(Operator::ALL, first >> OPERATOR_SHIFT & 0xff)?;
-                let atomic = Atomic::new(operator, datatype).ok_or(Violation("an undefined atomic"))?;
-                Frame::Atomic { remote, len, atomic, fetch: has(FETCH), data }
+                Frame::Atomic { remote, len, atomic: decode_atomic(first)?, fetch: has(FETCH), data }
+            }
+            kind::SEGMENTS => Frame::Segments,
+            kind::LISTED => {
+                let verb = match c as u8 {
+                    kind::WRITE => Verb::Write { data },
+                    kind::READ => Verb::Read,
+                    kind::ATOMIC => Verb::Atomic { atomic: decode_atomic(first)?, fetch: has(FETCH), data },
+                    _ => return Err(Violation("an access of an unknown kind")),
+                };
+                Frame::Listed { verb, len, confirm: has(CONFIRM) }
             }
             kind::SYNC => Frame::Sync,
             kind::CUT => Frame::Cut,
@@ -284,6 +323,18 @@ impl Frame {
     }
 }
 
+#[inline(always)]
+fn encode_atomic(atomic: Atomic) -> u64 {
+    (atomic.datatype() as u64) << DATATYPE_SHIFT | (atomic.operator() as u64) << OPERATOR_SHIFT
+}
+
+#[inline(always)]
+fn decode_atomic(first: u64) -> Result<Atomic, Violation> {
+    let datatype = pick(Datatype::ALL, first >> DATATYPE_SHIFT & 0xf)?;
+    let operator = pick(Operator::ALL, first >> OPERATOR_SHIFT & 0xff)?;
+    Atomic::new(operator, datatype).ok_or(Violation("an undefined atomic"))
+}
+
 fn pick<T: Copy>(values: &[T], number: u64) -> Result<T, Violation> {
     values.get(number as usize).copied().ok_or(Violation("an unknown number in a header"))
 }
@@ -298,7 +349,8 @@ mod tests {
         #![proptest_config(crate::collections::chains::tests::seeded(4096))]
 
         #[test]
-        fn whatever_decodes_survives_a_round_trip(kind in 0..24u64, first: u64, a in 0..8u64, b: u64, c: u64) {
+        fn whatever_decodes_survives_a_round_trip(kind in 0..26u64, first: u64, a in 0..8u64, b: u64, c: u64) {
+            let c = if kind == kind::LISTED.into() { c % 8 } else { c };
             if let Ok(frame) = Frame::decode(&[first & !0xe000ff | kind, a, b, c]) {
                 prop_assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
             }

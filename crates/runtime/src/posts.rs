@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::limits::BUFFERED_MAX;
 use ripstop_engine::{
-    AtomicRequest, Cause, Engine, Label, Limit, Options, Peek, PeerId, PostError, Remote, Reporter, Selector,
+    AtomicRequest, Cause, Engine, Label, Limit, Options, Peek, PeerId, PostError, Remote, Reporter, Segment,
+    Selector,
 };
 use ripstop_memory::{Gather, Scatter, Span, SpanMut};
 
@@ -135,6 +136,49 @@ impl<R: Reporter> Endpoint<R> {
             #[inline(always)]
             |engine, sink| engine.atomic(sink, peer, remote, request, options),
         )
+    }
+
+    /// See [`Engine::write_segments`].
+    #[inline(never)]
+    pub fn write_segments(
+        &mut self,
+        peer: PeerId,
+        segments: impl ExactSizeIterator<Item = Segment>,
+        body: &Gather,
+        data: Option<u64>,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.post(peer, body.len(), options, |engine, sink| {
+            engine.write_segments(sink, peer, segments, body, data, options)
+        })
+    }
+
+    /// See [`Engine::read_segments`].
+    #[inline(never)]
+    pub fn read_segments(
+        &mut self,
+        peer: PeerId,
+        segments: impl ExactSizeIterator<Item = Segment>,
+        result: &Scatter,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.post(peer, result.len(), options, |engine, sink| {
+            engine.read_segments(sink, peer, segments, result, options)
+        })
+    }
+
+    /// See [`Engine::atomic_segments`].
+    #[inline(never)]
+    pub fn atomic_segments(
+        &mut self,
+        peer: PeerId,
+        segments: impl ExactSizeIterator<Item = Segment>,
+        request: &AtomicRequest,
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.post(peer, 0, options, |engine, sink| {
+            engine.atomic_segments(sink, peer, segments, request, options)
+        })
     }
 
     /// See [`Engine::receive`].

@@ -4,8 +4,8 @@
 //! the engine.
 
 use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
-use ripstop_engine::translation::{CreditKind, Frame, answer_cost};
-use ripstop_engine::{Engine, Label, Lane, Reporter, Violation};
+use ripstop_engine::translation::{CreditKind, Frame, answer_cost, encode_segments};
+use ripstop_engine::{Engine, Label, Lane, Remote, Reporter, Violation};
 use ripstop_link::Fault;
 use ripstop_memory::{Span, SpanMut};
 
@@ -13,7 +13,7 @@ use crate::driver::{Streams, Unread};
 use crate::translator::{
     Announced, Answer, Awaited, Clearance, Deferred, Fate, Flow, Owed, Stop, Translator,
 };
-use crate::wire::{Head, Segment, Segments, total};
+use crate::wire::{Head, Segments, total};
 
 /// A read may meet a long payload, whose bytes are then copied twice. Up to here that is cheaper than a second call.
 const STAGING_LEN: usize = 36 << 10;
@@ -54,14 +54,16 @@ pub(crate) enum Step {
     Collect {
         handle: u64,
     },
+    /// With no `remote`, the engine has been given its segments.
     Write {
-        segment: Segment,
+        remote: Option<Remote>,
+        len: usize,
         data: Option<u64>,
-        head: Option<Answer>,
+        confirm: bool,
     },
     Read {
-        segment: Segment,
-        head: Option<Answer>,
+        remote: Option<Remote>,
+        len: usize,
     },
     /// Has the engine answer in its turn.
     Sync(Answer),
@@ -69,6 +71,7 @@ pub(crate) enum Step {
     Check,
     Reply {
         len: usize,
+        whole: usize,
     },
     Chunks {
         lane: Lane,
@@ -105,10 +108,10 @@ fn split(len: usize) -> (usize, usize) {
     if len > FRAME_PAYLOAD_MAX { (0, len) } else { (len, 0) }
 }
 
-/// Those with no bytes are left out, unless there are no others.
-fn parts(segments: &Segments) -> impl Iterator<Item = Segment> {
-    let most = if total(segments) == 0 { 1 } else { segments.len() };
-    segments.iter().flatten().copied().filter(move |it| it.len > 0 || most == 1).take(most)
+/// The frame that `plain` makes, or its listed form.
+fn access(remote: Option<Remote>, plain: impl FnOnce(Remote) -> Frame) -> Frame {
+    let frame = plain(remote.unwrap_or(Remote { key: 0, address: 0 }));
+    if remote.is_some() { frame } else { frame.listed() }
 }
 
 impl Translator {
@@ -233,6 +236,23 @@ impl Translator {
         engine.handle_frame(self.link, &frame.encode(), payload.into())
     }
 
+    /// Returns where an access goes, if that is one segment, and otherwise gives the engine the list. Segments with no
+    /// bytes are left out, unless there are no others.
+    fn aim<R: Reporter>(
+        &self,
+        engine: &mut Engine<R>,
+        segments: &Segments,
+    ) -> Result<Option<Remote>, Violation> {
+        let most = if total(segments) == 0 { 1 } else { segments.len() };
+        let used = segments.iter().flatten().copied().filter(|it| it.len > 0 || most == 1).take(most);
+        if used.clone().count() == 1 {
+            return Ok(used.last().map(|only| only.remote));
+        }
+        let mut payload = Vec::new();
+        encode_segments(used, &mut payload);
+        self.give(engine, Frame::Segments, &payload).map(|()| None)
+    }
+
     fn plan<R: Reporter>(&mut self, engine: &mut Engine<R>, head: Head) -> Result<(), Violation> {
         match head {
             Head::Message { label, len, confirm } => {
@@ -251,25 +271,13 @@ impl Translator {
                 message.index = None;
                 self.steps.push_back(Step::Collect { handle: message.handle });
             }
-            Head::Write { segments: [None, ..], data, confirm } => {
-                engine.handle_bare_write(self.link, data);
-                self.steps.extend(confirm.then_some(Step::Sync(Answer::Ack)));
-            }
             Head::Write { ref segments, data, confirm } => {
-                let mut parts = parts(segments).peekable();
-                while let Some(segment) = parts.next() {
-                    let is_last = parts.peek().is_none();
-                    let (data, head) =
-                        (data.filter(|_| is_last), (is_last && confirm).then_some(Answer::Ack));
-                    self.steps.push_back(Step::Write { segment, data, head });
-                }
-            }
-            Head::Read { segments: [None, ..] } => {
-                self.steps.push_back(Step::Sync(Answer::Response { len: 0 }))
+                let remote = self.aim(engine, segments)?;
+                self.steps.push_back(Step::Write { remote, len: total(segments), data, confirm });
             }
             Head::Read { ref segments } => {
-                let mut head = Some(Answer::Response { len: total(segments) });
-                self.steps.extend(parts(segments).map(|segment| Step::Read { segment, head: head.take() }));
+                let remote = self.aim(engine, segments)?;
+                self.steps.push_back(Step::Read { remote, len: total(segments) });
             }
             Head::Clear { index } => {
                 let offer = self.offers.iter_mut().find(|offer| offer.index == index && !offer.is_cleared);
@@ -291,11 +299,13 @@ impl Translator {
                 Some(Awaited::Done { send }) => self.give(engine, Frame::Done { send }, &[])?,
                 _ => return Err(Violation("an acknowledgement of nothing")),
             },
-            Head::Response { len } if self.awaited.pop_front() != Some(Awaited::Response { len }) => {
-                return Err(Violation("bytes that no read asked for"));
-            }
-            Head::Response { len: len @ 0..=FRAME_PAYLOAD_MAX } => self.steps.push_back(Step::Reply { len }),
-            Head::Response { len } => self.steps.extend(chunks(Lane::Answer, len)),
+            Head::Response { len } => match self.awaited.pop_front() {
+                Some(Awaited::Response { len: asked, whole }) if asked == len => match whole {
+                    0..=FRAME_PAYLOAD_MAX => self.steps.push_back(Step::Reply { len, whole }),
+                    _ => self.steps.extend(chunks(Lane::Answer, len)),
+                },
+                _ => return Err(Violation("bytes that no read asked for")),
+            },
         }
         Ok(())
     }
@@ -320,23 +330,23 @@ impl Translator {
                 Ok(then(index.is_none().then_some(Step::Collect { handle })))
             }
             Step::Collect { handle } => self.collect(engine, handle),
-            Step::Write { segment: Segment { remote, len }, data, head } => {
+            Step::Write { remote, len, data, confirm } => {
                 let (short, long) = split(len);
                 if bytes.len() < short {
                     return Ok(Outcome::NeedsBytes);
-                } else if !self.expect_answer(head, 0) {
+                } else if !self.expect_answer(confirm.then_some(Answer::Ack), 0) {
                     return Ok(Outcome::NeedsEngine);
                 }
                 self.give(
                     engine,
-                    Frame::Write { remote, len, data },
+                    access(remote, |remote| Frame::Write { remote, len, data }),
                     bytes.split_off(..short).unwrap_or_default(),
                 )?;
                 Ok(Outcome::Done([chunks(Lane::Request, long), Some(Step::Check), None]))
             }
-            Step::Read { segment: Segment { remote, len }, head } if self.expect_answer(head, len) => {
-                self.give(engine, Frame::Read { remote, len }, &[]).map(|()| then(Some(Step::Check)))
-            }
+            Step::Read { remote, len } if self.expect_answer(Some(Answer::Response { len }), len) => self
+                .give(engine, access(remote, |remote| Frame::Read { remote, len }), &[])
+                .map(|()| then(Some(Step::Check))),
             Step::Sync(head) if self.expect_answer(Some(head), 0) => {
                 self.give(engine, Frame::Sync, &[]).map(|()| DONE)
             }
@@ -347,8 +357,16 @@ impl Translator {
                 }
                 Ok(DONE)
             }
-            Step::Reply { len } => match bytes.split_off(..len) {
-                Some(payload) => self.give(engine, Frame::Reply, payload).map(|()| DONE),
+            Step::Reply { len, whole } => match bytes.split_off(..len) {
+                Some(payload) if len == whole => self.give(engine, Frame::Reply, payload).map(|()| DONE),
+                Some(half) => {
+                    self.first_half.extend_from_slice(half);
+                    if self.first_half.len() == whole {
+                        self.give(engine, Frame::Reply, &self.first_half)?;
+                        self.first_half.clear();
+                    }
+                    Ok(DONE)
+                }
                 None => Ok(Outcome::NeedsBytes),
             },
             Step::Chunks { .. } | Step::Skip { .. } if bytes.is_empty() => Ok(Outcome::NeedsBytes),

@@ -14,6 +14,7 @@ mod dial;
 mod driver;
 mod greeting;
 mod inbound;
+mod lists;
 mod outbound;
 mod probe;
 mod translator;

@@ -1,6 +1,6 @@
 //! From the engine's frames and chunks to the peer's bytes.
 
-use ripstop_engine::translation::Frame;
+use ripstop_engine::translation::{Frame, decode_segments};
 use ripstop_engine::{Header, Lane, Remote, Unreadable};
 use ripstop_memory::Span;
 
@@ -37,7 +37,14 @@ impl Translator {
                 (Head::Write { segments: one(remote, len), data, confirm: false }, None)
             }
             Frame::Read { remote, len } => {
-                (Head::Read { segments: one(remote, len) }, Some(Awaited::Response { len }))
+                (Head::Read { segments: one(remote, len) }, Some(Awaited::Response { len, whole: len }))
+            }
+            Frame::Segments => {
+                decode_segments(payload, &mut self.segments).expect("the engine wrote it");
+                return true;
+            }
+            Frame::Listed { verb, len, confirm } => {
+                return self.start_listed(streams, (verb, len, confirm), payload);
             }
             Frame::Announce { label, len, send, .. } => {
                 // Stock's tables have no place 0.
@@ -85,7 +92,8 @@ impl Translator {
             return Ok(0);
         }
         assert!(matches!(self.leaving, Some((own, left)) if own == lane && bytes.len() <= left));
-        let taken = streams.write_some(self.path, bytes)?;
+        let Some(room) = self.room_in_frame(streams) else { return Ok(0) };
+        let taken = streams.write_some(self.path, bytes.take(room))?;
         self.answered(lane, taken);
         self.advance(streams, taken);
         Ok(taken)
@@ -125,7 +133,7 @@ impl Translator {
         }
     }
 
-    fn await_answer(&mut self, awaited: Option<Awaited>) {
+    pub(crate) fn await_answer(&mut self, awaited: Option<Awaited>) {
         self.awaited.extend(awaited);
         self.is_last_awaited_leaving = awaited.is_some() && self.leaving.is_some();
     }
@@ -174,17 +182,10 @@ impl Translator {
         sent
     }
 
-    /// Writes the next bytes of a read, behind its head if they are the first.
+    /// Writes the head of a read's answer, with its bytes if they are few.
     fn answer(&mut self, streams: &mut impl Streams, payload: Span<'_>) -> bool {
-        let sent = match self.owed[0].head {
-            _ if self.cut.is_some() => true,
-            Some(head) => self.start(streams, Lane::Answer, head.into(), payload),
-            None => {
-                let sent = streams.write(self.path, &[], payload);
-                self.advance(streams, if sent { payload.len() } else { 0 });
-                sent
-            }
-        };
+        let head = self.owed[0].head.expect("a read's answer begins once");
+        let sent = self.cut.is_some() || self.start(streams, Lane::Answer, head.into(), payload);
         if sent {
             self.owed[0].head = None;
             self.answered(Lane::Answer, payload.len());

@@ -9,10 +9,11 @@ use std::collections::VecDeque;
 
 use ripstop_engine::limits::ANSWER_WINDOW;
 use ripstop_engine::translation::{CreditKind, SendCredit};
-use ripstop_engine::{Denial, Lane, LinkId, Violation};
+use ripstop_engine::{Denial, Lane, LinkId, Segment, Violation};
 use ripstop_link::{Fault, PathId};
 
 use crate::inbound::Step;
+use crate::wire::Head;
 
 /// Stands in for the engine of a stock peer.
 pub struct Translator {
@@ -36,11 +37,17 @@ pub struct Translator {
     pub(crate) announcements: u64,
     /// What each of the engine's next answers becomes.
     pub(crate) owed: VecDeque<Owed>,
+    /// The first half of a short read that was asked for in two.
+    pub(crate) first_half: Vec<u8>,
 
     // From the engine to the peer.
     pub(crate) serial: u8,
     /// The lane whose payload is leaving, and how much is left of that.
     pub(crate) leaving: Option<(Lane, usize)>,
+    /// The segments of the engine's next listed request.
+    pub(crate) segments: Vec<Segment>,
+    /// The head of the second frame of the write that is leaving, if it needs two.
+    pub(crate) second_head: Option<Box<Head>>,
     /// Frames of our own, which wait for that or for room.
     pub(crate) deferred: VecDeque<Deferred>,
     /// The engine's announced sends, until their payloads begin to leave.
@@ -128,7 +135,7 @@ pub(crate) enum Fate {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Owed {
-    /// What the answer starts with. Some requests want none, and a read's later segments only go on with its payload.
+    /// What the answer starts with. Some requests want none, and a long read has none left once it has begun.
     pub head: Option<Answer>,
     /// The bytes that it has yet to bring.
     pub left: usize,
@@ -168,8 +175,10 @@ pub(crate) enum Awaited {
     Done {
         send: u64,
     },
+    /// It brings `len` of the `whole` bytes of a read, which may have been asked for in two frames.
     Response {
         len: usize,
+        whole: usize,
     },
 }
 
@@ -190,8 +199,11 @@ impl Translator {
             announced: Vec::new(),
             announcements: 0,
             owed: VecDeque::new(),
+            first_half: Vec::new(),
             serial: 0,
             leaving: None,
+            segments: Vec::new(),
+            second_head: None,
             deferred: VecDeque::new(),
             offers: Vec::new(),
             awaited: VecDeque::new(),
@@ -224,6 +236,7 @@ impl Translator {
     pub(crate) fn trim(&mut self) {
         self.unread.shrink_to_fit();
         self.owed.shrink_to_fit();
+        self.first_half.shrink_to_fit();
         self.awaited.shrink_to_fit();
     }
 }

@@ -3,6 +3,7 @@
 //! A frame is a base of 16 bytes, some words that depend on its operation, and a payload. Numbers are in the sender's
 //! byte order. Frames never interleave, and acknowledgements and the bytes of reads come in the order of their requests.
 
+pub use ripstop_engine::Segment;
 use ripstop_engine::limits::TRANSFER_MAX;
 use ripstop_engine::{Label, Remote, Violation};
 use zerocopy::{FromBytes, Immutable, IntoBytes, NativeEndian, U16, U64};
@@ -44,14 +45,6 @@ struct Base {
     serial: u8,
     /// Of the head and the payload.
     len: U64<NativeEndian>,
-}
-
-/// A part of the target's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Segment {
-    pub remote: Remote,
-    pub len: usize,
 }
 
 /// The parts that a read or a write names, in order.

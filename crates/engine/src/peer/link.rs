@@ -15,7 +15,7 @@ use crate::rma::answers::{Answers, Awaited};
 use crate::rma::guesses::Guesses;
 use crate::rma::landing::Landing;
 use crate::rma::offload::Initiator;
-use crate::rma::regions::Cursor;
+use crate::rma::regions::{Cursor, Segment};
 use crate::send::injects::Copies;
 use crate::wire::Frame;
 
@@ -62,6 +62,8 @@ pub(crate) struct Link {
     /// The first so many are [urgent](crate::Options::urgent), and so have passed the rest.
     pub urgent: usize,
     pub copies: Copies,
+    /// The last operation whose [list](crate::rma::lists) has left.
+    pub last_listed: TransmitId,
     /// The request whose body is leaving.
     pub outflow: Option<Outflow>,
     /// How many sends the sink [holds](crate::Sink::hold).
@@ -85,6 +87,8 @@ pub(crate) struct Link {
     pub pull_sent: Option<usize>,
 
     // What the peer asks of us.
+    /// For its next listed request.
+    pub segments: Vec<Segment>,
     /// The request whose body is arriving.
     pub inflow: Option<Inflow>,
     /// The segments of the last access that had to be [served](crate::Engine::serve), which may be that request.
@@ -176,6 +180,7 @@ impl Link {
             requests: VecDeque::new(),
             cancelled_requests: 0,
             urgent: 0,
+            last_listed: TransmitId::default(),
             outflow: None,
             held: 0,
             awaiting: Fifo::default(),
@@ -191,6 +196,7 @@ impl Link {
             peer_is_closing: false,
             pulled: VecDeque::new(),
             pull_sent: None,
+            segments: Vec::new(),
             inflow: None,
             cursors: Vec::new(),
             answers: Answers::default(),

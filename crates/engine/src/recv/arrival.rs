@@ -9,6 +9,7 @@ use crate::peer::credit::CreditKind;
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::recv::inbox::{Content, Holder, Message, MessageId};
 use crate::recv::matching::Envelope;
+use crate::rma::lists::decode_segments;
 use crate::rma::regions::Segment;
 use crate::rma::target::Verb;
 use crate::wire::{Frame, Header, Label, Lane, kind};
@@ -96,7 +97,14 @@ impl<R: Reporter> Engine<R> {
             Frame::Write { remote, len, data } => {
                 self.take_access(id, Segment { remote, len }, Verb::Write { data }, payload)?
             }
-            Frame::Put { .. } => return Err(Violation("a write that wants no answer")),
+            Frame::Put { .. } | Frame::Listed { confirm: false, .. } => {
+                return Err(Violation("an access that wants no answer"));
+            }
+            Frame::Segments => decode_segments(payload, &mut link.segments)?,
+            Frame::Listed { verb, len, confirm: true } => {
+                check_request(link, verb.body_len(len)?, payload)?;
+                self.on_listed(id, verb, len, payload)?;
+            }
             Frame::Announce { label, len, send, deferred } => {
                 check_turn(link, 0, payload, !deferred)?;
                 self.on_announce(id, label, len, (send, deferred))?;

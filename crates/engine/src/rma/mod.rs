@@ -3,6 +3,7 @@
 pub(crate) mod answers;
 pub(crate) mod guesses;
 pub(crate) mod landing;
+pub(crate) mod lists;
 pub(crate) mod offload;
 pub(crate) mod regions;
 pub(crate) mod table;

@@ -11,6 +11,7 @@ use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::rma::answers::Awaited;
+use crate::rma::lists::List;
 use crate::rma::regions::Remote;
 use crate::send::requests::write_eager;
 use crate::sink::{FrameWriter, Sink};
@@ -64,6 +65,34 @@ pub struct AtomicRequest {
     pub result: Option<Scatter>,
     /// A word for a completion at the target.
     pub data: Option<u64>,
+}
+
+impl AtomicRequest {
+    /// How many of the target's bytes it is for.
+    #[inline(always)]
+    pub(crate) fn target_len(&self) -> Result<usize, PostError> {
+        let len = self.result.as_ref().map_or(self.operands.len(), Scatter::len);
+        let inputs = self.atomic.operator().inputs();
+        if self.operands.len() != len * inputs.min(1) || self.comparands.len() != len * (inputs / 2) {
+            return Err(PostError::Invalid("an atomic's buffers differ in length"));
+        }
+        if !len.is_multiple_of(self.atomic.datatype().size()) {
+            return Err(PostError::Invalid("an atomic's length is not a whole number of elements"));
+        }
+        if len * inputs.max(1) > FRAME_PAYLOAD_MAX {
+            return Err(PostError::TooLong);
+        }
+        Ok(len)
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(&self, remote: Remote, len: usize) -> (Kind, Request) {
+        let (&AtomicRequest { atomic, data, .. }, fetch) = (self, self.result.is_some());
+        (
+            if fetch { Kind::FetchAtomic } else { Kind::Atomic },
+            Request::Atomic { remote, len, atomic, fetch, data },
+        )
+    }
 }
 
 /// Why a post was not accepted. Nothing has happened, and there will be no completion.
@@ -152,7 +181,7 @@ impl<R: Reporter> Engine<R> {
             sink,
             peer,
             Kind::send(label.tag),
-            request,
+            (request, None),
             ([body, &Gather::EMPTY], &Scatter::EMPTY),
             options,
         )
@@ -200,20 +229,26 @@ impl<R: Reporter> Engine<R> {
     ) -> Result<(), PostError> {
         let options = Options { inject: false, ..options };
         if self.orders_after_reads && result.len() > FRAME_PAYLOAD_MAX {
-            return self.read_before_barrier(sink, peer, remote, result, options);
+            return self.post_read(sink, peer, (remote, None), result, options);
         }
         self.ask(sink, peer, Kind::Read, Request::Read { remote }, (&Gather::EMPTY, result), options)
     }
 
+    /// Queues a read, and behind it a barrier if nothing may overtake it.
     #[cold]
-    fn read_before_barrier(
+    pub(crate) fn post_read(
         &mut self,
         sink: &mut impl Sink,
         peer: PeerId,
-        remote: Remote,
+        (remote, list): (Remote, List),
         result: &Scatter,
         options: Options,
     ) -> Result<(), PostError> {
+        let (request, nothing) = ((Request::Read { remote }, list), Gather::EMPTY);
+        let buffers = ([&nothing; 2], result);
+        if !self.orders_after_reads || result.len() <= FRAME_PAYLOAD_MAX {
+            return self.post(sink, peer, Kind::Read, request, buffers, options);
+        }
         let id = self.route(sink, peer)?;
         let requests = &mut self.links[id].requests;
         if requests.try_reserve(2).is_err() {
@@ -221,8 +256,7 @@ impl<R: Reporter> Engine<R> {
         }
         // A run of reads shares one.
         requests.pop_back_if(|last| *last == BARRIER);
-        let request = Request::Read { remote };
-        let posted = self.post(sink, peer, Kind::Read, request, ([&Gather::EMPTY; 2], result), options);
+        let posted = self.post(sink, peer, Kind::Read, request, buffers, options);
         self.links[id].requests.push_back(BARRIER);
         self.activate(id);
         posted
@@ -238,24 +272,11 @@ impl<R: Reporter> Engine<R> {
         request: &AtomicRequest,
         options: Options,
     ) -> Result<(), PostError> {
-        let &AtomicRequest { atomic, ref operands, ref comparands, ref result, data } = request;
-        let len = result.as_ref().map_or(operands.len(), Scatter::len);
-        let inputs = atomic.operator().inputs();
-        if operands.len() != len * inputs.min(1) || comparands.len() != len * (inputs / 2) {
-            return Err(PostError::Invalid("an atomic's buffers differ in length"));
-        }
-        if !len.is_multiple_of(atomic.datatype().size()) {
-            return Err(PostError::Invalid("an atomic's length is not a whole number of elements"));
-        }
-        if len * inputs.max(1) > FRAME_PAYLOAD_MAX {
-            return Err(PostError::TooLong);
-        }
-        let fetch = result.is_some();
-        let kind = if fetch { Kind::FetchAtomic } else { Kind::Atomic };
-        let (request, nothing) = (Request::Atomic { remote, len, atomic, fetch, data }, Scatter::EMPTY);
+        let AtomicRequest { atomic, operands, comparands, result, .. } = request;
+        let ((kind, request), nothing) = (request.at(remote, request.target_len()?), Scatter::EMPTY);
         let result = result.as_ref().unwrap_or(&nothing);
-        match inputs {
-            2 => self.post(sink, peer, kind, request, ([operands, comparands], result), options),
+        match atomic.operator().inputs() {
+            2 => self.post(sink, peer, kind, (request, None), ([operands, comparands], result), options),
             _ => self.ask(sink, peer, kind, request, (operands, result), options),
         }
     }
@@ -277,7 +298,7 @@ impl<R: Reporter> Engine<R> {
         {
             return Ok(());
         }
-        self.post(sink, peer, kind, request, ([body, &Gather::EMPTY], result), options)
+        self.post(sink, peer, kind, (request, None), ([body, &Gather::EMPTY], result), options)
     }
 
     /// A request that leaves at once, whole, need not keep its body. The answer window keeps these within
@@ -338,12 +359,12 @@ impl<R: Reporter> Engine<R> {
 
     /// The body is two buffers, one after the other.
     #[inline(never)]
-    fn post(
+    pub(crate) fn post(
         &mut self,
         sink: &mut impl Sink,
         peer: PeerId,
         kind: Kind,
-        request: Request,
+        (request, list): (Request, List),
         (parts, result): ([&Gather; 2], &Scatter),
         options: Options,
     ) -> Result<(), PostError> {
@@ -378,7 +399,8 @@ impl<R: Reporter> Engine<R> {
         let (op, transmit) = self.operations.transmits.occupy(Ticket::new(kind, options), order);
         let (result, Options { fence, level, .. }) = (result.clone(), options);
         let urgent = options.urgent && !fence && matches!(request, Request::Message { .. });
-        *transmit = Transmit { link: id, request, body, result, fence, urgent, level, stage: Stage::Queued };
+        *transmit =
+            Transmit { link: id, request, list, body, result, fence, urgent, level, stage: Stage::Queued };
         let mut outcome = Ok(());
         if !clear || self.issue(sink, id, op) != Step::Advanced {
             if options.unqueued {

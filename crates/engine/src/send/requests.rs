@@ -150,6 +150,11 @@ impl<R: Reporter> Engine<R> {
         if answered && link.answer_window < awaited.cost() {
             return Step::Idle;
         }
+        let frame = match &transmit.list {
+            None => frame,
+            Some(segments) if link.write_list(sink, (id, op), segments, &mut self.scratch) => frame.listed(),
+            Some(_) => return Step::Blocked,
+        };
 
         let payload = (len <= FRAME_PAYLOAD_MAX).then(|| transmit.body.whole(&mut self.scratch));
         let payload = payload.flatten().unwrap_or(Span::EMPTY);

@@ -132,8 +132,10 @@ impl<R: Reporter> Engine<R> {
         let (link, transmit) = (&mut self.links[id], &self.operations.transmits[op]);
         let initiator = link.offload.get_or_insert_default();
         let (remote, len, is_write) = match transmit.request {
-            Request::Write { remote, data: None } => (remote, transmit.body.len(), true),
-            Request::Read { remote } => (remote, transmit.result.len(), false),
+            Request::Write { remote, data: None } if transmit.list.is_none() => {
+                (remote, transmit.body.len(), true)
+            }
+            Request::Read { remote } if transmit.list.is_none() => (remote, transmit.result.len(), false),
             _ => {
                 initiator.detours = 0;
                 return Route::Link;
