@@ -113,7 +113,12 @@ unsafe fn apply(
                 };
                 let len = request.result.as_ref().map_or(request.operands.len(), |result| result.len());
                 let peer = state.peer(to)?;
-                Ok(state.runtime.atomic(peer, target.remote(len / size)?, &request, post.options())?)
+                Ok(match target.single(len / size) {
+                    Some(remote) => state.runtime.atomic(peer, remote, &request, post.options()),
+                    None => {
+                        state.runtime.atomic_segments(peer, target.segments(size)?, &request, post.options())
+                    }
+                }?)
             },
         )
     }

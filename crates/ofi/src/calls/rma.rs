@@ -1,9 +1,9 @@
 //! `fi_rma`.
 
 use ripstop_abi::*;
-use ripstop_engine::Remote;
+use ripstop_engine::{Remote, Segment};
 
-use crate::call::{Result, invalid};
+use crate::call::{Result, array};
 use crate::calls::buffers::Buffer::{self, Many, One};
 use crate::calls::table::{NO_CONTEXT, calls, with_message};
 use crate::completion::router::Side;
@@ -19,27 +19,35 @@ pub enum Target {
 }
 
 impl Target {
-    /// Checks that it has room for `len` elements.
+    /// Its place, if it is one segment with room for `len` elements.
     ///
     /// # Safety
     /// A list is null, or has as many segments as it says.
     #[inline(always)]
-    pub unsafe fn remote(self, len: usize) -> Result<Remote> {
-        // SAFETY: our caller promises that a list is null or has its segments.
-        unsafe { self.check(len) }.map_err(invalid)
+    pub unsafe fn single(self, len: usize) -> Option<Remote> {
+        match self {
+            Target::At(address, key) => Some(Remote { key, address }),
+            Target::List(only, 1) => {
+                // SAFETY: a list that is not null has its one segment.
+                let only = unsafe { only.as_ref() }.filter(|only| only.len >= len)?;
+                Some(Remote { key: only.key, address: only.addr })
+            }
+            Target::List(..) => None,
+        }
     }
 
-    #[inline(always)]
-    unsafe fn check(self, len: usize) -> std::result::Result<Remote, &'static str> {
-        match self {
-            Target::At(address, key) => Ok(Remote { key, address }),
-            // SAFETY: a list that is not null has its one segment.
-            Target::List(only, 1) => match unsafe { only.as_ref() } {
-                Some(only) if only.len >= len => Ok(Remote { key: only.key, address: only.addr }),
-                _ => Err("the remote segment is NULL, or shorter than the local buffer"),
-            },
-            Target::List(..) => Err("an operation has one remote segment (rma_iov_limit)"),
-        }
+    /// The segments of one that is not [single](Target::single), whose lengths count elements of this size.
+    ///
+    /// # Safety
+    /// As [`Target::single`], for as long as they are used.
+    pub unsafe fn segments(self, element: usize) -> Result<impl ExactSizeIterator<Item = Segment>> {
+        let Target::List(segments, count) = self else { unreachable!("an address is a single place") };
+        // SAFETY: our caller promises that a list is null or has its segments.
+        let segments = unsafe { array(segments, count) }?;
+        Ok(segments.iter().map(move |it| Segment {
+            remote: Remote { key: it.key, address: it.addr },
+            len: it.len.saturating_mul(element),
+        }))
     }
 }
 
@@ -65,7 +73,10 @@ unsafe fn read(
             #[inline(always)]
             |state, post| {
                 let (result, peer) = (buffer.scatter(1)?, state.peer(from)?);
-                Ok(state.runtime.read(peer, target.remote(result.len())?, &result, post.options())?)
+                Ok(match target.single(result.len()) {
+                    Some(remote) => state.runtime.read(peer, remote, &result, post.options()),
+                    None => state.runtime.read_segments(peer, target.segments(1)?, &result, post.options()),
+                }?)
             },
         )
     }
@@ -92,7 +103,7 @@ unsafe fn write(
             #[inline(always)]
             |state, post| {
                 let (payload, peer) = (buffer.single()?.as_span(), state.known_peer(to)?);
-                let remote = target.check(payload.len()).ok()?;
+                let remote = target.single(payload.len())?;
                 Some(state.runtime.try_write(peer, remote, payload, post.data(data), post.options()))
             },
         );
@@ -121,13 +132,11 @@ unsafe fn write_any(
             #[inline(always)]
             |state, post| {
                 let (body, peer) = (buffer.gather(1)?, state.peer(to)?);
-                Ok(state.runtime.write(
-                    peer,
-                    target.remote(body.len())?,
-                    &body,
-                    post.data(data),
-                    post.options(),
-                )?)
+                let (data, options) = (post.data(data), post.options());
+                Ok(match target.single(body.len()) {
+                    Some(remote) => state.runtime.write(peer, remote, &body, data, options),
+                    None => state.runtime.write_segments(peer, target.segments(1)?, &body, data, options),
+                }?)
             },
         )
     }

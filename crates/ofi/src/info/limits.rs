@@ -1,7 +1,7 @@
 //! The sizes and counts that we offer.
 
 use ripstop_abi::*;
-use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSFER_MAX, TRANSMITS_MAX};
+use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, SEGMENTS_MAX, TRANSFER_MAX, TRANSMITS_MAX};
 use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
@@ -35,7 +35,7 @@ pub fn grant(offer: &mut Parts, hints: &Parts) -> Result<(), Mismatch> {
         tx.inject_size = FRAME_PAYLOAD_MAX,
         tx.size = hints.tx.size.clamp(QUEUE_SIZE, TRANSMITS_MAX),
         tx.iov_limit = IOV_LIMIT,
-        tx.rma_iov_limit = 1,
+        tx.rma_iov_limit = SEGMENTS_MAX,
         rx.size = hints.rx.size.clamp(QUEUE_SIZE, RECEIVES_MAX),
         rx.iov_limit = IOV_LIMIT,
         ep.protocol_version = 1,
