@@ -20,7 +20,7 @@ const _: () = assert!(size_of::<Head>() == 2 * LINE);
 const BODY_MAX: usize = 2048;
 
 /// The versions of the frames, records and shared-memory layout that this build speaks.
-pub const VERSIONS: RangeInclusive<u16> = 7..=7;
+pub const VERSIONS: RangeInclusive<u16> = 8..=8;
 
 /// What every greeting starts with.
 pub const MAGIC: [u8; 8] = *b"ripstop\0";
