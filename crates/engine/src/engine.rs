@@ -7,7 +7,7 @@ use ripstop_memory::Span;
 use slotmap::SlotMap;
 
 use crate::completion::Reporter;
-use crate::limits::{BYTES_PER_TURN, Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
+use crate::limits::{BYTES_PER_TURN, FRAME_PAYLOAD_MAX, Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
 use crate::operations::{Operations, ReceiveId};
 use crate::peer::credit::{CreditBudget, CreditKind, Each, ReceiveCredit};
 use crate::peer::link::{Due, Link, LinkId, Standing};
@@ -62,6 +62,7 @@ pub struct Engine<R> {
     pub(crate) scratch: Vec<u8>,
     /// The bytes of chunks that count against this turn.
     pub(crate) pushed: usize,
+    pub(crate) inject_max: usize,
     pub(crate) datagrams: bool,
     pub(crate) is_closing: bool,
     pub(crate) orders_after_reads: bool,
@@ -110,6 +111,7 @@ impl<R: Reporter> Engine<R> {
             chores: Vec::new(),
             scratch: Vec::new(),
             pushed: 0,
+            inject_max: FRAME_PAYLOAD_MAX,
             datagrams: false,
             is_closing: false,
             orders_after_reads: false,

@@ -3,6 +3,9 @@
 /// The longest payload of a single frame. Anything longer is a stream.
 pub const FRAME_PAYLOAD_MAX: usize = 4096;
 
+/// The longest inject that an engine can be told to take.
+pub const INJECT_MAX: usize = 16 << 10;
+
 /// A message up to this long is sent without waiting for its receive, on every path, unless the
 /// receiver's budget is used up. It covers what MPI programs expect to be buffered, and an RPC's reply.
 pub const BUFFERED_MAX: usize = 128 << 10;

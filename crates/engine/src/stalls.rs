@@ -2,7 +2,7 @@
 
 use crate::completion::Reporter;
 use crate::engine::Engine;
-use crate::limits::{FRAME_PAYLOAD_MAX, Limit};
+use crate::limits::Limit;
 use crate::peer::credit::CreditKind;
 use crate::peer::link::Link;
 use crate::send::post::PostError;
@@ -40,7 +40,7 @@ impl<R: Reporter> Engine<R> {
         let ever = |limit| self.reached.contains(&limit);
         [
             (Limit::Transmits, any(&|link| self.transmit_room(link) == 0)),
-            (Limit::Injects, any(&|link| self.inject_room(link) < FRAME_PAYLOAD_MAX)),
+            (Limit::Injects, any(&|link| self.inject_room(link) < self.inject_max)),
             (Limit::Receives, self.is_full_of_receives()),
             (Limit::ReceiveBudget, hungry(CreditKind::Bytes)),
             (Limit::Announcements, hungry(CreditKind::Announcements)),

@@ -244,6 +244,16 @@ impl<R: Reporter> Endpoint<R> {
         }
     }
 
+    /// See [`Engine::allow_injects`].
+    pub fn allow_injects(&mut self, len: usize) {
+        self.engine.allow_injects(len);
+    }
+
+    /// See [`Engine::inject_max`].
+    pub fn inject_max(&self) -> usize {
+        self.engine.inject_max()
+    }
+
     /// See [`Engine::order_after_reads`].
     pub fn order_after_reads(&mut self) {
         self.engine.order_after_reads();

@@ -159,6 +159,9 @@ impl<R: Reporter> Engine<R> {
 
         self.inbox.spares.clear();
         let link = self.links.remove(id).expect("a live link");
+        // A peer that answers a request before its body has left ends it with its copy still counted.
+        self.operations.copies.bytes -= link.copies.bytes;
+        self.operations.copies.owed -= link.copies.owed;
         if link.offload.is_some() {
             self.add_chore(id, Chore::End);
         }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::completion::Reporter;
 use crate::engine::Engine;
-use crate::limits::Limit;
+use crate::limits::{FRAME_PAYLOAD_MAX, INJECT_MAX, Limit};
 use crate::operations::{Body, Stage, TransmitId};
 use crate::peer::link::{Link, LinkId, Standing};
 use crate::send::post::PostError;
@@ -20,6 +20,16 @@ pub(crate) struct Copies {
 }
 
 impl<R: Reporter> Engine<R> {
+    /// From now on an inject may be this long, up to [`INJECT_MAX`]. One that does not fit a frame is always copied.
+    pub fn allow_injects(&mut self, len: usize) {
+        self.inject_max = len.clamp(FRAME_PAYLOAD_MAX, INJECT_MAX);
+    }
+
+    /// The longest inject that it takes.
+    pub fn inject_max(&self) -> usize {
+        self.inject_max
+    }
+
     /// How many more bytes of copies a link may hold.
     pub(crate) fn inject_room(&self, link: &Link) -> usize {
         self.limits.inject_bytes.room(link.copies.bytes, self.operations.copies.bytes)

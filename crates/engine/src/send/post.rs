@@ -368,7 +368,7 @@ impl<R: Reporter> Engine<R> {
         (parts, result): ([&Gather; 2], &Scatter),
         options: Options,
     ) -> Result<(), PostError> {
-        let longest = if options.inject { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX };
+        let longest = if options.inject { self.inject_max } else { TRANSFER_MAX };
         if parts[0].len() + parts[1].len() > longest || result.len() > TRANSFER_MAX {
             return Err(PostError::TooLong);
         }

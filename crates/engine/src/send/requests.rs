@@ -7,7 +7,7 @@ use crate::completion::Reporter;
 use crate::engine::{Engine, Step};
 use crate::limits::{FRAME_PAYLOAD_MAX, MESSAGE_OVERHEAD};
 use crate::loans::{Held, Loan};
-use crate::operations::{Request, Stage, TransmitId};
+use crate::operations::{Body, Request, Stage, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Outflow, Standing};
 use crate::rma::answers::Awaited;
@@ -196,20 +196,28 @@ impl<R: Reporter> Engine<R> {
             link.outflow.take_if(|_| sent);
             return Step::from_sent(sent);
         };
-        let loan = Loan::of_transmit(outflow.op, outflow.sent, position);
-        let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent), Some(loan)) else {
+        // A copy is freed with its last chunk, so the link cannot borrow from it.
+        let loan = matches!(transmit.body, Body::Lent(_))
+            .then(|| Loan::of_transmit(outflow.op, outflow.sent, position));
+        let Ok(taken) = sink.push(id, Lane::Request, transmit.body.at(outflow.sent), loan) else {
             return self.fail_unreadable(outflow.op);
         };
         outflow.sent += taken;
         self.pushed += taken;
         link.outflow = (outflow.sent < transmit.body.len()).then_some(outflow);
-        if link.outflow.is_none() && !outflow.awaited {
-            sink.owe(id, Debt::Message);
+        if link.outflow.is_some() {
+            return Step::from_sent(taken > 0);
+        }
+        if !outflow.awaited || transmit.is_owed() {
+            sink.owe(id, if outflow.awaited { Debt::Answer } else { Debt::Message });
+        }
+        self.release_copy(outflow.op);
+        if !outflow.awaited {
             match sink.hold(id, Held(outflow.op)) {
-                true => link.held += 1,
+                true => self.links[id].held += 1,
                 false => self.complete_transmit(outflow.op, Span::EMPTY),
             }
         }
-        Step::from_sent(taken > 0)
+        Step::Advanced
     }
 }

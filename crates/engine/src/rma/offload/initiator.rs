@@ -10,7 +10,7 @@ use super::{Chore, Contact, PACKET_NUMBERS, Rdma, RdmaEvent, Signal, Start, Tran
 use crate::completion::{Cause, Denial, Failure, Reporter};
 use crate::engine::{Engine, Violation};
 use crate::limits::FRAME_PAYLOAD_MAX;
-use crate::operations::{Request, Stage, TransmitId};
+use crate::operations::{Body, Request, Stage, TransmitId};
 use crate::peer::link::{LinkId, Standing};
 use crate::sink::Sink;
 
@@ -141,12 +141,13 @@ impl<R: Reporter> Engine<R> {
                 return Route::Link;
             }
         };
-        // An adapter checks no key for an empty access.
+        let is_long = len > FRAME_PAYLOAD_MAX;
         let is_retiring = matches!(link.standing, Standing::Retiring { .. });
-        if len == 0 || is_retiring || initiator.repeats.contains_key(&op) {
+        // An adapter checks no key for an empty access, and a long inject's copy would be registered for one use.
+        let is_unfit = len == 0 || (is_long && matches!(transmit.body, Body::Copied { .. }));
+        if is_unfit || is_retiring || initiator.repeats.contains_key(&op) {
             return Route::Link;
         }
-        let is_long = len > FRAME_PAYLOAD_MAX;
         let target = initiator.keys.find(remote, is_long);
         let Some(target) = target.filter(|_| initiator.state == State::Open) else {
             // A request that is tried again and again would otherwise fill the link with its questions.
