@@ -181,7 +181,7 @@ SCENARIO(the_log_goes_to_the_callers_own) {
     EXPECT(fi_import_log(FI_VERSION(1, 17), 0, &second), -FI_EALREADY);
     hints->tx_attr->inject_size = MIB;
     EXPECT(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list), -FI_ENODATA);
-    CHECK(!strcmp(last_logged, "ripstop fi_getinfo offers nothing: tx_attr->inject_size asks for 1048576, and we offer 4096\n"));
+    CHECK(!strcmp(last_logged, "ripstop fi_getinfo offers nothing: tx_attr->inject_size asks for 1048576, and we offer 16384\n"));
     MUST(fi_close(&own.fid));
     *last_logged = 0, hints->tx_attr->inject_size++;
     CHECK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &list) && !*last_logged);

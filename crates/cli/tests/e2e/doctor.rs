@@ -165,7 +165,7 @@ fn an_address_that_does_not_answer_is_explained() {
 fn info_names_the_hint_that_rules_us_out() {
     let refused = [
         ("caps=FI_TAGGED,FI_HMEM", "caps asks for [FI_HMEM]"),
-        ("tx_attr.inject_size=0x10000", "tx_attr->inject_size asks for 65536, and we offer 4096"),
+        ("tx_attr.inject_size=0x10000", "tx_attr->inject_size asks for 65536, and we offer 16384"),
         ("fabric_attr->prov_name=psm2", "prov_name asks for psm2"),
         ("tx_attr.comp_order=FI_ORDER_DATA", "comp_order asks for [FI_ORDER_DATA]"),
     ];

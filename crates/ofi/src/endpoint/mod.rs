@@ -172,7 +172,8 @@ pub unsafe extern "C" fn open_with_flags(
         if endpoint_type == FI_EP_RDM && domain.fabric.provider.is_retried_at_once() {
             state.runtime.pace_refusals();
         }
-        if parts.tx.msg_order & FI_ORDER_SAR != 0 {
+        state.runtime.allow_injects(parts.tx.inject_size);
+        if crate::info::limits::orders_after_reads(&parts) {
             state.runtime.order_after_reads();
         }
         if parts.tx.msg_order & (FI_ORDER_RAS | FI_ORDER_WAS) == 0 {

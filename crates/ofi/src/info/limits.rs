@@ -1,7 +1,9 @@
 //! The sizes and counts that we offer.
 
 use ripstop_abi::*;
-use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, SEGMENTS_MAX, TRANSFER_MAX, TRANSMITS_MAX};
+use ripstop_engine::limits::{
+    FRAME_PAYLOAD_MAX, INJECT_MAX, RECEIVES_MAX, SEGMENTS_MAX, TRANSFER_MAX, TRANSMITS_MAX,
+};
 use ripstop_runtime::NOTE_MAX;
 
 use super::alloc::Parts;
@@ -30,24 +32,37 @@ pub fn message_max(endpoint_type: u32) -> usize {
     if endpoint_type == FI_EP_DGRAM { FRAME_PAYLOAD_MAX } else { TRANSFER_MAX }
 }
 
+/// Whether an endpoint that is opened with `info` must let nothing overtake a long read.
+pub fn orders_after_reads(info: &Parts) -> bool {
+    info.tx.msg_order & FI_ORDER_SAR != 0 || info.ep.max_order_war_size > FRAME_PAYLOAD_MAX
+}
+
 pub fn grant(offer: &mut Parts, hints: &Parts) -> Result<(), Mismatch> {
+    let message_max = message_max(offer.ep.r#type);
+    // Programs ask for `SIZE_MAX` to mean the most there is, and are told how much that is.
+    let mut hints = *hints;
+    if message_max == TRANSFER_MAX {
+        hints.ep.max_msg_size = hints.ep.max_msg_size.min(message_max);
+    }
     limits! { offer, hints:
-        tx.inject_size = FRAME_PAYLOAD_MAX,
+        // MPICH injects all that fits, so more than a frame is only for those who ask.
+        tx.inject_size = hints.tx.inject_size.clamp(FRAME_PAYLOAD_MAX, INJECT_MAX.min(message_max)),
         tx.size = hints.tx.size.clamp(QUEUE_SIZE, TRANSMITS_MAX),
         tx.iov_limit = IOV_LIMIT,
         tx.rma_iov_limit = SEGMENTS_MAX,
         rx.size = hints.rx.size.clamp(QUEUE_SIZE, RECEIVES_MAX),
         rx.iov_limit = IOV_LIMIT,
-        ep.protocol_version = 1,
-        ep.max_msg_size = message_max(offer.ep.r#type),
-        ep.max_order_raw_size = TRANSFER_MAX,
-        // A longer read is taken from the region as it leaves, so a later write may show in it.
-        ep.max_order_war_size = FRAME_PAYLOAD_MAX,
-        ep.max_order_waw_size = TRANSFER_MAX,
+        // That of the provider `sockets` is 2.
+        ep.protocol_version = hints.ep.protocol_version.clamp(1, 2),
+        ep.max_msg_size = message_max,
+        ep.max_order_raw_size = hints.ep.max_order_raw_size.max(TRANSFER_MAX),
+        // A longer read is taken from the region as it leaves, so a later write must then wait for it.
+        ep.max_order_war_size = hints.ep.max_order_war_size.max(FRAME_PAYLOAD_MAX),
+        ep.max_order_waw_size = hints.ep.max_order_waw_size.max(TRANSFER_MAX),
         domain.cq_data_size = 8,
-        domain.cq_cnt = OBJECTS,
-        domain.ep_cnt = OBJECTS,
-        domain.cntr_cnt = OBJECTS,
+        domain.cq_cnt = hints.domain.cq_cnt.max(OBJECTS),
+        domain.ep_cnt = hints.domain.ep_cnt.max(OBJECTS),
+        domain.cntr_cnt = hints.domain.cntr_cnt.max(OBJECTS),
         domain.max_err_data = NOTE_MAX,
         domain.mr_iov_limit = IOV_LIMIT,
         domain.mr_cnt = u32::MAX as usize,
