@@ -2,6 +2,7 @@
 
 mod extras;
 pub mod names;
+pub mod service;
 
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
@@ -12,6 +13,7 @@ use ripstop_runtime::interfaces::{self, scope};
 use ripstop_runtime::{PAGE_MIN, is_readable};
 
 pub use self::extras::Extras;
+pub use self::service::parse_port;
 
 const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
@@ -153,10 +155,6 @@ fn parse_ip(text: &str) -> Option<SocketAddr> {
     let by_name = || interfaces::all().into_iter().filter(|it| it.name == zone).map(|it| it.scope).max();
     let scope = by_name().or_else(|| zone.parse().ok())?;
     Some(SocketAddrV6::new(ip, 0, 0, if ip.is_unicast_link_local() { scope } else { 0 }).into())
-}
-
-pub fn parse_port(service: &str) -> Result<u16, String> {
-    service.trim().parse().map_err(|_| format!("the service \"{service}\" is not a port number"))
 }
 
 /// Every address of a node, IPv4 first. `numeric` forbids asking the resolver.

@@ -38,6 +38,7 @@ pub fn address(name: &str) -> Option<SocketAddr> {
     // `fi_getinfo` takes a host and a port for what they are, so their name must mean the same.
     let (host, port) = bare.rsplit_once(':').unwrap_or(("127.0.0.1", bare));
     if name.starts_with(SERVICE_SCHEME)
+        && !super::service::is_name(port)
         && let Ok(found) = resolve(host, Some(port), false)
     {
         return found.first().copied();

@@ -7,6 +7,7 @@ use ripstop_runtime::interfaces::{self, Interface, scope};
 use ripstop_runtime::{NameSecret, Port, Settings};
 
 use super::offer::Mismatch;
+use crate::address::service::is_name;
 use crate::address::{Extras, Format, names, parse_port, resolve};
 use crate::call::array;
 
@@ -73,6 +74,10 @@ impl Ends {
                 .ok_or_else(|| format!("{hint} is not an address in addr_format"))
         };
         let located = |ipv4: Ipv4Addr, ipv6: Ipv6Addr| match (node, service) {
+            // To `shm` a service is any word, even one that names a port.
+            (_, Some(word)) if format == Format::Text && is_name(word) => {
+                Some(Err(format!("the service \"{word}\" cannot be part of a name")))
+            }
             (Some(node), _) => Some(resolve(node, service, flags & FI_NUMERICHOST != 0)),
             (None, Some(service)) => {
                 Some(parse_port(service).map(|port| vec![(ipv4, port).into(), (ipv6, port).into()]))
