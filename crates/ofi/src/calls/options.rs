@@ -62,6 +62,9 @@ unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, option: c_int, out: Out,
         }
         let value = match (level, option) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => endpoint.core.with(|state| Ok(state.min_multi_recv)),
+            (FI_OPT_ENDPOINT, FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_RMA_SIZE) => {
+                endpoint.core.with(|state| Ok(state.runtime.inject_max()))
+            }
             _ => limit(level, option, endpoint.endpoint_type),
         };
         write_size(value?, out, len)
@@ -82,6 +85,12 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In
         match (level, option) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
                 Object::<Endpoint>::of(ep).core.with(|state| size().map(|size| state.min_multi_recv = size))
+            }
+            (FI_OPT_ENDPOINT, FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_RMA_SIZE)
+                if Object::<Endpoint>::of(ep).core.with(|state| Ok(state.runtime.inject_max()))?
+                    >= size()? =>
+            {
+                Ok(())
             }
             // We never call CUDA, whether or not we may.
             (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) => Ok(()),
