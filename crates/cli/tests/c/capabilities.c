@@ -172,7 +172,7 @@ SCENARIO(every_capability_works_in_combination) {
     for (size_t row = 0; row < COUNT(offerings); row++) {
         struct setup setup = {.type = offerings[row].type, .counters = true};
         me = setup.type == FI_EP_MSG ? listening_node(setup) : open_node(setup);
-        if (setup.type != FI_EP_DGRAM) region = expose(me, &target, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, &window);
+        region = expose(me, &target, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, &window);
         /* Every answer has these two, asked for or not. */
         uint64_t choices = offerings[row].caps & ~(FI_LOCAL_COMM | FI_REMOTE_COMM), asked = 0;
         do {
@@ -182,7 +182,7 @@ SCENARIO(every_capability_works_in_combination) {
                 exercise(setup, asked, offerings[row].caps & ~(shared ? NEEDS_OWN_RECEIVES : 0));
             }
         } while ((asked = (asked - choices) & choices));
-        if (setup.type != FI_EP_DGRAM) MUST(fi_close(&region->fid));
+        MUST(fi_close(&region->fid));
         close_node(me);
     }
 }

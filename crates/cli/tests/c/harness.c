@@ -49,7 +49,6 @@ struct fi_info *hints_for(struct setup setup) {
     hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_MULTI_RECV | setup.more_caps;
     hints->ep_attr->type = setup.type ? setup.type : FI_EP_RDM;
     if (setup.type == FI_EP_MSG) hints->caps &= ~FI_DIRECTED_RECV;
-    if (setup.type == FI_EP_DGRAM) hints->caps &= ~(FI_RMA | FI_ATOMIC);
     if (setup.shared_receives) hints->caps &= ~(FI_DIRECTED_RECV | FI_MULTI_RECV), hints->ep_attr->rx_ctx_cnt = FI_SHARED_CONTEXT;
     if (setup.stock) hints->caps &= ~(FI_ATOMIC | (setup.type == FI_EP_MSG ? FI_TAGGED | FI_MULTI_RECV : 0));
     hints->tx_attr->op_flags = hints->rx_attr->op_flags = setup.selective ? 0 : FI_COMPLETION;

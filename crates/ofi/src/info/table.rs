@@ -22,7 +22,7 @@ const ADDRESSED: u64 = FI_DIRECTED_RECV | FI_SOURCE | FI_SOURCE_ERR | FI_AV_USER
 pub const OFFERINGS: &[Offering] = &[
     Offering { endpoint_type: FI_EP_RDM, caps: BASIC | RELIABLE | ADDRESSED },
     Offering { endpoint_type: FI_EP_MSG, caps: BASIC | RELIABLE },
-    Offering { endpoint_type: FI_EP_DGRAM, caps: BASIC | ADDRESSED },
+    Offering { endpoint_type: FI_EP_DGRAM, caps: BASIC | RELIABLE | ADDRESSED },
 ];
 
 /// What an endpoint with a shared receive context lacks.
