@@ -132,7 +132,7 @@ SCENARIO(bad_arguments_are_errors) {
     EXPECT(fi_trecvmsg(me->ep, &(struct fi_msg_tagged){.context = &byte}, FI_CLAIM), -FI_EINVAL);
     EXPECT(fi_trecvmsg(me->ep, &(struct fi_msg_tagged){.addr = self}, FI_DISCARD), -FI_EBADFLAGS);
     EXPECT(fi_atomic(me->ep, &byte, 1, NULL, self, 0, 0, 99, FI_SUM, NULL), -FI_EOPNOTSUPP);
-    EXPECT(fi_mr_reg(me->domain, NULL, SIZE_MAX, FI_REMOTE_READ, 0, 1, 0, &mr, NULL), -FI_EINVAL);
+    EXPECT(fi_mr_regv(me->domain, many, COUNT(many), FI_REMOTE_READ, 0, 1, 0, &mr, NULL), -FI_EINVAL);
     MUST(fi_mr_reg(me->domain, &byte, 1, FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
     EXPECT(fi_mr_reg(me->domain, &byte, 1, FI_REMOTE_READ, 0, 1, 0, &twin, NULL), -FI_ENOKEY);
     MUST(fi_close(&mr->fid));
