@@ -98,6 +98,17 @@ static void use_the_library(void) {
         ENDS(a, fi_write(ours, out, length, NULL, a->peer, 0, 7, a));
     }
     ENDS(a, fi_fetch_atomic(ours, out, 4, NULL, out + 64, NULL, a->peer, 0, 7, FI_DOUBLE, FI_SUM, a));
+    /* Several segments, one of them in a region that is probed. */
+    struct fid_mr *everything;
+    MUST(MEASURED(fi_mr_reg(b->node.domain, NULL, SIZE_MAX, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 8, 0, &everything, NULL)));
+    for (size_t length = 8; length < LARGE; length *= 256) {
+        struct fi_rma_iov two[] = {{0, length, 7}, {(uintptr_t)in, length, 8}};
+        struct fi_msg_rma message = {&(struct iovec){out, 2 * length}, NULL, 1, a->peer, two, 2, a, 0};
+        ENDS(a, fi_writemsg(ours, &message, FI_COMPLETION)), ENDS(a, fi_readmsg(ours, &message, FI_COMPLETION));
+    }
+    struct fi_rma_ioc elements[] = {{0, 1, 7}, {(uintptr_t)in, 1, 8}};
+    struct fi_msg_atomic sum = {&(struct fi_ioc){out, 2}, NULL, 1, a->peer, elements, 2, FI_LONG_DOUBLE_COMPLEX, FI_SUM, a, 0};
+    ENDS(a, fi_atomicmsg(ours, &sum, FI_COMPLETION));
     for (int i = 0; i < 50; i++) TURN_UNTIL(MEASURED(fi_tinject(ours, out, 64, a->peer, TAG + 1)) != -FI_EAGAIN);
     for (int i = 0; i < 10; i++) turn();
     EXPECT(a->errors, 0);

@@ -101,7 +101,7 @@ SCENARIO(completion_levels_hold_toward_a_stock_peer) {
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
-/* Writes and reads back every size, as stock alone can: in three segments, from the last to the first. */
+/* Writes and reads back every size in three segments, from the last to the first. */
 static void access_in_segments(struct node *me, struct peer *parent) {
     uint64_t key = borrow(me, parent).key;
     for (size_t i = 0; i < COUNT(SIZES); i++) {

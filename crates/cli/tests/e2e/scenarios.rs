@@ -282,6 +282,14 @@ scenarios! {
         long_doubles_keep_their_precision_and_are_compared_by_value
         a_bad_key_fails_alone_and_leaks_nothing
         two_peers_flood_each_other_with_reads
+        an_access_of_several_segments_is_one_operation
+        one_bad_segment_fails_its_whole_access_and_no_other
+        an_access_of_several_segments_is_cancelled_and_fenced_whole
+        a_region_of_several_segments_is_one_run_of_bytes
+        a_peer_reaches_any_address_and_gets_an_error_where_there_is_no_memory
+        a_write_follows_a_long_read_if_that_size_is_asked_to_be_ordered
+        injects_are_as_long_as_was_asked_for
+        a_datagram_endpoint_reads_and_writes
         a_dead_peer_ends_every_operation_once
         a_send_to_nobody_ends_in_an_error
         a_failure_that_is_cancelled_unread_reads_as_a_cancel
@@ -405,6 +413,8 @@ scenarios! {
         exit_waits_for_stopped_peers_together
         regions_take_no_more_memory_with_more_endpoints
         device_memory_is_refused
+        missing_memory_is_found_on_an_old_kernel_and_under_an_emulator
+        hints_that_stock_meets_are_met
         registering_and_inserting_fail_when_memory_runs_out
         an_unreadable_buffer_fails_only_its_own_operation
         an_unwritable_buffer_fails_only_its_own_operation
@@ -465,6 +475,8 @@ scenarios! {
         a_stock_peers_messages_are_received_in_any_order
         completion_levels_hold_toward_a_stock_peer
         stock_peers_read_and_write_in_both_directions
+        stock_peers_take_and_make_accesses_of_several_segments
+        long_injects_reach_a_stock_peer
         nothing_follows_a_stock_peers_bad_key
         a_dead_stock_peer_ends_every_operation_once
         a_peer_restarts_on_either_library
