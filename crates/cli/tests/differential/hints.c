@@ -12,7 +12,7 @@ enum rule { SHOWN, AT_LEAST, ALL_BITS };
     X(tx_attr->msg_order, ALL_BITS, FI_ORDER_SAS, FI_ORDER_RAW | FI_ORDER_WAW, FI_ORDER_RMA_RAR, FI_ORDER_ATOMIC_WAW) \
     X(tx_attr->comp_order, ALL_BITS, FI_ORDER_STRICT) \
     X(tx_attr->inject_size, AT_LEAST, 1, 64, 128, 4096) \
-    X(tx_attr->inject_size, AT_LEAST, 8192) \
+    X(tx_attr->inject_size, AT_LEAST, 8192, 16384) \
     X(tx_attr->size, AT_LEAST, 1, 1024, 65536) \
     X(tx_attr->size, AT_LEAST, SIZE_MAX) \
     X(tx_attr->iov_limit, AT_LEAST, 1, 4) \
@@ -27,8 +27,8 @@ enum rule { SHOWN, AT_LEAST, ALL_BITS };
     X(rx_attr->iov_limit, AT_LEAST, 1, 4) \
     X(ep_attr->max_msg_size, AT_LEAST, 1, 1ull << 31) \
     X(ep_attr->max_msg_size, AT_LEAST, 1ull << 40, SIZE_MAX) \
-    X(ep_attr->max_order_raw_size, AT_LEAST, 8, 1 << 30) \
-    X(ep_attr->max_order_waw_size, AT_LEAST, 8, 1 << 30) \
+    X(ep_attr->max_order_raw_size, AT_LEAST, 8, 1 << 30, SIZE_MAX) \
+    X(ep_attr->max_order_waw_size, AT_LEAST, 8, 1 << 30, SIZE_MAX) \
     X(ep_attr->mem_tag_format, SHOWN, 0xffff, 0x30ff, UINT64_MAX) \
     X(ep_attr->protocol, SHOWN, FI_PROTO_SOCK_TCP, FI_PROTO_XNET) \
     X(ep_attr->tx_ctx_cnt, SHOWN, 1, 2) \

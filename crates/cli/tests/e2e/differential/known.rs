@@ -63,18 +63,13 @@ pub const KNOWN: &[Known] = known! {
         "ep_attr->mem_tag_format of *", "0" => "*": "our connected endpoints have tags too";
         "domain_attr->mr_mode of FI_MR_UNSPEC: given", "0x1" => "0x2":
             "before version 1.5 a program that names no mode takes either, and we need none";
+        "ep_attr->max_msg_size of 1ull << 40, SIZE_MAX: met", "1" => "0":
+            "we take the hint, and answer with our true limit, which is just below 1 TiB";
         "offer: fabric", "127.0.0.1/32" => "127.0.0.0/8": "we name loopback's network as we do any other";
     }
     NotBuilt {
-        "a service by name: fi_getinfo", "0" => "FI_ENODATA": "a service is a port number";
-        "ep_attr->max_msg_size of 1ull << 40, SIZE_MAX: fi_getinfo", "0" => "FI_ENODATA": "we stop below 1 TiB";
-        "tx_attr->inject_size of 8192: fi_getinfo", "0" => "FI_ENODATA": "an inject is one frame";
-        "tx_attr->rma_iov_limit of 2, 4: fi_getinfo", "0" => "FI_ENODATA": "one remote segment";
-        "write to two segments: code", "0" => "FI_EINVAL": "one remote segment";
-        "write of data alone: code", "0" => "FI_EINVAL": "one remote segment";
         "tx_attr->op_flags of FI_COMMIT_COMPLETE: fi_getinfo", "0" => "FI_ENODATA": "persistent memory";
         "region with FI_RMA_PMEM: code", "0" => "FI_EBADFLAGS": "persistent memory";
-        "region of the whole address space: code", "0" => "FI_EINVAL": "a region is real memory";
         "counter bound after fi_enable: code", "0" => "FI_EOPBADSTATE": "bindings are final once enabled";
         "queue with FI_WAIT_POLLFD: code", "0" => "FI_ENOSYS": "FI_WAIT_FD serves instead";
         "wait set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";
