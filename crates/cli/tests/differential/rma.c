@@ -1,7 +1,7 @@
 /* Rounds of reads and writes by one node on another's region. */
 #include "differential.h"
 
-enum { ACTIONS_MAX = 12 };
+enum { ACTIONS_MAX = 12, REMOTE_MAX = 4 };
 
 static struct node *initiator, *target;
 static uint64_t base, key;
@@ -9,6 +9,16 @@ static uint64_t base, key;
 static void decline_default(struct op *op, uint64_t flags) {
     op->entries_due = is_reported(op, flags);
     if (!op->entries_due && default_flags[TX] & FI_COMPLETION) op->topic = "transmit that declines a default completion";
+}
+
+/* Cuts a range into remote segments, which are listed from the last to the first. Returns how many. */
+static size_t cut_up(uint64_t at, size_t length, struct fi_rma_iov *segments) {
+    size_t count = 1 + draw(REMOTE_MAX);
+    for (size_t i = 0; i < count; i++) {
+        size_t own = i + 1 < count ? draw(length + 1) : length;
+        length -= own, segments[i] = (struct fi_rma_iov){at + length, own, key};
+    }
+    return count;
 }
 
 /* Returns whether the target gets an entry. */
@@ -19,7 +29,8 @@ static bool write_bytes(size_t offset, size_t length) {
     uint64_t flags = form == WRITEMSG ? draw_transmit_flags(length) : default_flags[TX], data = draw(UINT64_MAX), at = base + offset;
     struct fid_ep *ep = initiator->ep;
     fi_addr_t to = address_of(target, initiator);
-    struct fi_msg_rma message = {op->iov, NULL, op->segments, to, &(struct fi_rma_iov){at, length, key}, 1, op, data};
+    struct fi_rma_iov remote[REMOTE_MAX];
+    struct fi_msg_rma message = {op->iov, NULL, op->segments, to, remote, cut_up(at, length, remote), op, data};
     void *bytes = op->iov->iov_base;
     fill_op(op);
     sprintf(op->call, "write of form %d, %zu bytes in %zu at %zu, %s", form, length, op->segments, offset, flag_names(flags));
@@ -42,7 +53,8 @@ static void read_bytes(size_t offset, size_t length) {
     uint64_t flags = form == READMSG ? ONE_OF(0, FI_COMPLETION) : default_flags[TX], at = base + offset;
     struct fid_ep *ep = initiator->ep;
     fi_addr_t from = address_of(target, initiator);
-    struct fi_msg_rma message = {op->iov, NULL, op->segments, from, &(struct fi_rma_iov){at, length, key}, 1, op, 0};
+    struct fi_rma_iov remote[REMOTE_MAX];
+    struct fi_msg_rma message = {op->iov, NULL, op->segments, from, remote, cut_up(at, length, remote), op, 0};
     sprintf(op->call, "read of form %d, %zu bytes in %zu at %zu, %s", form, length, op->segments, offset, flag_names(flags));
     switch (form) {
         case READ: POST(fi_read(ep, op->iov->iov_base, length, NULL, from, at, key, op)); break;
