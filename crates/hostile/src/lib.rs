@@ -6,6 +6,7 @@
 
 mod handshake;
 mod link;
+mod lists;
 mod ring;
 mod stock;
 mod stream;

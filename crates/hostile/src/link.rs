@@ -12,6 +12,7 @@ use ripstop_link::{
 };
 use ripstop_memory::Span;
 
+use crate::lists::Access;
 use crate::stream::{FILLER, Forgery, STEPS_MAX};
 use crate::victim::{LEN_MAX, Ledger, Overheard, Post, Victim};
 
@@ -28,6 +29,7 @@ enum Number {
 enum Step {
     Post(Post),
     Frame(Forgery),
+    Access(Access),
     Chunk { lane: u8, len: u16 },
     Control { kind: u8, numbers: [Number; 2] },
 }
@@ -41,6 +43,11 @@ pub fn link(input: &[u8]) {
             Step::Frame(forgery) => {
                 let (header, payload) = forgery.forge(&victim);
                 victim.receive(|inlet| inlet.frame(&header, payload.into()));
+            }
+            Step::Access(access) => {
+                for (header, payload) in access.forge() {
+                    victim.receive(|inlet| inlet.frame(&header, payload.as_slice().into()));
+                }
             }
             Step::Chunk { lane, len } => {
                 victim.receive(|inlet| {

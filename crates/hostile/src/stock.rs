@@ -56,7 +56,7 @@ impl Forgery {
         let (label, len, index) =
             (Label { tag: self.tag.map(u64::from), data }, length(self.len), self.index % 3);
         let segment = |(key, address, len): (u8, u8, _)| Segment {
-            remote: Remote { key: u64::from(key % 3), address: address.into() },
+            remote: Remote { key: u64::from(key % 4), address: address.into() },
             len: length(len),
         };
         let segments = self.segments.map(|it| it.map(segment));

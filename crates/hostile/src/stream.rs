@@ -53,7 +53,7 @@ impl Forgery {
             Word::Any(word) => word,
         });
         let payload = len as usize * usize::from(self.bodies % 3);
-        let first = u64::from(self.kind % 22) | u64::from(self.flags & 0x1fff) << 8 | len << 24;
+        let first = u64::from(self.kind % 25) | u64::from(self.flags & 0x1fff) << 8 | len << 24;
         ([first, a, b, c], &FILLER[..if payload <= PAYLOAD_MAX { payload } else { 0 }])
     }
 }

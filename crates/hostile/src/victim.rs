@@ -6,10 +6,11 @@ use std::net::SocketAddr;
 use arbitrary::Arbitrary;
 use ripstop_engine::{
     AtomicRequest, Completion, Debt, Destination, Ending, Engine, Header, Held, Kind, Label, Lane, Level,
-    LinkId, Loan, Options, Peek, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable,
+    LinkId, Loan, Options, Peek, PeerId, Peers, Region, Remote, Reporter, Segment, Selector, Sink,
+    Unreadable,
 };
 use ripstop_link::{Closed, Inlet, Links, PathId, Receiver};
-use ripstop_memory::{Atomic, Datatype, Gather, Operator, Span, SpanMut};
+use ripstop_memory::{Atomic, Datatype, Gather, Operator, Ranges, Span, SpanMut};
 use ripstop_stock::{Staging, Translator};
 
 use crate::stock::Pipe;
@@ -21,6 +22,8 @@ const GUARD: [u8; 16] = [0x5a; 16];
 const BUDGET: usize = 64 << 10;
 const OPEN_REGION: u64 = 1;
 const READ_ONLY_REGION: u64 = 2;
+/// It has three segments, and is probed.
+const SPLIT_REGION: u64 = 3;
 /// The contexts of the operations with the honest peer, which never answers.
 const BYSTANDERS: std::ops::Range<u64> = 0..3;
 
@@ -55,6 +58,12 @@ pub enum Post {
     },
     Read {
         len: u16,
+    },
+    Listed {
+        len: u16,
+        segments: u8,
+        writes: bool,
+        inject: bool,
     },
     FetchAdd,
     Cancel {
@@ -261,6 +270,10 @@ impl Victim {
         this.engine.expose(OPEN_REGION, Region::new(open, 0, true, true));
         this.engine.expose(READ_ONLY_REGION, Region::new(read_only, 0, true, false));
         this.engine.reporter().freeze(read_only);
+        let parts = [12, 5000, 4000].map(|len| this.lend(len)).into_iter();
+        let ranges = Ranges::of(parts, Some(|addresses, _| addresses.len() % 7 != 3));
+        this.engine.expose(SPLIT_REGION, Region::of_ranges(ranges, 0, true, true));
+        this.engine.allow_injects(LEN_MAX);
         this.post_to(bystander, Post::Send { tag: None, len: 8000, level: 2, fence: false });
         this.post_to(bystander, Post::Receive { tag: None, len: 100, directed: true });
         this.post_to(bystander, Post::Read { len: 100 });
@@ -308,7 +321,7 @@ impl Victim {
         use Post::*;
         let len = match post {
             Send { len, .. } | Receive { len, .. } | ReceiveMany { len } | ReceiveClaimed { len } => len,
-            Write { len } | Read { len } => len,
+            Write { len } | Read { len } | Listed { len, .. } => len,
             _ => 8,
         };
         let buffer = self.lend(usize::from(len) % LEN_MAX);
@@ -336,6 +349,22 @@ impl Victim {
             ReceiveClaimed { .. } => engine.receive_claimed(buffer.into(), options).is_ok(),
             Write { .. } => engine.write(sink, peer, remote, &body, None, options).is_ok(),
             Read { .. } => engine.read(sink, peer, remote, &buffer.into(), options).is_ok(),
+            Listed { segments, writes, inject, .. } => {
+                let count = usize::from(segments % 9);
+                let segments = (0..count).map(|_| Segment { remote, len: buffer.len().div_ceil(count) });
+                match writes {
+                    true => engine.write_segments(
+                        sink,
+                        peer,
+                        segments,
+                        &body,
+                        None,
+                        Options { inject, ..options },
+                    ),
+                    false => engine.read_segments(sink, peer, segments, &buffer.into(), options),
+                }
+                .is_ok()
+            }
             FetchAdd => {
                 let atomic = Atomic::new(Operator::Sum, Datatype::U64).expect("integers add");
                 let (comparands, result) = (Gather::EMPTY, Some(buffer.into()));
@@ -378,6 +407,7 @@ impl Victim {
         }
         let open = |engine: &mut Engine<Ledger>| engine.reporter().open.iter().flatten().count();
         assert_eq!(self.engine.usage().operations, open(&mut self.engine), "an operation was lost");
+        assert_eq!(self.engine.usage().copied, 0, "a copy outlived its link");
         for context in BYSTANDERS.end..self.engine.reporter().open.len() as u64 {
             self.engine.cancel(context);
         }
