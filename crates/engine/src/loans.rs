@@ -10,6 +10,7 @@ use crate::engine::{Engine, Violation};
 use crate::operations::TransmitId;
 use crate::peer::link::{Inflow, LinkId};
 use crate::rma::regions::Cursor;
+use crate::rma::stride::Stride;
 use crate::streams::Position;
 use crate::wire::Lane;
 
@@ -51,7 +52,7 @@ impl<R: Reporter> Engine<R> {
     pub fn lent(&self, loan: Loan) -> Option<Span<'_>> {
         match loan.lender {
             Lender::Transmit { op, offset } => Some(self.operations.transmits.get(op)?.body.at(offset)),
-            Lender::Region(cursor) => Some(self.regions.reach(&cursor, false).ok()?.as_span()),
+            Lender::Region(cursor) => Some(self.regions.reach(&cursor, false, Stride::MAX).ok()?.as_span()),
         }
     }
 

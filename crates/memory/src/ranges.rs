@@ -7,9 +7,6 @@ use crate::span::SpanMut;
 /// Whether these addresses can be read now, and written too if that is asked, without a signal.
 pub type Probe = fn(Range<usize>, bool) -> bool;
 
-/// The most that is probed at once. A transport often takes less than it is given, and the rest is probed again.
-const PROBED_MAX: usize = 256 << 10;
-
 /// Ranges of addresses that count as one run of bytes.
 #[derive(Debug)]
 pub struct Ranges {
@@ -54,7 +51,7 @@ impl Ranges {
                 continue;
             }
             let start = start.wrapping_add(offset);
-            let len = most.min(len - offset).min(if self.is_probed() { PROBED_MAX } else { usize::MAX });
+            let len = most.min(len - offset);
             let is_there = self.probe.is_none_or(|probe| probe(start.addr()..start.addr() + len, writes));
             // SAFETY: it lies within a range that was lent, and has passed any probe.
             return is_there.then(|| unsafe { SpanMut::from_raw(start, len) });

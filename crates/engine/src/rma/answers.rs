@@ -11,6 +11,7 @@ use crate::loans::Loan;
 use crate::operations::TransmitId;
 use crate::peer::link::{Link, LinkId, Standing};
 use crate::rma::regions::Cursor;
+use crate::rma::stride::Stride;
 use crate::sink::{Debt, Sink};
 use crate::streams::Position;
 use crate::wire::{Frame, Lane};
@@ -84,6 +85,7 @@ pub(crate) struct Answers {
     replies_sent: usize,
     /// The segments that the streams in the queue have yet to begin, each with its stream's ordinal.
     later: VecDeque<(u64, Cursor)>,
+    stride: Stride,
     /// How many requests have been given an answer, sent or not.
     count: u64,
 }
@@ -243,11 +245,11 @@ impl<R: Reporter> Engine<R> {
     /// Writes a chunk of the stream that is the link's first answer.
     #[inline(never)]
     fn write_stream(&mut self, sink: &mut impl Sink, id: LinkId) -> Step {
-        let Answers { queue, later, .. } = &mut self.links[id].answers;
+        let Answers { queue, later, stride, .. } = &mut self.links[id].answers;
         let Answer::Stream { ordinal, ref mut cursor, is_whole } = queue[0] else {
             unreachable!("the first answer is a stream")
         };
-        let pushed = self.regions.reach(cursor, false).and_then(|bytes| {
+        let pushed = self.regions.reach(cursor, false, *stride).and_then(|bytes| {
             let may_move_ahead = is_whole && self.regions.resolve(cursor).is_some();
             let position = may_move_ahead.then(|| Position::of_request(Lane::Answer, ordinal, cursor.left));
             let loan = (!self.reporter.counts_reads()).then(|| Loan::of_region(*cursor, position));
@@ -263,6 +265,7 @@ impl<R: Reporter> Engine<R> {
             }
         };
         cursor.advance(taken);
+        stride.note_taken(taken);
         self.pushed += taken;
         if cursor.left > 0 {
             return Step::from_sent(taken > 0);

@@ -6,6 +6,7 @@ use crate::completion::{Denial, Kind, Reporter};
 use crate::engine::Engine;
 use crate::peer::link::{Inflow, LinkId};
 use crate::rma::regions::Cursor;
+use crate::rma::stride::Stride;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Landing {
@@ -13,6 +14,7 @@ pub(crate) struct Landing {
     pub place: Result<Cursor, Denial>,
     /// Where the next segment is among the link's cursors.
     next: usize,
+    stride: Stride,
     len: usize,
     left: usize,
     data: Option<u64>,
@@ -21,7 +23,7 @@ pub(crate) struct Landing {
 impl Landing {
     /// `first` is the first of the link's cursors, or why there are none.
     pub(crate) fn new(first: Result<Cursor, Denial>, len: usize, data: Option<u64>) -> Self {
-        Landing { place: first, next: 1, len, left: len, data }
+        Landing { place: first, next: 1, stride: Stride::default(), len, left: len, data }
     }
 }
 
@@ -36,12 +38,13 @@ impl<R: Reporter> Engine<R> {
             landing.place = Ok(self.links[id].cursors[landing.next]);
             landing.next += 1;
         }
-        let memory = landing.place.and_then(|cursor| self.regions.reach(&cursor, true));
+        let memory = landing.place.and_then(|cursor| self.regions.reach(&cursor, true, landing.stride));
         let landed = match memory {
             Ok(memory) => fill(memory),
             Err(_) => self.swallow(landing.left, fill),
         };
         landing.left -= landed;
+        landing.stride.note_taken(landed);
         landing.place = memory.and(landing.place).map(|mut cursor| {
             cursor.advance(landed);
             cursor

@@ -6,5 +6,6 @@ pub(crate) mod landing;
 pub(crate) mod lists;
 pub(crate) mod offload;
 pub(crate) mod regions;
+pub(crate) mod stride;
 pub(crate) mod table;
 pub(crate) mod target;

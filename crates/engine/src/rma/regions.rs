@@ -10,6 +10,7 @@ use crate::engine::Engine;
 use crate::peer::link::LinkId;
 use crate::rma::guesses::Guesses;
 use crate::rma::offload::keys::{Offloading, Pinned, Registrar};
+use crate::rma::stride::Stride;
 use crate::rma::table::RegionTable;
 
 /// The most regions that an engine keeps copies of.
@@ -71,9 +72,12 @@ impl Region {
         is_within.then_some(offset).ok_or(Denial::OutOfBounds)
     }
 
-    fn at(&self, cursor: &Cursor, writes: bool) -> Result<SpanMut<'static>, Denial> {
+    fn at(&self, cursor: &Cursor, writes: bool, stride: Stride) -> Result<SpanMut<'static>, Denial> {
         match &self.ranges {
-            Some(ranges) => ranges.at(cursor.offset, cursor.left, writes).ok_or(Denial::BadMemory),
+            Some(ranges) => {
+                let most = if ranges.is_probed() { cursor.left.min(stride.bytes()) } else { cursor.left };
+                ranges.at(cursor.offset, most, writes).ok_or(Denial::BadMemory)
+            }
             None => Ok(self.plain.skip(cursor.offset).take(cursor.left)),
         }
     }
@@ -180,17 +184,22 @@ impl Regions {
     }
 
     /// The next contiguous bytes of a range, for use at once.
-    pub(crate) fn reach(&self, cursor: &Cursor, writes: bool) -> Result<SpanMut<'static>, Denial> {
-        self.with_region(cursor, |region| region.at(cursor, writes)).unwrap_or(Err(Denial::Interrupted))
+    pub(crate) fn reach(
+        &self,
+        cursor: &Cursor,
+        writes: bool,
+        stride: Stride,
+    ) -> Result<SpanMut<'static>, Denial> {
+        self.with_region(cursor, |region| region.at(cursor, writes, stride))
+            .unwrap_or(Err(Denial::Interrupted))
     }
 
     /// The same for an adapter, which keeps them beyond the call, and so gets none that needs a probe.
     pub(crate) fn resolve(&self, cursor: &Cursor) -> Option<SpanMut<'static>> {
         let is_probed = |region: &Region| region.ranges.as_ref().is_some_and(|ranges| ranges.is_probed());
-        self.with_region(
-            cursor,
-            |region| if is_probed(region) { None } else { region.at(cursor, false).ok() },
-        )?
+        self.with_region(cursor, |region| {
+            if is_probed(region) { None } else { region.at(cursor, false, Stride::MAX).ok() }
+        })?
     }
 }
 

@@ -11,6 +11,7 @@ use crate::limits::FRAME_PAYLOAD_MAX;
 use crate::peer::link::{Inflow, Link, LinkId};
 use crate::rma::landing::Landing;
 use crate::rma::regions::{Access, Segment};
+use crate::rma::stride::Stride;
 
 /// What a request does, wherever that is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -167,7 +168,7 @@ impl<R: Reporter> Engine<R> {
         let mut pieces = Pieces::new();
         for mut cursor in self.links[id].cursors.iter().copied() {
             while cursor.left > 0 {
-                let piece = self.regions.reach(&cursor, verb.access().write)?;
+                let piece = self.regions.reach(&cursor, verb.access().write, Stride::MAX)?;
                 if !piece.len().is_multiple_of(element) {
                     return Err(Denial::SplitElement);
                 }
