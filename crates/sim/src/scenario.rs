@@ -139,6 +139,7 @@ pub fn play(seed: u64, has_adapters: bool, arena: &mut Arena, tally: &mut Tally)
         ledger: Ledger::default(),
         arena,
         random,
+        is_segmented: seed >= crate::workload::FIRST_SEGMENTED_SEED,
     };
     world.ledger.datagrams = shape.datagrams;
     (0..hosts).for_each(|host| world.start(host));

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use fastrand::Rng;
 use ripstop_engine::{
     Cause, Completion, Debt, Destination, Ending, Engine, Header, Kind, Label, Lane, Level, LinkId, Loan,
-    Options, PeerId, Peers, Region, Remote, Reporter, Selector, Sink, Unreadable, Usage,
+    Options, PeerId, Peers, Region, Remote, Reporter, Segment, Selector, Sink, Unreadable, Usage,
 };
 use ripstop_link::{Fault, PathId};
 use ripstop_memory::{Gather, Span, SpanMut};
@@ -17,6 +17,7 @@ use ripstop_stock::{Staging, Stop, Streams, Translator, Unread};
 
 use crate::arena::{Arena, FRESH, pattern};
 use crate::ledger::Tally;
+use crate::workload::{FIRST_SEGMENTED_SEED, cut_up};
 
 const STEPS: usize = 400;
 const TAGS: u64 = 3;
@@ -148,6 +149,7 @@ struct World<'a> {
     /// For each receiver and tag: which message each receive has taken.
     received: BTreeMap<(usize, Option<u64>), BTreeMap<u64, u64>>,
     has_faults: bool,
+    is_segmented: bool,
     budget: usize,
     capacity: usize,
     eager_max: usize,
@@ -179,6 +181,7 @@ pub fn play(seed: u64, arena: &mut Arena, tally: &mut Tally) {
         operations,
         received,
         has_faults,
+        is_segmented: seed >= FIRST_SEGMENTED_SEED,
         budget,
         capacity,
         eager_max,
@@ -276,13 +279,20 @@ impl World<'_> {
         self.add(host, Work::Receive { tag }, buffer);
     }
 
+    fn segments(&mut self, remote: Remote, len: usize) -> Option<std::vec::IntoIter<Segment>> {
+        (self.is_segmented && self.random.bool()).then(|| cut_up(&mut self.random, remote, len).into_iter())
+    }
+
     fn transfer(&mut self, host: usize) {
         let (len, options, peer) = (self.length(), self.options(), self.hosts[host].peer);
         if self.random.bool() {
             let (offset, buffer) = (self.random.usize(..1000), self.arena.fresh(len));
             let remote = Remote { key: SOURCE, address: offset as u64 };
-            if self.with(host, |engine, port, _| engine.read(port, peer, remote, &buffer.into(), options))
-                == Some(Ok(()))
+            let segments = self.segments(remote, len);
+            if self.with(host, |engine, port, _| match segments {
+                Some(segments) => engine.read_segments(port, peer, segments, &buffer.into(), options),
+                None => engine.read(port, peer, remote, &buffer.into(), options),
+            }) == Some(Ok(()))
             {
                 self.add(host, Work::Read { offset }, buffer);
             }
@@ -290,8 +300,11 @@ impl World<'_> {
         }
         let (region, buffer) = (self.arena.fresh(len), self.arena.holding(pattern(options.context, len)));
         let (remote, body) = (Remote { key: options.context, address: 0 }, Gather::from(buffer.as_span()));
-        if self.with(host, |engine, port, _| engine.write(port, peer, remote, &body, None, options))
-            == Some(Ok(()))
+        let segments = self.segments(remote, len);
+        if self.with(host, |engine, port, _| match segments {
+            Some(segments) => engine.write_segments(port, peer, segments, &body, None, options),
+            None => engine.write(port, peer, remote, &body, None, options),
+        }) == Some(Ok(()))
         {
             self.hosts[1 - host].engine.expose(remote.key, Region::new(region, 0, false, true));
             self.add(host, Work::Write { region, level: options.level }, buffer);

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use ripstop_engine::limits::{INJECT_MAX, SEGMENTS_MAX};
 use ripstop_engine::{
     AtomicRequest, Label, Level, Limits, Offloading, Options, Peek, PeerId, Pool, PostError, Region,
-    RegionTable, Remote, Selector,
+    RegionTable, Remote, Segment, Selector,
 };
-use ripstop_memory::{Atomic, Datatype, Gather, Operator, Scatter, SpanMut};
+use ripstop_memory::{Atomic, Datatype, Gather, Operator, Probe, Ranges, Scatter, SpanMut};
 
 use crate::arena::{Arena, pattern};
 use crate::ledger::{Ledger, Life, Record, URGENT_TAG, Wish, Work};
@@ -17,6 +18,20 @@ use crate::network::{Network, Stage, address};
 /// The key of the region that holds each host's counter.
 const COUNTER: u64 = u64::MAX;
 pub const LEN_MAX: usize = 40_000;
+/// Seeds from here on also have accesses and regions of several segments, and long injects.
+pub const FIRST_SEGMENTED_SEED: u64 = 1_000_000;
+
+/// Cuts a range into segments, of which some may be empty.
+pub fn cut_up(random: &mut Rng, Remote { key, address }: Remote, len: usize) -> Vec<Segment> {
+    let mut cuts: Vec<_> = (0..random.usize(1..SEGMENTS_MAX)).map(|_| random.usize(..=len)).collect();
+    cuts.extend([0, len]);
+    cuts.sort_unstable();
+    let segment = |ends: &[usize]| Segment {
+        remote: Remote { key, address: address + ends[0] as u64 },
+        len: ends[1] - ends[0],
+    };
+    cuts.windows(2).map(segment).collect()
+}
 
 pub struct Program {
     pub life: Life,
@@ -51,6 +66,7 @@ pub struct World<'a> {
     pub ledger: Ledger,
     pub arena: &'a mut Arena,
     pub random: Rng,
+    pub is_segmented: bool,
 }
 
 impl World<'_> {
@@ -67,6 +83,7 @@ impl World<'_> {
         let table = offloading.map(|offloading| RegionTable::new(Some(offloading)));
         let peers = self.network.with(host, self.arena, |engine, _| {
             table.iter().for_each(|table| engine.share_regions(table.clone(), 0));
+            engine.allow_injects(INJECT_MAX);
             if host % 3 < 2 {
                 engine.let_rma_pass_sends();
             }
@@ -192,9 +209,9 @@ impl World<'_> {
     pub fn send(&mut self, host: usize, to: usize) {
         let (len, tag, mut options) = (self.len(), self.tag(), self.options());
         let len = if self.ledger.datagrams { len % 4097 } else { len };
-        options.inject = len <= 4096 && self.random.u8(..3) == 0;
+        options.inject = len <= if self.is_segmented { INJECT_MAX } else { 4096 } && self.random.u8(..3) == 0;
         options.silent = options.inject && options.level != Level::Matched && self.random.bool();
-        options.unqueued = options.silent && self.random.u8(..4) == 0;
+        options.unqueued = options.silent && len <= 4096 && self.random.u8(..4) == 0;
         options.urgent = tag == Some(URGENT_TAG);
         options.fence &= !options.urgent;
         let buffer = self.arena.holding(pattern(options.context, len));
@@ -283,7 +300,14 @@ impl World<'_> {
         let spares = if self.network.adapters.is_some() { 5 } else { 2 };
         let (key, spare) = (self.random.u64(..COUNTER), self.random.usize(..spares) * LEN_MAX);
         let (memory, permits) = (self.arena.fresh(len + spare), [(); 2].map(|()| self.random.u8(..20) > 0));
-        let region = Region::new(memory, BASE, permits[0], permits[1]);
+        let region = if self.is_segmented && self.random.bool() {
+            let parts = cut_up(&mut self.random, Remote { key, address: 0 }, memory.len());
+            let parts = parts.iter().map(|part| memory.skip(part.remote.address as usize).take(part.len));
+            let probe = self.random.bool().then_some::<Probe>(|_, _| true);
+            Region::of_ranges(Ranges::of(parts, probe), BASE, permits[0], permits[1])
+        } else {
+            Region::new(memory, BASE, permits[0], permits[1])
+        };
         let key = match &self.programs[host].table {
             Some(table) => table.insert_anywhere(region, key, self.random.u8(..4) > 0).expect("a new key"),
             None => self.network.with(host, self.arena, |engine, _| (engine.expose(key, region), key).1),
@@ -311,7 +335,17 @@ impl World<'_> {
             region.used += len;
         }
         let (peer, pieces, quick) = (self.programs[host].peers[to], self.pieces(buffer), self.random.bool());
+        let is_listed = self.is_segmented && self.random.bool();
+        let segments = if is_listed { cut_up(&mut self.random, remote, len) } else { Vec::new() }.into_iter();
+        let inject = is_listed && writes && len <= INJECT_MAX && self.random.bool();
         let posted = self.network.with(host, self.arena, |engine, port| match writes {
+            true if is_listed => {
+                let body = pieces.map(SpanMut::as_span).into_iter().collect();
+                engine.write_segments(port, peer, segments, &body, None, Options { inject, ..options })
+            }
+            false if is_listed => {
+                engine.read_segments(port, peer, segments, &pieces.into_iter().collect(), options)
+            }
             true if quick && engine.try_write(port, peer, remote, buffer.as_span(), None, options) => Ok(()),
             true => {
                 let body = pieces.map(SpanMut::as_span).into_iter().collect();
@@ -319,6 +353,9 @@ impl World<'_> {
             }
             false => engine.read(port, peer, remote, &pieces.into_iter().collect(), options),
         });
+        if inject {
+            self.arena.retire(buffer);
+        }
         let work = if writes { Work::Write { to, target } } else { Work::Read { to, target } };
         if self.settle_as(host, posted, (work, buffer), |it| it.deniable = deniable) && self.is_open(to) {
             let region = self.programs[to].regions.last_mut().expect("it is still exposed");
