@@ -357,6 +357,7 @@ impl Links {
         link.adopt(&mut cx, (path, origin), hello);
         let untold = link.tells_of_gap.then_some(link.incarnation);
         self.insert(link);
+        self.share_reach(engine, id);
         for &other in engine.peers().links(peer) {
             if let State::Dialling(dial) = &mut self.with(driver, other).0.state {
                 dial.untold = untold.or(dial.untold);

@@ -205,7 +205,11 @@ impl Links {
         if has_left {
             Context { common: &mut self.common, driver }.abort(path);
         } else if verdict == Some(Verdict::Confirmed) {
+            let name = (claim.admission.hello.terms.link.token, false);
             self.admit(engine, driver, path, claim.origin, claim.admission);
+            if let Some(link) = self.by_name.get(&name).and_then(|&id| self.table.get_mut(id)) {
+                link.reached |= claim.verdict == Some(Verdict::Confirmed);
+            }
         } else {
             log::warn!("{} was dialled in the name of {peer}", self.common.config.me.address);
             self.refuse(driver, path, claim.origin, Refusal::Claim);

@@ -16,7 +16,8 @@ use crate::routes::{Address, Attempt, REJOIN_AFTER};
 
 /// How long the address in a peer's name has to answer before its other one is dialled too.
 const FALLBACK_AFTER: Duration = Duration::from_millis(1500);
-/// An unanswered dial is then begun afresh, since the kernel's own retries grow minutes apart.
+/// An unanswered dial is then begun afresh, since the kernel's own retries grow minutes apart. A host that is known
+/// to be slow gets longer.
 const ATTEMPT_MAX: Duration = Duration::from_secs(4);
 
 impl Link {
@@ -29,7 +30,7 @@ impl Link {
         let (now, random) = (cx.driver.now(), cx.driver.random());
         let [token, secret] =
             [&random[..16], &random[16..]].map(|half| half.try_into().expect("half of 32 bytes"));
-        let (is_confirmed, early_cost, exposed, resets, probe, untold) = Default::default();
+        let (is_confirmed, early_cost, exposed, resets, untold) = Default::default();
         let (silence, local) = (Silence::since(now), cx.common.config.local);
         let dial = FirstDial {
             silence,
@@ -42,7 +43,6 @@ impl Link {
             early_cost,
             exposed,
             resets,
-            probe,
             untold,
         };
         let name = LinkName { token: u128::from_le_bytes(token), serial };
@@ -199,7 +199,8 @@ impl Link {
 
     /// Finds out which dials have been answered, and gives up those that have waited too long or are not needed.
     pub(crate) fn review_attempts(&mut self, cx: &mut Context<'_, impl Driver>, now: Instant) {
-        let bulk = self.is_bulky(cx);
+        // The connection and the hello take a round trip each, and one more is spare.
+        let (bulk, patience) = (self.is_bulky(cx), ATTEMPT_MAX + 3 * self.lag());
         for network in 0..self.addresses.len() {
             let wanted = self.wants(network, bulk);
             let Some(attempt) = self.addresses[network].attempt.as_mut().filter(|it| !it.local) else {
@@ -212,7 +213,7 @@ impl Link {
                 silence.since =
                     now.checked_sub(quiet).map_or(silence.since, |heard| heard.max(silence.since));
             }
-            let overdue = now - attempt.started >= ATTEMPT_MAX;
+            let overdue = now - attempt.started >= patience;
             let give_up = match health {
                 Health::Connecting => overdue || !wanted,
                 // The kernel goes on delivering early frames, even if the program never calls again.
@@ -234,10 +235,8 @@ impl Link {
         engine: &mut Engine<R>,
         path: PathId,
     ) {
-        if let State::Dialling(dial) = &mut self.state
-            && dial.probe == Some(path)
-        {
-            return self.hear_probe(cx, path);
+        if self.is_probe(path) {
+            return self.hear_probes(cx);
         }
         if self.is_ended() && !self.is_established() {
             return;
@@ -379,8 +378,8 @@ impl Link {
         local: bool,
     ) {
         let (now, Introduction { identity, terms }) = (cx.driver.now(), theirs);
-        if let State::Dialling(dial) = &mut self.state {
-            dial.probe.take().into_iter().for_each(|probe| _ = cx.abort(probe));
+        if let State::Dialling(_) = self.state {
+            self.stop_probing(cx);
             self.state = State::Open;
         }
         let config = &cx.common.config;
@@ -411,6 +410,7 @@ impl Link {
             cx.common.last_local = now;
         }
         cx.common.backoffs.forgive(self.peer);
+        self.is_firewalled = terms.firewalled;
         if terms.firewalled {
             engine.note_firewall(self.peer);
         }

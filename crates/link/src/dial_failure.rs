@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::backoff::{REDIAL, backoff};
 use crate::config::{RETRY, Role, TICK};
 use crate::context::Context;
-use crate::driver::{Driver, Fault, PathId, Route};
+use crate::driver::{Driver, Fault};
 use crate::foreign::Handover;
 use crate::handshake::{Introduction, Refusal};
 use crate::link::{Link, Reason, State};
@@ -116,8 +116,8 @@ impl Link {
                 }
             }
             State::Resuming { .. } if is_gone => self.end(cx, Reason::Vanished),
-            State::Resuming { may_be_dead, .. } if fault == Fault::Reset => {
-                *may_be_dead = false;
+            State::Resuming { was_reset, .. } if fault == Fault::Reset => {
+                *was_reset = false;
                 if cx.common.sharing.dials && network == 0 && self.name_secret.is_none() {
                     cx.common.sharing.hand_over(Handover::Doubt(self.peer));
                 }
@@ -166,39 +166,6 @@ impl Link {
             }
             (State::Resuming { .. }, _) if address.trusted && !is_the_peer => self.end(cx, Reason::Vanished),
             _ => {}
-        }
-    }
-
-    /// A host whose listen queue is full drops dials, just as a silent one does. It still refuses other ports.
-    pub(crate) fn probe(&mut self, cx: &mut Context<'_, impl Driver>) {
-        let State::Dialling(dial) = &mut self.state else { return };
-        dial.probe.take().into_iter().for_each(|probe| _ = cx.abort(probe));
-        let path = cx.common.owners.insert(Some(self.id));
-        match cx.driver.open(path, Route::Probe(self.peer), |_| Vec::new()) {
-            Ok(()) => dial.probe = Some(path),
-            Err(fault) => {
-                cx.common.owners.remove(path);
-                self.on_probe(cx, fault);
-            }
-        }
-    }
-
-    pub(crate) fn hear_probe(&mut self, cx: &mut Context<'_, impl Driver>, path: PathId) {
-        let (State::Dialling(dial), Err(fault)) = (&mut self.state, cx.driver.greeting(path)) else { return };
-        dial.probe = None;
-        cx.abort(path);
-        self.on_probe(cx, fault);
-    }
-
-    fn on_probe(&mut self, cx: &mut Context<'_, impl Driver>, fault: Fault) {
-        /// A firewall that drops only the peer's port looks the same, and must not be waited for for ever.
-        const BUSY_MAX: Duration = Duration::from_secs(3600);
-        let now = cx.driver.now();
-        if let State::Dialling(dial) = &mut self.state
-            && fault == Fault::Refused
-            && now - dial.started < BUSY_MAX
-        {
-            dial.silence.since = now;
         }
     }
 }

@@ -28,6 +28,7 @@ mod intruders;
 mod link;
 mod links;
 mod outbound;
+mod probe;
 mod receive;
 mod routes;
 mod send;

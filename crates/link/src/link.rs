@@ -13,6 +13,7 @@ use crate::driver::{Closed, Driver, Fault, PathId};
 use crate::handshake::{Keys, LinkName, Refusal, Secret};
 use crate::inbound::Inbound;
 use crate::outbound::Outbound;
+use crate::probe::Probing;
 use crate::routes::Address;
 use crate::stripe::Gauge;
 
@@ -41,9 +42,13 @@ pub(crate) struct Link {
     /// The first takes all but the stripes.
     pub paths: Vec<Path>,
     pub addresses: Vec<Address>,
-    /// How many dials we have made for it, and whether the peer's host has taken any.
+    /// How many dials we have made for it.
     pub dials: u64,
+    /// The peer's host has taken a dial of ours, for this link or another.
     pub reached: bool,
+    /// The peer has said that it takes none.
+    pub is_firewalled: bool,
+    pub probing: Option<Box<Probing>>,
 
     /// How much may be unacknowledged.
     pub window: u64,
@@ -100,8 +105,8 @@ pub(crate) enum State {
     Dialling(Box<FirstDial>),
     /// It has a path on which the peer's host answers.
     Open,
-    /// It has none, and dials.
-    Resuming { silence: Silence, may_be_dead: bool },
+    /// It has none, and dials. With `was_reset`, a reset of its last path is all that it has heard since.
+    Resuming { silence: Silence, was_reset: bool },
     /// The peer has hung up on one path, and others may still deliver.
     Draining { deadline: Instant },
     /// It is over, and its engine is about to be told.
@@ -137,7 +142,6 @@ pub(crate) struct FirstDial {
     /// The start of a dial that had frames behind its hello, and ended with no answer. The peer may have them.
     pub exposed: Option<Instant>,
     pub resets: u32,
-    pub probe: Option<PathId>,
     /// The incarnation that an accepted link is telling of a gap. This one may get there first.
     pub untold: Option<u64>,
 }
@@ -259,6 +263,8 @@ impl Link {
             addresses: Vec::new(),
             dials: 0,
             reached: false,
+            is_firewalled: false,
+            probing: None,
             window: 0,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
@@ -312,9 +318,7 @@ impl Link {
 
     /// The first reason stands, unless a path that is read later shows the peer's goodbye.
     pub(crate) fn end(&mut self, cx: &mut Context<'_, impl Driver>, reason: Reason) {
-        if let State::Dialling(dial) = &mut self.state {
-            dial.probe.take().into_iter().for_each(|probe| _ = cx.abort(probe));
-        }
+        self.stop_probing(cx);
         if !self.is_ended() {
             cx.common.ended.push(self.id);
         } else if reason != Reason::Goodbye || matches!(self.state, State::Ended(Reason::Broken(_))) {
@@ -351,7 +355,6 @@ impl Link {
         }
         if let State::Resuming { silence, .. } = self.state {
             self.note_resumed(cx, silence, path.network);
-            self.state = State::Open;
         }
         let worse = |other: &Path| self.kind != Kind::Striped || other.network >= path.network;
         let place = self.paths.iter().position(worse).unwrap_or(self.paths.len());
@@ -378,7 +381,14 @@ impl Link {
         }
     }
 
-    pub(crate) fn note_resumed(&self, cx: &mut Context<'_, impl Driver>, silence: Silence, network: usize) {
+    pub(crate) fn note_resumed(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        silence: Silence,
+        network: usize,
+    ) {
+        self.state = State::Open;
+        self.stop_probing(cx);
         let (me, peer, now) = (cx.common.config.me.address, self.peer, cx.driver.now());
         cx.common.resumptions += 1;
         let by = self.addresses.get(network).map_or(peer, |it| it.address).ip();
@@ -444,8 +454,8 @@ impl Link {
                     Closed::TimedOut => now.checked_sub(cx.common.config.timeout / 2).unwrap_or(now),
                     _ => now,
                 };
-                let may_be_dead = closed == Closed::Reset && !self.reached;
-                self.start_resuming(cx, since, (path.network, closed == Closed::TimedOut), may_be_dead);
+                let last = (path.network, closed == Closed::TimedOut);
+                self.start_resuming(cx, since, last, closed == Closed::Reset);
             }
             _ => {}
         }
@@ -468,10 +478,10 @@ impl Link {
         cx: &mut Context<'_, impl Driver>,
         since: Instant,
         last: (usize, bool),
-        may_be_dead: bool,
+        was_reset: bool,
     ) {
         let now = cx.driver.now();
-        self.state = State::Resuming { silence: Silence::since(since), may_be_dead };
+        self.state = State::Resuming { silence: Silence::since(since), was_reset };
         let mut order: Vec<usize> = (0..self.addresses.len()).collect();
         order.sort_by_key(|&network| (network == last.0) == last.1);
         for (rank, network) in (0..).zip(order) {

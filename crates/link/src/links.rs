@@ -46,6 +46,10 @@ impl Table {
         self.0.get(id.index())?.as_deref().filter(|link| link.id == id)
     }
 
+    pub(crate) fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.0.get_mut(id.index())?.as_deref_mut().filter(|link| link.id == id)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Link> {
         self.0.iter().filter_map(Option::as_deref)
     }
@@ -174,6 +178,7 @@ impl Links {
             driver.wake_at(driver.now());
         }
         let mut cx = Context { common: &mut self.common, driver };
+        link.stop_probing(&mut cx);
         link.addresses.iter_mut().filter_map(|it| it.attempt.take()).for_each(|it| _ = cx.abort(it.path));
         for path in link.paths.drain(..) {
             if abort { _ = cx.abort(path.id) } else { cx.close(path.id) }
@@ -224,14 +229,24 @@ impl Links {
                 let (link, mut cx) = self.with(driver, id);
                 if link.index_of(path).is_none() {
                     link.hear_acceptor(&mut cx, engine, path);
+                    self.share_reach(engine, id);
                 }
-                let is_established = link.index_of(path).is_some();
+                let is_established = self.with(driver, id).0.index_of(path).is_some();
                 if is_established && self.poll(engine, driver, path) {
                     return true;
                 }
                 self.settle(engine, driver, id);
                 !is_established
             }
+        }
+    }
+
+    /// What one link has found of whether its peer can be dialled holds for the others, which may outlive it.
+    pub(crate) fn share_reach<R: Reporter>(&mut self, engine: &Engine<R>, id: LinkId) {
+        let ids = self.table.get(id).map_or(&[][..], |link| engine.peers().links(link.peer));
+        if ids.iter().filter_map(|&id| self.table.get(id)).any(|link| link.reached) {
+            ids.iter()
+                .for_each(|&id| self.table.get_mut(id).into_iter().for_each(|link| link.reached = true));
         }
     }
 

@@ -11,9 +11,6 @@ use crate::routes::Address;
 
 /// With another network to turn to, a path is given up after this much silence. TCP has tried thrice by then.
 const SHORT_SILENCE: Duration = Duration::from_secs(2);
-/// A reset shows that the network works. If no dial then gets through for this long, the peer is behind a
-/// firewall, and had it lived it would have dialled us.
-const DIAL_BACK_MAX: Duration = Duration::from_secs(3);
 /// How often a link looks at a dial that only waits for the peer's program.
 const SLOW_TICK: Duration = Duration::from_secs(4);
 /// A look that is this late means that our program was away. It is also the time that the link then gets.
@@ -34,6 +31,7 @@ impl Link {
             silence.since = now.min(silence.since + (now - due));
         }
         self.check_paths(cx, now);
+        self.hear_probes(cx);
         self.review_attempts(cx, now);
         self.check_held(cx, now);
         match self.state {
@@ -75,8 +73,7 @@ impl Link {
                 self.start_resuming(cx, since, (self.paths[0].network, true), false);
             }
             State::Resuming { silence, .. } if answers => {
-                self.note_resumed(cx, silence, self.paths[0].network);
-                self.state = State::Open;
+                self.note_resumed(cx, silence, self.paths[0].network)
             }
             _ => {}
         }
@@ -99,19 +96,15 @@ impl Link {
 
     fn check_silence(&mut self, cx: &mut Context<'_, impl Driver>, was_away: bool, now: Instant) {
         let (timeout, answered) = (cx.common.config.timeout, self.addresses.iter().any(Address::is_answered));
-        let is_barred = !self.reached
-            && self.addresses.iter().all(|address| {
-                address.rejections > 0
-                    || address.attempt.as_ref().is_some_and(|it| now - it.started >= DIAL_BACK_MAX)
-            });
-        let (silence, local) = match &mut self.state {
-            State::Dialling(dial) => (&mut dial.silence, dial.local),
-            State::Resuming { may_be_dead: true, silence }
-                if is_barred && now - silence.since >= DIAL_BACK_MAX =>
-            {
-                return self.end(cx, Reason::Undiallable);
-            }
-            State::Resuming { silence, .. } => (silence, false),
+        let may_be_dead = self.may_be_dead();
+        if may_be_dead && self.is_undiallable(cx, now) {
+            return self.end(cx, Reason::Undiallable);
+        }
+        let first = self.addresses[0].attempt.as_ref();
+        let is_ignored = first.is_some_and(|attempt| now - attempt.started >= TICK);
+        let (silence, local, may_probe) = match &mut self.state {
+            State::Dialling(dial) => (&mut dial.silence, dial.local, !dial.local),
+            State::Resuming { silence, .. } => (silence, false, is_ignored),
             _ => return,
         };
         if answered {
@@ -135,8 +128,9 @@ impl Link {
             );
         }
         // Between a silence being logged and the timeout, so that a busy peer still gets its line.
-        if !local && quiet >= (2 * LONG_SILENCE).min(timeout / 3) {
-            self.probe(cx);
+        let is_time = quiet >= (2 * LONG_SILENCE).min(timeout / 3);
+        if may_probe && (is_time || may_be_dead) {
+            self.probe(cx, now);
         }
         self.look_at(cx, now + TICK);
     }

@@ -294,7 +294,7 @@ impl Network {
         | Route::Remote { address, .. }
         | Route::Probe(address)
         | Route::Inquiry(address)) = route;
-        let (target, network) = place_of(address);
+        let (target, network) = if address.ip().is_loopback() { (host, 0) } else { place_of(address) };
         let target = if network == DECOY { (target + 1) % self.hosts.len() } else { target };
         let (is_local, is_probe) = (matches!(route, Route::Local(_)), matches!(route, Route::Probe(_)));
         if is_local
