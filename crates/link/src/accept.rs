@@ -29,10 +29,14 @@ pub(crate) struct Acceptor {
     unwelcomed: Vec<(PathId, Origin, Box<Admission>)>,
     /// The endpoint is closing, and takes only paths for the links that it has.
     pub closed: bool,
-    /// Since this time no link has ended whose dialer might not know that it was welcomed.
-    remembers_since: Instant,
-    /// The last links to have ended. A hello that went by another network may yet come for one.
-    ended: VecDeque<u128>,
+    started: Instant,
+    /// See [`Links::set_first_holder`].
+    is_first_holder: bool,
+    /// The last links to have ended, since a hello may yet come for one. Each has the time, if its dialer might not
+    /// know that it was welcomed.
+    ended: VecDeque<(u128, Option<Instant>)>,
+    /// The latest such time that has dropped out of that list.
+    forgotten: Option<Instant>,
     instances: u64,
     pub intruders: Intruders,
 }
@@ -45,8 +49,29 @@ struct Pending {
 
 impl Acceptor {
     pub(crate) fn new(now: Instant) -> Self {
-        let (pending, unwelcomed, closed, ended, instances, intruders) = Default::default();
-        Acceptor { pending, unwelcomed, closed, remembers_since: now, ended, instances, intruders }
+        let (pending, unwelcomed, closed, is_first_holder, ended, forgotten, instances, intruders) =
+            Default::default();
+        Acceptor {
+            pending,
+            unwelcomed,
+            closed,
+            started: now,
+            is_first_holder,
+            ended,
+            forgotten,
+            instances,
+            intruders,
+        }
+    }
+
+    /// Since when we would know it if a dialer's first hello had reached our address, unless that is for ever. One
+    /// that `has_our_name` cannot have dialled before that name was made.
+    fn remembers_since(&self, has_our_name: bool) -> Option<Instant> {
+        self.forgotten.or((!(has_our_name && self.is_first_holder)).then_some(self.started))
+    }
+
+    fn has_ended(&self, token: u128) -> bool {
+        self.ended.iter().any(|&(ended, _)| ended == token)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -58,21 +83,23 @@ impl Acceptor {
         if link.dialled || link.kind == Kind::Plain {
             return;
         }
-        if link.outbound.acked == 0 {
-            self.remembers_since = now;
-        }
         // A dialer may have left its frames behind the hello on one network, and a bare hello on another.
         if link.inbound.received == 0 && matches!(link.state, State::Ended(Reason::Vanished)) {
             return;
         }
         if self.ended.len() == ENDED_MAX {
-            self.ended.pop_front();
+            self.forgotten = self.ended.pop_front().and_then(|(_, time)| time).or(self.forgotten);
         }
-        self.ended.push_back(link.name.token);
+        self.ended.push_back((link.name.token, (link.outbound.acked == 0).then_some(now)));
     }
 }
 
 impl Links {
+    /// Says whether it is certain that no endpoint has had our name, secret and all, before us.
+    pub fn set_first_holder(&mut self, is_first: bool) {
+        self.acceptor.is_first_holder = is_first;
+    }
+
     /// The name for a path that a listener has, or that comes with a request.
     pub fn new_path(&mut self) -> PathId {
         self.common.owners.insert(None)
@@ -277,7 +304,7 @@ impl Links {
                     Err(Refusal::Unknown)
                 }
             }
-            (None, _) if self.acceptor.ended.contains(&hello.terms.link.token) => Err(Refusal::Unknown),
+            (None, _) if self.acceptor.has_ended(hello.terms.link.token) => Err(Refusal::Unknown),
             (None, Purpose::Open { .. }) if self.acceptor.closed => Err(Refusal::Closing),
             (None, Purpose::Open { .. }) if self.has_foreign_link(engine, hello.identity.address) => {
                 self.common.sharing.hand_over(Handover::Superseded(hello.identity.address));
@@ -308,7 +335,7 @@ impl Links {
     ) -> Result<bool, Refusal> {
         let (link, mut cx) = self.with(driver, id);
         // A link that is still being dialled learns of its welcome from the peer's own dial.
-        if link.doubts(&mut cx, &hello.terms) {
+        if link.doubts(&mut cx, &hello.terms, None) {
             return Err(Refusal::Expired);
         } else if !link.is_established() {
             link.withdraw_early_frames(&mut cx, None);
@@ -334,7 +361,8 @@ impl Links {
         (secret, first): (Secret, bool),
     ) -> Result<bool, Refusal> {
         let (me, peer, now) = (self.common.config.me, hello.identity.address, driver.now());
-        let remembered_since = (!first).then_some(self.acceptor.remembers_since);
+        let remembered_since =
+            self.acceptor.remembers_since(session.proved_name().is_some()).filter(|_| !first);
         let accepted = Accepted { to: hello.terms.to, remembered_since };
         // The word of a dialer that has already gone is old news, and displaces nothing.
         let current = peer != me.address && !driver.has_hung_up(path);

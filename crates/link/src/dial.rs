@@ -8,7 +8,6 @@ use ripstop_engine::{Destination, Engine, Gap, LinkId, Reporter};
 use crate::backoff::backoff;
 use crate::config::{NETWORKS_MAX, RETRY, Role, TICK};
 use crate::context::Context;
-use crate::dial_failure::RESETS_MAX;
 use crate::driver::{Driver, Fault, Health, Notice, PathId, Route};
 use crate::handshake::{Dialer, Introduction, LinkName, Next, Purpose, Secret, Terms, inquiry, is_refusal};
 use crate::link::{FirstDial, Kind, Link, Path, Reason, Silence, State};
@@ -19,6 +18,8 @@ const FALLBACK_AFTER: Duration = Duration::from_millis(1500);
 /// An unanswered dial is then begun afresh, since the kernel's own retries grow minutes apart. A host that is known
 /// to be slow gets longer.
 const ATTEMPT_MAX: Duration = Duration::from_secs(4);
+/// How many greetings must leave a doubt before the peer timeout ends it. Time alone would count our program's absences.
+const DOUBTS_MIN: u32 = 6;
 
 impl Link {
     pub(crate) fn dial(
@@ -30,7 +31,7 @@ impl Link {
         let (now, random) = (cx.driver.now(), cx.driver.random());
         let [token, secret] =
             [&random[..16], &random[16..]].map(|half| half.try_into().expect("half of 32 bytes"));
-        let (is_confirmed, early_cost, exposed, resets, untold) = Default::default();
+        let (is_confirmed, early_cost, exposed, resets, doubted, untold) = Default::default();
         let (silence, local) = (Silence::since(now), cx.common.config.local);
         let dial = FirstDial {
             silence,
@@ -43,6 +44,7 @@ impl Link {
             early_cost,
             exposed,
             resets,
+            doubted,
             untold,
         };
         let name = LinkName { token: u128::from_le_bytes(token), serial };
@@ -289,7 +291,7 @@ impl Link {
     ) {
         let attempt = self.addresses[network].attempt.as_ref().expect("a dial is under way");
         let (path, number, local, early) = (attempt.path, attempt.number, attempt.local, attempt.early);
-        let proved_name = attempt.dialer.proved_name();
+        let (proved_name, asked) = (attempt.dialer.proved_name(), attempt.started);
         let is_the_peer = match self.is_established() {
             true => self.is_own(welcome) && self.kind != Kind::Plain,
             false => network == 0 || welcome.identity.address == self.peer,
@@ -306,7 +308,7 @@ impl Link {
                 self.fail_dial(cx, Reason::Failed(fault))
             };
         }
-        if early.is_none() && self.doubts(cx, &welcome.terms) {
+        if early.is_none() && self.doubts(cx, &welcome.terms, Some(asked)) {
             self.abandon(cx, network, false);
             return self.retry_later(cx, network);
         }
@@ -351,22 +353,31 @@ impl Link {
     }
 
     /// Whether the peer, or an earlier holder of its address, may have had our first frames and forgotten them.
-    /// A greeting that was read late can only make that seem likelier, so it is asked a few times.
-    pub(crate) fn doubts(&mut self, cx: &mut Context<'_, impl Driver>, theirs: &Terms) -> bool {
+    ///
+    /// The peer says how far back it remembers, at some time between our dial, if we have `asked`, and now. Where the
+    /// answer depends on just when, the greeting was only too slow, and another is waited for.
+    pub(crate) fn doubts(
+        &mut self,
+        cx: &mut Context<'_, impl Driver>,
+        theirs: &Terms,
+        asked: Option<Instant>,
+    ) -> bool {
         let State::Dialling(dial) = &mut self.state else { return !self.is_established() };
+        let Some(remembers) = theirs.remembers else { return false };
         let pending = self.addresses[0].attempt.as_ref().filter(|attempt| attempt.early > Some(0));
-        let exposed = dial.exposed.or(pending.map(|attempt| attempt.started));
-        let doubts = exposed
-            .zip(theirs.remembers)
-            .is_some_and(|(since, remembers)| cx.driver.now() - since > remembers);
-        if doubts {
-            // It is an answer all the same.
-            (dial.resets, dial.silence.since) = (dial.resets + 1, cx.driver.now());
+        let (now, exposed) = (cx.driver.now(), dial.exposed.or(pending.map(|attempt| attempt.started)));
+        if exposed.is_none_or(|since| now - since <= remembers) {
+            return false;
         }
-        if doubts && dial.resets >= RESETS_MAX {
+        // It is an answer all the same.
+        dial.silence.since = now;
+        let (since, count) = dial.doubted.get_or_insert((now, 0));
+        *count += 1;
+        let is_hopeless = dial.exposed.zip(asked).is_some_and(|(exposed, asked)| asked - exposed > remembers);
+        if is_hopeless || (*count >= DOUBTS_MIN && now - *since >= cx.common.config.timeout) {
             self.end(cx, Reason::Uncertain);
         }
-        doubts
+        true
     }
 
     /// The first handshake is done, on whichever path.

@@ -16,7 +16,7 @@ const REJECTION_MAX: Duration = Duration::from_millis(500);
 /// One rejection may be the end of a silence that another dial began.
 const REJECTIONS_MAX: u32 = 2;
 /// Programs that are not ripstop often answer a hello with a reset.
-pub(crate) const RESETS_MAX: u32 = 6;
+const RESETS_MAX: u32 = 6;
 /// Descriptors that a stopped process has not taken count against our limit for as long as it likes. So when no
 /// local link at all has been made for this long, a local peer gets TCP.
 const LOCAL_PATIENCE: Duration = Duration::from_secs(3);

@@ -96,7 +96,7 @@ pub(crate) enum Kind {
 pub(crate) struct Accepted {
     /// Which of our addresses it was for.
     pub to: Option<SocketAddr>,
-    /// If its first hello never came: the time since which we would have remembered that.
+    /// If its first hello never came: the time since which we would have remembered that, unless it is for ever.
     pub remembered_since: Option<Instant>,
 }
 
@@ -142,6 +142,8 @@ pub(crate) struct FirstDial {
     /// The start of a dial that had frames behind its hello, and ended with no answer. The peer may have them.
     pub exposed: Option<Instant>,
     pub resets: u32,
+    /// When a greeting first came too late to show that the peer has not had them, and how many have.
+    pub doubted: Option<(Instant, u32)>,
     /// The incarnation that an accepted link is telling of a gap. This one may get there first.
     pub untold: Option<u64>,
 }

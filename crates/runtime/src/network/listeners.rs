@@ -55,6 +55,8 @@ fn origin_of(socket: &Fd) -> Option<Origin> {
 impl Network {
     pub(super) fn take_listeners(&mut self, listeners: Listeners, binding: Binding) -> io::Result<()> {
         self.rename(listeners.name);
+        // A successor has to name its port.
+        self.links.set_first_holder(binding.address.port() == 0);
         let (config, others) = (self.links.config_mut(), listeners.others.clone());
         config.others = others.interfaces.iter().map(|interface| interface.address).collect();
         config.stripes = others.named && !config.others.is_empty();
