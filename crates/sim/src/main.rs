@@ -11,6 +11,8 @@ mod network;
 mod port;
 mod rdma;
 mod scenario;
+#[cfg(test)]
+mod slow;
 mod stock;
 mod storm;
 mod workload;

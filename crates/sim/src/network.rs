@@ -157,6 +157,14 @@ pub struct Host {
     pub overflowing: bool,
 }
 
+/// Which dials a host's firewall drops.
+#[cfg_attr(not(test), expect(dead_code, reason = "no seed draws a firewall"))]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wall {
+    OwnPort,
+    AllPorts,
+}
+
 pub struct Network {
     pub hosts: Vec<Host>,
     pub connections: Vec<Connection>,
@@ -165,6 +173,9 @@ pub struct Network {
     pub random: Rng,
     /// Hosts, each with a network on which its packets are dropped, to and from all others.
     pub cuts: BTreeSet<(usize, usize)>,
+    pub walls: BTreeMap<usize, Wall>,
+    /// How long hosts take to answer a dial, even their own.
+    pub lag: Duration,
     /// For how long in all some host could not dial another.
     pub outage: Duration,
     /// The links that have ended since this was last taken: whose, to whom, and why.
@@ -176,7 +187,7 @@ pub struct Network {
 
 impl Network {
     pub fn new(hosts: usize, shape: Shape, seed: u64) -> Self {
-        let (connections, cuts, outage, endings, later_paths, adapters) = Default::default();
+        let (connections, cuts, walls, lag, outage, endings, later_paths, adapters) = Default::default();
         let (hosts, random) = ((0..hosts).map(|_| Host::default()).collect(), Rng::with_seed(!seed));
         Network {
             hosts,
@@ -185,6 +196,8 @@ impl Network {
             now: Instant::now(),
             random,
             cuts,
+            walls,
+            lag,
             outage,
             endings,
             later_paths,
@@ -333,7 +346,11 @@ impl Network {
             return false;
         }
         connection.heard = now;
+        let wall =
+            self.walls.get(&connection.hosts[1]).filter(|_| connection.hosts[0] != connection.hosts[1]);
+        let is_dropped = wall.is_some_and(|&wall| wall == Wall::AllPorts || !connection.is_probe);
         match connection.progress {
+            Progress::Connecting if is_dropped || now - connection.active < self.lag => return false,
             Progress::Connecting if connection.is_probe || !target.listening => {
                 connection.progress = Progress::Refused
             }

@@ -79,12 +79,6 @@ fn a_waiting_request_asks_for_its_key_once() {
     assert!(play(&["--adapters", "--seeds", "78338..78339"]).contains("packet by an adapter"));
 }
 
-/// In this one the welcome and a message wait unread on a first dial, when a dial of the peer's arrives.
-#[test]
-fn a_first_dial_is_read_before_the_peers_replaces_it() {
-    assert!(play(&["--adapters", "--seeds", "87466..87467"]).contains("path after a link's first"));
-}
-
 /// In this one a program is away twice, while it is dialling only on a network that is down.
 #[test]
 fn a_peer_is_not_given_up_for_time_in_which_its_other_network_was_not_asked() {

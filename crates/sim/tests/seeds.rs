@@ -52,30 +52,3 @@ fn a_receive_fails_when_a_closing_peer_cannot_send_its_message_again() {
         assert!(play(seeds).contains(" receive Reset\n"));
     }
 }
-
-/// In these a program is away for most of the peer timeout, while a dial waits for descriptors or a network is down.
-/// The simulator fails a seed whose link is given up for no reason.
-#[test]
-fn a_link_is_not_given_up_for_time_in_which_its_peer_was_not_asked() {
-    for seeds in ["119853..119854", "151172..151173", "192051..192052"] {
-        assert!(play(seeds).contains("path after a link's first"));
-    }
-}
-
-/// In this one both ends dial after a gap, and the dial of the end that lost the messages is heard first.
-#[test]
-fn either_of_two_crossed_dials_tells_of_a_gap() {
-    assert!(play("360933..360934").contains("with both ends told"));
-}
-
-/// In this one the answer to an inquiry meets an outage, after its dialer has been heard from.
-#[test]
-fn an_outage_does_not_make_a_true_address_seem_false() {
-    play("21725..21726");
-}
-
-/// In this one a dialer turns a welcome down, and is then away until its timeout.
-#[test]
-fn a_welcome_that_is_doubted_still_ends_a_silence() {
-    play("109875..109876");
-}
