@@ -80,7 +80,8 @@ impl<B: Buffer> Region<B> {
     /// one more byte of them lands. Our own lists of blocks to or from it are cancelled.
     ///
     /// It returns at once, unless it is of [`Pages`](crate::Pages) that a live peer has mapped: all that has been written
-    /// is then copied to fresh pages at the same address. Dropping it copies nothing.
+    /// is then copied to fresh pages at the same address. Dropping it copies nothing. If the kernel refuses
+    /// even that, they come back with a length of 0, and a line in the log says why.
     pub fn revoke(mut self) -> B {
         let mut memory = self.take();
         memory.take_back();

@@ -11,6 +11,15 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, MsyncFlags, ProtFlags};
 
+/// What an area shows.
+#[derive(Clone, Copy)]
+pub(super) enum Backing<'a> {
+    File(BorrowedFd<'a>),
+    PrivateZeros,
+    /// Like a memory file they are charged only as they are touched, but they need no descriptor.
+    SharedZeros,
+}
+
 /// A range of addresses that is mapped for as long as this lives.
 pub(super) struct Area {
     start: NonNull<u8>,
@@ -42,13 +51,9 @@ impl Area {
             let _ = unsafe { rustix::mm::munmap(unused.cast(), len) };
         }
         let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let area = Area { start: NonNull::new(start).expect("a mapping is never at zero"), len, protection };
-        match area.replace(file) {
-            Ok(()) => Ok(area),
-            // Another thread may have been given the addresses since.
-            Err(error) if area.has_hole() => Err(error).inspect_err(|_| std::mem::forget(area)),
-            Err(error) => Err(error),
-        }
+        let mut area =
+            Area { start: NonNull::new(start).expect("a mapping is never at zero"), len, protection };
+        area.refill(file.map_or(Backing::PrivateZeros, Backing::File)).map(|()| area)
     }
 
     /// Maps a memory file of another process's, if it is long enough and cannot shrink, which would crash us.
@@ -64,39 +69,38 @@ impl Area {
     }
 
     /// Puts other pages at the same addresses, in one step. No reference to its bytes may be live.
-    pub fn replace(&self, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let start = self.start.as_ptr().cast();
+    fn replace(&self, backing: Backing<'_>) -> io::Result<()> {
+        let Area { start, len, protection } = *self;
+        let (start, shared) = (start.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: the range is this area's own, and keeps its protection, so its spans stay good.
         unsafe {
-            match file {
-                Some(file) => rustix::mm::mmap(
-                    start,
-                    self.len,
-                    self.protection,
-                    MapFlags::SHARED | MapFlags::FIXED,
-                    file,
-                    0,
-                ),
-                None => rustix::mm::mmap_anonymous(
-                    start,
-                    self.len,
-                    self.protection,
-                    MapFlags::PRIVATE | MapFlags::FIXED,
-                ),
+            match backing {
+                Backing::File(file) => rustix::mm::mmap(start, len, protection, shared, file, 0),
+                Backing::PrivateZeros => {
+                    rustix::mm::mmap_anonymous(start, len, protection, MapFlags::PRIVATE | MapFlags::FIXED)
+                }
+                Backing::SharedZeros => {
+                    rustix::mm::mmap_anonymous(start, len, protection, shared | MapFlags::NORESERVE)
+                }
             }
         }?;
         Ok(())
     }
 
-    /// Before Linux 6.12, a replacement that failed could leave nothing mapped.
-    fn has_hole(&self) -> bool {
-        self.sync(MsyncFlags::ASYNC).is_err()
+    /// The same, where failing is possible. Before Linux 6.12 that could leave nothing mapped, and another thread
+    /// may be given the addresses. The area is then empty, and no later call touches them.
+    pub fn refill(&mut self, backing: Backing<'_>) -> io::Result<()> {
+        let outcome = self.replace(backing);
+        if outcome.is_err() && self.sync(MsyncFlags::ASYNC).is_err() {
+            self.len = 0;
+        }
+        outcome
     }
 
     /// Lets go of its pages, which other threads may be using, for zeros. A memory file is charged only for what is
     /// touched, so this cannot fail half-way.
     pub fn blank(&self) -> io::Result<()> {
-        self.replace(Some(memory_file("ripstop-gone", self.len, MemfdFlags::empty())?.as_fd()))
+        self.replace(Backing::File(memory_file("ripstop-gone", self.len, MemfdFlags::empty())?.as_fd()))
     }
 
     pub fn sync(&self, flags: MsyncFlags) -> io::Result<()> {

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, FlockOperation, MemfdFlags, SeekFrom};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
-use super::area::Area;
+use super::area::{Area, Backing};
 use crate::{Error, Result};
 
 /// The most memory files that a process has for its [`Pages`].
@@ -144,9 +144,9 @@ impl Pages {
         }
         let cannot = |error| Error::setup(format_args!("cannot allocate {len} bytes: {error}"));
         // A memory file could be longer than the host has memory for, where this is refused as `malloc` would be.
-        let area = Area::map(None, len, align, true).map_err(cannot)?;
+        let mut area = Area::map(None, len, align, true).map_err(cannot)?;
         let file = ordinary_file(area.span().len());
-        file.iter().try_for_each(|file| area.replace(Some(file.fd.as_fd()))).map_err(cannot)?;
+        file.iter().try_for_each(|file| area.refill(Backing::File(file.fd.as_fd()))).map_err(cannot)?;
         Ok(Pages::of(area, len, file))
     }
 
@@ -185,20 +185,23 @@ impl Pages {
     }
 
     /// Once they are no longer listed: moves the contents to fresh pages at the same address, if any peer has the old ones.
+    /// If the kernel gives no others, they are left empty, since that peer could still write them.
     pub(crate) fn take_back(&mut self) {
         let Some(old) = self.0.take_if_mapped() else { return };
         let whole = self.0.area.span().len();
         let fresh =
             old.is_huge.then(|| File::create(whole, true).ok()).flatten().or_else(|| ordinary_file(whole));
-        let moved = self
-            .0
-            .area
-            .replace(fresh.as_ref().map(|file| file.fd.as_fd()))
-            .and_then(|()| old.move_into(self));
-        // With the addresses already ours, only a kernel that has run out of memory refuses.
-        moved.expect("there is memory to take a region back from its peers");
+        let fresh = fresh.filter(|file| self.0.area.refill(Backing::File(file.fd.as_fd())).is_ok());
+        let replaced = if fresh.is_some() { Ok(()) } else { self.0.area.refill(Backing::SharedZeros) };
+        let moved = replaced.and_then(|()| old.move_into(self));
         old.discard(0..whole);
         self.0.file = fresh;
+        if let Err(error) = moved {
+            let len = std::mem::take(&mut self.0.len);
+            log::error!(
+                "{len} bytes of a revoked region are lost, since there is no memory to move them to: {error}"
+            );
+        }
     }
 }
 
