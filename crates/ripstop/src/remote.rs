@@ -1,6 +1,7 @@
 //! A peer's memory, as we may reach it.
 
 use std::fmt;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
@@ -44,12 +45,12 @@ use crate::{
 /// assert_eq!(remote.read(16..24, Vec::new()).await?, 7u64.to_le_bytes());
 /// # Ok(()) }
 /// ```
-#[derive(Clone)]
 pub struct Remote {
     endpoint: Endpoint,
     handle: RegionHandle,
-    /// It is looked for at the first access.
-    import: OnceLock<Option<Arc<Import>>>,
+    import: OnceLock<Arc<Import>>,
+    /// How often that has been wanted and was not there.
+    misses: AtomicU64,
 }
 
 /// An atomic, with a copy of its inputs.
@@ -87,7 +88,7 @@ impl Update {
 
 impl Remote {
     pub(crate) fn new(endpoint: Endpoint, handle: RegionHandle) -> Remote {
-        Remote { endpoint, handle, import: OnceLock::new() }
+        Remote { endpoint, handle, import: OnceLock::new(), misses: AtomicU64::new(0) }
     }
 
     /// What it was made from.
@@ -213,7 +214,20 @@ impl Remote {
         if !Import::may_be_listed(self.handle.key) {
             return None;
         }
-        self.import.get_or_init(|| self.endpoint.reactor().lock().import(&self.handle)).as_ref()
+        self.import.get().or_else(|| self.try_to_import())
+    }
+
+    /// At the first access, and then ever more rarely, since what keeps a region from being mapped may pass.
+    #[inline(never)]
+    fn try_to_import(&self) -> Option<&Arc<Import>> {
+        // It is counted afterwards, so that of threads which begin together none has to be served.
+        let is_due = (self.misses.load(Relaxed) + 1).is_power_of_two();
+        let Some(import) = is_due.then(|| self.endpoint.reactor().lock().import(&self.handle)).flatten()
+        else {
+            self.misses.fetch_add(1, Relaxed);
+            return None;
+        };
+        Some(self.import.get_or_init(|| import))
     }
 
     /// The region as mapped here, if an access may be carried out now. What is asked of a dead owner takes the usual way, and so
@@ -266,6 +280,13 @@ impl Remote {
             }
             Err(error) => self.ended(Memory::None, Err(error), conclude),
         }
+    }
+}
+
+impl Clone for Remote {
+    fn clone(&self) -> Self {
+        let (endpoint, import) = (self.endpoint.clone(), self.import.clone());
+        Remote { endpoint, handle: self.handle, import, misses: self.misses.load(Relaxed).into() }
     }
 }
 

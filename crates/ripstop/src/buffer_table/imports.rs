@@ -12,7 +12,8 @@ use super::BufferTable;
 use crate::mapped::{Import, Owner};
 use crate::{Address, RegionHandle};
 
-/// By address, for as long as there is a link. `None` stands for a peer on another host, or that `/proc` does not show.
+/// By address, for as long as there is a link. `None` stands for a peer on another host, or that `/proc` does not show, or
+/// whose dial has no path yet.
 pub(super) type Imports = FxHashMap<Address, Option<Imported>>;
 
 pub(super) struct Imported {
@@ -78,6 +79,13 @@ impl<N: Default> BufferTable<N> {
             self.imports.insert(address, owner.map(imported));
         }
         self.imports.get_mut(&address)?.as_mut()?.region(handle.key).inspect_err(log).ok()?
+    }
+
+    /// A link has been made, which may name a process that its dial could not.
+    pub(super) fn reconsider_import(&mut self, address: Address) {
+        if let Some(None) = self.imports.get(&address) {
+            self.imports.remove(&address);
+        }
     }
 
     /// Whether a region's owner has carried out every access that it was asked to, so that a direct one may follow.

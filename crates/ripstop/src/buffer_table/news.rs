@@ -99,6 +99,8 @@ impl<N: Default> BufferTable<N> {
                 self.news.remember(peer);
                 self.imports.remove(&peer);
                 self.fail_lists(peer);
+            } else {
+                self.reconsider_import(peer);
             }
             match ending {
                 None if had_departed => return Some(PeerEvent::Returned(peer)),
