@@ -1,7 +1,8 @@
 //! Accesses to a mapped region, which the caller's own thread carries out, with no lock.
 
 use std::cell::Cell;
-use std::task::Poll;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use ripstop_memory::{Atomic, Span, SpanMut};
 
@@ -15,13 +16,33 @@ use crate::{Error, Layout, Outcome, Result};
 const PART_BLOCKS: usize = 1024;
 const PART_BYTES: usize = 1 << 20;
 
-/// Whether to let the thread's other tasks run. A direct access ends at once, so a task that waits for another by repeating one
-/// would keep its thread for ever.
-#[inline(always)]
-pub(crate) fn is_time_to_yield() -> bool {
-    const ACCESSES_PER_YIELD: u32 = 512;
-    thread_local!(static ACCESSES: Cell<u32> = const { Cell::new(0) });
-    ACCESSES.replace(ACCESSES.get().wrapping_add(1)) % ACCESSES_PER_YIELD == ACCESSES_PER_YIELD - 1
+/// Now and then lets the thread's other tasks run. A direct access ends at once, so a task that waits for another by repeating one
+/// would keep its thread for ever. The default is ready at once.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct Pause(bool);
+
+impl Pause {
+    /// Counts an access.
+    #[inline(always)]
+    pub fn in_turn() -> Pause {
+        const ACCESSES_PER_PAUSE: u32 = 512;
+        thread_local!(static ACCESSES: Cell<u32> = const { Cell::new(0) });
+        Pause(ACCESSES.replace(ACCESSES.get().wrapping_add(1)) % ACCESSES_PER_PAUSE == ACCESSES_PER_PAUSE - 1)
+    }
+}
+
+impl Future for Pause {
+    type Output = ();
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        if !std::mem::take(&mut self.0) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
 }
 
 /// Whether the processor updates each element in one step. For others the owner takes a lock of its own.
@@ -29,19 +50,6 @@ pub(crate) fn is_time_to_yield() -> bool {
 pub(crate) fn is_native(layout: Layout, atomic: Atomic) -> bool {
     let size = atomic.datatype().size();
     size <= size_of::<u64>() && layout.is_aligned(size)
-}
-
-/// Gives those tasks their turn, if it is time.
-#[inline(always)]
-pub(crate) fn yield_in_turn() -> impl Future<Output = ()> {
-    let mut is_time = is_time_to_yield();
-    std::future::poll_fn(move |context| match std::mem::take(&mut is_time) {
-        true => {
-            context.waker().wake_by_ref();
-            Poll::Pending
-        }
-        false => Poll::Ready(()),
-    })
 }
 
 impl Import {

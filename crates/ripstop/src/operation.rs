@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::Memory;
 use crate::buffer_table::{Ended, Id};
-use crate::direct::is_time_to_yield;
+use crate::direct::Pause;
 use crate::reactor::{Reactor, State};
 use crate::timer::after;
 use crate::{Buffer, Failed, Message, Result};
@@ -42,9 +42,7 @@ pub struct Operation<T> {
 enum Stage {
     Running(Arc<Reactor>, Id),
     /// It ended in the call that started it.
-    Ended(Ended),
-    /// The same, but other tasks get a turn first.
-    Yielding(Ended),
+    Ended(Ended, Pause),
     Taken,
 }
 
@@ -58,24 +56,23 @@ impl<T> Operation<T> {
     ) -> Self {
         let mut state = reactor.lock();
         let stage = match state.start(memory, post) {
-            Ok(id) if state.has_nothing_to_give_back(id) => Stage::Ended(state.finish(id)),
+            Ok(id) if state.has_nothing_to_give_back(id) => Stage::Ended(state.finish(id), Pause::default()),
             Ok(id) => Stage::Running(reactor.clone(), id),
-            Err(ended) => Stage::Ended(ended),
+            Err(ended) => Stage::Ended(ended, Pause::default()),
         };
         Operation { stage, conclude }
     }
 
     /// An access that its caller has carried out by itself.
     pub(crate) fn ended(ended: Ended, conclude: fn(Ended) -> T) -> Self {
-        Operation { stage: Stage::Ended(ended), conclude }
+        Operation { stage: Stage::Ended(ended, Pause::default()), conclude }
     }
 
-    /// If it has ended at once, it may still let other tasks run first. See [`is_time_to_yield`].
-    pub(crate) fn yielding_in_turn(mut self) -> Self {
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Taken) {
-            Stage::Ended(ended) if is_time_to_yield() => Stage::Yielding(ended),
-            stage => stage,
-        };
+    /// If it has ended at once, its result comes after this.
+    pub(crate) fn after(mut self, pause: Pause) -> Self {
+        if let Stage::Ended(_, own) = &mut self.stage {
+            *own = pause;
+        }
         self
     }
 
@@ -102,15 +99,13 @@ impl<T> Operation<T> {
     ///
     /// # Panics
     /// If it has already been awaited to its end, as polling it would.
-    pub fn cancel(mut self) -> T {
+    pub fn cancel(self) -> T {
         if let Stage::Running(reactor, id) = &self.stage {
             reactor.lock().cancel(*id);
         }
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Taken) {
-            Stage::Yielding(ended) => Stage::Ended(ended),
-            stage => stage,
-        };
-        match Pin::new(&mut self).poll(&mut Context::from_waker(std::task::Waker::noop())) {
+        match Pin::new(&mut self.after(Pause::default()))
+            .poll(&mut Context::from_waker(std::task::Waker::noop()))
+        {
             Poll::Ready(output) => output,
             Poll::Pending => unreachable!("a cancelled slot is ready"),
         }
@@ -125,7 +120,7 @@ impl<T> Operation<T> {
 
     /// Whether it ended in the call that started it.
     pub(crate) fn ended_at_once(&self) -> bool {
-        matches!(self.stage, Stage::Ended(_))
+        matches!(self.stage, Stage::Ended(..))
     }
 }
 
@@ -139,13 +134,11 @@ impl<T> Future for Operation<T> {
             self.stage = Stage::Taken;
             return Poll::Ready((self.conclude)(ended));
         }
+        if let Stage::Ended(_, pause) = &mut self.stage {
+            ready!(Pin::new(pause).poll(context));
+        }
         match std::mem::replace(&mut self.stage, Stage::Taken) {
-            Stage::Ended(ended) => Poll::Ready((self.conclude)(ended)),
-            Stage::Yielding(ended) => {
-                self.stage = Stage::Ended(ended);
-                context.waker().wake_by_ref();
-                Poll::Pending
-            }
+            Stage::Ended(ended, _) => Poll::Ready((self.conclude)(ended)),
             _ => panic!("an operation was polled after it had ended"),
         }
     }

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use crate::buffer::Memory;
 use crate::buffer_table::{Ended, Plan, Transfer};
-use crate::direct::is_native;
+use crate::direct::{Pause, is_native};
 use crate::element::atomic;
 use crate::mapped::Import;
 use crate::operation::with_buffer;
@@ -206,7 +206,7 @@ impl Remote {
                 false => Err(Error::Invalid("the local region is another endpoint's")),
             },
         )
-        .yielding_in_turn()
+        .after(Pause::in_turn())
     }
 
     #[inline(always)]
@@ -270,7 +270,7 @@ impl Remote {
         conclude: fn(Ended) -> T,
     ) -> Operation<T> {
         Operation::ended(Ended { memory, result, peer: self.handle.address, tag: 0 }, conclude)
-            .yielding_in_turn()
+            .after(Pause::in_turn())
     }
 
     pub(crate) fn update<T>(&self, update: Result<Update>, conclude: fn(Ended) -> T) -> Operation<T> {

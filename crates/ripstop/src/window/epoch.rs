@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::Window;
 use crate::buffer::Memory;
 use crate::buffer_table::Transfer;
-use crate::direct::yield_in_turn;
+use crate::direct::Pause;
 use crate::element::atomic;
 use crate::layout::WRONG_LENGTH;
 use crate::mapped::Import;
@@ -122,7 +122,7 @@ impl<'w, T: Element> Epoch<'w, T> {
             self.checked(
                 import.get(layout, |piece| done += SpanMut::from(&mut bytes[done..]).copy_from(piece)),
             )?;
-            yield_in_turn().await;
+            Pause::in_turn().await;
             return Ok(elements);
         }
         let (mut parts, mut reads, mut done) = (layout.split(PART_BLOCKS, PART_BYTES), VecDeque::new(), 0);
@@ -164,7 +164,7 @@ impl<'w, T: Element> Epoch<'w, T> {
                 .await;
         };
         let old = self.checked(import.fetch(offset, atomic::<T>(operator)?, inputs.as_bytes()))?;
-        yield_in_turn().await;
+        Pause::in_turn().await;
         Ok(T::read_from_prefix(&old.to_le_bytes()).expect("it is no longer than that").0)
     }
 
@@ -221,7 +221,7 @@ impl<'w, T: Element> Epoch<'w, T> {
         {
             self.keep_error(error)?;
         }
-        yield_in_turn().await;
+        Pause::in_turn().await;
         Ok(())
     }
 
