@@ -5,12 +5,13 @@ use std::io::{Read, Write};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use ripstop::Transport::{Shm, Tcp};
 use ripstop::{
     Access, Blocks, Denial, Endpoint, Error, Job, Layout, LockKind, Mapping, MappingMut, Op, Outcome, Pages,
     RegionHandle, Transport, Window,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::{
     Child, MIB, MOMENT, builder, endpoints, listen, on_both_transports, pages_of, pattern, play, run, say,
@@ -283,6 +284,28 @@ fn a_task_that_spins_on_a_window_lets_its_thread_run_the_other_rank() {
 }
 
 #[test]
+fn a_task_that_spins_on_a_region_lets_its_thread_run_others() {
+    let [owner, other] = endpoints(Shm);
+    let region = owner.expose(Pages::new(1).unwrap(), Access::ReadWrite);
+    let (remote, ours) = (other.remote(region.handle()), other.expose(vec![0], Access::Read));
+    for (is_list, value) in [(false, 1), (true, 2)] {
+        let spin = async {
+            let (mut seen, mut tries) = (vec![0], 0..100_000);
+            while seen != [value] {
+                tries.next().expect("the other task never ran");
+                if is_list {
+                    remote.read_blocks(&ours, &Blocks::new([(0, 0, 1)]).unwrap()).await.unwrap();
+                    ours.copy_out(0, &mut seen).unwrap();
+                } else {
+                    seen = remote.read(0..1, seen).await.unwrap();
+                }
+            }
+        };
+        run(join(spin, async { region.copy_in(0, &[value]).unwrap() }));
+    }
+}
+
+#[test]
 #[ignore = "a child process of other tests"]
 fn window_owner() {
     play(async |endpoint| {
@@ -317,10 +340,81 @@ fn a_stopped_ranks_window_is_locked_and_updated() {
     });
 }
 
+/// Does something while the process may have next to nothing of these.
+fn deprived<T>(resources: &[Resource], work: impl FnOnce() -> T) -> T {
+    let limits: Vec<_> = resources.iter().map(|&resource| (resource, getrlimit(resource))).collect();
+    limits
+        .iter()
+        .for_each(|&(resource, limit)| setrlimit(resource, Rlimit { current: Some(1), ..limit }).unwrap());
+    let output = work();
+    limits.into_iter().for_each(|(resource, limit)| setrlimit(resource, limit).unwrap());
+    output
+}
+
+/// Has a peer write to a region, revokes it while deprived as its parent says, and says what came back.
+#[test]
+#[ignore = "a child process of other tests"]
+fn deprived_owner() {
+    play(async |owner| {
+        let ([other], region) = (endpoints(Shm), owner.expose(Pages::new(MIB).unwrap(), Access::ReadWrite));
+        let (remote, resource) =
+            (other.remote(region.handle()), if listen() == "data" { Resource::Data } else { Resource::As });
+        remote.write(MIB - 4..MIB, "kept").await.unwrap();
+        // The endpoints' threads could not allocate meanwhile, so they must have no work.
+        other.peer(owner.address()).send(1, "").await.unwrap();
+        tokio::time::sleep(10 * MOMENT).await;
+        let pages = deprived(&[Resource::Nofile, resource], || region.revoke());
+        assert!(matches!(remote.write(MIB - 4..MIB, "late").await.unwrap_err().error, Error::Denied(..)));
+        let ending = String::from_utf8_lossy(&pages[pages.len().saturating_sub(4)..]).into_owned();
+        let again = owner.expose(pages, Access::ReadWrite).revoke();
+        say(format_args!("{} bytes, ending with '{ending}'", again.len()));
+    });
+}
+
+#[test]
+fn revoking_needs_no_descriptor_nor_private_memory_and_never_panics() {
+    for (resource, expected) in
+        [("data", "1048576 bytes, ending with 'kept'"), ("addresses", "0 bytes, ending with ''")]
+    {
+        let mut child = Child::start("mapped::deprived_owner", Shm);
+        child.tell(resource);
+        assert_eq!(child.hear(), expected);
+    }
+}
+
+/// Makes its first access with no descriptor to spare, and says whether a later one is direct.
+#[test]
+#[ignore = "a child process of other tests"]
+fn deprived_peer() {
+    play(async |endpoint| {
+        let (address, key) = (listen().parse().unwrap(), listen().parse().unwrap());
+        let remote = endpoint.remote(RegionHandle { address, key, len: 1 });
+        if listen() == "linked" {
+            endpoint.peer(address).send(1, "").await.unwrap();
+        }
+        deprived(&[Resource::Nofile], || remote.read(0..1, Vec::new())).await.unwrap();
+        assert_eq!(endpoint.stats().bytes_direct, 0);
+        for _ in 0..10 {
+            remote.read(0..1, Vec::new()).await.unwrap();
+        }
+        say(endpoint.stats().bytes_direct > 0);
+    });
+}
+
+#[test]
+fn a_region_is_mapped_although_the_first_access_lacked_descriptors() {
+    let [owner] = endpoints(Shm);
+    let region = owner.expose(Pages::new(1).unwrap(), Access::Read);
+    for stage in ["unlinked", "linked"] {
+        let mut child = Child::start("mapped::deprived_peer", Shm);
+        child.tell(format_args!("{}\n{}\n{stage}", owner.address(), region.handle().key));
+        assert_eq!(child.hear(), "true", "{stage}");
+    }
+}
+
 #[test]
 #[ignore = "a child process of other tests"]
 fn few_descriptors() {
-    use rustix::process::{Resource, Rlimit, setrlimit};
     play(async |endpoint| {
         setrlimit(Resource::Nofile, Rlimit { current: Some(100), maximum: Some(100) }).unwrap();
         let regions: Vec<_> =
