@@ -10,7 +10,7 @@ use ripstop_engine::{
 use ripstop_memory::{Scatter, SpanMut};
 use rustc_hash::FxHashMap;
 
-use super::counts::Wait;
+use super::counts::Waits;
 use super::news::{Change, Inbox};
 use crate::buffer::Memory;
 use crate::{Address, Error};
@@ -29,7 +29,7 @@ pub(super) struct Entries<N> {
     /// The endpoint's job, if it is in one.
     pub members: Vec<Address>,
     /// By the key of a counter's region. None is empty.
-    pub counts: FxHashMap<u64, Vec<Wait>>,
+    pub counts: FxHashMap<u64, Waits>,
 }
 
 pub(super) struct Entry<N> {

@@ -226,8 +226,7 @@ impl<N: Default> BufferTable<N> {
             self.cancel_list(id);
         }
         if !self.table().counts.is_empty() {
-            let key = self.entry(id).tag;
-            self.table().cancel_counts(key, Some(id));
+            self.table().cancel_count(id);
         }
         self.abort(id);
     }

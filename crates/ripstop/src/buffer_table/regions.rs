@@ -48,7 +48,7 @@ impl<N: Default> BufferTable<N> {
             runtime.revoke(key);
         }
         self.cancel_lists_of(id);
-        self.table().cancel_counts(key, None);
+        self.table().cancel_counts(key);
         self.entry(id).loans = 0;
     }
 

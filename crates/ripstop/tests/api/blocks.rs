@@ -327,6 +327,26 @@ async fn lists_to_a_stopped_peer_leave_room_for_others(transport: Transport) {
     assert_eq!(endpoint.stats().links_failed, 1);
 }
 
+/// If each of them cost a look at all the others, it would hang.
+#[test]
+fn half_a_million_waits_on_a_counter_are_cancelled_one_by_one() {
+    crate::support::run(async {
+        let [owner, other] = endpoints(Transport::Shm);
+        let (counter, mut waits) = (owner.counter(), Vec::new());
+        for number in 0..500_000 {
+            waits.push(counter.reaches(1 + number % 3));
+            tokio::task::consume_budget().await;
+        }
+        let kept: Vec<_> = waits.drain(..3).collect();
+        for wait in waits {
+            assert_eq!(wait.cancel(), Err(Error::Cancelled(Outcome::NeverLeft)));
+            tokio::task::consume_budget().await;
+        }
+        other.remote(counter.handle()).accumulate(0..8, Op::Sum, &[3u64]).await.unwrap();
+        assert_eq!(join_all(kept).await, [Ok(3), Ok(3), Ok(3)]);
+    });
+}
+
 async fn a_counter_wakes_each_waiter_in_turn(transport: Transport) {
     let [owner, other]: [Endpoint; 2] = endpoints(transport);
     let (counter, bystander) = (owner.counter(), owner.counter());
