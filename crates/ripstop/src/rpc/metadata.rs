@@ -60,11 +60,14 @@ impl Metadata {
         self.0.as_deref().unwrap_or_default()
     }
 
-    /// Checks what a client has sent.
+    /// Checks what a client has sent. Keys must rise, since with one twice the value that a middleware checks need not be the
+    /// one that a handler passes on.
     pub(super) fn from_bytes(bytes: &[u8]) -> Option<Metadata> {
         let mut rest = bytes;
-        while take_pair(&mut rest).is_some() {}
-        (rest.is_empty() && bytes.len() <= METADATA_MAX)
+        let keys = std::iter::from_fn(|| Some(take_pair(&mut rest)?.0));
+        (keys.is_sorted_by(|earlier, later| earlier < later)
+            && rest.is_empty()
+            && bytes.len() <= METADATA_MAX)
             .then(|| Metadata((!bytes.is_empty()).then(|| bytes.into())))
     }
 }
@@ -92,6 +95,17 @@ mod tests {
         assert_eq!(Metadata::from_bytes(b"\x01k\x01v").unwrap().get("k"), Some("v"));
         assert!(Metadata::from_bytes(of_len(METADATA_MAX).as_bytes()).is_some());
         for bytes in [b"\x01k", &b"\x01k\x02v"[..], b"\x01k\x01\xff", of_len(METADATA_MAX + 1).as_bytes()] {
+            assert!(Metadata::from_bytes(bytes).is_none());
+        }
+    }
+
+    #[test]
+    fn a_key_cannot_have_two_values() {
+        assert!(
+            Metadata::from_bytes(Metadata::default().with([("b", ""), ("", ""), ("a", "")]).as_bytes())
+                .is_some()
+        );
+        for bytes in [&b"\x01k\x01v\x01k\x01w"[..], b"\x01k\x01v\x01j\x00\x01k\x01w"] {
             assert!(Metadata::from_bytes(bytes).is_none());
         }
     }
