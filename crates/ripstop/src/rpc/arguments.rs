@@ -9,7 +9,7 @@ use super::server::Handler;
 use super::wire::Refusal;
 use crate::buffer::Memory;
 use crate::reactor::{Reactor, arguments_tags};
-use crate::{Address, Endpoint, Operation};
+use crate::{Address, Endpoint, Error, Operation, Result};
 
 pub(super) enum Arguments {
     /// The request ends with them, from `start` on.
@@ -19,7 +19,7 @@ pub(super) enum Arguments {
 }
 
 impl Arguments {
-    /// Yields the encoded reply.
+    /// Yields the encoded reply, which is empty if the client has gone.
     #[inline]
     pub fn pass_to<S: Send + Sync + 'static>(
         self,
@@ -32,8 +32,11 @@ impl Arguments {
                 let handler = handler.clone();
                 Box::pin(async move {
                     match fetch(call.endpoint(), call.client, number, place.end).await {
-                        Some(message) => handler(call, message, place.start).await,
-                        None => Refusal::BadArguments.encode(),
+                        Ok(message) if message.len() == place.end => {
+                            handler(call, message, place.start).await
+                        }
+                        Err(Error::Lost(..) | Error::Unreachable(_) | Error::Cancelled(_)) => Vec::new(),
+                        _ => Refusal::BadArguments.encode(),
                     }
                 })
             }
@@ -42,20 +45,20 @@ impl Arguments {
 }
 
 /// Two urgent messages do what a read would, without waiting behind the server's own reads and writes.
-async fn fetch(endpoint: &Endpoint, client: Address, number: u64, len: usize) -> Option<Vec<u8>> {
+async fn fetch(endpoint: &Endpoint, client: Address, number: u64, len: usize) -> Result<Vec<u8>> {
     let (reactor, [prompt, answer]) = (endpoint.reactor(), arguments_tags(number));
     // Declared first, so that it is dropped after the receive.
     let mut unanswered = Unanswered(Some(reactor));
     let receive = Operation::start(
         reactor,
         Memory::Vec(Vec::new()),
-        |mut ended| ended.result.ok().map(|()| std::mem::take(ended.memory.vec())),
+        |mut ended| ended.result.map(|()| std::mem::take(ended.memory.vec())),
         |state, id| state.buffers.receive(id, Some(client), answer.into(), Some(len)),
     );
-    endpoint.send_own(client, prompt, "").await.ok()?;
+    endpoint.send_own(client, prompt, "").await?;
     let message = receive.await?;
     unanswered.0 = None;
-    (message.len() == len).then_some(message)
+    Ok(message)
 }
 
 /// Has the endpoint drop arguments that come when their call has ended.

@@ -257,7 +257,9 @@ impl<S: Send + Sync + 'static> Serving<S> {
         match done {
             Done::Returned(reply) => {
                 self.tally.shift(ticket.method, Stage::Running, Stage::Ended(ending_of(&reply)));
-                self.reply(ticket, reply);
+                if !reply.is_empty() {
+                    self.reply(ticket, reply);
+                }
             }
             Done::Interrupted(ending) => {
                 self.tally.shift(ticket.method, Stage::Running, Stage::Ended(ending))

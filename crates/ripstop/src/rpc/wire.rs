@@ -71,12 +71,13 @@ impl Refusal {
     }
 }
 
-/// Of a reply that this server has encoded.
+/// Of a reply that this server has encoded. An empty one has nobody to go to.
 #[inline]
 pub(super) fn ending_of(reply: &[u8]) -> Ending {
     match postcard::from_bytes::<Result<(), Refusal>>(reply) {
         Ok(Ok(())) => Ending::Answered,
         Ok(Err(Refusal::Panicked | Refusal::BadReply)) => Ending::Failed,
+        _ if reply.is_empty() => Ending::Cancelled,
         _ => Ending::Refused,
     }
 }
