@@ -46,7 +46,7 @@ impl<S: Send + Sync + 'static> Next<S> {
     /// middleware then runs up to its next wait, and is dropped there.
     pub async fn run(self) -> Reply {
         let (interruption, deadline) = (self.interruption.clone(), self.call.deadline);
-        let is_handler = self.depth == self.chain.len();
+        let (depth, is_handler) = (self.depth, self.depth == self.chain.len());
         let mut inner = Guarded::new(Box::pin(self.enter()), deadline);
         poll_fn(|context| {
             let interrupted = interruption.ending();
@@ -56,7 +56,11 @@ impl<S: Send + Sync + 'static> Next<S> {
             {
                 return Poll::Ready(reply.unwrap_or_else(|| Reply::of(Refusal::Panicked.encode())));
             }
-            interrupted.map_or(Poll::Pending, |ending| Poll::Ready(Reply { bytes: Vec::new(), ending }))
+            let Some(ending) = interrupted else {
+                interruption.watch(depth, context.waker());
+                return Poll::Pending;
+            };
+            Poll::Ready(Reply { bytes: Vec::new(), ending })
         })
         .await
     }

@@ -1,12 +1,13 @@
 //! A call that could not be finished at once: its handler waits, or its reply does.
 
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::task::AtomicWaker;
+use ripstop_runtime::lock;
 
 use super::admission::Ticket;
 use super::wire::Refusal;
@@ -19,13 +20,36 @@ use crate::{Operation, Result};
 pub(super) struct Interruption {
     ending: OnceLock<Ending>,
     task: AtomicWaker,
+    /// Whoever runs each depth of the middleware, which may be a task of the program's own.
+    runners: Mutex<Vec<Waker>>,
 }
 
 impl Interruption {
     /// The first reason counts.
     pub fn raise(&self, ending: Ending) {
-        self.ending.get_or_init(|| ending);
+        self.settle(ending);
         self.task.wake();
+    }
+
+    /// The same from the task itself. Returns the reason that counts.
+    fn settle(&self, ending: Ending) -> Ending {
+        let ending = *self.ending.get_or_init(|| ending);
+        let runners = std::mem::take(&mut *lock(&self.runners));
+        runners.into_iter().for_each(Waker::wake);
+        ending
+    }
+
+    /// Has the runner of a depth woken when it is raised, or at once if it has been.
+    pub fn watch(&self, depth: usize, waker: &Waker) {
+        let mut runners = lock(&self.runners);
+        if runners.len() <= depth {
+            runners.resize(depth + 1, Waker::noop().clone());
+        }
+        runners[depth].clone_from(waker);
+        drop(runners);
+        if self.ending().is_some() {
+            waker.wake_by_ref();
+        }
     }
 
     pub fn ending(&self) -> Option<Ending> {
@@ -67,6 +91,15 @@ impl Work {
     }
 }
 
+/// Middleware may have given the handler to another task, which dropping this one would not end.
+impl Drop for Task {
+    fn drop(&mut self) {
+        if let Work::Chain(_) = self.work {
+            self.interruption.settle(Ending::Cancelled);
+        }
+    }
+}
+
 impl Future for Task {
     type Output = (Ticket, Done);
 
@@ -80,8 +113,8 @@ impl Future for Task {
             std::task::ready!(timer.poll_unpin(context));
         }
         // A timer also ends when its endpoint closes.
-        let by_timer = || if Instant::now() < ticket.deadline { Ending::Cancelled } else { Ending::Expired };
-        let ending = *interruption.ending.get_or_init(by_timer);
+        let by_timer = if Instant::now() < ticket.deadline { Ending::Cancelled } else { Ending::Expired };
+        let ending = interruption.settle(by_timer);
         if let Work::Chain(_) = work {
             let _ = work.poll(context);
         }

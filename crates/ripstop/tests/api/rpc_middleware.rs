@@ -18,6 +18,8 @@ on_both_transports! {
     middleware_nests_and_sees_every_ending,
     a_refused_call_does_not_run,
     middleware_that_panics_or_hangs_fails_one_call,
+    a_call_that_middleware_runs_in_a_task_of_its_own_is_still_dropped,
+    a_client_that_leaves_before_its_arguments_are_fetched_has_cancelled,
     a_collective_carries_its_metadata_down_the_tree,
 }
 
@@ -138,6 +140,41 @@ async fn middleware_that_panics_or_hangs_fails_one_call(transport: Transport) {
     round_trip(&client).await;
     hung.abort();
     until(|| server.counters().cancelled == 1).await;
+}
+
+async fn a_call_that_middleware_runs_in_a_task_of_its_own_is_still_dropped(transport: Transport) {
+    let (server, mut reports) =
+        reporting(server().middleware(async |_, next| tokio::spawn(next.run()).await.unwrap()));
+    let [here, there] = endpoints(transport);
+    let (serving, client) = (tokio::spawn(server.serve(&there)), Client::new(&here, there.address()));
+    let mut expect = async |ending: &str| {
+        for name in ["inner", "outer"] {
+            assert_eq!(reports.recv().await.unwrap(), format!("{name}: hold {ending} 0"));
+        }
+    };
+    let held = spawn_hold(&client);
+    until(|| server.state().running.load(SeqCst) == 1).await;
+    held.abort();
+    expect("Cancelled").await;
+
+    let _held = spawn_hold(&client);
+    until(|| server.state().running.load(SeqCst) == 1).await;
+    serving.abort();
+    expect("Cancelled").await;
+}
+
+async fn a_client_that_leaves_before_its_arguments_are_fetched_has_cancelled(transport: Transport) {
+    let [here, there] = endpoints(transport);
+    let leaving = here.clone();
+    // Blocking keeps the server from hearing of the departure until the fetch has failed.
+    let server = server().middleware(move |_, next| {
+        leaving.close();
+        std::future::ready(ripstop::block_on(next.run()))
+    });
+    tokio::spawn(server.serve(&there));
+    Client::new(&here, there.address()).call(ECHO, &pattern(0, MIB).into()).await.unwrap_err();
+    until(|| server.counters().running == 0).await;
+    assert_eq!((server.counters().cancelled, server.counters().refused), (1, 0));
 }
 
 async fn a_collective_carries_its_metadata_down_the_tree(transport: Transport) {
