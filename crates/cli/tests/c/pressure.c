@@ -119,6 +119,8 @@ SCENARIO(a_server_stays_level_as_clients_come_and_go) {
     size_t heap = heap_in_use();
     patience *= 4;
     serve_until_told(&server, &clients);
+    /* The last visitor does not wait for its reply, so its dial may not even have been accepted. */
+    UNTIL(server.me, (serve(&server), (int)server.served >= VISITS));
     finish(server.me, &clients), settle(&server, descriptors);
     EXPECT((int)server.served, VISITS);
     /* libfabric's own tcp keeps about 260 bytes for every address that it has met. */
