@@ -46,15 +46,25 @@ impl<R: Reporter> Engine<R> {
 
     /// Ends every unfinished operation but the owed injects, and any receive that is posted later.
     pub fn cancel_all(&mut self) {
+        self.abort_transmits();
+        self.fail_receives(Cause::Cancelled);
+    }
+
+    /// Ends every unfinished send, read, write and atomic but the owed injects.
+    pub fn abort_transmits(&mut self) {
         while let Some(unowed) = self.operations.transmits.select(|transmit| !transmit.is_owed()) {
             unowed.into_iter().for_each(|op| self.abort_transmit(op, Cause::Cancelled));
         }
-        self.fail_receives(Cause::Cancelled);
     }
 
     /// No more messages will come. Receives fail from now on, unless they match one that is waiting.
     pub fn fail_receives(&mut self, cause: Cause) {
         self.inbox.no_more_messages = Some(cause);
+        self.abort_all_receives(cause);
+    }
+
+    /// Ends every receive, even one that has matched.
+    pub fn abort_all_receives(&mut self, cause: Cause) {
         self.index_recent(u64::MAX);
         while let Some(whole) = self.operations.receives.select(|it| !matches!(it.role, Role::Part { .. })) {
             self.abort_receives(whole, cause);
@@ -64,7 +74,7 @@ impl<R: Reporter> Engine<R> {
     /// The caller has removed this peer's address. Ends the receives that are in the middle of its
     /// messages, if they name it or have been cancelled. Any other may be a server's, which goes on.
     pub fn disown(&mut self, peer: PeerId) {
-        let messages = self.peers[peer].links.iter().flat_map(|&id| self.links[id].unfinished_messages());
+        let messages = self.peers.all_links(peer).flat_map(|id| self.links[id].unfinished_messages());
         let receives = messages.map(|id| &self.inbox.messages[id]).filter_map(|message| {
             let Holder::Receive(id) = message.holder else { return None };
             let receive = &self.operations.receives[id];

@@ -1,7 +1,7 @@
 //! The engine's state, and the loop that writes what its links have to say.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ripstop_memory::Span;
 use slotmap::SlotMap;
@@ -10,6 +10,7 @@ use crate::completion::Reporter;
 use crate::limits::{BYTES_PER_TURN, FRAME_PAYLOAD_MAX, Limit, Limits, STEPS_PER_TURN, UNREAD_AHEAD_MAX};
 use crate::operations::{Operations, ReceiveId};
 use crate::peer::credit::{CreditBudget, CreditKind, Each, ReceiveCredit};
+use crate::peer::destination::PeerAddress;
 use crate::peer::link::{Due, Link, LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::recv::inbox::Inbox;
@@ -150,8 +151,8 @@ impl<R: Reporter> Engine<R> {
     }
 
     /// A handle for an address, good until [`Engine::release_peer`]. Nothing is dialled yet.
-    pub fn hold_peer(&mut self, address: SocketAddr) -> PeerId {
-        self.peers.hold_address(address)
+    pub fn hold_peer(&mut self, address: impl Into<PeerAddress>) -> PeerId {
+        self.peers.hold_address(address.into())
     }
 
     /// Gives a peer a second address, for when its first does not answer.

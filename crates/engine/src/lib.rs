@@ -41,7 +41,7 @@ pub use completion::{Cause, Completion, Denial, Failure, Gap, Kind, Reporter};
 pub use engine::{Engine, Usage, Violation};
 pub use limits::{Limit, Limits};
 pub use loans::{Held, Loan};
-pub use peer::destination::{Destination, NameSecret};
+pub use peer::destination::{Destination, NameSecret, PeerAddress};
 pub use peer::lifecycle::Ending;
 pub use peer::link::LinkId;
 pub use peer::peers::{PeerId, Peers};

@@ -148,7 +148,7 @@ impl<R: Reporter> Engine<R> {
             return Err(self.lack_memory());
         }
         link.receive_credit[CreditKind::Announcements].charge(1)?;
-        let envelope = Envelope { source: link.peer, label, len };
+        let envelope = Envelope { source: link.source, label, len };
         let message = self.admit(id, envelope, Content::Announced { send, landed: false })?;
         self.links[id].announcements.insert(send, message);
         self.offer(message);

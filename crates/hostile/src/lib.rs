@@ -25,7 +25,7 @@ pub use stock::stock;
 pub use stream::stream;
 
 fn identity(port: u16) -> Identity {
-    Identity { address: ([127, 0, 0, 1], port).into(), incarnation: port.into() }
+    Identity { address: ([127, 0, 0, 1], port).into(), context: 0, incarnation: port.into() }
 }
 
 /// The two ends of a new connection.

@@ -180,6 +180,7 @@ impl Links {
         let is_for_us = terms.to == Some(config.me.address);
         match terms.purpose {
             _ if terms.by_other_network && !is_for_us => Err(Refusal::Elsewhere),
+            _ if terms.context != config.me.context => Err(Refusal::Context),
             Purpose::Open { .. } => {
                 let theirs =
                     (is_for_us && !config.is_private).then(|| names.secret_of(hello.identity.address));
@@ -306,7 +307,7 @@ impl Links {
             }
             (None, _) if self.acceptor.has_ended(hello.terms.link.token) => Err(Refusal::Unknown),
             (None, Purpose::Open { .. }) if self.acceptor.closed => Err(Refusal::Closing),
-            (None, Purpose::Open { .. }) if self.has_foreign_link(engine, hello.identity.address) => {
+            (None, Purpose::Open { .. }) if self.has_foreign_link(engine, hello.identity.as_peer()) => {
                 self.common.sharing.hand_over(Handover::Superseded(hello.identity.address));
                 Ok(false)
             }
@@ -360,12 +361,12 @@ impl Links {
         admission @ Admission { hello, session }: &Admission,
         (secret, first): (Secret, bool),
     ) -> Result<bool, Refusal> {
-        let (me, peer, now) = (self.common.config.me, hello.identity.address, driver.now());
+        let (me, peer, now) = (self.common.config.me.as_peer(), hello.identity.as_peer(), driver.now());
         let remembered_since =
             self.acceptor.remembers_since(session.proved_name().is_some()).filter(|_| !first);
         let accepted = Accepted { to: hello.terms.to, remembered_since };
         // The word of a dialer that has already gone is old news, and displaces nothing.
-        let current = peer != me.address && !driver.has_hung_up(path);
+        let current = peer != me && !driver.has_hung_up(path);
         self.supersede(engine, driver, hello, current)?;
 
         self.acceptor.instances += 1;
@@ -377,9 +378,9 @@ impl Links {
             return Ok(false);
         }
         // When both sides dial at once, the link from the lower address is the one to keep.
-        let id = engine.accept(peer, current && peer < me.address);
+        let id = engine.accept(peer, current && peer < me);
         let mut link = Link::new(id, peer, (hello.terms.link, secret), State::Open);
-        (link.accepted, link.addresses) = (Some(accepted), vec![Address::new(peer, now, true)]);
+        (link.accepted, link.addresses) = (Some(accepted), vec![Address::new(peer.socket, now, true)]);
         (link.instance, link.name_secret) = (instance, session.proved_name());
         link.establish(&mut cx, engine, hello, origin == Origin::Local);
         link.adopt(&mut cx, (path, origin), hello);
@@ -403,7 +404,7 @@ impl Links {
         hello: &Introduction,
         current: bool,
     ) -> Result<(), Refusal> {
-        for id in engine.peers().links(hello.identity.address).to_vec() {
+        for id in engine.peers().links(hello.identity.as_peer()).to_vec() {
             let (link, mut cx) = self.with(driver, id);
             let same_dial = link.has_dialer_of(hello);
             if same_dial && link.name.serial > hello.terms.link.serial && link.kind != Kind::Plain {

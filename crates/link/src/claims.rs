@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Engine, Reporter};
+use ripstop_engine::{Engine, PeerAddress, Reporter};
 
 use crate::backoff::backoff;
 use crate::config::{RETRY, TICK};
@@ -82,7 +82,7 @@ impl Claims {
         self.held.is_empty()
     }
 
-    pub(crate) fn has(&self, address: SocketAddr) -> bool {
+    pub(crate) fn has(&self, address: PeerAddress) -> bool {
         self.held.values().any(|claim| claim.address() == address)
     }
 
@@ -96,8 +96,8 @@ impl Claims {
 }
 
 impl Claim {
-    fn address(&self) -> SocketAddr {
-        self.admission.hello.identity.address
+    fn address(&self) -> PeerAddress {
+        self.admission.hello.identity.as_peer()
     }
 }
 
@@ -158,7 +158,8 @@ impl Links {
     pub(crate) fn confirms(&mut self, driver: &mut impl Driver, question: &Introduction) -> bool {
         let Some(&id) = self.by_name.get(&(question.terms.link.token, true)) else { return false };
         let (link, _) = self.with(driver, id);
-        let is_ours = question.terms.to == Some(SocketAddr::new(link.peer.ip(), link.peer.port()))
+        let is_ours = question.terms.to
+            == Some(SocketAddr::new(link.peer.socket.ip(), link.peer.socket.port()))
             && (!link.is_established() || link.incarnation == question.identity.incarnation);
         if let State::Dialling(dial) = &mut link.state {
             dial.is_confirmed |= is_ours;
@@ -250,8 +251,8 @@ impl Links {
 
     fn ask(&mut self, driver: &mut impl Driver, held: PathId, claim: &mut Claim) {
         let (path, me) = (self.new_path(), self.common.config.me);
-        let question = |_| inquiry::ask(me, &claim.admission.hello.terms);
-        match driver.open(path, Route::Inquiry(claim.address()), question) {
+        let question = |_| inquiry::ask(me, &claim.admission.hello);
+        match driver.open(path, Route::Inquiry(claim.address().socket), question) {
             Ok(()) => {
                 self.claims.inquiries.insert(path, held);
                 (claim.inquiry, claim.due) = (Some(path), driver.now() + PATIENCE);
@@ -283,7 +284,7 @@ impl Links {
         &mut self,
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
-        peer: SocketAddr,
+        peer: impl Into<PeerAddress>,
     ) -> bool {
         let ours = engine.peers().links(peer).iter().copied().filter(|&id| self.table.get(id).is_some());
         ours.collect::<Vec<_>>().into_iter().fold(false, |holds, id| {

@@ -36,7 +36,7 @@ impl Link {
         let dial = FirstDial {
             silence,
             started: now,
-            failures: cx.common.backoffs.failures(peer, now),
+            failures: cx.common.backoffs.failures(peer.socket, now),
             local,
             is_stranger: cx.common.config.is_stranger_to(name_secret),
             is_confirmed,
@@ -49,7 +49,7 @@ impl Link {
         };
         let name = LinkName { token: u128::from_le_bytes(token), serial };
         let mut link = Link::new(id, peer, (name, Secret(secret)), State::Dialling(Box::new(dial)));
-        (link.addresses, link.name_secret) = (vec![Address::new(peer, now, true)], name_secret);
+        (link.addresses, link.name_secret) = (vec![Address::new(peer.socket, now, true)], name_secret);
         link.learn_addresses(cx, fallback, now + FALLBACK_AFTER);
         link.dial_where_due(cx);
         link
@@ -61,7 +61,7 @@ impl Link {
         ips: impl IntoIterator<Item = IpAddr>,
         next: Instant,
     ) {
-        for address in ips.into_iter().map(|ip| SocketAddr::new(ip, self.peer.port())) {
+        for address in ips.into_iter().map(|ip| SocketAddr::new(ip, self.peer.socket.port())) {
             let is_new = self.addresses.iter().all(|known| known.address != address);
             if is_new && self.addresses.len() < NETWORKS_MAX && cx.driver.may_dial(address.ip()) {
                 self.addresses.push(Address::new(address, next, false));
@@ -145,13 +145,15 @@ impl Link {
             purpose,
             link: self.name,
             path: number,
-            to: Some(self.peer),
+            to: Some(self.peer.socket),
+            context: self.peer.context,
             by_other_network: network > 0,
             ..self.terms(cx)
         };
         let (me, random, mut dialer) = (cx.common.config.me, cx.driver.random(), None);
         let path = cx.common.owners.insert(Some(self.id));
-        let route = if local { Route::Local(address) } else { Route::Remote { address, network } };
+        let route =
+            if local { Route::Local(address, self.peer.context) } else { Route::Remote { address, network } };
         let opened = cx.driver.open(path, route, |offer| {
             dialer.insert(Dialer::new(me, keys, random, Terms { offer, ..hello })).hello()
         });
@@ -294,7 +296,7 @@ impl Link {
         let (proved_name, asked) = (attempt.dialer.proved_name(), attempt.started);
         let is_the_peer = match self.is_established() {
             true => self.is_own(welcome) && self.kind != Kind::Plain,
-            false => network == 0 || welcome.identity.address == self.peer,
+            false => network == 0 || welcome.identity.as_peer() == self.peer,
         };
         if !is_the_peer {
             self.abandon(cx, network, true);
@@ -408,7 +410,7 @@ impl Link {
         };
         if self.kind == Kind::Plain {
             (self.addresses, self.dropped) = (Vec::new(), None);
-        } else if !terms.others.is_empty() && identity.address.port() == self.peer.port() {
+        } else if !terms.others.is_empty() && identity.address.port() == self.peer.socket.port() {
             self.learn_addresses(
                 cx,
                 [identity.address.ip()].into_iter().chain(terms.others.iter().copied()),
@@ -420,15 +422,15 @@ impl Link {
         if local {
             cx.common.last_local = now;
         }
-        cx.common.backoffs.forgive(self.peer);
+        cx.common.backoffs.forgive(self.peer.socket);
         self.is_firewalled = terms.firewalled;
         if terms.firewalled {
-            engine.note_firewall(self.peer);
+            engine.note_firewall(self.peer.socket);
         }
         self.report_gaps(cx, engine, terms.lost);
         // An acceptor's owner has had the dialer's note with the request.
         let note = terms.note.clone().filter(|_| self.dialled).unwrap_or_default();
-        cx.driver.notify(Notice::Linked { peer: self.peer, note });
+        cx.driver.notify(Notice::Linked { peer: self.peer.socket, note });
     }
 
     /// Before anything is delivered on a new link, both programs hear of what the last one may have lost.
@@ -446,11 +448,11 @@ impl Link {
                 "{} may have lost messages to {peer}, whose last link ended although it lives",
                 me.address
             );
-            engine.reporter().gap(peer, Gap::Sent);
+            engine.reporter().gap(peer.socket, Gap::Sent);
         }
         if lost == Some(me.incarnation) {
             log::error!("{} may have missed messages from {peer}, which gave its last link up", me.address);
-            engine.reporter().gap(peer, Gap::Received);
+            engine.reporter().gap(peer.socket, Gap::Received);
         }
     }
 }

@@ -34,7 +34,7 @@ impl Link {
             State::Dialling(dial) => (dial.exposed.is_some(), dial.failures),
             _ => (false, 0),
         };
-        cx.common.backoffs.note(self.peer, failures.saturating_add(1), cx.driver.now());
+        cx.common.backoffs.note(self.peer.socket, failures.saturating_add(1), cx.driver.now());
         let is_certain = !exposed || reason.ending() == ripstop_engine::Ending::Lost;
         self.end(cx, if is_certain { reason } else { Reason::Vanished });
     }
@@ -118,8 +118,12 @@ impl Link {
             State::Resuming { .. } if is_gone => self.end(cx, Reason::Vanished),
             State::Resuming { was_reset, .. } if fault == Fault::Reset => {
                 *was_reset = false;
-                if cx.common.sharing.dials && network == 0 && self.name_secret.is_none() {
-                    cx.common.sharing.hand_over(Handover::Doubt(self.peer));
+                if cx.common.sharing.dials
+                    && self.peer.context == 0
+                    && network == 0
+                    && self.name_secret.is_none()
+                {
+                    cx.common.sharing.hand_over(Handover::Doubt(self.peer.socket));
                 }
             }
             _ => {}
@@ -140,7 +144,7 @@ impl Link {
         self.retry_later(cx, network);
         let address = &mut self.addresses[network];
         let is_the_peer = theirs.as_ref().is_some_and(|it| it.identity.incarnation == self.incarnation);
-        let has_its_name = theirs.as_ref().is_some_and(|it| it.identity.address == self.peer);
+        let has_its_name = theirs.as_ref().is_some_and(|it| it.identity.address == self.peer.socket);
         match (&mut self.state, refusal) {
             (state, Refusal::Expired) => state.silence().into_iter().for_each(|silence| silence.since = now),
             (State::Dialling(dial), Refusal::Path | Refusal::Stranger) if dial.local => {

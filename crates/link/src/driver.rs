@@ -26,8 +26,8 @@ impl PathId {
 /// Where a dial goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// To the endpoint with this address, if it is on this host.
-    Local(SocketAddr),
+    /// To the endpoint with this address and that context of it, if it is on this host.
+    Local(SocketAddr, u16),
     /// To the address, which is the peer's on its `network`th network.
     #[allow(missing_docs)]
     Remote { address: SocketAddr, network: usize },

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
-use ripstop_engine::{Engine, LinkId, Reporter};
+use ripstop_engine::{Engine, LinkId, PeerAddress, Reporter};
 
 use crate::driver::{Driver, PathId};
 use crate::handshake::Bytes;
@@ -130,7 +130,7 @@ impl Links {
         None
     }
 
-    pub(crate) fn has_foreign_link<R: Reporter>(&self, engine: &Engine<R>, peer: SocketAddr) -> bool {
+    pub(crate) fn has_foreign_link<R: Reporter>(&self, engine: &Engine<R>, peer: PeerAddress) -> bool {
         engine.peers().links(peer).iter().any(|&id| self.table.get(id).is_none())
     }
 
@@ -140,7 +140,7 @@ impl Links {
         driver: &mut impl Driver,
         id: LinkId,
     ) {
-        let peer = self.remove(driver, id, true).peer;
+        let peer = self.remove(driver, id, true).peer.socket;
         // A link that the peer has dialled meanwhile shows what it speaks.
         match engine.peers().links(peer).len() {
             1 => self.common.sharing.hand_over(Handover::Dial { id, peer }),

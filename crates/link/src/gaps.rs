@@ -1,8 +1,8 @@
 //! The peers that may have missed messages which were reported as sent, until they have been told.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 
+use ripstop_engine::PeerAddress;
 use rustc_hash::FxHashMap;
 
 /// Nearly every peer that vanishes has died, so only the last few are kept in case they return.
@@ -18,12 +18,12 @@ pub(crate) struct Loss {
 
 #[derive(Default)]
 pub(crate) struct Gaps {
-    losses: FxHashMap<SocketAddr, Loss>,
-    vanished: VecDeque<SocketAddr>,
+    losses: FxHashMap<PeerAddress, Loss>,
+    vanished: VecDeque<PeerAddress>,
 }
 
 impl Gaps {
-    pub(crate) fn add(&mut self, peer: SocketAddr, loss: Loss) {
+    pub(crate) fn add(&mut self, peer: PeerAddress, loss: Loss) {
         if !loss.reported {
             self.vanished.push_back(peer);
         }
@@ -39,12 +39,12 @@ impl Gaps {
     }
 
     /// The incarnation at this address that has to be told.
-    pub(crate) fn untold(&self, peer: SocketAddr) -> Option<u64> {
+    pub(crate) fn untold(&self, peer: PeerAddress) -> Option<u64> {
         self.losses.get(&peer).map(|loss| loss.incarnation)
     }
 
     /// A new link has been made. If it is to another incarnation, there is nobody left to tell.
-    pub(crate) fn take(&mut self, peer: SocketAddr, incarnation: u64) -> Option<Loss> {
+    pub(crate) fn take(&mut self, peer: PeerAddress, incarnation: u64) -> Option<Loss> {
         self.losses.remove(&peer).filter(|loss| loss.incarnation == incarnation)
     }
 }

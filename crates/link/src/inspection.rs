@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ripstop_engine::{Destination, Engine, NameSecret, Reporter};
+use ripstop_engine::{Destination, Engine, NameSecret, PeerAddress, Reporter};
 use rustc_hash::FxHashMap;
 
 use crate::config::Config;
@@ -43,11 +43,12 @@ impl Links {
     pub fn contacts<R: Reporter>(&self, engine: &mut Engine<R>) -> Vec<Contact> {
         let config = &self.common.config;
         let contact = |Destination { address, fallback, secret }, by_own_name| {
+            let PeerAddress { socket: address, .. } = address;
             let keys = Keys { theirs: secret, job: config.key.clone(), encrypts: true, ..Keys::default() };
             (address, Contact { address, fallback, me: config.me, keys, by_own_name })
         };
         let linked = self.table.iter().map(|link| {
-            let destination = Destination { secret: link.name_secret, ..link.peer.into() };
+            let destination = Destination { secret: link.name_secret, ..link.peer.socket.into() };
             contact(destination, !link.dialled && link.name_secret.is_some())
         });
         let named = engine.reporter().names().into_iter().map(|name| contact(name, false));

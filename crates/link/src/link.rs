@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use ripstop_engine::{Ending, Held, LinkId, Loan, NameSecret};
+use ripstop_engine::{Ending, Held, LinkId, Loan, NameSecret, PeerAddress};
 
 use crate::backoff::backoff;
 use crate::config::{Config, NETWORKS_MAX, TICK};
@@ -26,7 +26,7 @@ const SHORT_LIFE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Link {
     pub id: LinkId,
-    pub peer: SocketAddr,
+    pub peer: PeerAddress,
     /// The peer's, once it has answered.
     pub incarnation: u64,
     pub name: LinkName,
@@ -246,7 +246,7 @@ impl Path {
 impl Link {
     pub(crate) fn new(
         id: LinkId,
-        peer: SocketAddr,
+        peer: PeerAddress,
         (name, secret): (LinkName, Secret),
         state: State,
     ) -> Self {
@@ -350,7 +350,7 @@ impl Link {
 
     /// Takes a path whose handshake is done.
     pub(crate) fn attach(&mut self, cx: &mut Context<'_, impl Driver>, path: Path) {
-        cx.driver.start(path.id, self.id, self.peer);
+        cx.driver.start(path.id, self.id, self.peer.socket);
         cx.common.owners[path.id] = Some(self.id);
         if let Some(address) = self.addresses.get_mut(path.network) {
             address.rejections = 0;
@@ -393,8 +393,8 @@ impl Link {
         self.stop_probing(cx);
         let (me, peer, now) = (cx.common.config.me.address, self.peer, cx.driver.now());
         cx.common.resumptions += 1;
-        let by = self.addresses.get(network).map_or(peer, |it| it.address).ip();
-        let notable = silence.logged || by != peer.ip();
+        let by = self.addresses.get(network).map_or(peer.socket, |it| it.address).ip();
+        let notable = silence.logged || by != peer.socket.ip();
         let level = if notable { cx.common.alarm_level(now) } else { log::Level::Warn };
         log::log!(
             level,

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use ripstop_engine::{
-    Cause, Debt, Destination, Ending, Engine, GUESSING, Gap, Header, Held, Lane, LinkId, Loan, Reporter,
-    Unreadable,
+    Cause, Debt, Destination, Ending, Engine, GUESSING, Gap, Header, Held, Lane, LinkId, Loan, PeerAddress,
+    Reporter, Unreadable,
 };
 use ripstop_memory::Span;
 use rustc_hash::FxHashMap;
@@ -58,8 +58,13 @@ impl Table {
 #[allow(missing_docs, reason = "they are those of `Sink`")]
 impl Links {
     pub fn dial(&mut self, driver: &mut impl Driver, id: LinkId, to: Destination) {
-        // Only ripstop's names have secrets.
-        self.start_dial(driver, id, to, self.common.sharing.dials && to.secret.is_none());
+        // Only ripstop's names have secrets, and only its endpoints contexts.
+        self.start_dial(
+            driver,
+            id,
+            to,
+            self.common.sharing.dials && to.secret.is_none() && to.address.context == 0,
+        );
     }
 
     #[inline]
@@ -202,7 +207,7 @@ impl Links {
 
     /// Each link, its peer, and how far it has come.
     pub fn list(&self) -> impl Iterator<Item = (LinkId, SocketAddr, Stage)> {
-        self.table.iter().map(|link| (link.id, link.peer, link.stage()))
+        self.table.iter().map(|link| (link.id, link.peer.socket, link.stage()))
     }
 
     /// How many times a link that had lost all its paths has got one back.
@@ -464,20 +469,25 @@ impl Links {
         &self,
         engine: &mut Engine<R>,
         driver: &mut impl Driver,
-        (id, peer): (LinkId, SocketAddr),
+        (id, peer): (LinkId, impl Into<PeerAddress>),
         reason: Reason,
     ) {
+        let peer = peer.into();
         let ending = reason.ending();
         engine.handle_ending(id, ending);
         if self.common.config.role == Role::Connected {
             engine.fail_receives(if ending == Ending::Goodbye { Cause::Cancelled } else { ending.cause() });
         }
-        driver.notify(Notice::Ended { peer, reason, last: engine.peers().links(peer).is_empty() });
+        driver.notify(Notice::Ended {
+            peer: peer.socket,
+            reason,
+            last: engine.peers().links(peer).is_empty(),
+        });
     }
 
     /// Logs why a link has ended, at the level that this deserves.
-    pub fn log_ending(&self, peer: SocketAddr, reason: &Reason) {
-        let me = self.common.config.me.address;
+    pub fn log_ending(&self, peer: impl Into<PeerAddress>, reason: &Reason) {
+        let (me, peer) = (self.common.config.me.as_peer(), peer.into());
         match reason {
             Reason::Goodbye | Reason::Rejected(_) => log::debug!("{me} closed its link to {peer}: {reason}"),
             Reason::Broken(_) | Reason::Silent => log::error!("{me} dropped its link to {peer}: {reason}"),
@@ -497,7 +507,7 @@ impl Links {
         }
         if link.inbound.received < link.inbound.owed {
             log::error!("{} has missed messages from {peer}, which has closed", config.me.address);
-            engine.reporter().gap(peer, Gap::Received);
+            engine.reporter().gap(peer.socket, Gap::Received);
         }
         let may_have_lost = match link.kind {
             Kind::Plain => {
@@ -515,7 +525,7 @@ impl Links {
                 "{} may have lost messages to {peer} that it had reported as sent",
                 config.me.address
             );
-            engine.reporter().gap(peer, Gap::Sent);
+            engine.reporter().gap(peer.socket, Gap::Sent);
         }
         self.common
             .gaps

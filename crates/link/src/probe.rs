@@ -98,7 +98,7 @@ impl Link {
 
     pub(crate) fn probe(&mut self, cx: &mut Context<'_, impl Driver>, now: Instant) {
         let probing = self.probing.get_or_insert_with(|| Probing::new(now));
-        if let Err(fault) = probing.theirs.start(cx, (self.id, self.peer), now) {
+        if let Err(fault) = probing.theirs.start(cx, (self.id, self.peer.socket), now) {
             self.on_probe(cx, fault, now);
         }
     }
@@ -149,8 +149,11 @@ impl Link {
         probing.unanswered = if is_our_fault { Duration::ZERO } else { probing.unanswered + step };
         let is_mute = probing.lag.is_none() && probing.unanswered >= LAG_MAX;
         if is_mute || is_our_fault {
-            let ip: IpAddr =
-                if self.peer.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+            let ip: IpAddr = if self.peer.socket.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            };
             // A failure at once is no sign of slowness.
             let _ = probing.ours.start(cx, (self.id, (ip, 0).into()), now);
         }

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Offloading, PeerId, Region, RegionTable, Reporter, Usage};
 
-use crate::interfaces::scope;
 use crate::network::Network;
 use crate::shared::Share;
 use crate::usage::{self, Use};
@@ -59,16 +58,19 @@ impl<R: Reporter> Endpoint<R> {
             Network::bind(binding, role, settings).map_err(|source| BindError { address, source })?;
         usage::report(Use::Opened);
         crate::hang_watcher::start(settings);
-        let engine = Engine::new(reporter, settings.receive_budget);
-        Ok(Endpoint {
-            engine,
+        Ok(Endpoint::new(network, reporter))
+    }
+
+    pub(crate) fn new(network: Network, reporter: R) -> Self {
+        Endpoint {
+            engine: Engine::new(reporter, network.paths.settings.receive_budget),
             network,
             partner: None,
             share: None,
             sleepers: Vec::new(),
             capabilities: 0,
             birth: Birth::here(),
-        })
+        }
     }
 
     /// Moves to another address, before it has any link. If that fails it stays where it was.
@@ -156,9 +158,8 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     /// See [`Engine::hold_peer`].
-    pub fn hold_peer(&mut self, mut address: SocketAddr) -> PeerId {
-        address.set_ip(address.ip().to_canonical());
-        self.engine.hold_peer(scope::of_peer(address, self.local_address()))
+    pub fn hold_peer(&mut self, address: SocketAddr) -> PeerId {
+        self.hold_context(address, 0)
     }
 
     /// See [`Engine::release_peer`].
@@ -174,6 +175,11 @@ impl<R: Reporter> Endpoint<R> {
     /// See [`Engine::offload_regions`].
     pub fn offload_regions(&mut self, offloading: Offloading) {
         self.engine.offload_regions(offloading);
+    }
+
+    /// See [`Engine::is_reached_by_adapters`].
+    pub fn is_reached_by_adapters(&self) -> bool {
+        self.engine.is_reached_by_adapters()
     }
 
     /// See [`Engine::expose`].

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod connected;
+mod contexts;
 mod endpoint;
 pub mod hang_watcher;
 mod injects;
@@ -15,9 +16,11 @@ mod native;
 mod network;
 pub mod pace;
 mod parking;
+mod poller_thread;
 mod posts;
 pub mod settings;
 mod shared;
+pub mod shared_log;
 mod standby;
 mod summary;
 pub mod usage;

@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use ripstop_engine::Reporter;
 use ripstop_os::poller::{Interest, Poller, Signal, Woken, sleep_while, wake_all};
 use ripstop_os::process::lock;
 
+use crate::Endpoint;
 use crate::parking::Changes;
 
 /// About what a sleep and a wake-up cost, so that waiting never costs more than twice the best choice.
@@ -180,6 +182,13 @@ impl Sleeper {
             (Some(waiter), Some(reader)) if std::ptr::eq(reader, &**waiter) => waiter.wake_other_thread(),
             _ => waiter.iter().for_each(|waiter| waiter.wake()),
         }
+    }
+}
+
+impl<R: Reporter> Endpoint<R> {
+    /// Its owner has given the reporter something by itself, which those who sleep on the endpoint must see.
+    pub fn note_report(&mut self) {
+        self.wake_sleepers(None);
     }
 }
 

@@ -222,7 +222,7 @@ impl Network {
         let key =
             if host.is_multiple_of(2) { shared } else { JobKey::new(&[host as u8; 16]).with_old(shared) };
         let config = Config {
-            me: Identity { address: address(host), incarnation: self.random.u64(1..) },
+            me: Identity { address: address(host), context: 0, incarnation: self.random.u64(1..) },
             others: self.others(host).collect(),
             stripes: self.shape.stripes,
             role: Role::Unconnected,
@@ -303,13 +303,13 @@ impl Network {
     }
 
     pub fn connect(&mut self, host: usize, route: Route) -> Result<usize, Fault> {
-        let (Route::Local(address)
+        let (Route::Local(address, _)
         | Route::Remote { address, .. }
         | Route::Probe(address)
         | Route::Inquiry(address)) = route;
         let (target, network) = if address.ip().is_loopback() { (host, 0) } else { place_of(address) };
         let target = if network == DECOY { (target + 1) % self.hosts.len() } else { target };
-        let (is_local, is_probe) = (matches!(route, Route::Local(_)), matches!(route, Route::Probe(_)));
+        let (is_local, is_probe) = (matches!(route, Route::Local(..)), matches!(route, Route::Probe(_)));
         if is_local
             && (host / self.shape.neighbours != target / self.shape.neighbours
                 || !self.hosts[target].listening)

@@ -48,6 +48,11 @@ pub struct Greeter {
 }
 
 impl Greeter {
+    /// For a socket whose first greeting has been read elsewhere.
+    pub fn holding(greeting: Bytes) -> Self {
+        Greeter { bytes: greeting, descriptors: Vec::new() }
+    }
+
     /// The next greeting once it is whole, or sooner if it plainly is none. If the process has no room
     /// for its descriptors the error is `EMFILE`, and nothing has been consumed.
     pub fn receive(&mut self, socket: impl AsFd) -> io::Result<Option<Bytes>> {

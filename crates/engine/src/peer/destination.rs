@@ -13,11 +13,35 @@ impl fmt::Debug for NameSecret {
     }
 }
 
-/// All that a peer's name says.
+/// One end of a link. An endpoint may be several engines at one address, which it calls its contexts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerAddress {
+    /// Where the endpoint listens.
+    pub socket: SocketAddr,
+    /// Every endpoint has context 0.
+    pub context: u16,
+}
+
+impl From<SocketAddr> for PeerAddress {
+    fn from(socket: SocketAddr) -> Self {
+        PeerAddress { socket, context: 0 }
+    }
+}
+
+impl fmt::Display for PeerAddress {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.context {
+            0 => self.socket.fmt(out),
+            context => write!(out, "{}#{context}", self.socket),
+        }
+    }
+}
+
+/// All that a peer's name says, and which of its contexts is meant.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
     /// Where it listens.
-    pub address: SocketAddr,
+    pub address: PeerAddress,
     /// Its address on a second network.
     pub fallback: Option<IpAddr>,
     /// If it is private.
@@ -26,6 +50,6 @@ pub struct Destination {
 
 impl From<SocketAddr> for Destination {
     fn from(address: SocketAddr) -> Self {
-        Destination { address, fallback: None, secret: None }
+        Destination { address: address.into(), fallback: None, secret: None }
     }
 }

@@ -7,7 +7,7 @@ use crate::completion::{Cause, Failure, Reporter};
 use crate::engine::Engine;
 use crate::operations::{Stage, Transmit};
 use crate::peer::credit::{CreditKind, Each};
-use crate::peer::destination::Destination;
+use crate::peer::destination::{Destination, PeerAddress};
 use crate::peer::link::{Inflow, Link, LinkId, Standing};
 use crate::peer::peers::PeerId;
 use crate::rma::offload::Chore;
@@ -56,13 +56,16 @@ impl<R: Reporter> Engine<R> {
     pub(crate) fn route(&mut self, sink: &mut impl Sink, peer: PeerId) -> Result<LinkId, PostError> {
         match self.peers.route(peer) {
             Some(id) => Ok(id),
-            None if self.peers[peer].firewalled => Err(PostError::Firewalled),
+            None if self.peers[self.peers[peer].whole].firewalled => Err(PostError::Firewalled),
             None => {
                 self.peers.hold(peer);
                 let id = self.add_link(peer, Standing::Unheard);
                 self.peers.set_route(peer, Some(id));
                 let (address, fallback) = (self.peers[peer].address, self.peers[peer].fallback);
-                sink.dial(id, Destination { address, fallback, secret: self.reporter.secret_of(address) });
+                sink.dial(
+                    id,
+                    Destination { address, fallback, secret: self.reporter.secret_of(address.socket) },
+                );
                 Ok(id)
             }
         }
@@ -70,8 +73,8 @@ impl<R: Reporter> Engine<R> {
 
     /// Takes a link that a peer dialled. If we have dialled too, exactly one side must say that the
     /// other's link is `preferred`; that side moves over and retires its own.
-    pub fn accept(&mut self, address: SocketAddr, preferred: bool) -> LinkId {
-        let peer = self.peers.hold_address(address);
+    pub fn accept(&mut self, address: impl Into<PeerAddress>, preferred: bool) -> LinkId {
+        let peer = self.peers.hold_address(address.into());
         let id = self.add_link(peer, Standing::Established);
         let route = self.peers.route(peer).unwrap_or(id);
         self.peers.set_route(peer, Some(route));
@@ -99,7 +102,11 @@ impl<R: Reporter> Engine<R> {
     }
 
     fn add_link(&mut self, peer: PeerId, standing: Standing) -> LinkId {
-        let id = self.links.insert(Link::new(peer, standing, Each::new(|kind| self.budgets[kind].open())));
+        let id = self.links.insert(Link::new(
+            (peer, self.peers[peer].whole),
+            standing,
+            Each::new(|kind| self.budgets[kind].open()),
+        ));
         self.links[id].follows_failure = std::mem::take(&mut self.peers[peer].dial_failed);
         self.peers[peer].links.push(id);
         id
@@ -128,7 +135,7 @@ impl<R: Reporter> Engine<R> {
     /// Ends a link, once all that arrived on it has been handled.
     ///
     /// Its transmit operations fail, and so do receives that had begun to take one of its messages.
-    /// Messages that had wholly arrived stay. If the peer has no other link and did not say goodbye,
+    /// Messages that had wholly arrived stay. If the peer's endpoint has no other link and did not say goodbye,
     /// the receives directed at it fail too.
     pub fn handle_ending(&mut self, id: LinkId, ending: Ending) {
         let cause = ending.cause();
@@ -177,8 +184,8 @@ impl<R: Reporter> Engine<R> {
         if self.peers.route(peer) == Some(id) {
             self.peers.set_route(peer, other);
         }
-        if other.is_none() && ending != Ending::Goodbye {
-            self.fail_directed(peer, cause);
+        if self.peers.all_links(peer).next().is_none() && ending != Ending::Goodbye {
+            self.fail_directed(link.source, cause);
         }
         self.peers.release(peer);
     }

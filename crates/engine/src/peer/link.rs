@@ -38,6 +38,8 @@ pub(crate) const BARRIER: TransmitId = TransmitId::new(0);
 
 pub(crate) struct Link {
     pub peer: PeerId,
+    /// What receives call it: the peer's whole endpoint.
+    pub source: PeerId,
     pub standing: Standing,
     /// It has [put an inject off](crate::Engine::puts_inject_off).
     pub has_put_off: bool,
@@ -165,9 +167,14 @@ pub(crate) struct PullInflow {
 }
 
 impl Link {
-    pub(crate) fn new(peer: PeerId, standing: Standing, receive_credit: Each<ReceiveCredit>) -> Self {
+    pub(crate) fn new(
+        (peer, source): (PeerId, PeerId),
+        standing: Standing,
+        receive_credit: Each<ReceiveCredit>,
+    ) -> Self {
         Link {
             peer,
+            source,
             standing,
             has_put_off: false,
             follows_failure: false,

@@ -219,7 +219,7 @@ impl<R: Reporter> Engine<R> {
     ) -> Result<(), Violation> {
         let link = &mut self.links[id];
         link.receive_credit[CreditKind::Bytes].charge(len + MESSAGE_OVERHEAD)?;
-        let envelope = Envelope { source: link.peer, label, len };
+        let envelope = Envelope { source: link.source, label, len };
         let message = self.admit(id, envelope, Content::Arriving { stash: None, arrived: 0 })?;
         self.links[id].inflow = Some(Inflow::Message { message, confirm });
         self.offer(message);
@@ -234,7 +234,7 @@ impl<R: Reporter> Engine<R> {
     ) -> Result<Outcome, Violation> {
         let (link, cost) = (&mut self.links[id], payload.len() + MESSAGE_OVERHEAD);
         link.receive_credit[CreditKind::Bytes].charge(cost)?;
-        let envelope = Envelope { source: link.peer, label, len: payload.len() };
+        let envelope = Envelope { source: link.source, label, len: payload.len() };
         if let Some(receive) = self.match_posted(&envelope) {
             self.deliver(receive, &envelope, payload);
             self.free_credit(id, CreditKind::Bytes, cost);

@@ -96,7 +96,7 @@ impl<R: Reporter> Engine<R> {
         let credit = &mut link.receive_credit[CreditKind::Bytes];
         let allowance = credit.quiet_allowance();
         let mut expecting = Expecting {
-            source: link.peer,
+            source: link.source,
             allowance,
             posted: &mut self.posted,
             operations: &mut self.operations,

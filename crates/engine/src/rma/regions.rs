@@ -137,6 +137,7 @@ pub(crate) struct Regions {
     name: u64,
     /// By a region's key: the links that have been told whether an adapter has it.
     pub(super) told: FxHashMap<u64, FxHashSet<LinkId>>,
+    pub(super) is_reached_by_adapters: bool,
 }
 
 impl Regions {

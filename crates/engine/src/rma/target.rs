@@ -228,7 +228,7 @@ impl<R: Reporter> Engine<R> {
 
     #[inline(always)]
     pub(crate) fn report_access(&mut self, id: LinkId, kind: Kind, len: usize, data: Option<u64>) {
-        let source = Some(self.links[id].peer);
+        let source = Some(self.links[id].source);
         self.reporter.report(
             &Completion { len, data, source, ..Completion::of(0, kind, data.is_none()) },
             &self.peers,

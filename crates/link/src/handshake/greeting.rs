@@ -63,7 +63,8 @@ pub(super) struct Head {
     incarnation: U64,
     pub flags: u8,
     body_len: U16,
-    reserved: [u8; 5],
+    context: U16,
+    reserved: [u8; 3],
     pub evidence: Evidence,
 }
 
@@ -92,6 +93,11 @@ pub fn is_foreign(start: &[u8]) -> bool {
 /// Whether a whole greeting says that its sender has taken no frame.
 pub(crate) fn is_refusal(bytes: &[u8]) -> bool {
     !Greeting::parse(bytes).is_ok_and(|greeting| greeting.head.step == WELCOME)
+}
+
+/// The context that a dial's first greeting is for. The first context answers any that cannot be read.
+pub fn addressee(bytes: &[u8]) -> u16 {
+    Greeting::parse(bytes).and_then(|greeting| greeting.introduction()).map_or(0, |hello| hello.terms.context)
 }
 
 /// How long the greeting is that starts like this, as far as that shows. A stranger is not waited for.
@@ -125,6 +131,7 @@ impl Greeting {
             step,
             port: me.address.port().into(),
             ip: ip.octets(),
+            context: me.context.into(),
             incarnation: me.incarnation.into(),
             body_len: (body.len() as u16).into(),
             ..Head::new_zeroed()
@@ -166,7 +173,8 @@ impl Greeting {
     pub(super) fn introduction(&self) -> Result<Introduction, Refusal> {
         let terms: Terms = postcard::from_bytes(&self.body).or(Err(Refusal::Stranger))?;
         let address = SocketAddr::new(Ipv6Addr::from(self.head.ip).to_canonical(), self.head.port.get());
-        let identity = Identity { address, incarnation: self.head.incarnation.get() };
+        let identity =
+            Identity { address, context: self.head.context.get(), incarnation: self.head.incarnation.get() };
         let is_sound = identity.incarnation != 0
             && !self.has(ENCIPHERED)
             && terms.note.as_ref().is_none_or(|note| note.len() <= NOTE_MAX);

@@ -5,8 +5,9 @@ use super::refusal::Refusal;
 use super::terms::{Identity, Introduction, Terms};
 
 /// The question about a hello.
-pub(crate) fn ask(me: Identity, hello: &Terms) -> Bytes {
-    Greeting::new(INQUIRY, me, &Terms { link: hello.link, to: hello.to, ..Terms::default() }).to_bytes()
+pub(crate) fn ask(me: Identity, Introduction { identity, terms }: &Introduction) -> Bytes {
+    let question = Terms { link: terms.link, to: terms.to, context: identity.context, ..Terms::default() };
+    Greeting::new(INQUIRY, me, &question).to_bytes()
 }
 
 /// Who asks, and about which link, if that is what a greeting does.

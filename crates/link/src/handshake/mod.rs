@@ -32,7 +32,7 @@ pub use acceptor::{Acceptor, Admission, Session};
 pub use cipher::{Cipher, Ciphers, Tag};
 pub use dialer::Dialer;
 pub(crate) use greeting::is_refusal;
-pub use greeting::{Bytes, MAGIC, VERSIONS, is_foreign, length};
+pub use greeting::{Bytes, MAGIC, VERSIONS, addressee, is_foreign, length};
 pub(crate) use key::Secret;
 pub use key::{JobKey, Keys, fingerprint};
 pub use refusal::Refusal;

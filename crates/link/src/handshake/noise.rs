@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn what_a_cipher_seals_is_a_transport_message_of_noise_before_and_after_it_changes_its_key() {
-        let me = Identity { address: ([127, 0, 0, 1], 1).into(), incarnation: 1 };
+        let me = Identity { address: ([127, 0, 0, 1], 1).into(), context: 0, incarnation: 1 };
         let hello = Greeting::new(HELLO, me, &Terms::default());
         let [mut dialer, mut acceptor] = [1, 2].map(|side| Exchange::new(&hello, side == 1, [side; 32]));
         let mut evidence = hello.head.evidence;

@@ -54,9 +54,12 @@ pub enum Refusal {
     /// The dialer has lately been cut off.
     #[error("the dialer has tried too many wrong region keys, and must wait")]
     Guessing,
+    /// The dial is for a context that the endpoint lacks.
+    #[error("the endpoint has no context with that index")]
+    Context,
 }
 
-const REFUSALS: [Refusal; 14] = [
+const REFUSALS: [Refusal; 15] = [
     Refusal::Stranger,
     Refusal::Version,
     Refusal::Key,
@@ -71,6 +74,7 @@ const REFUSALS: [Refusal; 14] = [
     Refusal::Encryption,
     Refusal::Claim,
     Refusal::Guessing,
+    Refusal::Context,
 ];
 
 impl Refusal {

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use ripstop_engine::PeerAddress;
 use serde::{Deserialize, Serialize};
 
 use super::key::Secret;
@@ -15,8 +16,17 @@ pub const NOTE_MAX: usize = 256;
 pub struct Identity {
     /// Where it listens.
     pub address: SocketAddr,
+    /// Which of the contexts there it is.
+    pub context: u16,
     /// Differs between endpoints that have the address in turn. It is never 0.
     pub incarnation: u64,
+}
+
+impl Identity {
+    /// What its peers' engines know it by.
+    pub fn as_peer(self) -> PeerAddress {
+        PeerAddress { socket: self.address, context: self.context }
+    }
 }
 
 /// What a hello, a welcome or a refusal says.
@@ -54,6 +64,8 @@ pub struct Terms {
     pub(crate) path: u64,
     /// The name that the dialer knows the acceptor by.
     pub(crate) to: Option<SocketAddr>,
+    /// The context there that it is for.
+    pub(crate) context: u16,
     /// It was not that address that was dialled, so only the endpoint with that name may answer.
     pub(crate) by_other_network: bool,
 }

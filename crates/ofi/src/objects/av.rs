@@ -117,7 +117,7 @@ impl Av {
 
     pub fn names(&self) -> Vec<Destination> {
         let destination = |&Entry { name: Name { address, fallback, secret, .. }, .. }| Destination {
-            address,
+            address: address.into(),
             fallback: fallback.map(Into::into),
             secret,
         };

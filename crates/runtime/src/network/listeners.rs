@@ -17,11 +17,16 @@ use super::networks::Networks;
 use super::opening::RETRY;
 use super::paths::{Channel, Entry};
 use super::ports::{self, Binding, Listeners};
+use super::shared_port::PortShare;
 use super::sockets::Token;
 
 #[derive(Default)]
 pub(super) struct Listening {
-    listeners: Option<Listeners>,
+    pub listeners: Option<Listeners>,
+    /// What those were asked for by.
+    pub binding: Option<Binding>,
+    /// In place of its own for TCP, if the endpoint has several contexts.
+    share: Option<PortShare>,
     /// They are out of the poller until the timer runs.
     paused: bool,
     /// How many requests may be undecided, if there is a limit.
@@ -65,7 +70,12 @@ impl Network {
         networks.has_port = self.paths.role == Role::Connected && binding.address.port() != 0;
         networks.others = others.interfaces;
         (self.paths.networks, self.listening.listeners) = (networks, Some(listeners));
+        self.listening.binding = Some(binding);
         self.watch_listeners()
+    }
+
+    pub(super) fn take_share(&mut self, share: PortShare) -> io::Result<()> {
+        self.paths.poller.watch(self.listening.share.insert(share), Token::Listeners.into(), Interest::Read)
     }
 
     fn watch_listeners(&mut self) -> io::Result<()> {
@@ -110,6 +120,7 @@ impl Network {
     }
 
     pub(crate) fn close_listeners(&mut self) {
+        self.listening.share.take().into_iter().for_each(|share| self.paths.poller.forget(share));
         self.listening.listeners = None;
     }
 
@@ -125,6 +136,9 @@ impl Network {
     }
 
     pub(super) fn accept<R: Reporter>(&mut self, engine: &mut Engine<R>) {
+        for (socket, hello) in self.listening.share.as_ref().map(PortShare::take).unwrap_or_default() {
+            self.add_arrival(engine, socket, Greeter::holding(hello));
+        }
         for listener in 0..self.listening.sockets().count() {
             for _ in 0..EVENTS_MAX {
                 let undecided = Arc::strong_count(&self.paths.requests) - 1;
@@ -136,7 +150,7 @@ impl Network {
                 }
                 let accepted = self.listening.sockets().nth(listener).map_or(Ok(None), greeter::accept);
                 match accepted {
-                    Ok(Some(socket)) => self.add_arrival(engine, socket),
+                    Ok(Some(socket)) => self.add_arrival(engine, socket, Greeter::default()),
                     Ok(None) => break,
                     Err(error) => {
                         self.paths.note_shortage(&error);
@@ -149,14 +163,10 @@ impl Network {
         }
     }
 
-    fn add_arrival<R: Reporter>(&mut self, engine: &mut Engine<R>, socket: Fd) {
+    fn add_arrival<R: Reporter>(&mut self, engine: &mut Engine<R>, socket: Fd, greeter: Greeter) {
         let Some(origin) = origin_of(&socket) else { return };
         let id = self.links.new_path();
-        self.paths.table.insert(Entry {
-            id,
-            channel: Channel::Arrived(socket, origin),
-            greeter: Greeter::default(),
-        });
+        self.paths.table.insert(Entry { id, channel: Channel::Arrived(socket, origin), greeter });
         self.paths.watch(id);
         self.links.on_arrival(engine, &mut self.paths, id, origin);
     }

@@ -2,6 +2,7 @@
 
 mod absence;
 mod connection;
+mod contexts;
 mod delivery;
 mod devices;
 mod hot_path;
@@ -14,6 +15,7 @@ mod packets;
 mod paths;
 mod ports;
 mod remote;
+mod shared_port;
 mod sockets;
 #[cfg_attr(not(feature = "stock"), path = "no_stock.rs")]
 mod stock;
@@ -35,6 +37,7 @@ use ripstop_link::handshake::Identity;
 use ripstop_link::{Config, Driver, Links, PathId, Role, Sizes};
 use ripstop_memory::Span;
 use ripstop_os::process::{random, with_stack};
+use ripstop_transport::shm::LocalSegment;
 
 pub(crate) use self::connection::Phase;
 pub use self::connection::{Event, Observer, Request};
@@ -42,6 +45,7 @@ pub use self::devices::open_registrar;
 use self::listeners::Listening;
 use self::local::Found;
 use self::paths::Paths;
+use self::ports::Listeners;
 pub use self::ports::{Binding, OtherNetworks};
 use self::remote::Remote;
 use self::stock::Stock;
@@ -78,7 +82,18 @@ impl Network {
             }
         }
         let listeners = ports::bind(binding, role, &settings)?;
-        let me = Identity { address: listeners.name, incarnation: u64::from_ne_bytes(random()).max(1) };
+        Network::new((listeners, binding, 0), role, settings, segment)
+    }
+
+    /// One context of an address that has been bound.
+    fn new(
+        (listeners, binding, context): (Listeners, Binding, u16),
+        role: Role,
+        settings: Settings,
+        segment: Option<LocalSegment>,
+    ) -> io::Result<Self> {
+        let me =
+            Identity { address: listeners.name, context, incarnation: u64::from_ne_bytes(random()).max(1) };
         let config = Config {
             me,
             others: Vec::new(),

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use ripstop_engine::PeerAddress;
 use ripstop_link::handshake::{Bytes, Introduction, Refusal};
 use ripstop_link::{Driver, Fault, Origin, PathId, Role, Route};
 use ripstop_os::poller::{Interest, has_hung_up};
@@ -25,9 +26,10 @@ pub(super) const RETRY: Duration = Duration::from_millis(10);
 const SHORTAGE_MEMORY: Duration = Duration::from_secs(60);
 
 /// A passive endpoint on this host may be listening on every interface.
-fn connect_locally(peer: SocketAddr, role: Role) -> io::Result<Option<Fd>> {
+fn connect_locally(address: PeerAddress, role: Role) -> io::Result<Option<Fd>> {
+    let peer = address.socket;
     let is_local = || peer.ip().is_loopback() || interfaces::source_for(peer.ip()) == Some(peer.ip());
-    match shm::connect(peer)? {
+    match shm::connect(address)? {
         None if role == Role::Connected && is_local() => {
             shm::connect(SocketAddr::new(interfaces::wildcard_like(peer.ip()), peer.port()))
         }
@@ -90,7 +92,9 @@ impl Paths {
         hello: impl FnOnce(Option<Bytes>) -> Bytes,
     ) -> io::Result<()> {
         let channel = match route {
-            Route::Local(peer) => self.dial_local(peer, &hello(None))?,
+            Route::Local(socket, context) => {
+                self.dial_local(PeerAddress { socket, context }, &hello(None))?
+            }
             Route::Remote { address, network } => Channel::Remote(self.dial_remote(address, network, hello)?),
             Route::Inquiry(peer) => {
                 let peer = scope::of_peer(peer, self.networks.address);
@@ -116,7 +120,7 @@ impl Paths {
         self.watch(id);
     }
 
-    fn dial_local(&mut self, peer: SocketAddr, hello: &[u8]) -> io::Result<Channel> {
+    fn dial_local(&mut self, peer: PeerAddress, hello: &[u8]) -> io::Result<Channel> {
         let (segment, socket) = self
             .segment
             .as_ref()

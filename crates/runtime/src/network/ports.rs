@@ -4,6 +4,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+use ripstop_engine::PeerAddress;
 use ripstop_os::process::{Fd, random};
 use ripstop_transport::{shm, tcp};
 
@@ -127,23 +128,31 @@ pub(super) fn bind(binding: Binding, role: Role, settings: &Settings) -> io::Res
     Err(io::Error::new(ErrorKind::AddrInUse, problem))
 }
 
+fn listen_locally(address: PeerAddress, settings: &Settings) -> io::Result<Option<Fd>> {
+    match settings.transports.shm.then(|| shm::listen(address)).transpose() {
+        Err(error) if error.kind() == ErrorKind::AddrInUse && settings.transports.tcp => {
+            log::warn!("another process holds the shared-memory name of {address}; local peers will use TCP");
+            Ok(None)
+        }
+        listener => listener,
+    }
+}
+
 impl Listeners {
+    /// Those of another context at the same address, which has none for TCP.
+    pub(super) fn for_context(&self, context: u16, settings: &Settings) -> io::Result<Self> {
+        let Listeners { address, name, .. } = *self;
+        let shm = listen_locally(PeerAddress { socket: name, context }, settings)?;
+        Ok(Listeners { address, name, others: self.others.clone(), tcp: Vec::new(), tcp_listens: false, shm })
+    }
+
     /// Does nothing the second time.
     pub(super) fn listen(&mut self, settings: &Settings) -> io::Result<()> {
         if self.tcp_listens || self.shm.is_some() {
             return Ok(());
         }
         // Shared memory first: a local peer that found only TCP would stay on it.
-        let address = self.name;
-        self.shm = match settings.transports.shm.then(|| shm::listen(address)).transpose() {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && settings.transports.tcp => {
-                log::warn!(
-                    "another process holds the shared-memory name of {address}; local peers will use TCP"
-                );
-                None
-            }
-            listener => listener?,
-        };
+        self.shm = listen_locally(self.name.into(), settings)?;
         if settings.transports.tcp || settings.may_have_carrier() {
             self.tcp.iter().try_for_each(tcp::listen)?;
             self.tcp_listens = true;

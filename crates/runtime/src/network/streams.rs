@@ -108,7 +108,7 @@ impl Sockets for Paths {
     fn request(&mut self, id: PathId, peer: SocketAddr, note: Vec<u8>) {
         let mut terms = Terms::default();
         terms.note = Some(note);
-        let identity = Identity { address: peer, incarnation: 1 };
+        let identity = Identity { address: peer, context: 0, incarnation: 1 };
         self.tell_request(
             id,
             Box::new(Admission { hello: Introduction { identity, terms }, session: Session::default() }),

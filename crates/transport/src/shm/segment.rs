@@ -30,6 +30,11 @@ impl LocalSegment {
         Ok(LocalSegment { bell: Bell(Mapping::new(&file, 0)?), file, budget: Budget::default(), single_copy })
     }
 
+    /// Has its links' pools draw on the same budget as another's, before it has any link.
+    pub fn share_budget_of(&mut self, other: &LocalSegment) {
+        self.budget = other.budget.clone();
+    }
+
     /// Whether any quiet link has news.
     #[inline]
     pub fn has_rung(&self) -> bool {

@@ -17,7 +17,14 @@ impl<R: Reporter> Engine<R> {
         let is_counted = self.reporter.counts_reads() || self.reporter.counts_writes();
         let rdma = rdma.filter(|_| self.regions.table.offloads() && !is_counted);
         let salt = rdma.as_ref().and_then(|rdma| self.regions.table.salt_for(rdma.registrar()));
-        self.signal(id, Signal::Opened { contact: rdma.and_then(|rdma| rdma.accept(id, theirs)), salt });
+        let contact = rdma.and_then(|rdma| rdma.accept(id, theirs));
+        self.regions.is_reached_by_adapters |= contact.is_some();
+        self.signal(id, Signal::Opened { contact, salt });
+    }
+
+    /// Whether it has ever let a peer's adapter reach its regions, so that it is too late to count accesses.
+    pub fn is_reached_by_adapters(&self) -> bool {
+        self.regions.is_reached_by_adapters
     }
 
     pub(super) fn answer_ask(
