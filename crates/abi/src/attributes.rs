@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::{fid, fid_domain, fid_fabric, fid_nic};
+use crate::{fid, fid_cntr, fid_domain, fid_ep, fid_fabric, fid_nic};
 
 pub type fi_addr_t = u64;
 
@@ -30,7 +30,7 @@ structures! {
     fi_ep_attr {
         r#type: u32, protocol: u32, protocol_version: u32, max_msg_size: usize, msg_prefix_size: usize,
         max_order_raw_size: usize, max_order_war_size: usize, max_order_waw_size: usize, mem_tag_format: u64,
-        tx_ctx_cnt: usize, rx_ctx_cnt: usize, auth_key_size: usize, auth_key: *mut u8,
+        tx_ctx_cnt: usize, rx_ctx_cnt: usize, auth_key_size: usize, auth_key: *mut u8, xpu_ctx: *mut fid,
     }
     fi_domain_attr {
         domain: *mut fid_domain, name: *mut c_char, threading: u32, control_progress: u32, data_progress: u32,
@@ -39,7 +39,7 @@ structures! {
         max_ep_rx_ctx: usize, max_ep_stx_ctx: usize, max_ep_srx_ctx: usize, cntr_cnt: usize,
         mr_iov_limit: usize, caps: u64, mode: u64, auth_key: *mut u8, auth_key_size: usize,
         max_err_data: usize, mr_cnt: usize, tclass: u32, max_ep_auth_key: usize, max_group_id: u32,
-        max_cntr_value: u64, max_err_cntr_value: u64,
+        max_cntr_value: u64, max_err_cntr_value: u64, max_xpu_ctx_cnt: usize,
     }
     fi_fabric_attr {
         fabric: *mut fid_fabric, name: *mut c_char, prov_name: *mut c_char, prov_version: u32, api_version: u32,
@@ -59,9 +59,13 @@ structures! {
     }
     fi_cq_attr {
         size: usize, flags: u64, format: u32, wait_obj: u32, signaling_vector: c_int, wait_cond: u32,
-        wait_set: *mut fid,
+        wait_set: *mut fid, xpu_ctx: *mut fid,
     }
-    fi_cntr_attr { events: u32, wait_obj: u32, wait_set: *mut fid, flags: u64 }
+    fi_cntr_attr { events: u32, wait_obj: u32, wait_set: *mut fid, flags: u64, xpu_ctx: *mut fid }
+    fi_wait_attr { wait_obj: u32, flags: u64 }
+    fi_wait_pollfd { change_index: u64, nfds: usize, fd: *mut c_void }
+    fi_poll_attr { flags: u64 }
+    fi_alias { fid: *mut *mut fid, flags: u64 }
     fi_eq_attr { size: usize, flags: u64, wait_obj: u32, signaling_vector: c_int, wait_set: *mut fid }
     fi_mr_attr {
         mr_iov: *const iovec, iov_count: usize, access: u64, offset: u64, requested_key: u64,
@@ -90,6 +94,25 @@ structures! {
         rma_iov: *const fi_rma_ioc, rma_iov_count: usize, datatype: u32, op: u32, context: *mut c_void,
         data: u64,
     }
+    fi_msg_fetch { msg_iov: *mut fi_ioc, desc: *mut *mut c_void, iov_count: usize }
+    fi_msg_compare { msg_iov: *const fi_ioc, desc: *mut *mut c_void, iov_count: usize }
+
+    fi_trigger_threshold { cntr: *mut fid_cntr, threshold: usize }
+    // The trigger is a union, which starts with an `fi_trigger_threshold`.
+    fi_triggered_context { event_type: u32, trigger: [usize; 3] }
+    fi_deferred_work {
+        context: [usize; 8], threshold: u64, triggering_cntr: *mut fid_cntr, completion_cntr: *mut fid_cntr,
+        op_type: u32, op: *mut c_void,
+    }
+    fi_op_msg { ep: *mut fid_ep, msg: fi_msg, flags: u64 }
+    fi_op_tagged { ep: *mut fid_ep, msg: fi_msg_tagged, flags: u64 }
+    fi_op_rma { ep: *mut fid_ep, msg: fi_msg_rma, flags: u64 }
+    fi_op_atomic { ep: *mut fid_ep, msg: fi_msg_atomic, flags: u64 }
+    fi_op_fetch_atomic { ep: *mut fid_ep, msg: fi_msg_atomic, fetch: fi_msg_fetch, flags: u64 }
+    fi_op_compare_atomic {
+        ep: *mut fid_ep, msg: fi_msg_atomic, fetch: fi_msg_fetch, compare: fi_msg_compare, flags: u64,
+    }
+    fi_op_cntr { cntr: *mut fid_cntr, value: u64 }
 
     fi_cq_entry { op_context: *mut c_void }
     fi_cq_msg_entry { op_context: *mut c_void, flags: u64, len: usize }

@@ -1,4 +1,4 @@
-//! The types and constants of libfabric's C interface, as of API 2.6, under their C names.
+//! The types and constants of libfabric's C interface, as of API 2.7, under their C names.
 //!
 //! libfabric's man pages say what each means. [`structures`] and [`constants`] describe them all, so
 //! that a test can compare them with the real headers.

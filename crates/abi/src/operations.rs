@@ -41,6 +41,9 @@ structures! {
         tagged: *const fi_ops_tagged, atomic: *const fi_ops_atomic, collective: *const fi_ops_collective,
     }
     fid_pep { fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm }
+    fid_stx { fid: fid, ops: *const fi_ops_ep }
+    fid_wait { fid: fid, ops: *const fi_ops_wait }
+    fid_poll { fid: fid, ops: *const fi_ops_poll }
     fid_nic {
         fid: fid, device_attr: *mut fi_device_attr, bus_attr: *mut fi_bus_attr, link_attr: *mut fi_link_attr,
         prov_attr: Opaque,
@@ -67,7 +70,7 @@ structures! {
         domain: call!(Fabric, *mut fi_info, *mut Domain, Opaque => c_int),
         passive_ep: call!(Fabric, *mut fi_info, *mut *mut fid_pep, Opaque => c_int),
         eq_open: call!(Fabric, *mut fi_eq_attr, *mut Eq, Opaque => c_int),
-        wait_open: Untyped,
+        wait_open: call!(Fabric, *mut fi_wait_attr, *mut *mut fid_wait => c_int),
         trywait: call!(Fabric, *mut *mut fid, c_int => c_int),
         domain2: call!(Fabric, *mut fi_info, *mut Domain, u64, Opaque => c_int),
     }
@@ -76,14 +79,22 @@ structures! {
         av_open: call!(Domain, *mut fi_av_attr, *mut Av, Opaque => c_int),
         cq_open: call!(Domain, *mut fi_cq_attr, *mut Cq, Opaque => c_int),
         endpoint: call!(Domain, *mut fi_info, *mut Ep, Opaque => c_int),
-        scalable_ep: Untyped,
+        scalable_ep: call!(Domain, *mut fi_info, *mut Ep, Opaque => c_int),
         cntr_open: call!(Domain, *mut fi_cntr_attr, *mut Cntr, Opaque => c_int),
-        poll_open: Untyped,
-        stx_ctx: Untyped,
+        poll_open: call!(Domain, *mut fi_poll_attr, *mut *mut fid_poll => c_int),
+        stx_ctx: call!(Domain, *mut fi_tx_attr, *mut *mut fid_stx, Opaque => c_int),
         srx_ctx: call!(Domain, *mut fi_rx_attr, *mut Ep, Opaque => c_int),
         query_atomic: call!(Domain, u32, u32, *mut fi_atomic_attr, u64 => c_int),
         query_collective: Untyped,
         endpoint2: call!(Domain, *mut fi_info, *mut Ep, u64, Opaque => c_int),
+        xpu_ctx: Untyped,
+    }
+    fi_ops_wait { size: usize, wait: call!(*mut fid_wait, c_int => c_int) }
+    fi_ops_poll {
+        size: usize,
+        poll: call!(*mut fid_poll, *mut Opaque, c_int => c_int),
+        poll_add: call!(*mut fid_poll, *mut fid, u64 => c_int),
+        poll_del: call!(*mut fid_poll, *mut fid, u64 => c_int),
     }
     fi_ops_mr {
         size: usize,
@@ -103,6 +114,7 @@ structures! {
         insert_auth_key: Untyped,
         lookup_auth_key: Untyped,
         set_user_id: call!(Av, Addr, Addr, u64 => c_int),
+        lookup2: call!(Av, Addr, Out, *mut usize, u64, *mut fid => c_int),
     }
     fi_ops_cq {
         size: usize,
@@ -113,6 +125,7 @@ structures! {
         sreadfrom: call!(Cq, Out, usize, *mut Addr, In, c_int => isize),
         signal: call!(Cq => c_int),
         strerror: call!(Cq, c_int, In, *mut c_char, usize => Text),
+        export_xpu: Untyped,
     }
     fi_ops_eq {
         size: usize,
@@ -131,16 +144,18 @@ structures! {
         wait: call!(Cntr, u64, c_int => c_int),
         adderr: call!(Cntr, u64 => c_int),
         seterr: call!(Cntr, u64 => c_int),
+        export_xpu: Untyped,
     }
     fi_ops_ep {
         size: usize,
         cancel: call!(*mut fid, Opaque => isize),
         getopt: call!(*mut fid, c_int, c_int, Out, *mut usize => c_int),
         setopt: call!(*mut fid, c_int, c_int, In, usize => c_int),
-        tx_ctx: Untyped,
-        rx_ctx: Untyped,
+        tx_ctx: call!(Ep, c_int, *mut fi_tx_attr, *mut Ep, Opaque => c_int),
+        rx_ctx: call!(Ep, c_int, *mut fi_rx_attr, *mut Ep, Opaque => c_int),
         rx_size_left: Untyped,
         tx_size_left: Untyped,
+        export_xpu: Untyped,
     }
     fi_ops_cm {
         size: usize,

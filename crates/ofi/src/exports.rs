@@ -1,4 +1,4 @@
-//! The library's symbols, each in every version that libfabric 2.6 has, and a provider's entry point.
+//! The library's symbols, each in every version that libfabric 2.7 has, and a provider's entry point.
 //!
 //! rustc cannot version a symbol, so each is a stub in assembly that jumps to the Rust function.
 
@@ -55,7 +55,9 @@ macro_rules! export_info_calls {
     )*};
 }
 
-export_info_calls!("@" "1.0" 0, "@" "1.1" 1, "@" "1.2" 2, "@" "1.3" 3, "@" "1.7" 7, "@" "1.8" 8, "@@" "1.9" 9);
+export_info_calls!(
+    "@" "1.0" 0, "@" "1.1" 1, "@" "1.2" 2, "@" "1.3" 3, "@" "1.7" 7, "@" "1.8" 8, "@" "1.9" 9, "@@" "1.10" 10
+);
 
 export! { jump:
     fi_fabric "@" "1.0" => fabric::fi_fabric_1_0;

@@ -19,3 +19,4 @@ mod heap;
 mod info;
 mod objects;
 mod plugin;
+mod triggers;

@@ -2,6 +2,7 @@
  * so a capability that has no use_ function here does not compile. */
 #include "harness.h"
 #include "offerings.h"
+#include <rdma/fi_trigger.h>
 
 /* The endpoint under test and a partner that has every capability. They share a domain and a queue. */
 static struct node *me;
@@ -130,6 +131,19 @@ static void use_FI_RMA_EVENT(void) {
     EXPECT(fi_cntr_read(me->remote), before + 1);
 }
 
+static void use_FI_TRIGGER(void) {
+    if (!HAS(FI_MSG | FI_SEND)) return;
+    struct op sent = {0}, got = {0};
+    struct fi_op_msg send = {subject, {.addr = partner_addr, .context = &sent}, FI_COMPLETION};
+    struct fi_deferred_work work = {.threshold = fi_cntr_read(me->local) + fi_cntr_readerr(me->local) + 1, .triggering_cntr = me->local, .op_type = FI_OP_SEND, .op.msg = &send};
+    MUST(fi_recv(partner, NULL, 0, NULL, FI_ADDR_UNSPEC, &got)), MUST(fi_control(&me->domain->fid, FI_QUEUE_WORK, &work));
+    CHECK(!pump(me) && !fi_cntr_add(me->local, 1) && !await(me, &got) && !await(me, &sent));
+}
+
+/* These two are of other objects than the endpoint, which only has to work beside them. */
+static void use_FI_SHARED_AV(void) { messages(caps, caps); }
+static void use_FI_NAMED_RX_CTX(void) { one_sided(caps, caps); }
+
 static void introduce(enum fi_ep_type type) {
     char name[FI_NAME_MAX];
     if (type != FI_EP_MSG) {
@@ -168,7 +182,7 @@ static void exercise(struct setup setup, uint64_t asked, uint64_t offered) {
 SCENARIO(every_capability_works_in_combination) {
     may_be_relayed("each endpoint closes after a few words");
     const struct { enum fi_ep_type type; uint64_t caps; } offerings[] = {OFFERINGS};
-    unsigned stride = getenv("RIPSTOP_TEST_STRIDE") ? atoi(getenv("RIPSTOP_TEST_STRIDE")) : 10100 / scaled(100), step = 0;
+    unsigned stride = getenv("RIPSTOP_TEST_STRIDE") ? atoi(getenv("RIPSTOP_TEST_STRIDE")) : (40100 / scaled(100)) | 1, step = 0;
     for (size_t row = 0; row < COUNT(offerings); row++) {
         struct setup setup = {.type = offerings[row].type, .counters = true};
         me = setup.type == FI_EP_MSG ? listening_node(setup) : open_node(setup);

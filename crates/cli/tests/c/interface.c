@@ -25,7 +25,8 @@ SCENARIO(getinfo_lists_ripstop_and_then_its_aliases) {
     char small[6];
     CHECK(!strcmp(fi_tostr_r(small, sizeof small, &list->ep_attr->type, FI_TYPE_EP_TYPE), "FI_EP"));
     fi_freeinfo(list);
-    EXPECT(fi_getinfo(FI_VERSION(9, 0), NULL, NULL, 0, NULL, &list), -FI_ENOSYS);
+    MUST(fi_getinfo(FI_VERSION(2, 7), NULL, NULL, 0, NULL, &list)), fi_freeinfo(list);
+    EXPECT(fi_getinfo(FI_VERSION(2, 8), NULL, NULL, 0, NULL, &list), -FI_ENOSYS);
 }
 
 #define REFUSED(change) do { \
@@ -37,11 +38,8 @@ SCENARIO(getinfo_lists_ripstop_and_then_its_aliases) {
 
 SCENARIO(what_is_not_built_is_not_offered) {
     REFUSED(caps |= FI_HMEM);
-    REFUSED(caps |= FI_TRIGGER);
     REFUSED(caps |= FI_COLLECTIVE);
-    REFUSED(caps |= FI_NAMED_RX_CTX);
-    REFUSED(ep_attr->tx_ctx_cnt = 2);
-    REFUSED(ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT);
+    REFUSED(ep_attr->tx_ctx_cnt = 1000);
     REFUSED(tx_attr->inject_size = MIB);
     REFUSED(tx_attr->comp_order = FI_ORDER_STRICT);
     REFUSED(addr_format = FI_SOCKADDR_IB);
@@ -49,9 +47,6 @@ SCENARIO(what_is_not_built_is_not_offered) {
 
     struct node *me = open_node((struct setup){0});
     struct fid_ep *ep;
-    struct fid_stx *stx;
-    EXPECT(fi_scalable_ep(me->domain, me->info, &ep, NULL), -FI_ENOSYS);
-    EXPECT(fi_stx_context(me->domain, NULL, &stx, NULL), -FI_ENOSYS);
     EXPECT(fi_barrier(me->ep, 0, NULL), -FI_ENOSYS);
     EXPECT(fi_open_ops(&me->domain->fid, "any", 0, (void **)&ep, NULL), -FI_ENOSYS);
     close_node(me);
@@ -69,7 +64,7 @@ SCENARIO(old_callers_have_short_structures) {
     const struct { const char *node; size_t info, tx, ep, domain; } layouts[] = {
         {"FABRIC_1.0", 112, 72, 80, 120}, {"FABRIC_1.1", 112, 72, 96, 184}, {"FABRIC_1.2", 120, 72, 96, 184},
         {"FABRIC_1.3", 120, 80, 96, 192}, {"FABRIC_1.7", 120, 80, 96, 200}, {"FABRIC_1.8", 120, 80, 96, 208},
-        {"FABRIC_1.9", 120, 80, 96, 224},
+        {"FABRIC_1.9", 120, 80, 96, 224}, {"FABRIC_1.10", 120, 80, 104, 232},
     };
     for (size_t i = 0; i < COUNT(layouts); i++) {
         __typeof__(fi_getinfo) *getinfo = dlvsym(RTLD_DEFAULT, "fi_getinfo", layouts[i].node);

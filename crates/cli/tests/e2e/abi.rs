@@ -119,12 +119,18 @@ fn exports(library: &Path) -> BTreeSet<String> {
 }
 
 #[test]
-fn the_exports_are_those_of_libfabric_2_6() {
+fn the_exports_are_those_of_libfabric_2_7() {
     let stock = crate::mpi::stock();
     if !have(&["nm", "readelf", stock.to_str().unwrap()]) {
         return;
     }
-    assert_eq!(exports(&LIBRARY), &exports(&stock) | &["fi_prov_ini@@FABRIC_1.0".into()].into());
+    // Stock is 2.6, to which 2.7 adds a version of each call that takes an `fi_info`.
+    let mut expected = &exports(&stock) | &["fi_prov_ini@@FABRIC_1.0".into()].into();
+    for call in ["fi_getinfo", "fi_dupinfo", "fi_freeinfo"] {
+        assert!(expected.remove(&format!("{call}@@FABRIC_1.9")));
+        expected.extend([format!("{call}@FABRIC_1.9"), format!("{call}@@FABRIC_1.10")]);
+    }
+    assert_eq!(exports(&LIBRARY), expected);
     let dynamic = run(command("readelf").arg("-d").arg(&*LIBRARY)).success().stdout;
     assert!(dynamic.contains("soname: [libfabric.so.1]") && dynamic.contains("NODELETE"), "{dynamic}");
 }

@@ -263,6 +263,19 @@ macro_rules! scenarios {
 
 scenarios! {
     on_every_path {
+        a_poll_set_names_what_has_news
+        a_wait_set_sleeps_until_any_of_its_objects_has_news
+        counters_and_queues_may_be_bound_after_enabling
+        an_alias_has_default_flags_of_its_own
+        a_named_address_vector_is_shared_between_processes
+        triggered_sends_leave_in_the_order_of_their_thresholds
+        a_triggered_operation_ends_once_however_it_goes
+        every_one_sided_call_can_wait_for_a_trigger
+        deferred_work_counts_reports_and_can_be_taken_back
+        threads_on_contexts_reach_every_context_of_a_peer
+        contexts_share_one_port_and_serve_a_plain_peer
+        closing_a_context_gives_its_buffers_back_and_spares_the_other_side
+        a_dead_peer_fails_the_receives_that_name_it_whichever_contexts_it_used
         every_size_arrives
         ipv6_works
         the_aliases_carry_traffic
@@ -362,6 +375,8 @@ scenarios! {
         a_message_that_follows_a_restart_reaches_the_new_endpoint
     }
     with_standby {
+        endpoints_that_owe_each_others_contexts_injects_both_close
+        deferred_work_goes_on_while_its_program_is_away
         private_names_are_inserted_together_and_looked_up_whole
         a_passive_endpoint_is_private_too
         a_computing_target_serves_handshakes_reads_writes_and_atomics
@@ -379,6 +394,8 @@ scenarios! {
         a_buffered_message_is_copied_by_the_time_its_post_returns
     }
     once {
+        processes_that_make_and_fill_one_vector_at_once_agree_on_it
+        contexts_are_offered_unasked_only_where_they_do_no_harm
         a_private_endpoint_lets_in_only_those_who_have_its_name
         a_stranger_that_guesses_region_keys_is_cut_off
         a_first_inject_to_a_public_endpoint_survives_its_sender

@@ -144,25 +144,38 @@ pub(crate) fn rename(core: &Core, (address, secret): (SocketAddr, Option<NameSec
 unsafe extern "C" fn setname(ep: *mut fid, name: Out, len: usize) -> c_int {
     // SAFETY: the call came through the table of an open endpoint, and `name` has `len` bytes.
     int(|| unsafe {
-        let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
-        rename(core, read_name(domain.format, name, len)?)
+        let endpoint = Object::<Endpoint>::of(ep);
+        let [core] = endpoint.namesakes()[..] else {
+            return Err(complain(
+                FI_ENOSYS,
+                "an endpoint with several contexts takes its name from its fi_info",
+            ));
+        };
+        rename(core, read_name(endpoint.domain.format, name, len)?)
     })
 }
 
 unsafe extern "C" fn getname(ep: *mut fid, out: Out, len: *mut usize) -> c_int {
     // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
-        let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
-        write_name(core, domain.format, domain.address, out, len)
+        let endpoint = Object::<Endpoint>::of(ep);
+        let (cores, domain) = (endpoint.namesakes(), &endpoint.domain);
+        let written = write_name(cores[0], domain.format, domain.address, out, len);
+        // That may have made it public.
+        if cores.len() > 1 && cores[0].with(|state| Ok(state.runtime.secret().is_none()))? {
+            cores[1..].iter().for_each(|core| core.visit(|state| _ = state.runtime.set_secret(None)));
+        }
+        written
     })
 }
 
 unsafe extern "C" fn getpeer(ep: Ep, out: Out, len: *mut usize) -> c_int {
     // SAFETY: the call came through the table of an open endpoint, and `out` has the room that `len` says.
     int(|| unsafe {
-        let Endpoint { core, domain, .. } = &**Object::<Endpoint>::of(ep);
-        let address = core.with(|state| state.runtime.partner_address().ok_or(Error(FI_ENOTCONN)))?;
-        write_whole(&domain.format.encode(address), out, len)
+        let endpoint = Object::<Endpoint>::of(ep);
+        let address =
+            endpoint.core.with(|state| state.runtime.partner_address().ok_or(Error(FI_ENOTCONN)))?;
+        write_whole(&endpoint.domain.format.encode(address), out, len)
     })
 }
 
@@ -173,7 +186,7 @@ unsafe fn with_connectable(ep: Ep, work: impl FnOnce(&Endpoint, &mut State) -> R
     if endpoint.endpoint_type != FI_EP_MSG {
         return Err(complain(FI_ENOSYS, "only an endpoint of the type FI_EP_MSG has a connection"));
     }
-    Endpoint::enable(endpoint)?;
+    endpoint.enable()?;
     endpoint.core.with(|state| work(endpoint, state))
 }
 
@@ -181,7 +194,8 @@ unsafe extern "C" fn connect(ep: Ep, name: In, note: In, len: usize) -> c_int {
     // SAFETY: the call came through the table of an open endpoint, with a name in its domain's format and a note
     // of `len` bytes.
     int(|| unsafe {
-        with_connectable(ep, |Endpoint { domain, .. }, state| {
+        with_connectable(ep, |endpoint, state| {
+            let domain = &endpoint.domain;
             let bytes = domain.format.bytes_at(non_null(name)?.cast(), domain.address);
             let (address, secret) = read_name(domain.format, bytes.as_ptr().cast(), bytes.len())?;
             Ok(state.runtime.connect(

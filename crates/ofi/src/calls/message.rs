@@ -12,7 +12,7 @@ use crate::endpoint::state::{Post, State, post, try_post};
 const PEEKING: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
 #[inline(always)]
-unsafe fn send(
+pub(crate) unsafe fn send(
     ep: Ep,
     buffer: Buffer,
     to: fi_addr_t,
@@ -86,7 +86,7 @@ unsafe fn send_any(
 }
 
 #[inline(always)]
-unsafe fn receive(
+pub(crate) unsafe fn receive(
     ep: Ep,
     buffer: Buffer,
     from: fi_addr_t,
@@ -108,7 +108,7 @@ unsafe fn receive(
                 let (buffer, any) = (buffer.single()?, Selector { source: None, tag, ignore });
                 // A call for each case lets the compiler work out most of the receive's filter.
                 Some(if from != FI_ADDR_UNSPEC && state.directed {
-                    let source = Some(state.known_peer(from)?);
+                    let source = Some(state.peers.source(from)?);
                     state.runtime.try_receive(Selector { source, ..any }, buffer, post.options())
                 } else {
                     state.runtime.try_receive(any, buffer, post.options())
@@ -145,7 +145,7 @@ unsafe fn receive_any(
                 // A claimed message is found by its context, and callers leave anything in the address.
                 let directed =
                     state.directed && from != FI_ADDR_UNSPEC && post.flags & (FI_PEEK | FI_CLAIM) != FI_CLAIM;
-                let source = if directed { Some(state.peer(from)?) } else { None };
+                let source = if directed { Some(state.source(from)?) } else { None };
                 match post.flags & special {
                     0 => Ok(state.runtime.receive(
                         Selector { source, tag, ignore },

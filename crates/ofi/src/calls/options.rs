@@ -1,4 +1,4 @@
-//! An endpoint's options and default flags, and `fi_cancel`.
+//! An endpoint's options, and `fi_cancel`.
 
 use std::ffi::c_int;
 
@@ -6,11 +6,9 @@ use ripstop_abi::*;
 use ripstop_engine::limits::{FRAME_PAYLOAD_MAX, RECEIVES_MAX, TRANSMITS_MAX};
 use ripstop_runtime::NOTE_MAX;
 
-use crate::call::{Error, Result, check_flags, copy_out, int, invalid, read, ssize, unsupported, write};
-use crate::completion::router::Side;
-use crate::endpoint::Endpoint;
+use crate::call::{Error, Result, complain, copy_out, int, invalid, read, ssize, unsupported};
+use crate::endpoint::{Core, Endpoint};
 use crate::info::limits::message_max;
-use crate::info::offer::{RX_FLAGS, TX_FLAGS};
 use crate::objects::Object;
 
 pub const OPS: fi_ops_ep = fi_ops_ep {
@@ -18,17 +16,25 @@ pub const OPS: fi_ops_ep = fi_ops_ep {
     cancel,
     getopt,
     setopt,
-    tx_ctx: unsupported,
-    rx_ctx: unsupported,
+    tx_ctx: not_scalable,
+    rx_ctx: not_scalable,
     rx_size_left: unsupported,
     tx_size_left: unsupported,
+    export_xpu: unsupported,
 };
+
+extern "C" fn not_scalable<Attr>(_: Ep, _: c_int, _: *mut Attr, _: *mut Ep, _: Opaque) -> c_int {
+    int::<()>(|| Err(complain(FI_ENOSYS, "only an endpoint from fi_scalable_ep has contexts")))
+}
 
 /// An operation that has already ended is no error: its entry is on its way.
 unsafe extern "C" fn cancel(ep: *mut fid, context: Opaque) -> isize {
     // SAFETY: the call came through the table of an open endpoint.
     let endpoint = unsafe { Object::<Endpoint>::of(ep) };
-    ssize(|| endpoint.core.with(|state| Ok(state.cancel(context as u64))).map(drop))
+    ssize(|| match endpoint.domain.triggers.cancel(&endpoint.core, context) {
+        true => Ok(()),
+        false => endpoint.core.with(|state| Ok(state.cancel(context as u64))).map(drop),
+    })
 }
 
 /// The options that are limits of ours. A caller may promise to stay below one, which changes nothing.
@@ -84,7 +90,8 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In
         };
         match (level, option) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
-                Object::<Endpoint>::of(ep).core.with(|state| size().map(|size| state.min_multi_recv = size))
+                let set = |core: &Core| core.with(|state| size().map(|size| state.min_multi_recv = size));
+                Object::<Endpoint>::of(ep).cores().try_for_each(set)
             }
             (FI_OPT_ENDPOINT, FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_RMA_SIZE)
                 if Object::<Endpoint>::of(ep).core.with(|state| Ok(state.runtime.inject_max()))?
@@ -96,25 +103,6 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, option: c_int, value: In
             (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) => Ok(()),
             _ if limit(level, option, Object::<Endpoint>::of(ep).endpoint_type)? >= size()? => Ok(()),
             _ => Err(invalid("the option is above our limit")),
-        }
-    })
-}
-
-/// `FI_GETOPSFLAG` and `FI_SETOPSFLAG`.
-pub(crate) unsafe fn default_flags(endpoint: &Endpoint, command: c_int, flags: *mut u64) -> Result {
-    // SAFETY: these commands pass a word of flags.
-    let given = unsafe { read(flags) }?;
-    let (side, allowed) = match given & (FI_TRANSMIT | FI_RECV) {
-        FI_TRANSMIT => (Side::Transmit, TX_FLAGS),
-        FI_RECV => (Side::Receive, RX_FLAGS),
-        _ => return Err(invalid("default flags are for FI_TRANSMIT or for FI_RECV")),
-    };
-    endpoint.core.with(|state| {
-        let defaults = &mut state.sides[side as usize].defaults;
-        match command {
-            // SAFETY: these commands pass a word of flags, which may be written.
-            FI_GETOPSFLAG => unsafe { write(flags, *defaults) },
-            _ => check_flags(given, allowed | FI_TRANSMIT | FI_RECV).map(|()| *defaults = given & allowed),
         }
     })
 }

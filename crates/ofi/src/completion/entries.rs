@@ -153,6 +153,11 @@ impl Entries {
         &mut self.slots[self.tail - 1]
     }
 
+    /// For an entry that is no failure.
+    pub fn drop_newest(&mut self) {
+        self.tail -= 1;
+    }
+
     /// Makes a failure with this context read as a cancel, if one is waiting. Mercury waits for ever if an
     /// operation that it has cancelled ends in any other error.
     pub fn mark_cancelled(&mut self, context: u64) {

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use ripstop_abi::*;
 use ripstop_runtime::{Unmet, Waiter};
 
-use crate::call::{Error, Result, complain, invalid, write};
+use crate::call::{Error, Result, complain, invalid, non_null, write};
 use crate::completion::rotation::{Polled, Rotation, isolated};
 use crate::endpoint::{Core, State};
 use crate::guarded::{Guarded, Locking};
@@ -25,7 +25,7 @@ pub struct Members {
     /// The rotation has that one and no other.
     has_only_first: AtomicBool,
     rotation: Guarded<Rotation>,
-    wait_obj: u32,
+    pub wait_obj: u32,
     pub waiter: Option<Arc<Waiter>>,
 }
 
@@ -33,8 +33,13 @@ impl Members {
     pub fn new(wait_obj: u32, locking: Locking) -> Result<Self> {
         let waiter = match wait_obj {
             FI_WAIT_NONE | FI_WAIT_YIELD => None,
-            FI_WAIT_UNSPEC | FI_WAIT_FD => Some(Arc::new(Waiter::new()?)),
-            _ => return Err(complain(FI_ENOSYS, "the wait objects are FI_WAIT_NONE, UNSPEC, FD and YIELD")),
+            FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_POLLFD => Some(Arc::new(Waiter::new()?)),
+            _ => {
+                return Err(complain(
+                    FI_ENOSYS,
+                    "the wait objects are FI_WAIT_NONE, UNSPEC, SET, FD, POLLFD and YIELD",
+                ));
+            }
         };
         let (first, has_only_first) = Default::default();
         Ok(Members {
@@ -58,6 +63,11 @@ impl Members {
         // A thread that is asleep has not armed the newcomer.
         self.wake();
         Ok(())
+    }
+
+    /// Has this make the progress of another's endpoints too.
+    pub fn add_those_of(&self, other: &Members) -> Result {
+        other.rotation.with(|rotation| Ok(rotation.cores()))?.iter().try_for_each(|core| self.add(core))
     }
 
     pub fn remove(&self, core: &Arc<Core>) {
@@ -181,10 +191,20 @@ impl Members {
         // SAFETY: our caller promises that the argument is a place for what the command returns.
         unsafe {
             match (command, &self.waiter) {
+                (FI_GETWAIT, Some(waiter)) if self.wait_obj == FI_WAIT_POLLFD => {
+                    let list = &mut *non_null(argument.cast::<fi_wait_pollfd>())?;
+                    // The one descriptor never changes.
+                    list.change_index = 1;
+                    if std::mem::replace(&mut list.nfds, 1) == 0 {
+                        return Err(Error(FI_ETOOSMALL));
+                    }
+                    let fd = waiter.as_fd().as_raw_fd();
+                    write(list.fd.cast(), libc::pollfd { fd, events: libc::POLLIN, revents: 0 })
+                }
                 (FI_GETWAIT, Some(waiter)) => write(argument.cast(), waiter.as_fd().as_raw_fd()),
                 (FI_GETWAIT, None) => Err(Error(FI_ENODATA)),
-                (FI_GETWAITOBJ, Some(_)) => write(argument.cast(), FI_WAIT_FD),
-                (FI_GETWAITOBJ, None) => write(argument.cast(), self.wait_obj),
+                (FI_GETWAITOBJ, _) if self.wait_obj == FI_WAIT_UNSPEC => write(argument.cast(), FI_WAIT_FD),
+                (FI_GETWAITOBJ, _) => write(argument.cast(), self.wait_obj),
                 _ => Err(Error(FI_ENOSYS)),
             }
         }

@@ -3,5 +3,7 @@
 pub mod entries;
 pub mod members;
 pub mod progress;
+pub mod redirections;
 pub mod rotation;
 pub mod router;
+pub mod tally;

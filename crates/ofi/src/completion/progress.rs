@@ -1,5 +1,6 @@
 //! Automatic progress: a thread for each domain that has it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
@@ -16,6 +17,7 @@ use crate::guarded::Locking;
 
 /// While the program polls for itself the thread only gets in its way, so it looks in this often.
 const STAND_ASIDE: Duration = Duration::from_millis(1);
+const POLLS_PER_STAND_IN: u32 = 8;
 
 pub struct ProgressThread {
     shared: Arc<Shared>,
@@ -42,6 +44,25 @@ impl ProgressThread {
 
     pub fn members(&self) -> &Members {
         &self.shared.members
+    }
+
+    /// For a poll of the program's that has found nothing. The thread stands aside for such polls, so now and then one
+    /// does its work, for the endpoints that the program does not poll. Returns whether anything moved.
+    #[inline(never)]
+    pub fn stand_in(&self) -> bool {
+        thread_local!(static POLLS: Cell<u32> = const { Cell::new(0) });
+        POLLS.set((POLLS.get() + 1) % POLLS_PER_STAND_IN);
+        let (members, is_due) = (self.members(), POLLS.get() == 0);
+        let mut moved = false;
+        if is_due && members.only().is_none() && !self.birth.is_inherited() {
+            let poll = |state: &mut State| {
+                let own_moved = state.runtime.progress(None);
+                moved |= own_moved;
+                Polled::busy_if(own_moved)
+            };
+            let _ = members.each(poll, |_| true);
+        }
+        moved
     }
 }
 

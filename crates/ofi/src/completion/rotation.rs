@@ -81,6 +81,10 @@ impl Rotation {
         self.len() == 1 && self.has(core)
     }
 
+    pub fn cores(&self) -> Vec<Arc<Core>> {
+        self.active.iter().map(|it| &it.core).chain(self.parked.values()).cloned().collect()
+    }
+
     fn has(&self, core: &Arc<Core>) -> bool {
         self.parked.contains_key(&token(core)) || self.active.iter().any(|it| Arc::ptr_eq(&it.core, core))
     }

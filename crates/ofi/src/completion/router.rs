@@ -12,6 +12,7 @@ use ripstop_abi::*;
 use ripstop_engine::{Cause, Completion, Denial, Failure, Gap, Kind, NameSecret, PeerId, Peers, Reporter};
 
 use crate::completion::entries::{Entries, Entry};
+use crate::completion::redirections::Redirections;
 use crate::diagnostics::strerror::{NEVER_LEFT, OUTCOME_UNKNOWN};
 use crate::heap;
 use crate::objects::Shared;
@@ -26,10 +27,22 @@ pub const UNREAD_MAX: usize = 1 << 20;
 /// The events that a counter can be bound to, in the order of [`CompletionRouter::counters`].
 pub const COUNTED: [u64; 6] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE, FI_REMOTE_READ, FI_REMOTE_WRITE];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Transmit,
     Receive,
+}
+
+impl Side {
+    pub const ALL: [Side; 2] = [Side::Transmit, Side::Receive];
+
+    /// Those of [`COUNTED`] that happen on it.
+    pub fn events(self) -> u64 {
+        match self {
+            Side::Transmit => FI_SEND | FI_READ | FI_WRITE,
+            Side::Receive => FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE,
+        }
+    }
 }
 
 /// What becomes of one kind of completion. An index beyond its array means none.
@@ -38,8 +51,17 @@ struct Route {
     flags: u64,
     counter: u8,
     entries: u8,
-    /// There is a counter to add to, or a source to name.
+    /// There is a counter to add to, a source to name, or deferred work to recognise.
     has_extras: bool,
+}
+
+/// As much of a completion as its extras need.
+#[derive(Clone, Copy)]
+struct Ended {
+    context: u64,
+    kind: Kind,
+    succeeded: bool,
+    has_entry: bool,
 }
 
 #[derive(Default)]
@@ -61,6 +83,11 @@ pub struct CompletionRouter {
     pub reports_strangers: bool,
     /// The domain's, once one of its regions has had a counter.
     pub region_counters: Option<Arc<RegionCounters>>,
+    /// Under `FI_TRIGGER`.
+    pub takes_deferred_work: bool,
+    pub deferred: Redirections,
+    /// How many operations the engine has last asked room for.
+    reserved: usize,
 }
 
 impl CompletionRouter {
@@ -69,19 +96,42 @@ impl CompletionRouter {
         &self.cqs
     }
 
-    pub fn bind(&mut self, side: Side, cq: Shared<Cq>) {
-        if let Side::Transmit = side {
-            self.first_cq = ptr::from_ref::<Cq>(&cq).addr();
+    /// [`CompletionRouter::route`] must follow.
+    pub fn bind(&mut self, side: Side, cq: Option<Shared<Cq>>) {
+        let was_shared = self.has_one_queue();
+        self.cqs[side as usize] = cq;
+        self.first_cq = self.cqs[0].as_ref().map_or(0, |cq| ptr::from_ref::<Cq>(cq).addr());
+        // The receive queue's entries are the first while it is the transmit queue too.
+        if side == Side::Transmit && was_shared != self.has_one_queue() {
+            self.entries.swap(0, 1);
         }
-        self.cqs[side as usize] = Some(cq);
     }
 
-    /// Works out the routes, once the bindings are final.
-    pub fn enable(&mut self) {
-        let shared = matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b));
+    /// Drops a side's counters and its queue, which gets the entries that it has not read.
+    pub fn unbind(&mut self, side: Side) {
+        if let Some(cq) = self.cqs[side as usize].clone().filter(|_| !self.has_one_queue()) {
+            cq.adopt(self.entries_for(&cq));
+        }
+        self.bind(side, None);
+        let own = self.counters.iter_mut().zip(COUNTED).filter(|(_, event)| event & side.events() != 0);
+        own.for_each(|(counter, _)| *counter = None);
+    }
+
+    /// Before a queue is bound, since operations that are under way may come to report to it.
+    pub fn reserve_every_queue(&mut self) -> bool {
+        self.entries.iter_mut().all(|entries| entries.reserve(self.reserved))
+    }
+
+    fn has_one_queue(&self) -> bool {
+        matches!(&self.cqs, [Some(a), Some(b)] if Shared::ptr_eq(a, b))
+    }
+
+    /// Works out the routes from the bindings.
+    pub fn route(&mut self) {
+        let shared = self.has_one_queue();
         self.routes = Kind::ALL.map(|kind| {
             let (flags, event) = classify(kind);
-            let side = usize::from(flags & (FI_SEND | FI_READ | FI_WRITE) == 0);
+            let side = usize::from(flags & Side::Transmit.events() == 0);
             let counter = COUNTED
                 .iter()
                 .zip(&self.counters)
@@ -89,7 +139,8 @@ impl CompletionRouter {
             let entries = self.cqs[side].as_ref().map(|_| if shared { 0 } else { side });
             let [counter, entries] =
                 [counter, entries].map(|index| index.map_or(u8::MAX, |index| index as u8));
-            Route { flags, counter, entries, has_extras: counter != u8::MAX || self.sources.is_some() }
+            let has_extras = counter != u8::MAX || self.sources.is_some() || self.takes_deferred_work;
+            Route { flags, counter, entries, has_extras }
         });
     }
 
@@ -99,18 +150,41 @@ impl CompletionRouter {
         &mut self.entries[usize::from(self.first_cq != ptr::from_ref(cq).addr())]
     }
 
-    /// `source` is given only if the completion is to have an entry.
     #[cold]
-    fn report_extras(&mut self, kind: Kind, succeeded: bool, source: Option<PeerId>, peers: &Peers) {
-        let Route { counter, entries, .. } = self.routes[kind as usize];
-        if let (Some(av), Some(source), Some(entries)) =
-            (&self.sources, source, self.entries.get_mut(usize::from(entries)))
-        {
+    fn report_extras(&mut self, ended: Ended, source: Option<PeerId>, peers: &Peers) {
+        let Route { counter, entries, .. } = self.routes[ended.kind as usize];
+        let mut entries = self.entries.get_mut(usize::from(entries)).filter(|_| ended.has_entry);
+        let mut counter = self.counters.get(usize::from(counter)).and_then(|it| Some(&it.as_ref()?.tally));
+        let redirection = self.deferred.take(ended.context);
+        if let Some(redirection) = &redirection {
+            if let Some(entries) = entries.take_if(|_| ended.succeeded && !redirection.is_reported) {
+                entries.drop_newest();
+            }
+            entries.iter_mut().for_each(|entries| entries.newest().context = redirection.context);
+            let is_same = |own| redirection.counter.as_ref().is_some_and(|other| Arc::ptr_eq(own, other));
+            counter = counter.filter(|own| redirection.is_reported && !is_same(own));
+        }
+        if let (Some(av), Some(source), Some(entries)) = (&self.sources, source, entries) {
             name_source(entries, av, peers.address(source), self.reports_strangers);
         }
-        if let Some(Some(counter)) = self.counters.get(usize::from(counter)) {
-            counter.count(succeeded);
+        let counters = counter.into_iter().chain(redirection.iter().flat_map(|it| &it.counter));
+        counters.for_each(|counter| counter.count(ended.succeeded));
+    }
+
+    /// Ends an operation that has been accepted, and that the engine has never seen.
+    pub fn fail(&mut self, kind: Kind, context: u64, error: c_int) {
+        let Route { flags, entries, .. } = self.routes[kind as usize];
+        if let Some(entries) = self.entries.get_mut(usize::from(entries)) {
+            let (source, prov_errno) = (FI_ADDR_NOTAVAIL, NEVER_LEFT);
+            entries.push(|entry| {
+                *entry = Entry { context, flags, source, error, prov_errno, ..Entry::default() }
+            });
         }
+        self.report_extras(
+            Ended { kind, context, succeeded: false, has_entry: true },
+            None,
+            &Peers::default(),
+        );
     }
 
     /// See [`Entries::mark_cancelled`].
@@ -120,10 +194,7 @@ impl CompletionRouter {
 
     /// Whether anything would hear of an operation on this side.
     pub fn hears(&self, side: Side) -> bool {
-        let counters = match side {
-            Side::Transmit => FI_SEND | FI_READ | FI_WRITE,
-            Side::Receive => FI_RECV,
-        };
+        let counters = side.events() & !(FI_REMOTE_READ | FI_REMOTE_WRITE);
         let counted = COUNTED
             .iter()
             .zip(&self.counters)
@@ -213,7 +284,8 @@ impl Reporter for CompletionRouter {
             );
         }
         if route.has_extras {
-            self.report_extras(completion.kind, succeeded, completion.source.filter(|_| has_entry), peers);
+            let ended = Ended { context: completion.context, kind: completion.kind, succeeded, has_entry };
+            self.report_extras(ended, completion.source, peers);
         }
     }
 
@@ -272,6 +344,7 @@ impl Reporter for CompletionRouter {
     }
 
     fn reserve(&mut self, operations: usize) -> bool {
+        self.reserved = operations;
         let routes = &self.routes;
         let is_used = |index: usize| routes.iter().any(|route| usize::from(route.entries) == index);
         heap::has_reserve()

@@ -1,44 +1,60 @@
-//! Endpoints, and opening them.
+//! Endpoints, as a program holds them: by themselves, as aliases, or as the contexts of a scalable one.
 
 pub mod backlog;
-pub mod bindings;
+mod base;
+mod bindings;
 pub mod passive;
-pub mod shared;
+mod peers;
+pub mod scalable;
+pub mod shared_receives;
+pub mod shared_transmits;
 mod standby;
 pub mod state;
 
 use std::ffi::c_int;
-use std::io::ErrorKind;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ripstop_abi::*;
-use ripstop_runtime::view::Shown;
-use ripstop_runtime::{BindError, Binding, OtherNetworks, Role, Settings};
 
-use crate::address::{Format, names};
-use crate::call::{Error, Result, check_flags, complain, int, invalid, non_null, unsupported_table};
+pub(crate) use self::base::refused_address;
+use self::base::{Base, Description};
+pub use self::state::{Core, State};
+use crate::call::{Error, Result, check_flags, int, invalid, read, unsupported_table, write};
 use crate::calls::{atomic, cm, message, options, rma};
-use crate::completion::router::CompletionRouter;
-use crate::endpoint::standby::Standby;
-pub use crate::endpoint::state::{Core, State};
-use crate::guarded::Locking;
-use crate::info::alloc::{Layout, Parts};
-use crate::objects::domain::{Domain, keyed_settings, source_address, source_extras};
-use crate::objects::eq::{Eq, Subject};
-use crate::objects::handles;
-use crate::objects::{Class, Object, Shared, class_of};
+use crate::completion::router::Side;
+use crate::info::offer::{RX_FLAGS, TX_FLAGS};
+use crate::objects::eq::Subject;
+use crate::objects::{Class, Object, Shared};
+use crate::triggers::tables as triggerable;
 
 pub struct Endpoint {
+    /// The base's, which posts reach with one load less.
     pub core: Arc<Core>,
-    pub domain: Shared<Domain>,
-    pub endpoint_type: u32,
-    caps: u64,
-    /// What a connected endpoint's events call it, once it is enabled.
-    subject: OnceLock<Subject>,
-    /// Once it is enabled, unless its domain has a thread of its own.
-    standby: OnceLock<Standby>,
-    _shown: Option<Shown>,
+    /// By [`Side`], for the calls that take no flags.
+    defaults: [AtomicU64; 2],
+    base: Arc<Base>,
+    kind: Kind,
+}
+
+enum Kind {
+    Plain,
+    /// It differs from that endpoint or context only in its default flags.
+    Alias(Shared<Endpoint>),
+    /// The first is its own base.
+    Scalable(scalable::Contexts),
+    /// One side of a base of that scalable endpoint.
+    Context(Shared<Endpoint>, Side),
+}
+
+impl Deref for Endpoint {
+    type Target = Base;
+
+    #[inline]
+    fn deref(&self) -> &Base {
+        &self.base
+    }
 }
 
 impl Class for Endpoint {
@@ -47,59 +63,150 @@ impl Class for Endpoint {
 
     /// Its queues then pass over it, and can serve the child's own endpoints.
     fn close_inherited(this: Shared<Self>) {
-        this.core.mark_closed();
+        if matches!(this.kind, Kind::Plain | Kind::Scalable(_)) {
+            this.cores().for_each(Core::mark_closed);
+        }
         std::mem::forget(this);
     }
 
+    fn close(this: &Object<Self>) -> Result {
+        this.domain.triggers.forget_endpoint(this);
+        match &this.kind {
+            Kind::Context(scalable, side) => scalable::close_context(scalable, &this.base, *side),
+            Kind::Scalable(contexts) => contexts.wind_down(),
+            Kind::Plain | Kind::Alias(_) => {}
+        }
+        Ok(())
+    }
+
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
-        this.core.with(|state| {
-            if state.is_enabled() {
-                return Err(complain(FI_EOPBADSTATE, "an endpoint takes no bindings once it is enabled"));
-            }
-            // SAFETY: `fi_bind`'s caller passes an open object, which is taken for the class that it says it is.
-            unsafe {
-                match class_of(other)? {
-                    FI_CLASS_AV => this.bind_av(state, Object::of(other)),
-                    FI_CLASS_CQ => this.bind_cq(state, Object::of(other), flags),
-                    FI_CLASS_CNTR => this.bind_counter(state, Object::of(other), flags),
-                    FI_CLASS_SRX_CTX => this.bind_shared_receives(state, Object::of(other)),
-                    _ => Object::<Eq>::checked(other).map(|eq| state.eq = Some(eq.share())),
-                }
-            }
-        })
+        let flags = match this.original().kind {
+            Kind::Context(_, side) => scalable::narrow_binding(side, flags),
+            _ => flags,
+        };
+        // SAFETY: `fi_bind`'s caller passes an open object.
+        this.bases().iter().try_for_each(|base| unsafe { base.bind(other, flags) })
     }
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
-        match command {
-            FI_ENABLE => Endpoint::enable(this),
-            // SAFETY: these commands pass a word of flags.
-            FI_GETOPSFLAG | FI_SETOPSFLAG => unsafe {
-                options::default_flags(this, command, argument.cast())
-            },
-            _ => Err(Error(FI_ENOSYS)),
+        // SAFETY: each command passes the type that is read or written here.
+        unsafe {
+            match command {
+                FI_ENABLE => this.enable(),
+                FI_GETOPSFLAG => write(argument.cast(), this.defaults(side_of(read(argument.cast())?)?)),
+                FI_SETOPSFLAG => this.set_defaults(read(argument.cast())?),
+                FI_ALIAS => this.alias(read(argument.cast())?),
+                _ => Err(Error(FI_ENOSYS)),
+            }
         }
     }
 }
 
-pub(crate) fn refused_address(error: BindError) -> Error {
-    log::error!("{error}");
-    error.source.into()
+fn side_of(flags: u64) -> Result<Side> {
+    match flags & (FI_TRANSMIT | FI_RECV) {
+        FI_TRANSMIT => Ok(Side::Transmit),
+        FI_RECV => Ok(Side::Receive),
+        _ => Err(invalid("default flags are for FI_TRANSMIT or for FI_RECV")),
+    }
 }
 
-fn bind_runtime(
-    binding: Binding,
-    role: Role,
-    settings: &Settings,
-) -> Result<ripstop_runtime::Endpoint<CompletionRouter>> {
-    static OPENED: AtomicUsize = AtomicUsize::new(0);
-    let number = OPENED.fetch_add(1, Relaxed);
-    let bind =
-        |binding| ripstop_runtime::Endpoint::bind(binding, role, settings, CompletionRouter::default());
-    let bound = bind(binding).or_else(|error| {
-        let taken = error.source.kind() == ErrorKind::AddrInUse;
-        names::numbered(binding.address, number).filter(|_| taken).map(Binding::from).map_or(Err(error), bind)
-    });
-    bound.map_err(refused_address)
+impl Endpoint {
+    fn new(base: Arc<Base>, defaults: [u64; 2], kind: Kind) -> Self {
+        Endpoint { core: base.core.clone(), defaults: defaults.map(AtomicU64::new), base, kind }
+    }
+
+    #[inline(always)]
+    pub fn defaults(&self, side: Side) -> u64 {
+        self.defaults[side as usize].load(Relaxed)
+    }
+
+    fn both_defaults(&self) -> [u64; 2] {
+        [Side::Transmit, Side::Receive].map(|side| self.defaults(side))
+    }
+
+    /// `flags` also says for which side.
+    fn set_defaults(&self, flags: u64) -> Result {
+        let side = side_of(flags)?;
+        let allowed = [TX_FLAGS, RX_FLAGS][side as usize] | self.caps & FI_TRIGGER;
+        check_flags(flags, allowed | FI_TRANSMIT | FI_RECV)?;
+        self.defaults[side as usize].store(flags & allowed, Relaxed);
+        Ok(())
+    }
+
+    /// All those that its bindings apply to.
+    fn bases(&self) -> &[Arc<Base>] {
+        match &self.kind {
+            Kind::Scalable(contexts) => &contexts.bases,
+            _ => std::slice::from_ref(&self.base),
+        }
+    }
+
+    pub fn cores(&self) -> impl Iterator<Item = &Core> {
+        self.bases().iter().map(|base| &*base.core)
+    }
+
+    /// The cores that have its name, of which the first listens for it.
+    pub fn namesakes(&self) -> Vec<&Core> {
+        match &self.kind {
+            Kind::Alias(whole) | Kind::Context(whole, _) => whole.namesakes(),
+            _ => self.cores().collect(),
+        }
+    }
+
+    /// Gives it to the caller.
+    ///
+    /// # Safety
+    /// `out` is null or valid for writing.
+    unsafe fn open(self, fclass: usize, out: *mut Ep, context: Opaque) -> Result {
+        let (is_scalable, is_triggerable) = (fclass == FI_CLASS_SEP, self.caps & FI_TRIGGER != 0);
+        fn table<T>((is_scalable, is_triggerable): (bool, bool), plain: &T, triggerable: &T) -> *const T {
+            match () {
+                () if is_scalable => unsupported_table(),
+                () if is_triggerable => triggerable,
+                () => plain,
+            }
+        }
+        let kind = (is_scalable, is_triggerable);
+        let header = |fid| fid_ep {
+            fid: fid { fclass, ..fid },
+            ops: if is_scalable { &scalable::OPS } else { &options::OPS },
+            cm: &cm::OPS,
+            msg: table(kind, &message::UNTAGGED, &triggerable::UNTAGGED),
+            rma: table(kind, &rma::OPS, &triggerable::RMA),
+            tagged: table(kind, &message::TAGGED, &triggerable::TAGGED),
+            atomic: table(kind, &atomic::OPS, &triggerable::ATOMIC),
+            collective: unsupported_table(),
+        };
+        // SAFETY: our caller promises that `out` is null or may be written.
+        unsafe { Object::open(out, context, header, self) }
+    }
+}
+
+impl Object<Endpoint> {
+    /// Itself, unless it is an alias.
+    pub fn original(&self) -> &Self {
+        if let Kind::Alias(original) = &self.kind { original } else { self }
+    }
+
+    pub fn enable(&self) -> Result {
+        let original = self.original();
+        // The other side of a context may be the one with a queue, and a target of RMA needs none.
+        let needs_queue = matches!(original.kind, Kind::Plain);
+        self.bases().iter().try_for_each(|base| base.enable(Subject::of(original), needs_queue))
+    }
+
+    /// # Safety
+    /// The request's `fid` is null or valid for writing.
+    unsafe fn alias(&self, request: fi_alias) -> Result {
+        if let Kind::Scalable(_) = self.kind {
+            return Err(invalid("a scalable endpoint takes no posts, so make an alias of a context"));
+        }
+        let alias =
+            Endpoint::new(self.base.clone(), self.both_defaults(), Kind::Alias(self.original().share()));
+        alias.set_defaults(request.flags)?;
+        // SAFETY: this object is open, and our caller answers for the place of the new one.
+        unsafe { alias.open((*self.fid()).fclass, request.fid.cast(), (*self.fid()).context) }
+    }
 }
 
 pub unsafe extern "C" fn open(
@@ -123,81 +230,8 @@ pub unsafe extern "C" fn open_with_flags(
     // `out` may be written.
     int(|| unsafe {
         check_flags(flags, 0)?;
-        let domain = Object::<Domain>::of(domain);
-        let parts = Parts::read(non_null(info)?, Layout::at_least(domain.fabric.api_version));
-        let (endpoint_type, caps) =
-            crate::info::offer::for_endpoint(&parts).map_err(|mismatch| invalid(&mismatch))?;
-        let mut settings = keyed_settings(&domain.settings, parts.ep.auth_key, parts.ep.auth_key_size)?;
-        // The classes that have names mean nothing to an adapter.
-        if let Some(class) =
-            [parts.tx.tclass, parts.domain.tclass].into_iter().find(|it| it & FI_TC_DSCP != 0)
-        {
-            settings.suggest_dscp(class as u8);
-        }
-        let address = source_address(&parts.info, domain.format)?.unwrap_or(domain.address);
-        let Binding { mut address, everywhere, others, .. } = Binding::new(address, domain.address);
-        let mut extras = source_extras(&parts.info, domain.format);
-        extras.is_to_be_private |= parts.info.src_addr.is_null() && domain.is_private;
-        let has_fallback = extras.has_other_networks;
-        let others = match domain.format {
-            Format::Text => OtherNetworks::Never,
-            _ if has_fallback => OtherNetworks::Any,
-            _ => others,
-        };
-        let (connectable, handle) = (endpoint_type == FI_EP_MSG, parts.info.handle);
-        let mut request = None;
-        if connectable && let Some(passive) = handles::passive(handle) {
-            passive.visit(|state| {
-                address = cm::on_interface(state.runtime.local_address(), domain.address);
-                state.runtime.unbind();
-            });
-        } else if connectable && !handle.is_null() {
-            // It gets the passive endpoint's address by accepting, and needs no port.
-            request = Some(handles::take_request(handle)?);
-            address.set_port(0);
-        }
-        let role = if connectable { Role::Connected } else { Role::Unconnected };
-        let binding =
-            extras.guard(Binding { address, everywhere: everywhere && !connectable, others, secret: None });
-        let mut state =
-            State::new(bind_runtime(binding, role, &settings)?, caps, [parts.tx.op_flags, parts.rx.op_flags]);
-        state.runtime.capabilities = caps;
-        (state.connectable, state.request) = (connectable, request);
-        // Stock would take a name with a fallback for another peer's, and only a setting can make us do without that.
-        if domain.fabric.provider.has_stock_wire()
-            && settings.stock_peers.unwrap_or(connectable || !has_fallback)
-        {
-            state.runtime.take_stock_peers();
-        }
-        if endpoint_type == FI_EP_RDM && domain.fabric.provider.is_retried_at_once() {
-            state.runtime.pace_refusals();
-        }
-        state.runtime.allow_injects(parts.tx.inject_size);
-        if crate::info::limits::orders_after_reads(&parts) {
-            state.runtime.order_after_reads();
-        }
-        if parts.tx.msg_order & (FI_ORDER_RAS | FI_ORDER_WAS) == 0 {
-            state.runtime.let_rma_pass_sends();
-        }
-        if endpoint_type == FI_EP_DGRAM {
-            state.runtime.send_datagrams();
-        }
-        // An event queue is no part of the domain, so a thread that reads one is outside its serialisation.
-        let core = Core::new(state, if connectable { Locking::Always } else { domain.locking });
-        let _shown = settings.top.then(|| core.clone().show()).flatten();
-        let (subject, standby) = Default::default();
-        let endpoint =
-            Endpoint { core, domain: domain.share(), endpoint_type, caps, subject, standby, _shown };
-        let header = |fid| fid_ep {
-            fid,
-            ops: &options::OPS,
-            cm: &cm::OPS,
-            msg: &message::UNTAGGED,
-            rma: &rma::OPS,
-            tagged: &message::TAGGED,
-            atomic: &atomic::OPS,
-            collective: unsupported_table(),
-        };
-        Object::open(out, context, header, endpoint)
+        let description = Description::read(domain, info)?;
+        let base = description.open(1)?.remove(0);
+        Endpoint::new(base, description.defaults(), Kind::Plain).open(FI_CLASS_EP, out, context)
     })
 }

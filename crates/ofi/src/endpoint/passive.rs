@@ -11,7 +11,8 @@ use ripstop_runtime::{Event, NOTE_MAX, Role};
 use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, read, unsupported};
 use crate::calls::cm;
 use crate::calls::options;
-use crate::endpoint::{Core, State, bind_runtime};
+use crate::endpoint::base::bind_runtime;
+use crate::endpoint::{Core, State};
 use crate::guarded::Locking;
 use crate::info::alloc::{Layout, OwnedInfo, Parts};
 use crate::objects::domain::{interface_address, keyed_settings, source_address, source_extras};
@@ -106,7 +107,6 @@ pub unsafe extern "C" fn open(
         let mut state = State::new(
             bind_runtime(source_extras(&parts.info, format).guard(address.into()), Role::Passive, &settings)?,
             0,
-            [0; 2],
         );
         if fabric.provider.has_stock_wire() && settings.stock_peers != Some(false) {
             state.runtime.take_stock_peers();

@@ -10,9 +10,10 @@ use ripstop_engine::{Level, Limit, Options, PeerId, Reporter};
 use ripstop_runtime::view::{self, Shown};
 use ripstop_runtime::{InChild, Request, Waiter, at_fork};
 
-use crate::call::{Error, Result, complain};
+use crate::call::{Error, Result, complain, invalid};
 use crate::completion::router::{CompletionRouter, Side};
-use crate::endpoint::shared::SharedReceives;
+use crate::endpoint::peers::PeerCache;
+use crate::endpoint::shared_receives::SharedReceives;
 use crate::endpoint::{Endpoint, backlog};
 use crate::guarded::{Guarded, Locking};
 use crate::objects::av::Av;
@@ -22,7 +23,7 @@ use crate::objects::{Object, Shared};
 /// The default for `FI_OPT_MIN_MULTI_RECV`.
 const MIN_MULTI_RECV: usize = 16 << 10;
 
-/// Flags that ask for what is not offered. Others that mean nothing to a call are ignored.
+/// Flags that ask for what is not offered, or that only the tables of `triggers` take. Others that mean nothing to a call are ignored.
 const REFUSED_FLAGS: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
 
 /// The part of an endpoint that its queues, its domain and its address vector refer to. It is empty
@@ -43,8 +44,7 @@ impl InChild for Core {
 
 pub struct State {
     pub runtime: ripstop_runtime::Endpoint<CompletionRouter>,
-    /// The peer for each `fi_addr_t` that has been used.
-    peers: Vec<Option<PeerId>>,
+    pub peers: PeerCache,
     /// By [`Side`].
     pub sides: [SideState; 2],
     pub directed: bool,
@@ -70,8 +70,6 @@ pub struct State {
 unsafe impl Send for State {}
 
 pub struct SideState {
-    /// For the calls that take no flags.
-    pub defaults: u64,
     /// `FI_COMPLETION`, unless completions are selective.
     pub implied: u64,
     /// The endpoint is enabled, and something would hear of an operation.
@@ -232,15 +230,11 @@ impl Core {
 }
 
 impl State {
-    pub(crate) fn new(
-        runtime: ripstop_runtime::Endpoint<CompletionRouter>,
-        caps: u64,
-        defaults: [u64; 2],
-    ) -> Self {
+    pub(crate) fn new(runtime: ripstop_runtime::Endpoint<CompletionRouter>, caps: u64) -> Self {
         State {
             runtime,
-            peers: Vec::new(),
-            sides: defaults.map(|defaults| SideState { defaults, implied: FI_COMPLETION, open: false }),
+            peers: PeerCache::default(),
+            sides: Side::ALL.map(|_| SideState { implied: FI_COMPLETION, open: false }),
             directed: caps & FI_DIRECTED_RECV != 0,
             polled: false,
             has_backlog: false,
@@ -261,13 +255,18 @@ impl State {
 
     pub(crate) fn enable(&mut self) {
         self.enabled = true;
-        self.runtime.reporter().enable();
-        for side in [Side::Transmit, Side::Receive] {
-            self.sides[side as usize].open = self.runtime.reporter().hears(side);
-        }
+        self.route();
         if let Some(pool) = self.shared_receives.as_ref().map(|shared| shared.pool.clone()) {
-            self.sides[Side::Receive as usize].open = false;
             self.runtime.join_pool(pool, self.implied_for_receives() != 0);
+        }
+    }
+
+    /// After its bindings have changed.
+    pub(crate) fn route(&mut self) {
+        self.runtime.reporter().route();
+        for side in Side::ALL {
+            let is_own = side == Side::Transmit || self.shared_receives.is_none();
+            self.sides[side as usize].open = self.enabled && is_own && self.runtime.reporter().hears(side);
         }
     }
 
@@ -282,40 +281,51 @@ impl State {
         self.runtime.progress(reader)
     }
 
+    /// The peer that a post to an address goes to.
     #[inline(always)]
-    pub fn peer(&mut self, index: fi_addr_t) -> Result<PeerId> {
-        match self.known_peer(index) {
+    pub fn peer(&mut self, address: fi_addr_t) -> Result<PeerId> {
+        match self.known_peer(address) {
             Some(peer) => Ok(peer),
-            None => self.look_up(index),
+            None => self.look_up(address),
         }
     }
 
     #[inline(always)]
-    pub fn known_peer(&self, index: fi_addr_t) -> Option<PeerId> {
-        *self.peers.get(index as usize)?
+    pub fn known_peer(&self, address: fi_addr_t) -> Option<PeerId> {
+        self.peers.target(address)
+    }
+
+    /// The peer that a receive from an address names.
+    #[inline(always)]
+    pub fn source(&mut self, address: fi_addr_t) -> Result<PeerId> {
+        match self.peers.source(address) {
+            Some(peer) => Ok(peer),
+            None => self.look_up(self.peers.split(address).0),
+        }
     }
 
     #[cold]
-    fn look_up(&mut self, index: fi_addr_t) -> Result<PeerId> {
+    fn look_up(&mut self, address: fi_addr_t) -> Result<PeerId> {
         if self.connectable {
             return self.runtime.partner().ok_or(Error(FI_ENOTCONN));
         }
+        let (index, context) = self.peers.split(address);
         let name = self.av.as_ref().ok_or(Error(FI_ENOAV))?.name(index)?;
-        if self.peers.len() <= index as usize {
-            self.peers.try_reserve(index as usize + 1 - self.peers.len())?;
-            self.peers.resize(index as usize + 1, None);
-        }
-        let peer = self.runtime.hold_peer(name.address);
+        let context =
+            context.try_into().map_err(|_| invalid("the address names a context that no endpoint has"))?;
+        let slot = self.peers.slot(address)?;
+        let peer = *slot.insert(self.runtime.hold_context(name.address, context));
         self.runtime.set_fallback(peer, name.fallback.map(Into::into));
         if name.is_firewalled {
             self.runtime.note_firewall(name.address);
         }
-        Ok(*self.peers[index as usize].insert(peer))
+        Ok(peer)
     }
 
     /// Returns whether the operation had yet to end.
     pub fn cancel(&mut self, context: u64) -> bool {
-        let found = self.runtime.cancel(context);
+        let deferred = self.runtime.reporter().deferred.token_of(context);
+        let found = self.runtime.cancel(deferred.unwrap_or(context));
         if !found {
             self.runtime.reporter().mark_cancelled(context);
         }
@@ -325,9 +335,7 @@ impl State {
     /// The address has left the address vector.
     pub fn forget(&mut self, index: fi_addr_t, address: SocketAddr) {
         self.runtime.disown(address);
-        if let Some(peer) = self.peers.get_mut(index as usize).and_then(Option::take) {
-            self.runtime.release_peer(peer);
-        }
+        self.peers.remove(index).for_each(|peer| self.runtime.release_peer(peer));
     }
 
     #[cold]
@@ -335,7 +343,7 @@ impl State {
         match self.enabled {
             false => complain(FI_EOPBADSTATE, "the endpoint is not enabled"),
             true if flags & REFUSED_FLAGS != 0 => {
-                complain(FI_EBADFLAGS, "triggers, multicast and commit are not offered")
+                complain(FI_EBADFLAGS, "multicast and commit are not offered, and triggers need FI_TRIGGER")
             }
             true if matches!(side, Side::Receive) && self.shared_receives.is_some() => {
                 complain(FI_EOPBADSTATE, "the endpoint's receives are posted to its shared receive context")
@@ -364,7 +372,7 @@ pub unsafe fn try_post(
         #[inline(always)]
         |state| {
             let own = &state.sides[side as usize];
-            let post = Post::new(flags, own.defaults, own.implied, context);
+            let post = Post::new(flags, endpoint.defaults(side), own.implied, context);
             let usual = own.open && post.flags & (REFUSED_FLAGS | unusual) == 0;
             if usual && state.runtime.reporter().has_room() { work(state, post) } else { None }
         },
@@ -390,7 +398,7 @@ pub unsafe fn post(
         #[inline(always)]
         |state| {
             let own = &state.sides[side as usize];
-            let post @ Post { flags, .. } = Post::new(flags, own.defaults, own.implied, context);
+            let post @ Post { flags, .. } = Post::new(flags, endpoint.defaults(side), own.implied, context);
             if !own.open || flags & REFUSED_FLAGS != 0 {
                 return Err(state.refuse(side, flags));
             }

@@ -20,7 +20,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub const NEWEST: Layout = Layout::of(9);
+    pub const NEWEST: Layout = Layout::of(10);
 
     /// For symbols of version `FABRIC_1.<minor>`.
     pub const fn of(minor: u32) -> Layout {
@@ -30,7 +30,11 @@ impl Layout {
         Layout {
             info: until::<fi_info>(minor >= 2, offset_of!(fi_info, nic)),
             tx: until::<fi_tx_attr>(minor >= 3, offset_of!(fi_tx_attr, tclass)),
-            ep: until::<fi_ep_attr>(minor >= 1, offset_of!(fi_ep_attr, auth_key_size)),
+            ep: match minor {
+                0 => offset_of!(fi_ep_attr, auth_key_size),
+                1..=9 => offset_of!(fi_ep_attr, xpu_ctx),
+                _ => size_of::<fi_ep_attr>(),
+            },
             fabric: until::<fi_fabric_attr>(minor >= 1, offset_of!(fi_fabric_attr, api_version)),
             domain: match minor {
                 0 => offset_of!(fi_domain_attr, cntr_cnt),
@@ -38,6 +42,7 @@ impl Layout {
                 3..=6 => offset_of!(fi_domain_attr, max_ep_auth_key),
                 7 => offset_of!(fi_domain_attr, max_group_id),
                 8 => offset_of!(fi_domain_attr, max_cntr_value),
+                9 => offset_of!(fi_domain_attr, max_xpu_ctx_cnt),
                 _ => size_of::<fi_domain_attr>(),
             },
         }
@@ -205,6 +210,6 @@ impl OwnedInfo {
 impl Drop for OwnedInfo {
     fn drop(&mut self) {
         // SAFETY: as in `parts`.
-        unsafe { fi_freeinfo::<9>(self.0) };
+        unsafe { fi_freeinfo::<10>(self.0) };
     }
 }

@@ -1,7 +1,7 @@
 //! `fi_getinfo`: an entry for each provider name and interface that the hints allow.
 
 pub mod alloc;
-mod contexts;
+pub mod contexts;
 mod hardware;
 pub mod limits;
 pub mod nic;
@@ -29,7 +29,7 @@ use crate::call::{Error, Result, complain, int, non_null, text, write};
 use crate::diagnostics::logging;
 use crate::diagnostics::tostr;
 
-pub const API_VERSION: u32 = version(2, 6);
+pub const API_VERSION: u32 = version(2, 7);
 
 pub const PROVIDER_VERSION: u32 = {
     let (Ok(major), Ok(minor)) = (
@@ -79,7 +79,7 @@ pub unsafe fn list(
     unsafe {
         write(non_null(out)?, ptr::null_mut())?;
         if api_version > API_VERSION {
-            return Err(complain(FI_ENOSYS, "the program asks for a newer API than 2.6"));
+            return Err(complain(FI_ENOSYS, "the program asks for a newer API than 2.7"));
         }
         let (settings, mut hints) = (settings?, Parts::read(hints, layout));
         let providers = match host {
@@ -295,6 +295,7 @@ unsafe fn entries(
             if hints.domain.data_progress == 0 && of_one_provider[0].0.progresses_unasked() {
                 offer.domain.data_progress = FI_PROGRESS_AUTO;
             }
+            contexts::withhold_unasked(&mut offer, hints, of_one_provider[0].0);
             offer::keep_mr_modes(&mut offer, hints, of_one_provider[0].0);
             for (provider, place) in of_one_provider {
                 let mut offer = offer;

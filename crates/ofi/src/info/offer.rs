@@ -12,8 +12,11 @@ use crate::diagnostics::tostr::{bits, name};
 
 /// Given when no capability is asked for. MPICH asks for all of these back, so they cost nothing.
 const DEFAULT_CAPS: u64 = MESSAGES | ONE_SIDED | FI_DIRECTED_RECV | FI_FENCE | FI_RMA_EVENT;
-const TX_CAPS: u64 = MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
-const RX_CAPS: u64 = !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | REACH | FI_REMOTE_CQ_DATA | FI_AV_USER_ID);
+const TX_CAPS: u64 =
+    MESSAGES | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_TRIGGER | FI_NAMED_RX_CTX;
+const AV_CAPS: u64 = FI_AV_USER_ID | FI_SHARED_AV;
+const RX_CAPS: u64 =
+    !(FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX | REACH | FI_REMOTE_CQ_DATA | AV_CAPS);
 
 pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
@@ -61,7 +64,7 @@ fn capabilities(hints: &Parts, offering: &Offering) -> Result<u64, Mismatch> {
         ("caps", hints.info.caps, offered),
         ("tx_attr->caps", hints.tx.caps, offered),
         ("rx_attr->caps", hints.rx.caps, offered),
-        ("domain_attr->caps", hints.domain.caps, offered & (REACH | FI_DIRECTED_RECV | FI_AV_USER_ID)),
+        ("domain_attr->caps", hints.domain.caps, offered & (REACH | FI_DIRECTED_RECV | AV_CAPS)),
     ] {
         subset(hint, asked, offered, &[CAPABILITIES])?;
     }
@@ -150,8 +153,9 @@ fn offer(
     offer.ep.r#type = offering.endpoint_type;
 
     let flags = &[CAPABILITIES, OPERATION_FLAGS];
-    subset("tx_attr->op_flags", hints.tx.op_flags, TX_FLAGS, flags)?;
-    let own_receives = if hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { RX_FLAGS };
+    subset("tx_attr->op_flags", hints.tx.op_flags, TX_FLAGS | caps & FI_TRIGGER, flags)?;
+    let own_receives =
+        if hints.ep.rx_ctx_cnt == FI_SHARED_CONTEXT { 0 } else { RX_FLAGS | caps & FI_TRIGGER };
     subset("rx_attr->op_flags", hints.rx.op_flags, FI_COMPLETION | own_receives, flags)?;
     subset("tx_attr->msg_order", hints.tx.msg_order, KEPT_ORDERS, &[ORDERS])?;
     subset("rx_attr->msg_order", hints.rx.msg_order, KEPT_ORDERS, &[ORDERS])?;
@@ -191,7 +195,7 @@ fn offer(
         one_of("domain_attr->av_type", asked.av_type, &[FI_AV_UNSPEC, FI_AV_TABLE, FI_AV_MAP], AV_TYPES)?;
     domain.mr_mode = mr_mode(asked.mr_mode, api_version);
     domain.mr_key_size = 8;
-    domain.caps = REACH | asked.caps | caps & FI_AV_USER_ID;
+    domain.caps = REACH | asked.caps | caps & AV_CAPS;
 
     if asked.auth_key_size == FI_AV_AUTH_KEY {
         return Err(
@@ -206,9 +210,6 @@ fn offer(
 /// The type and capabilities of an endpoint that is opened with `info`, which the caller may have changed.
 pub fn for_endpoint(info: &Parts) -> Result<(u32, u64), Mismatch> {
     let offering = offerings(info.ep.r#type)?.next().expect("the type is in the table");
-    if info.ep.tx_ctx_cnt > 1 || !matches!(info.ep.rx_ctx_cnt, 0 | 1 | FI_SHARED_CONTEXT) {
-        return Err("an endpoint has one transmit context of its own, and one receive context".into());
-    }
     // `fi_getinfo` fills in the contexts' capabilities, so they may be wider than what the caller left.
     let mut narrowed = *info;
     (narrowed.tx.caps, narrowed.rx.caps) = (0, 0);

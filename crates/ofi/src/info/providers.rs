@@ -82,6 +82,11 @@ impl Provider {
         self.name == "sockets"
     }
 
+    /// Whether it offers scalable endpoints and shared transmit contexts unasked.
+    pub fn has_contexts(&self) -> bool {
+        ["ripstop", "sockets"].contains(&self.name)
+    }
+
     pub fn has_layer(&self, layer: &str) -> bool {
         self.name.split(';').any(|own| own.eq_ignore_ascii_case(layer))
     }

@@ -1,23 +1,25 @@
 //! Counters. Reading one makes progress on its endpoints.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use ripstop_abi::*;
 use ripstop_runtime::pace;
 
-use crate::call::{self, Error, Result, check_flags, complain, int, read};
+use crate::call::{self, Error, Result, check_flags, complain, int, non_null, read_prefix};
 use crate::completion::members::Members;
+use crate::completion::tally::{ERRORS, SUCCESSES, Tally};
 use crate::objects::domain::Domain;
+use crate::objects::sets::{Sets, Source};
 use crate::objects::{Class, Object, Shared};
-
-const SUCCESSES: usize = 0;
-const ERRORS: usize = 1;
 
 pub struct Counter {
     pub domain: Shared<Domain>,
     pub members: Members,
-    values: [AtomicU64; 2],
+    pub tally: Arc<Tally>,
+    sets: Sets,
     /// The sum of the values when `fi_trywait` last looked.
     tried_at: AtomicU64,
 }
@@ -25,6 +27,12 @@ pub struct Counter {
 impl Class for Counter {
     type Header = fid_cntr;
     const CLASS: usize = FI_CLASS_CNTR;
+
+    fn close(this: &Object<Self>) -> Result {
+        this.domain.triggers.forget_counter(&this.tally)?;
+        this.sets.leave(this.fid());
+        Ok(())
+    }
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         // SAFETY: `fi_control`'s caller passes an argument of the type that the command names.
@@ -35,20 +43,33 @@ impl Class for Counter {
 impl Counter {
     #[inline]
     pub fn count(&self, success: bool) {
-        self.values[if success { SUCCESSES } else { ERRORS }].fetch_add(1, SeqCst);
+        self.tally.count(success);
     }
 
     fn poll(&self) -> Result {
         let (moved, healthy) = self.members.progress();
-        pace::polled(moved);
+        self.domain.triggers.fire();
+        pace::polled(moved || self.domain.stand_in());
         healthy
+    }
+}
+
+impl Source for Counter {
+    fn sets(&self) -> &Sets {
+        &self.sets
+    }
+
+    fn has_news(&self, seen: &mut u64) -> bool {
+        let has_failed = self.poll().is_err();
+        let sum = self.tally.sum();
+        std::mem::replace(seen, sum) != sum || has_failed
     }
 
     /// A counter has no entries to show that it has changed, so the first try after a change fails.
-    pub fn try_wait(&self) -> Result<bool> {
+    fn try_wait(&self) -> Result<bool> {
         self.members.prepare();
         let quiet = self.members.arm(|_| true)?;
-        let sum = self.values[SUCCESSES].load(SeqCst).wrapping_add(self.values[ERRORS].load(SeqCst));
+        let sum = self.tally.sum();
         Ok(self.tried_at.swap(sum, SeqCst) == sum && quiet)
     }
 }
@@ -62,6 +83,7 @@ static OPS: fi_ops_cntr = fi_ops_cntr {
     wait,
     adderr: add::<ERRORS>,
     seterr: set::<ERRORS>,
+    export_xpu: call::unsupported,
 };
 
 pub unsafe extern "C" fn open(
@@ -73,15 +95,17 @@ pub unsafe extern "C" fn open(
     // SAFETY: the call came through the table of an open domain, `attr` is null or valid, and `out` may be
     // written.
     int(|| unsafe {
-        let (domain, attr) = (Object::<Domain>::of(domain), read(attr)?);
+        let domain = Object::<Domain>::of(domain);
+        let attr: fi_cntr_attr = read_prefix(non_null(attr)?, offset_of!(fi_cntr_attr, xpu_ctx));
         check_flags(attr.flags, 0)?;
         if attr.events != FI_CNTR_EVENTS_COMP {
             return Err(complain(FI_ENOSYS, "counters count completions, not bytes"));
         }
-        let (members, (values, tried_at)) =
-            (Members::new(attr.wait_obj, domain.locking)?, Default::default());
-        let counter = Counter { domain: domain.share(), members, values, tried_at };
-        Object::open(out, context, |fid| fid_cntr { fid, ops: &OPS }, counter)
+        let (members, sets) = Sets::for_wait_object(attr.wait_obj, attr.wait_set, domain.locking)?;
+        let tally = Tally::new(members.waiter.clone());
+        let counter = Counter { domain: domain.share(), members, tally, sets, tried_at: 0.into() };
+        Object::open(out, context, |fid| fid_cntr { fid, ops: &OPS }, counter)?;
+        Sets::opened(out.read().cast())
     })
 }
 
@@ -90,22 +114,24 @@ unsafe extern "C" fn get<const WHICH: usize>(counter: *mut fid_cntr) -> u64 {
     let counter = unsafe { Object::<Counter>::of(counter) };
     // It has no way to return an error; the value of a failed endpoint's counter just stops rising.
     let _ = call::quick_or(Ok(()), || counter.poll());
-    counter.values[WHICH].load(SeqCst)
+    counter.tally.get(WHICH)
 }
 
 unsafe extern "C" fn add<const WHICH: usize>(counter: *mut fid_cntr, amount: u64) -> c_int {
     // SAFETY: the call came through the table of an open counter.
     let counter = unsafe { Object::<Counter>::of(counter) };
-    counter.values[WHICH].fetch_add(amount, SeqCst);
-    counter.members.wake();
+    counter.tally.add(WHICH, amount);
+    counter.domain.triggers.fire();
     0
 }
 
 unsafe extern "C" fn set<const WHICH: usize>(counter: *mut fid_cntr, value: u64) -> c_int {
     // SAFETY: the call came through the table of an open counter.
     let counter = unsafe { Object::<Counter>::of(counter) };
-    counter.values[WHICH].store(value, SeqCst);
-    counter.members.wake();
+    // A lower value must not hold back work that is due.
+    counter.domain.triggers.settle();
+    counter.tally.set(WHICH, value);
+    counter.domain.triggers.fire();
     0
 }
 
@@ -113,10 +139,10 @@ unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int
     int(|| {
         // SAFETY: the call came through the table of an open counter.
         let counter = unsafe { Object::<Counter>::of(counter) };
-        let errors = counter.values[ERRORS].load(SeqCst);
-        let outcome = || match counter.values[SUCCESSES].load(SeqCst) >= threshold {
+        let errors = counter.tally.get(ERRORS);
+        let outcome = || match counter.tally.get(SUCCESSES) >= threshold {
             true => Some(Ok(())),
-            false => (counter.values[ERRORS].load(SeqCst) != errors).then_some(Err(Error(FI_EAVAIL))),
+            false => (counter.tally.get(ERRORS) != errors).then_some(Err(Error(FI_EAVAIL))),
         };
         let attempt = || counter.poll().err().map(Err).or_else(outcome);
         let arm = || counter.members.arm(|_| true) == Ok(true) && outcome().is_none();

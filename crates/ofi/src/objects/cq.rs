@@ -12,7 +12,7 @@ use std::sync::atomic::{
 use ripstop_abi::*;
 use ripstop_runtime::{lock, pace};
 
-use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, read, ssize};
+use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, read_prefix, ssize};
 use crate::completion::entries::{Entries, Entry};
 use crate::completion::members::Members;
 use crate::completion::rotation::Polled;
@@ -20,11 +20,13 @@ use crate::completion::router::UNREAD_MAX;
 use crate::diagnostics::strerror::queue_strerror;
 use crate::endpoint::State;
 use crate::objects::domain::Domain;
+use crate::objects::sets::{Sets, Source};
 use crate::objects::{Class, Object, Shared};
 
 pub struct Cq {
     pub domain: Shared<Domain>,
     pub members: Members,
+    sets: Sets,
     format: u32,
     /// Entries whose endpoints have closed, and how many.
     orphans: Mutex<Entries>,
@@ -36,6 +38,11 @@ pub struct Cq {
 impl Class for Cq {
     type Header = fid_cq;
     const CLASS: usize = FI_CLASS_CQ;
+
+    fn close(this: &Object<Self>) -> Result {
+        this.sets.leave(this.fid());
+        Ok(())
+    }
 
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         // SAFETY: `fi_control`'s caller passes an argument of the type that the command names.
@@ -199,6 +206,7 @@ impl Cq {
             },
             |state| self.has_nothing_in(state),
         );
+        let moved = moved || harvest.count > 0 || self.domain.stand_in();
         harvest.outcome(moved, healthy)
     }
 
@@ -224,10 +232,25 @@ impl Cq {
         let quiet = self.members.arm(|state| self.has_nothing_in(state))?;
         Ok(quiet && self.orphan_count.load(SeqCst) == 0)
     }
+}
 
-    pub fn try_wait(&self) -> Result<bool> {
+impl Source for Cq {
+    fn sets(&self) -> &Sets {
+        &self.sets
+    }
+
+    fn has_news(&self, _: &mut u64) -> bool {
+        // SAFETY: a read with no room writes nothing.
+        unsafe { self.read_any(ptr::null_mut(), 0, ptr::null_mut()) != Err(Error(FI_EAGAIN)) }
+    }
+
+    fn try_wait(&self) -> Result<bool> {
         self.members.prepare();
         self.arm()
+    }
+
+    fn signal(&self) -> Option<&AtomicBool> {
+        Some(&self.signalled)
     }
 }
 
@@ -240,6 +263,7 @@ static OPS: fi_ops_cq = fi_ops_cq {
     sreadfrom,
     signal,
     strerror: queue_strerror,
+    export_xpu: call::unsupported,
 };
 
 pub unsafe extern "C" fn open(
@@ -251,15 +275,18 @@ pub unsafe extern "C" fn open(
     // SAFETY: the call came through the table of an open domain, `attr` is null or valid, and `out` may be
     // written.
     int(|| unsafe {
-        let (domain, given) = (Object::<Domain>::of(domain), read(attr)?);
+        let domain = Object::<Domain>::of(domain);
+        let given: fi_cq_attr = read_prefix(non_null(attr)?, offset_of!(fi_cq_attr, xpu_ctx));
         check_flags(given.flags, FI_AFFINITY)?;
         if given.format > FI_CQ_FORMAT_TAGGED || given.wait_cond > FI_CQ_COND_THRESHOLD {
             return Err(invalid("an unknown format or wait condition for a completion queue"));
         }
-        let (members, format) = (Members::new(given.wait_obj, domain.locking)?, given.format);
+        let (members, sets) = Sets::for_wait_object(given.wait_obj, given.wait_set, domain.locking)?;
         let (orphans, orphan_count, signalled, error_data) = Default::default();
-        let cq = Cq { domain: domain.share(), members, format, orphans, orphan_count, signalled, error_data };
-        Object::open(out, context, |fid| fid_cq { fid, ops: &OPS }, cq)
+        let (domain, format) = (domain.share(), given.format);
+        let cq = Cq { domain, members, sets, format, orphans, orphan_count, signalled, error_data };
+        Object::open(out, context, |fid| fid_cq { fid, ops: &OPS }, cq)?;
+        Sets::opened(out.read().cast())
     })
 }
 

@@ -25,11 +25,14 @@ use crate::objects::eq;
 use crate::objects::exposure::Exposure;
 use crate::objects::fabric::Fabric;
 use crate::objects::mr;
+use crate::objects::sets;
 use crate::objects::{Class, Object, Shared};
+use crate::triggers::{Triggers, deferred};
 
 pub struct Domain {
     /// Declared first, so that it stops before anything else goes.
     pub progress: Option<ProgressThread>,
+    pub triggers: Triggers,
     pub fabric: Shared<Fabric>,
     pub settings: Settings,
     /// For endpoints whose info names no address. Its port is 0.
@@ -40,6 +43,8 @@ pub struct Domain {
     pub locking: Locking,
     pub virtual_addresses: bool,
     pub chooses_keys: bool,
+    /// Its `fi_info` offers shared transmit contexts.
+    pub shares_transmits: bool,
     pub exposure: Mutex<Exposure>,
     /// For connected endpoints that have none of their own.
     pub eq: Mutex<Option<Shared<eq::Eq>>>,
@@ -56,7 +61,7 @@ impl Class for Domain {
         Ok(())
     }
 
-    unsafe fn control(_: &Object<Self>, command: c_int, argument: Opaque) -> Result {
+    unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         match command {
             // SAFETY: this command passes an `fi_mr_map_raw`, whose key has `key_size` bytes.
             FI_MAP_RAW_MR => unsafe {
@@ -67,12 +72,22 @@ impl Class for Domain {
                 write(raw.key, u64::from_ne_bytes(key))
             },
             FI_UNMAP_KEY => Ok(()),
+            // SAFETY: these commands pass an `fi_deferred_work`, or null.
+            FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => unsafe {
+                deferred::control(this, command, argument.cast())
+            },
             _ => Err(Error(FI_ENOSYS)),
         }
     }
 }
 
 impl Object<Domain> {
+    /// See [`ProgressThread::stand_in`].
+    #[inline]
+    pub fn stand_in(&self) -> bool {
+        self.progress.as_ref().is_some_and(ProgressThread::stand_in)
+    }
+
     pub fn check_own(&self, other: &Object<Domain>) -> Result {
         let foreign = || complain(FI_EDOMAIN, "objects bind only to others of their own domain");
         std::ptr::eq(self, other).then_some(()).ok_or_else(foreign)
@@ -84,14 +99,15 @@ static OPS: fi_ops_domain = fi_ops_domain {
     av_open: av::open,
     cq_open: cq::open,
     endpoint: endpoint::open,
-    scalable_ep: unsupported,
+    scalable_ep: endpoint::scalable::open,
     cntr_open: counter::open,
-    poll_open: unsupported,
-    stx_ctx: unsupported,
-    srx_ctx: endpoint::shared::open,
+    poll_open: sets::open_poll_set,
+    stx_ctx: endpoint::shared_transmits::open,
+    srx_ctx: endpoint::shared_receives::open,
     query_atomic: crate::calls::atomic::query,
     query_collective: unsupported,
     endpoint2: endpoint::open_with_flags,
+    xpu_ctx: unsupported,
 };
 
 /// The settings with this job key, if one is given.
@@ -192,6 +208,8 @@ pub unsafe extern "C" fn open_with_flags(
             locking: if automatic { Locking::Always } else { Locking::Biased },
             virtual_addresses: attr.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0,
             chooses_keys,
+            shares_transmits: attr.max_ep_stx_ctx > 0,
+            triggers: Triggers::default(),
             exposure: Mutex::new(Exposure::new(offloading)),
             eq: Mutex::default(),
         };

@@ -19,6 +19,7 @@ use crate::diagnostics::strerror::{NEVER_LEFT, queue_strerror};
 use crate::guarded::Locking;
 use crate::objects::fabric::Fabric;
 use crate::objects::handles::Offered;
+use crate::objects::sets::{Sets, Source};
 use crate::objects::{Class, Object, Shared};
 
 /// The events that the caller may write to a queue, unless it was opened for more. Ours are bounded by
@@ -28,6 +29,7 @@ const EVENTS_MIN: usize = 1 << 16;
 pub struct Eq {
     fabric: Shared<Fabric>,
     pub members: Members,
+    sets: Sets,
     events: Mutex<VecDeque<Event>>,
     capacity: usize,
     error_data: ErrorData,
@@ -53,6 +55,11 @@ impl Class for Eq {
     type Header = fid_eq;
     const CLASS: usize = FI_CLASS_EQ;
 
+    fn close(this: &Object<Self>) -> Result {
+        this.sets.leave(this.fid());
+        Ok(())
+    }
+
     unsafe fn control(this: &Object<Self>, command: c_int, argument: Opaque) -> Result {
         // SAFETY: `fi_control`'s caller passes an argument of the type that the command names.
         unsafe { this.members.control(command, argument) }
@@ -77,14 +84,14 @@ impl Eq {
         Ok(self.members.arm(|_| true)? && lock(&self.events).is_empty())
     }
 
-    pub fn try_wait(&self) -> Result<bool> {
-        self.members.prepare();
-        self.arm()
+    fn poll(&self) -> Result {
+        let (moved, healthy) = self.members.progress();
+        pace::polled(moved || !lock(&self.events).is_empty());
+        healthy
     }
 
     unsafe fn read(&self, kind_out: *mut u32, out: Out, room: usize, flags: u64) -> Result<usize> {
-        let (moved, healthy) = self.members.progress();
-        pace::polled(moved || !lock(&self.events).is_empty());
+        let healthy = self.poll();
         let mut events = lock(&self.events);
         let (kind, bytes, least) = match events.front() {
             None => return healthy.and(Err(Error(FI_EAGAIN))),
@@ -110,6 +117,21 @@ impl Eq {
     }
 }
 
+impl Source for Eq {
+    fn sets(&self) -> &Sets {
+        &self.sets
+    }
+
+    fn has_news(&self, _: &mut u64) -> bool {
+        self.poll().is_err() || !lock(&self.events).is_empty()
+    }
+
+    fn try_wait(&self) -> Result<bool> {
+        self.members.prepare();
+        self.arm()
+    }
+}
+
 static OPS: fi_ops_eq = fi_ops_eq {
     size: size_of::<fi_ops_eq>(),
     read: read_event,
@@ -130,14 +152,17 @@ pub unsafe extern "C" fn open(
     int(|| unsafe {
         let attr = read(attr)?;
         check_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
+        let (members, sets) = Sets::for_wait_object(attr.wait_obj, attr.wait_set, Locking::Always)?;
         let eq = Eq {
             fabric: Object::<Fabric>::of(fabric).share(),
-            members: Members::new(attr.wait_obj, Locking::Always)?,
+            members,
+            sets,
             events: Mutex::default(),
             capacity: attr.size.max(EVENTS_MIN),
             error_data: ErrorData::default(),
         };
-        Object::open(out, context, |fid| fid_eq { fid, ops: &OPS }, eq)
+        Object::open(out, context, |fid| fid_eq { fid, ops: &OPS }, eq)?;
+        Sets::opened(out.read().cast())
     })
 }
 

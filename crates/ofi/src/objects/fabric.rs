@@ -5,15 +5,13 @@ use std::ffi::c_int;
 use ripstop_abi::*;
 use ripstop_runtime::Settings;
 
-use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, text, unsupported};
+use crate::call::{Error, Result, array, check_flags, complain, int, invalid, non_null, text};
 use crate::diagnostics::logging;
 use crate::endpoint;
 use crate::info::providers::{self, Provider};
-use crate::objects::counter::Counter;
-use crate::objects::cq::Cq;
 use crate::objects::domain;
 use crate::objects::eq;
-use crate::objects::eq::Eq;
+use crate::objects::sets::{self, WaitSet};
 use crate::objects::{Class, Object, class_of};
 
 pub struct Fabric {
@@ -33,7 +31,7 @@ static OPS: fi_ops_fabric = fi_ops_fabric {
     domain: domain::open,
     passive_ep: endpoint::passive::open,
     eq_open: eq::open,
-    wait_open: unsupported,
+    wait_open: sets::open_wait_set,
     trywait,
     domain2: domain::open_with_flags,
 };
@@ -94,9 +92,8 @@ unsafe extern "C" fn trywait(_: *mut fid_fabric, objects: *mut *mut fid, count: 
     int(|| unsafe {
         for &object in array(objects, count.try_into().map_err(|_| invalid("a negative count"))?)? {
             let may_sleep = match class_of(object)? {
-                FI_CLASS_CQ => Object::<Cq>::of(object).try_wait(),
-                FI_CLASS_CNTR => Object::<Counter>::of(object).try_wait(),
-                _ => Object::<Eq>::checked(object)?.try_wait(),
+                FI_CLASS_WAIT => Object::<WaitSet>::of(object).try_wait(),
+                _ => sets::source(object)?.try_wait(),
             };
             may_sleep?.then_some(()).ok_or(Error(FI_EAGAIN))?;
         }

@@ -10,6 +10,7 @@ pub mod exposure;
 pub mod fabric;
 pub mod handles;
 pub mod mr;
+pub mod sets;
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
@@ -40,6 +41,11 @@ pub trait Class: Sized + Send + Sync + 'static {
     /// Closes a forked child's copy. Threads that the child lacks may hold its locks, so it is not dropped.
     fn close_inherited(this: Shared<Self>) {
         std::mem::forget(this);
+    }
+
+    /// The last step before it is dropped, and the last chance to refuse that.
+    fn close(_this: &Object<Self>) -> Result {
+        Ok(())
     }
 
     /// # Safety
@@ -129,6 +135,11 @@ impl<T: Class> Object<T> {
         }
     }
 
+    /// What C calls it.
+    pub fn fid(&self) -> *mut fid {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
     /// Keeps the object busy for as long as the result lives.
     pub fn share(&self) -> Shared<T> {
         let pointer = std::ptr::from_ref(self);
@@ -154,11 +165,10 @@ unsafe extern "C" fn close<T: Class>(pointer: *mut fid) -> c_int {
         let object = unsafe { Arc::from_raw(pointer.cast::<Object<T>>()) };
         if object.birth.is_inherited() {
             T::close_inherited(object);
-        } else if Arc::strong_count(&object) > 1 {
-            std::mem::forget(object);
-            return Err(Error(FI_EBUSY));
+            return Ok(());
         }
-        Ok(())
+        let closed = if Arc::strong_count(&object) > 1 { Err(Error(FI_EBUSY)) } else { T::close(&object) };
+        closed.inspect_err(|_| std::mem::forget(object))
     })
 }
 

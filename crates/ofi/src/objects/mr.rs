@@ -39,7 +39,7 @@ impl Class for Mr {
         // SAFETY: `fi_bind`'s caller passes an open object.
         match unsafe { class_of(other) }? {
             // Every endpoint of the domain exposes it already.
-            FI_CLASS_EP => Ok(()),
+            FI_CLASS_EP | FI_CLASS_SEP | FI_CLASS_TX_CTX | FI_CLASS_RX_CTX => Ok(()),
             // SAFETY: `other` is open, and its class is checked.
             _ => this.count_writes(unsafe { Object::checked(other) }?, flags),
         }

@@ -70,9 +70,5 @@ pub const KNOWN: &[Known] = known! {
     NotBuilt {
         "tx_attr->op_flags of FI_COMMIT_COMPLETE: fi_getinfo", "0" => "FI_ENODATA": "persistent memory";
         "region with FI_RMA_PMEM: code", "0" => "FI_EBADFLAGS": "persistent memory";
-        "counter bound after fi_enable: code", "0" => "FI_EOPBADSTATE": "bindings are final once enabled";
-        "queue with FI_WAIT_POLLFD: code", "0" => "FI_ENOSYS": "FI_WAIT_FD serves instead";
-        "wait set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";
-        "poll set: code", "0" => "FI_ENOSYS": "libfabric 2.0 deprecates them";
     }
 };

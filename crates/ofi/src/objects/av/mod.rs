@@ -1,18 +1,21 @@
 //! Address vectors: dense indices, in insertion order, for either type. An entry is only its address;
 //! endpoints look it up on first use.
 
+mod shared;
+mod table;
+
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ffi::{c_char, c_int};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ripstop_abi::*;
 use ripstop_engine::Destination;
 use ripstop_runtime::interfaces::scope;
 use ripstop_runtime::{NameSecret, lock};
-use rustc_hash::FxHashMap;
 
+use self::shared::Journal;
+use self::table::{Entry, Name, Table};
 use crate::address::{Extras, Format, names, parse_port, resolve};
 use crate::call::{
     self, Error, Result, array, check_flags, complain, copy_out, copy_text, int, invalid, non_null,
@@ -25,34 +28,14 @@ use crate::objects::{Class, Object, Shared};
 pub struct Av {
     pub domain: Shared<Domain>,
     table: Mutex<Table>,
+    /// If it has a name, by which other processes share it.
+    journal: Option<Journal>,
+    /// How many of an address's highest bits name a receive context.
+    pub context_bits: u32,
     /// It was opened with `FI_AV_USER_ID`, so an entry has no identifier until it is given one.
     has_user_ids: bool,
     /// They remember what they have looked up, and must forget what is removed.
     pub endpoints: Mutex<Vec<Arc<Core>>>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Name {
-    pub address: SocketAddr,
-    pub fallback: Option<Ipv4Addr>,
-    pub secret: Option<NameSecret>,
-    pub is_firewalled: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Entry {
-    name: Name,
-    /// How many times it has been inserted.
-    uses: u32,
-    /// What completions call it, if not by its index.
-    user_id: Option<fi_addr_t>,
-}
-
-#[derive(Default)]
-struct Table {
-    entries: Vec<Entry>,
-    indices: FxHashMap<SocketAddr, u32>,
-    free: BinaryHeap<Reverse<u32>>,
 }
 
 impl Class for Av {
@@ -60,58 +43,26 @@ impl Class for Av {
     const CLASS: usize = FI_CLASS_AV;
 }
 
-impl Table {
-    fn insert(&mut self, name: Name, user_id: Option<fi_addr_t>) -> Result<fi_addr_t> {
-        self.indices.try_reserve(1)?;
-        self.entries.try_reserve(1)?;
-        // So that removing needs no memory.
-        self.free.try_reserve(self.entries.len() + 1 - self.free.len())?;
-        let index = *self.indices.entry(name.address).or_insert_with(|| {
-            let entry = Entry { name, uses: 0, user_id: None };
-            let Some(Reverse(index)) = self.free.pop() else {
-                self.entries.push(entry);
-                return self.entries.len() as u32 - 1;
-            };
-            self.entries[index as usize] = entry;
-            index
-        });
-        let entry = &mut self.entries[index as usize];
-        entry.name.fallback = name.fallback.or(entry.name.fallback);
-        // The newest name is that of the address's present holder.
-        entry.name.secret = name.secret;
-        entry.name.is_firewalled |= name.is_firewalled;
-        (entry.uses, entry.user_id) = (entry.uses + 1, user_id.or(entry.user_id));
-        Ok(index.into())
-    }
-
-    fn entry(&mut self, index: fi_addr_t) -> Result<&mut Entry> {
-        self.entries.get_mut(index as usize).filter(|entry| entry.uses > 0).ok_or_else(|| unknown(index))
-    }
-
-    /// Returns whether that was the address's last insertion.
-    fn remove(&mut self, index: fi_addr_t) -> Result<bool> {
-        let entry = self.entry(index)?;
-        entry.uses -= 1;
-        let Entry { name, uses, .. } = *entry;
-        if uses == 0 {
-            self.indices.remove(&name.address);
-        }
-        Ok(uses == 0)
-    }
-}
-
-fn unknown(index: fi_addr_t) -> Error {
-    complain(FI_EINVAL, format_args!("the address {index:#x} is not in the address vector"))
-}
-
 impl Av {
+    /// With what other processes have changed.
+    fn table(&self) -> MutexGuard<'_, Table> {
+        let mut table = lock(&self.table);
+        self.journal.iter().for_each(|journal| journal.replay(&mut table));
+        table
+    }
+
+    /// An address without its receive context.
+    fn index(&self, address: fi_addr_t) -> fi_addr_t {
+        address & u64::MAX >> self.context_bits
+    }
+
     pub fn name(&self, index: fi_addr_t) -> Result<Name> {
-        lock(&self.table).entry(index).map(|entry| entry.name)
+        self.table().entry(index).map(|entry| entry.name)
     }
 
     /// The secret in the name that an address was inserted by.
     pub fn secret_of(&self, address: SocketAddr) -> Option<NameSecret> {
-        let table = lock(&self.table);
+        let table = self.table();
         table.entries[*table.indices.get(&address)? as usize].name.secret
     }
 
@@ -121,19 +72,22 @@ impl Av {
             fallback: fallback.map(Into::into),
             secret,
         };
-        lock(&self.table).entries.iter().filter(|entry| entry.uses > 0).map(destination).collect()
+        self.table().entries.iter().filter(|entry| entry.uses > 0).map(destination).collect()
     }
 
     /// What a completion calls the peer at an address, if that has been inserted.
     pub fn source(&self, address: SocketAddr) -> Option<fi_addr_t> {
-        let table = lock(&self.table);
+        let table = self.table();
         let index = *table.indices.get(&address)?;
         let unnamed = if self.has_user_ids { FI_ADDR_NOTAVAIL } else { index.into() };
         Some(table.entries[index as usize].user_id.unwrap_or(unnamed))
     }
 
     fn insert(&self, name: Name, user_id: Option<fi_addr_t>) -> Result<fi_addr_t> {
-        let index = lock(&self.table).insert(name, user_id)?;
+        let index = match &self.journal {
+            Some(journal) => journal.insert(&mut self.table(), name, user_id),
+            None => self.table().insert(name, user_id),
+        }?;
         // Stock would not even dial a private endpoint, so no refusal would say why.
         if name.secret.is_none() && self.domain.is_private && self.domain.fabric.provider.has_stock_wire() {
             log::warn!(
@@ -148,6 +102,22 @@ impl Av {
                 .for_each(|core| core.visit(|state| state.runtime.note_firewall(name.address)));
         }
         Ok(index)
+    }
+
+    fn remove(&self, index: fi_addr_t) -> Result {
+        let address = self.name(index)?.address;
+        let was_last = match &self.journal {
+            Some(journal) => journal.remove(&mut self.table(), index),
+            None => self.table().remove(index),
+        }?;
+        if was_last {
+            lock(&self.endpoints).iter().for_each(|core| core.visit(|state| state.forget(index, address)));
+        }
+        // Only now, or a send to the index's next holder could go to this one. Other processes' endpoints never forget.
+        if was_last && self.journal.is_none() {
+            self.table().free.push(Reverse(index as u32));
+        }
+        Ok(())
     }
 
     /// Inserts those that a peer could have, and returns how many that was.
@@ -222,6 +192,7 @@ static OPS: fi_ops_av = fi_ops_av {
     insert_auth_key: unsupported,
     lookup_auth_key: unsupported,
     set_user_id,
+    lookup2,
 };
 
 pub unsafe extern "C" fn open(
@@ -234,16 +205,29 @@ pub unsafe extern "C" fn open(
     // written.
     int(|| unsafe {
         let given = read(attr)?;
-        // Every endpoint has only the receive context 0, which leaves any bits for that at 0.
-        if !given.name.is_null() || given.flags & !(FI_SYMMETRIC | FI_AV_USER_ID) != 0 {
-            return Err(complain(FI_ENOSYS, "address vectors are private and synchronous"));
+        if given.flags & !(FI_SYMMETRIC | FI_AV_USER_ID | FI_READ) != 0 {
+            return Err(complain(FI_ENOSYS, "address vectors are synchronous"));
         }
+        // The rest must hold any index.
+        let context_bits = u32::try_from(given.rx_ctx_bits).ok().filter(|&bits| bits <= 32);
+        let context_bits = context_bits.ok_or_else(|| invalid("rx_ctx_bits is from 0 to 32"))?;
         match given.r#type {
             FI_AV_UNSPEC => (*attr).r#type = FI_AV_TABLE,
             FI_AV_MAP | FI_AV_TABLE => {}
             _ => return Err(invalid("an unknown type of address vector")),
         }
+        let journal = match (text(given.name), given.flags & FI_READ != 0) {
+            (None, true) => return Err(invalid("a read-only address vector needs a name")),
+            (name, is_read_only) => {
+                name.map(|name| Journal::open(&name, is_read_only, given.count)).transpose()?
+            }
+        };
+        if let Some(journal) = journal.as_ref().filter(|_| given.map_addr.is_null()) {
+            (*attr).map_addr = journal.indices().as_ptr().cast_mut().cast();
+        }
         let av = Av {
+            journal,
+            context_bits,
             domain: Object::<Domain>::of(domain).share(),
             table: Mutex::default(),
             has_user_ids: given.flags & FI_AV_USER_ID != 0,
@@ -355,16 +339,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
         check_flags(flags, 0)?;
         // SAFETY: the call came through the table of an open address vector, with `count` indices.
         let (av, indices) = unsafe { (Object::<Av>::of(av), array(indices, count)?) };
-        let outcomes = indices.iter().map(|&index| {
-            let address = av.name(index)?.address;
-            if lock(&av.table).remove(index)? {
-                lock(&av.endpoints).iter().for_each(|core| core.visit(|state| state.forget(index, address)));
-                // Only now, or a send to the index's next holder could go to this one.
-                lock(&av.table).free.push(Reverse(index as u32));
-            }
-            Ok(())
-        });
-        outcomes.fold(Ok(()), Result::and)
+        indices.iter().map(|&address| av.remove(av.index(address))).fold(Ok(()), Result::and)
     })
 }
 
@@ -378,7 +353,7 @@ unsafe extern "C" fn set_user_id(av: *mut fid_av, index: fi_addr_t, user_id: fi_
                 "fi_av_set_user_id needs an address vector that was opened with FI_AV_USER_ID",
             ));
         }
-        lock(&av.table).entry(index).map(|entry| entry.user_id = Some(user_id))
+        av.table().entry(index).map(|entry| entry.user_id = Some(user_id))
     })
 }
 
@@ -386,13 +361,25 @@ unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, out: Out, len: *m
     // SAFETY: the call came through the table of an open address vector, and `out` has the room that `len` says.
     int(|| unsafe {
         let av = Object::<Av>::of(av);
-        let (format, name) = (av.domain.format, av.name(index)?);
+        let (format, name) = (av.domain.format, av.name(av.index(index))?);
         let extras =
             Extras { fallback: name.fallback.map(Into::into), secret: name.secret, ..Extras::default() };
         let (plain, whole) = extras.forms(format, name.address);
         copy_out(if (plain.len()..whole.len()).contains(&read(len)?) { &plain } else { &whole }, out, len)
             .map(drop)
     })
+}
+
+unsafe extern "C" fn lookup2(
+    av: *mut fid_av,
+    index: fi_addr_t,
+    out: Out,
+    len: *mut usize,
+    flags: u64,
+    _device: *mut fid,
+) -> c_int {
+    // SAFETY: it takes the same arguments, for which our caller answers.
+    if flags == 0 { unsafe { lookup(av, index, out, len) } } else { -FI_EBADFLAGS }
 }
 
 unsafe extern "C" fn straddr(

@@ -1,0 +1,85 @@
+//! A counter's values, which operations can hold on to without keeping the counter open.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use ripstop_runtime::Waiter;
+
+use crate::triggers::Alarm;
+
+pub const SUCCESSES: usize = 0;
+pub const ERRORS: usize = 1;
+
+const NEVER: u64 = u64::MAX;
+
+pub struct Tally {
+    values: [AtomicU64; 2],
+    /// No work that waits on the counter is due before its values add up to this.
+    threshold: AtomicU64,
+    alarm: OnceLock<Arc<Alarm>>,
+    waiter: Option<Arc<Waiter>>,
+}
+
+impl Tally {
+    pub fn new(waiter: Option<Arc<Waiter>>) -> Arc<Self> {
+        Arc::new(Tally {
+            values: Default::default(),
+            threshold: NEVER.into(),
+            alarm: OnceLock::new(),
+            waiter,
+        })
+    }
+
+    #[inline]
+    pub fn get(&self, which: usize) -> u64 {
+        self.values[which].load(SeqCst)
+    }
+
+    pub fn sum(&self) -> u64 {
+        self.get(SUCCESSES).wrapping_add(self.get(ERRORS))
+    }
+
+    /// For an endpoint, which wakes the sleepers itself.
+    #[inline]
+    pub fn count(&self, success: bool) {
+        self.values[if success { SUCCESSES } else { ERRORS }].fetch_add(1, SeqCst);
+        self.changed();
+    }
+
+    pub fn add(&self, which: usize, amount: u64) {
+        self.values[which].fetch_add(amount, SeqCst);
+        self.changed();
+        self.wake();
+    }
+
+    pub fn set(&self, which: usize, value: u64) {
+        self.values[which].store(value, SeqCst);
+        self.changed();
+        self.wake();
+    }
+
+    pub fn wake(&self) {
+        self.waiter.iter().for_each(|waiter| waiter.wake());
+    }
+
+    #[inline]
+    fn changed(&self) {
+        let threshold = self.threshold.load(SeqCst);
+        if threshold != NEVER {
+            self.ring_at(threshold);
+        }
+    }
+
+    #[cold]
+    fn ring_at(&self, threshold: u64) {
+        if self.get(SUCCESSES).saturating_add(self.get(ERRORS)) >= threshold {
+            self.alarm.get().into_iter().for_each(|alarm| alarm.ring());
+        }
+    }
+
+    /// Has changes ring `alarm` from this threshold on. The caller must then look at the values itself.
+    pub fn watch(&self, alarm: &Arc<Alarm>, threshold: Option<u64>) {
+        self.alarm.get_or_init(|| alarm.clone());
+        self.threshold.store(threshold.map_or(NEVER, |it| it.min(NEVER - 1)), SeqCst);
+    }
+}
