@@ -27,6 +27,8 @@ pub struct Waiter {
     state: Mutex<State>,
     /// One thread at a time sleeps on the descriptor, since preparing clears it. Odd while one does.
     turn: AtomicU32,
+    /// It gets every endpoint and every wake-up of this one.
+    outer: Option<Arc<Waiter>>,
 }
 
 #[derive(Default)]
@@ -48,14 +50,20 @@ pub enum Unmet {
 impl Waiter {
     /// A waiter with no endpoints.
     pub fn new() -> io::Result<Self> {
+        Self::within(None)
+    }
+
+    /// The same, for one of several that `outer` stands for. Sleeping on either does not disturb the other.
+    pub fn within(outer: Option<Arc<Waiter>>) -> io::Result<Self> {
         let (poller, signal) = (Poller::new()?, Signal::new()?);
         poller.watch(&signal, 0, Interest::Read)?;
-        Ok(Waiter { poller, signal, state: Mutex::default(), turn: 0.into() })
+        Ok(Waiter { poller, signal, state: Mutex::default(), turn: 0.into(), outer })
     }
 
     /// Adds an endpoint, until it closes.
     pub fn attach(&self, endpoint: impl AsFd) -> io::Result<()> {
-        self.poller.watch(endpoint, 0, Interest::Read)
+        let mut waiters = std::iter::once(self).chain(self.outer.as_deref());
+        waiters.try_for_each(|waiter| waiter.poller.watch(&endpoint, 0, Interest::Read))
     }
 
     /// Wakes the sleeper, or keeps the next from sleeping if it has already prepared.
@@ -68,11 +76,13 @@ impl Waiter {
         self.wake_unless(|state| state.sleeper == Some(thread::current().id()));
     }
 
-    fn wake_unless(&self, needless: impl FnOnce(&State) -> bool) {
-        let mut state = lock(&self.state);
-        if !state.raised && !needless(&state) {
-            state.raised = true;
-            self.signal.raise();
+    fn wake_unless(&self, needless: impl Fn(&State) -> bool) {
+        for waiter in std::iter::once(self).chain(self.outer.as_deref()) {
+            let mut state = lock(&waiter.state);
+            if !state.raised && !needless(&state) {
+                state.raised = true;
+                waiter.signal.raise();
+            }
         }
     }
 

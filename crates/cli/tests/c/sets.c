@@ -105,6 +105,8 @@ SCENARIO(a_wait_set_sleeps_until_any_of_its_objects_has_news) {
             CHECK(!op.entry.err && !memcmp(word, "word", 4));
         }
         MUST(fi_cntr_add(counter, 1)), MUST(fi_wait(set, 0)), EXPECT(fi_wait(set, 5), -FI_ETIMEDOUT);
+        /* A counter that comes back to a value has changed all the same. */
+        MUST(fi_cntr_set(counter, 0)), MUST(fi_cntr_add(counter, 1)), MUST(fi_wait(set, 0));
         MUST(fi_cq_signal(nodes[1].cq)), MUST(fi_wait(set, 0)), EXPECT(fi_wait(set, 5), -FI_ETIMEDOUT);
         EXPECT(fi_eq_write(eq, FI_NOTIFY, "event", 5, 0), 5), MUST(fi_wait(set, 0));
 
@@ -114,6 +116,20 @@ SCENARIO(a_wait_set_sleeps_until_any_of_its_objects_has_news) {
         EXPECT(fi_wait(set, 5), -FI_ETIMEDOUT), MUST(fi_close(&set->fid));
     }
     dismiss(me, &peer), close_node(me);
+}
+
+/* Two threads that sleep on them are played by one, which looks at their descriptors. */
+SCENARIO(a_wait_set_does_not_take_the_wake_ups_of_its_objects) {
+    struct node *me = open_node((struct setup){0});
+    struct fid_wait *set;
+    struct pollfd descriptor = {.events = POLLIN};
+    MUST(fi_wait_open(me->fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_FD}, &set));
+    struct fid_cntr *counter = counter_in(me, set, NULL);
+    MUST(fi_control(&counter->fid, FI_GETWAIT, &descriptor.fd));
+    MUST(fi_trywait(me->fabric, &(struct fid *){&counter->fid}, 1)), EXPECT(poll(&descriptor, 1, 0), 0);
+    MUST(fi_cntr_add(counter, 1)), MUST(fi_wait(set, 0)), EXPECT(fi_wait(set, 20), -FI_ETIMEDOUT);
+    EXPECT(poll(&descriptor, 1, 0), 1);
+    MUST(fi_close(&counter->fid)), MUST(fi_close(&set->fid)), close_node(me);
 }
 
 /* In Sandia OpenSHMEM's order. */

@@ -4,7 +4,7 @@
 static char name[32];
 
 static int open_shared(struct node *me, uint64_t flags, struct fid_av **av, void **map) {
-    struct fi_av_attr attr = {.type = FI_AV_MAP, .name = name, .count = 4, .flags = flags};
+    struct fi_av_attr attr = {.type = FI_AV_MAP, .name = name, .count = 4, .map_addr = (void *)8, .flags = flags};
     int error = fi_av_open(me->domain, &attr, av, NULL);
     return *map = attr.map_addr, error;
 }

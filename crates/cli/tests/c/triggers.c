@@ -160,3 +160,43 @@ SCENARIO(deferred_work_counts_reports_and_can_be_taken_back) {
     adding.completion_cntr = done, EXPECT(queue_work(me, &adding), -FI_EINVAL);
     MUST(fi_close(&trigger->fid)), MUST(fi_close(&done->fid)), MUST(fi_close(&changed->fid)), close_node(me);
 }
+
+SCENARIO(work_that_has_been_due_starts_in_order_whatever_its_kind) {
+    may_be_relayed("it sends a few letters");
+    struct node *me = open_node(TRIGGERS);
+    fi_addr_t self = insert(me, me->name);
+    struct fid_cntr *first = new_counter(me), *pulsed = new_counter(me), *done = new_counter(me);
+    struct fid_ep *bare;
+    MUST(fi_endpoint(me->domain, me->info, &bare, NULL)), MUST(fi_ep_bind(bare, &me->av->fid, 0)), MUST(fi_enable(bare));
+    /* One counter rises and falls again, and the other has both kinds of work. The sender has no queue. */
+    struct fi_op_cntr rise = {pulsed, 1}, fall = {pulsed, 0};
+    struct fi_op_tagged a = {bare, {&(struct iovec){"a", 1}, NULL, 1, self, 1, 0, NULL, 0}, 0}, c = a;
+    struct fi_triggered_context b = when(first, 2);
+    c.msg.msg_iov = &(struct iovec){"c", 1};
+    MUST(queue_work(me, &(struct fi_deferred_work){.threshold = 1, .triggering_cntr = pulsed, .completion_cntr = done, .op_type = FI_OP_TSEND, .op.tagged = &c}));
+    MUST(queue_work(me, &(struct fi_deferred_work){.threshold = 3, .triggering_cntr = first, .op_type = FI_OP_CNTR_ADD, .op.cntr = &rise}));
+    MUST(queue_work(me, &(struct fi_deferred_work){.threshold = 4, .triggering_cntr = first, .op_type = FI_OP_CNTR_SET, .op.cntr = &fall}));
+    MUST(send_when(as_node(me, bare), self, "b", &b));
+    MUST(queue_work(me, &(struct fi_deferred_work){.threshold = 1, .triggering_cntr = first, .completion_cntr = done, .op_type = FI_OP_TSEND, .op.tagged = &a}));
+    MUST(fi_cntr_add(first, 4));
+    for (char letter = 'a'; letter <= 'c'; letter++) {
+        struct op op = {0};
+        char got;
+        MUST(fi_trecv(me->ep, &got, 1, NULL, FI_ADDR_UNSPEC, 1, 0, &op));
+        UNTIL(me, (fi_cntr_read(done), op.endings)), EXPECT(got, letter);
+    }
+    UNTIL(me, fi_cntr_read(done) == 2), MUST(fi_close(&bare->fid));
+    MUST(fi_close(&first->fid)), MUST(fi_close(&pulsed->fid)), MUST(fi_close(&done->fid)), close_node(me);
+}
+
+SCENARIO(closing_a_context_does_not_count_its_deferred_work) {
+    struct node *me = open_node(TRIGGERS);
+    struct fid_cntr *done = new_counter(me);
+    struct fid_ep *whole, *rx;
+    MUST(fi_scalable_ep(me->domain, me->info, &whole, NULL)), MUST(fi_scalable_ep_bind(whole, &me->av->fid, 0));
+    MUST(fi_rx_context(whole, 0, NULL, &rx, NULL)), MUST(fi_enable(rx));
+    struct fi_op_msg receive = {rx, {.addr = FI_ADDR_UNSPEC}, 0};
+    MUST(queue_work(me, &(struct fi_deferred_work){.triggering_cntr = done, .completion_cntr = done, .op_type = FI_OP_RECV, .op.msg = &receive}));
+    MUST(fi_close(&rx->fid)), CHECK(!fi_cntr_read(done) && !fi_cntr_readerr(done));
+    MUST(fi_close(&whole->fid)), MUST(fi_close(&done->fid)), close_node(me);
+}

@@ -263,6 +263,7 @@ macro_rules! scenarios {
 
 scenarios! {
     on_every_path {
+        work_that_has_been_due_starts_in_order_whatever_its_kind
         a_poll_set_names_what_has_news
         a_wait_set_sleeps_until_any_of_its_objects_has_news
         counters_and_queues_may_be_bound_after_enabling
@@ -394,6 +395,8 @@ scenarios! {
         a_buffered_message_is_copied_by_the_time_its_post_returns
     }
     once {
+        closing_a_context_does_not_count_its_deferred_work
+        a_wait_set_does_not_take_the_wake_ups_of_its_objects
         processes_that_make_and_fill_one_vector_at_once_agree_on_it
         contexts_are_offered_unasked_only_where_they_do_no_harm
         a_private_endpoint_lets_in_only_those_who_have_its_name

@@ -31,9 +31,14 @@ pub struct Members {
 
 impl Members {
     pub fn new(wait_obj: u32, locking: Locking) -> Result<Self> {
+        Self::within(None, wait_obj, locking)
+    }
+
+    /// As [`Waiter::within`].
+    pub fn within(outer: Option<Arc<Waiter>>, wait_obj: u32, locking: Locking) -> Result<Self> {
         let waiter = match wait_obj {
             FI_WAIT_NONE | FI_WAIT_YIELD => None,
-            FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_POLLFD => Some(Arc::new(Waiter::new()?)),
+            FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_POLLFD => Some(Arc::new(Waiter::within(outer)?)),
             _ => {
                 return Err(complain(
                     FI_ENOSYS,

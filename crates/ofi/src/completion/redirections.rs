@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::call::Result;
+use crate::completion::router::Side;
 use crate::completion::tally::Tally;
 
 /// The high bits of every token, which no address has.
@@ -14,6 +15,7 @@ const TOKEN_MARK: u64 = 0xdefe << 48;
 pub struct Redirection {
     /// The caller's own.
     pub context: u64,
+    pub side: Side,
     pub counter: Option<Arc<Tally>>,
     /// The endpoint's queue and counter hear of a success too.
     pub is_reported: bool,
@@ -37,6 +39,11 @@ impl Redirections {
     #[inline]
     pub fn take(&mut self, token: u64) -> Option<Redirection> {
         if self.by_token.is_empty() { None } else { self.by_token.remove(&token) }
+    }
+
+    /// The operations of this side are being discarded, and must not be counted.
+    pub fn forget(&mut self, side: Side) {
+        self.by_token.retain(|_, it| it.side != side);
     }
 
     /// Of the oldest with this context.

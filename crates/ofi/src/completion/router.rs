@@ -113,6 +113,7 @@ impl CompletionRouter {
             cq.adopt(self.entries_for(&cq));
         }
         self.bind(side, None);
+        self.deferred.forget(side);
         let own = self.counters.iter_mut().zip(COUNTED).filter(|(_, event)| event & side.events() != 0);
         own.for_each(|(counter, _)| *counter = None);
     }
@@ -199,7 +200,8 @@ impl CompletionRouter {
             .iter()
             .zip(&self.counters)
             .any(|(event, counter)| event & counters != 0 && counter.is_some());
-        counted || self.cqs[side as usize].is_some()
+        // Deferred work brings a counter of its own.
+        counted || self.cqs[side as usize].is_some() || self.takes_deferred_work
     }
 }
 

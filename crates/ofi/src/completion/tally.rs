@@ -1,6 +1,6 @@
 //! A counter's values, which operations can hold on to without keeping the counter open.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use ripstop_runtime::Waiter;
@@ -14,6 +14,10 @@ const NEVER: u64 = u64::MAX;
 
 pub struct Tally {
     values: [AtomicU64; 2],
+    /// Makes up for what setting has taken from the values.
+    offset: AtomicU64,
+    /// It has rung its alarm, and its work has not been looked at since.
+    has_rung: AtomicBool,
     /// No work that waits on the counter is due before its values add up to this.
     threshold: AtomicU64,
     alarm: OnceLock<Arc<Alarm>>,
@@ -24,6 +28,8 @@ impl Tally {
     pub fn new(waiter: Option<Arc<Waiter>>) -> Arc<Self> {
         Arc::new(Tally {
             values: Default::default(),
+            offset: 0.into(),
+            has_rung: false.into(),
             threshold: NEVER.into(),
             alarm: OnceLock::new(),
             waiter,
@@ -35,8 +41,14 @@ impl Tally {
         self.values[which].load(SeqCst)
     }
 
-    pub fn sum(&self) -> u64 {
-        self.get(SUCCESSES).wrapping_add(self.get(ERRORS))
+    /// Differs from any earlier one if the counter has changed, even back to an old value.
+    pub fn version(&self) -> u64 {
+        self.get(SUCCESSES).wrapping_add(self.get(ERRORS)).wrapping_add(self.offset.load(SeqCst))
+    }
+
+    /// What the queue of work knows it by.
+    pub fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 
     /// For an endpoint, which wakes the sleepers itself.
@@ -53,7 +65,8 @@ impl Tally {
     }
 
     pub fn set(&self, which: usize, value: u64) {
-        self.values[which].store(value, SeqCst);
+        let old = self.values[which].swap(value, SeqCst);
+        self.offset.fetch_add(old.saturating_sub(value).wrapping_add((old > value).into()), SeqCst);
         self.changed();
         self.wake();
     }
@@ -72,14 +85,17 @@ impl Tally {
 
     #[cold]
     fn ring_at(&self, threshold: u64) {
-        if self.get(SUCCESSES).saturating_add(self.get(ERRORS)) >= threshold {
-            self.alarm.get().into_iter().for_each(|alarm| alarm.ring());
+        if self.get(SUCCESSES).saturating_add(self.get(ERRORS)) >= threshold
+            && !self.has_rung.swap(true, SeqCst)
+        {
+            self.alarm.get().into_iter().for_each(|alarm| alarm.ring(self.id()));
         }
     }
 
-    /// Has changes ring `alarm` from this threshold on. The caller must then look at the values itself.
+    /// Has the next change that reaches this threshold ring `alarm`. The caller must then look at the values itself.
     pub fn watch(&self, alarm: &Arc<Alarm>, threshold: Option<u64>) {
         self.alarm.get_or_init(|| alarm.clone());
         self.threshold.store(threshold.map_or(NEVER, |it| it.min(NEVER - 1)), SeqCst);
+        self.has_rung.store(false, SeqCst);
     }
 }

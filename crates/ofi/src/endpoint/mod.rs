@@ -190,8 +190,8 @@ impl Object<Endpoint> {
 
     pub fn enable(&self) -> Result {
         let original = self.original();
-        // The other side of a context may be the one with a queue, and a target of RMA needs none.
-        let needs_queue = matches!(original.kind, Kind::Plain);
+        // The other side of a context may be the one with a queue, and neither a target of RMA nor deferred work needs one.
+        let needs_queue = matches!(original.kind, Kind::Plain) && self.caps & FI_TRIGGER == 0;
         self.bases().iter().try_for_each(|base| base.enable(Subject::of(original), needs_queue))
     }
 

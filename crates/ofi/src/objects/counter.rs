@@ -20,7 +20,7 @@ pub struct Counter {
     pub members: Members,
     pub tally: Arc<Tally>,
     sets: Sets,
-    /// The sum of the values when `fi_trywait` last looked.
+    /// Its [`Tally::version`] when `fi_trywait` last looked.
     tried_at: AtomicU64,
 }
 
@@ -61,16 +61,22 @@ impl Source for Counter {
 
     fn has_news(&self, seen: &mut u64) -> bool {
         let has_failed = self.poll().is_err();
-        let sum = self.tally.sum();
-        std::mem::replace(seen, sum) != sum || has_failed
+        let version = self.tally.version();
+        std::mem::replace(seen, version) != version || has_failed
     }
 
     /// A counter has no entries to show that it has changed, so the first try after a change fails.
     fn try_wait(&self) -> Result<bool> {
         self.members.prepare();
-        let quiet = self.members.arm(|_| true)?;
-        let sum = self.tally.sum();
-        Ok(self.tried_at.swap(sum, SeqCst) == sum && quiet)
+        let mut tried = self.tried_at.load(SeqCst);
+        let quiet = self.arm_for_set(&mut tried);
+        self.tried_at.store(tried, SeqCst);
+        quiet
+    }
+
+    fn arm_for_set(&self, tried: &mut u64) -> Result<bool> {
+        let (quiet, version) = (self.members.arm(|_| true)?, self.tally.version());
+        Ok(std::mem::replace(tried, version) == version && quiet)
     }
 }
 

@@ -249,6 +249,10 @@ impl Source for Cq {
         self.arm()
     }
 
+    fn arm_for_set(&self, _: &mut u64) -> Result<bool> {
+        self.arm()
+    }
+
     fn signal(&self) -> Option<&AtomicBool> {
         Some(&self.signalled)
     }

@@ -130,6 +130,10 @@ impl Source for Eq {
         self.members.prepare();
         self.arm()
     }
+
+    fn arm_for_set(&self, _: &mut u64) -> Result<bool> {
+        self.arm()
+    }
 }
 
 static OPS: fi_ops_eq = fi_ops_eq {

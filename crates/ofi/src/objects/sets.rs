@@ -28,6 +28,9 @@ pub trait Source: Sync {
     /// As `fi_trywait`: returns whether its descriptor may be slept on.
     fn try_wait(&self) -> Result<bool>;
 
+    /// The same for its wait set, whose wake-ups alone have been forgotten. `tried` is as `seen`.
+    fn arm_for_set(&self, tried: &mut u64) -> Result<bool>;
+
     /// What `fi_cq_signal` sets, and the wait that it ends clears.
     fn signal(&self) -> Option<&AtomicBool> {
         None
@@ -54,6 +57,7 @@ struct List(Mutex<Vec<Listed>>);
 struct Listed {
     object: *mut fid,
     seen: u64,
+    tried: u64,
 }
 
 // SAFETY: the pointer is to a `Source`, which is `Sync`.
@@ -99,10 +103,7 @@ impl Sets {
         }
         // SAFETY: our caller promises that it is null or open.
         let set = unsafe { Object::<WaitSet>::checked(wait_set) }?;
-        let members = Members::new(set.members.wait_obj, locking)?;
-        if let (Some(outer), Some(inner)) = (&set.members.waiter, &members.waiter) {
-            outer.attach(&**inner)?;
-        }
+        let members = Members::within(set.members.waiter.clone(), set.members.wait_obj, locking)?;
         Ok((members, Sets { lists: Mutex::default(), wait_set: Some(set.share()) }))
     }
 
@@ -128,7 +129,7 @@ impl Sets {
         lists.push(list.clone());
         let mut listed = lock(&list.0);
         if listed.iter().all(|it| it.object != object) {
-            listed.push(Listed { object, seen: 0 });
+            listed.push(Listed { object, seen: 0, tried: 0 });
         }
     }
 
@@ -200,7 +201,7 @@ unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut Opaque, room: c_int
 
 pub struct WaitSet {
     _fabric: Shared<Fabric>,
-    /// It has no endpoints. Its descriptor holds those of the objects.
+    /// It has no endpoints, but its waiter stands for the objects'.
     members: Members,
     list: Arc<List>,
 }
@@ -222,8 +223,8 @@ impl WaitSet {
     }
 
     fn arm(&self) -> Result<bool> {
-        lock(&self.list.0).iter().try_fold(true, |quiet, it| {
-            let is_armed = it.source().try_wait()?;
+        lock(&self.list.0).iter_mut().try_fold(true, |quiet, it| {
+            let is_armed = it.source().arm_for_set(&mut it.tried)?;
             Ok(quiet && is_armed)
         })
     }
@@ -266,7 +267,7 @@ unsafe extern "C" fn wait(set: *mut fid_wait, timeout: c_int) -> c_int {
             }
             set.has_news().then_some(Ok(()))
         };
-        // Arming forgets the objects' wake-ups, so their signals are looked at behind it.
+        // A signal's wake-up may have come before the wake-ups were forgotten.
         let is_signalled = |it: &Listed| it.source().signal().is_some_and(|signal| signal.load(SeqCst));
         let arm = || set.arm() == Ok(true) && !lock(&set.list.0).iter().any(is_signalled);
         set.members.wait((call::timeout(timeout), Error(FI_ETIMEDOUT)), attempt, arm)

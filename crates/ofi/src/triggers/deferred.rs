@@ -8,6 +8,7 @@ use super::transfer::{Transfer, list};
 use super::{Action, Condition, Work};
 use crate::call::{Error, Result, complain, invalid, non_null, read};
 use crate::completion::redirections::Redirection;
+use crate::completion::router::Side;
 use crate::endpoint::Endpoint;
 use crate::objects::counter::Counter;
 use crate::objects::domain::Domain;
@@ -22,15 +23,15 @@ pub unsafe fn control(domain: &Object<Domain>, command: c_int, request: *mut fi_
             FI_QUEUE_WORK => queue(domain, &read(request)?, request.addr()),
             FI_CANCEL_WORK => {
                 let request = non_null(request)?.addr();
-                let dropped = domain.triggers.drop_work(|_, work| work.request == request);
-                if dropped > 0 { Ok(()) } else { Err(Error(FI_ENOENT)) }
+                let taken = domain.triggers.take(|queue| {
+                    queue.named(request).filter(|it| it.1.request == request).map(|it| it.0).collect()
+                });
+                if taken.is_empty() { Err(Error(FI_ENOENT)) } else { Ok(()) }
             }
             _ => {
                 let only = request.as_ref().map(|it| it.triggering_cntr).filter(|it| !it.is_null());
                 let only = only.map(|it| counter(domain, it)).transpose()?.map(|it| &*it.tally);
-                domain.triggers.drop_work(|tally, work| {
-                    work.request != 0 && only.is_none_or(|only| std::ptr::eq(only, tally))
-                });
+                domain.triggers.discard(only, |work| work.request != 0);
                 Ok(())
             }
         }
@@ -125,6 +126,7 @@ unsafe fn transfer(
     }
     let redirection = Redirection {
         context: transfer.context as u64,
+        side: if matches!(op, FI_OP_RECV | FI_OP_TRECV) { Side::Receive } else { Side::Transmit },
         counter: completion.map(|counter| counter.tally.clone()),
         is_reported: transfer.flags & FI_COMPLETION != 0,
     };

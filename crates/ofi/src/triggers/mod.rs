@@ -5,10 +5,10 @@
 
 mod action;
 pub mod deferred;
+mod queue;
 pub mod tables;
 mod transfer;
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
@@ -17,11 +17,11 @@ use std::time::Duration;
 use ripstop_abi::*;
 use ripstop_engine::limits::TRANSMITS_MAX;
 use ripstop_runtime::{Birth, lock, spawn};
-use rustc_hash::FxHashMap;
 
 use self::action::Action;
+use self::queue::{Queue, Work};
 use crate::call::{self, Error, Result, complain};
-use crate::completion::tally::{ERRORS, SUCCESSES, Tally};
+use crate::completion::tally::Tally;
 use crate::endpoint::{Core, Endpoint};
 use crate::heap;
 use crate::objects::Object;
@@ -47,6 +47,8 @@ struct Running {
 
 #[derive(Default)]
 pub struct Alarm {
+    /// The counters that have reached a threshold, and whether there are any.
+    rung: Mutex<Vec<usize>>,
     is_due: AtomicBool,
     stop: AtomicBool,
     thread: OnceLock<Thread>,
@@ -58,95 +60,32 @@ struct Condition<'a> {
     counts_errors: bool,
 }
 
-struct Work {
-    action: Action,
-    /// The address of its `fi_deferred_work`, or 0.
-    request: usize,
-}
-
-#[derive(Default)]
-struct Queue {
-    /// By the counter's address.
-    counters: FxHashMap<usize, Watched>,
-    accepted: u64,
-    len: usize,
-}
-
-struct Watched {
-    tally: Arc<Tally>,
-    /// By whether errors count, and then by threshold and age.
-    work: [BTreeMap<(u64, u64), Work>; 2],
-}
-
 impl Alarm {
-    pub fn ring(&self) {
+    /// For the counter with this [`Tally::id`].
+    pub fn ring(&self, counter: usize) {
+        lock(&self.rung).push(counter);
         if !self.is_due.swap(true, SeqCst) {
-            self.thread.get().into_iter().for_each(Thread::unpark);
-        }
-    }
-}
-
-impl Watched {
-    fn least_threshold(&self) -> Option<u64> {
-        self.work.iter().filter_map(|work| Some(work.first_key_value()?.0.0)).min()
-    }
-
-    /// Starts what is due. Returns how much that was, and whether any must be tried again.
-    fn fire(&mut self) -> (usize, bool) {
-        let (mut started, mut is_blocked) = (0, false);
-        for (work, errors) in self.work.iter_mut().zip([0, self.tally.get(ERRORS)]) {
-            let value = self.tally.get(SUCCESSES).saturating_add(errors);
-            while let Some(first) = work.first_entry().filter(|first| first.key().0 <= value) {
-                if !first.get().action.start() {
-                    is_blocked = true;
-                    break;
-                }
-                first.remove();
-                started += 1;
-            }
-        }
-        (started, is_blocked)
-    }
-}
-
-impl Queue {
-    /// Returns whether any must be tried again.
-    fn fire(&mut self, alarm: &Arc<Alarm>) -> bool {
-        loop {
-            alarm.is_due.store(false, SeqCst);
-            let outcomes = self.counters.values_mut().map(Watched::fire);
-            let (started, is_blocked) = outcomes.fold((0, false), |all, one| (all.0 + one.0, all.1 | one.1));
-            if started == 0 {
-                return is_blocked;
-            }
-            // What was started may have made more due.
-            self.len -= started;
-            self.watch(alarm);
+            self.wake();
         }
     }
 
-    fn watch(&mut self, alarm: &Arc<Alarm>) {
-        self.counters.retain(|_, watched| {
-            let threshold = watched.least_threshold();
-            watched.tally.watch(alarm, threshold);
-            threshold.is_some()
-        });
+    fn take_rung(&self) -> Vec<usize> {
+        if self.is_due.swap(false, SeqCst) { std::mem::take(&mut lock(&self.rung)) } else { Vec::new() }
     }
 
-    fn any(&self, is_it: impl Fn(&Tally, &Work) -> bool) -> bool {
-        self.counters
-            .values()
-            .any(|it| it.work.iter().flat_map(BTreeMap::values).any(|work| is_it(&it.tally, work)))
+    fn wake(&self) {
+        self.thread.get().into_iter().for_each(Thread::unpark);
     }
 }
 
 impl Running {
     fn start() -> Result<Self> {
-        let (alarm, queue) = <(Arc<Alarm>, Arc<Mutex<Queue>>)>::default();
+        let alarm = Arc::<Alarm>::default();
+        let queue = Arc::new(Mutex::new(Queue::new(alarm.clone())));
         let (own_alarm, own_queue) = (alarm.clone(), queue.clone());
         let thread = spawn("ripstop-trigger", move || {
             while !own_alarm.stop.load(SeqCst) {
-                match call::or(false, || lock(&own_queue).fire(&own_alarm)) {
+                match call::or(false, || lock(&own_queue).fire()) {
                     true => thread::park_timeout(RETRY),
                     false => thread::park(),
                 }
@@ -158,8 +97,8 @@ impl Running {
 
     /// On the program's thread.
     fn fire(&self, queue: &mut Queue) {
-        if queue.fire(&self.alarm) {
-            self.alarm.thread.get().into_iter().for_each(Thread::unpark);
+        if queue.fire() {
+            self.alarm.wake();
         }
     }
 }
@@ -167,10 +106,8 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.alarm.stop.store(true, SeqCst);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
+        self.alarm.wake();
+        self.thread.take().into_iter().for_each(|thread| _ = thread.join());
     }
 }
 
@@ -183,7 +120,7 @@ impl Triggers {
             .map(|running| (running, lock(&running.queue)))
     }
 
-    fn add(&self, Condition { counter, threshold, counts_errors }: Condition<'_>, work: Work) -> Result {
+    fn add(&self, condition: Condition<'_>, work: Work) -> Result {
         if self.running.get().is_none() {
             let _alone = lock(&self.starting);
             if self.running.get().is_none() {
@@ -192,7 +129,7 @@ impl Triggers {
         }
         let inherited = || complain(FI_EOPBADSTATE, "a forked child needs a domain of its own for triggers");
         let (running, mut queue) = self.lock().ok_or_else(inherited)?;
-        if queue.len >= TRANSMITS_MAX {
+        if queue.len() >= TRANSMITS_MAX {
             return Err(complain(
                 FI_EAGAIN,
                 format_args!("{TRANSMITS_MAX} operations wait for triggers already"),
@@ -200,14 +137,7 @@ impl Triggers {
         } else if !heap::has_reserve() {
             return Err(Error(FI_ENOMEM));
         }
-        queue.counters.try_reserve(1)?;
-        (queue.accepted, queue.len) = (queue.accepted + 1, queue.len + 1);
-        let (key, tally) = ((threshold, queue.accepted), &counter.tally);
-        let unwatched = || Watched { tally: tally.clone(), work: Default::default() };
-        let watched = queue.counters.entry(Arc::as_ptr(tally).addr()).or_insert_with(unwatched);
-        watched.work[usize::from(counts_errors)].insert(key, work);
-        tally.watch(&running.alarm, watched.least_threshold());
-        if tally.get(SUCCESSES).saturating_add(tally.get(ERRORS)) >= threshold {
+        if queue.add(condition, work) {
             running.fire(&mut queue);
         }
         Ok(())
@@ -227,47 +157,46 @@ impl Triggers {
         call::or((), || self.lock().into_iter().for_each(|(running, mut queue)| running.fire(&mut queue)));
     }
 
-    /// Takes work out of the queue with no ending, and returns how much.
-    fn drop_work(&self, mut is_it: impl FnMut(&Tally, &Work) -> bool) -> usize {
-        let Some((running, mut queue)) = self.lock() else { return 0 };
-        let mut dropped = 0;
-        for Watched { tally, work } in queue.counters.values_mut() {
-            dropped += work
-                .iter_mut()
-                .map(|work| work.extract_if(.., |_, it| is_it(tally, it)).count())
-                .sum::<usize>();
-        }
-        queue.len -= dropped;
-        queue.watch(&running.alarm);
-        dropped
+    /// Takes the work that `choose` lists out of the queue, with no ending.
+    fn take(&self, choose: impl FnOnce(&Queue) -> Vec<u64>) -> Vec<Work> {
+        let Some((_, mut queue)) = self.lock() else { return Vec::new() };
+        choose(&queue).into_iter().filter_map(|number| queue.remove(number)).collect()
+    }
+
+    /// The same, for the work that waits for a counter, or for any, and that is chosen.
+    fn discard(&self, counter: Option<&Tally>, is_chosen: impl Fn(&Work) -> bool) {
+        self.take(|queue| {
+            queue.list(counter).into_iter().filter(|it| is_chosen(it.1)).map(|it| it.0).collect()
+        });
     }
 
     /// `fi_cancel`. Returns whether such an operation was waiting.
     pub fn cancel(&self, core: &Arc<Core>, context: Opaque) -> bool {
-        let mut found = false;
-        self.drop_work(|_, work| {
-            let is_it = |it: &&action::Waiting| Arc::ptr_eq(&it.core, core) && it.transfer.context == context;
-            let waiting = work.action.as_transfer().filter(is_it).filter(|_| !found);
-            found |= waiting.inspect(|it| it.cancel()).is_some();
-            waiting.is_some()
-        });
-        found
+        let is_it = |work: &Work| {
+            work.action
+                .as_transfer()
+                .is_some_and(|it| Arc::ptr_eq(&it.core, core) && it.transfer.context == context)
+        };
+        let taken = self
+            .take(|queue| Vec::from_iter(queue.named(context.addr()).find(|it| is_it(it.1)).map(|it| it.0)));
+        taken.iter().filter_map(|work| work.action.as_transfer()).for_each(|waiting| waiting.cancel());
+        !taken.is_empty()
     }
 
     /// It is closing, which discards its operations.
     pub fn forget_endpoint(&self, endpoint: &Object<Endpoint>) {
-        self.drop_work(|_, work| work.action.as_transfer().is_some_and(|it| it.is_for(endpoint)));
+        self.discard(None, |work| work.action.as_transfer().is_some_and(|it| it.is_for(endpoint)));
     }
 
     /// It is closing, which it cannot while a transfer would then wait for ever.
     pub fn forget_counter(&self, counter: &Tally) -> Result {
-        let holds_up =
-            |tally: &Tally, work: &Work| std::ptr::eq(tally, counter) && work.action.as_transfer().is_some();
         self.settle();
-        if self.lock().is_some_and(|(_, queue)| queue.any(holds_up)) {
+        let holds_up =
+            |queue: &Queue| queue.list(Some(counter)).iter().any(|it| it.1.action.as_transfer().is_some());
+        if self.lock().is_some_and(|(_, queue)| holds_up(&queue)) {
             return Err(complain(FI_EBUSY, "operations are waiting for the counter to trigger them"));
         }
-        self.drop_work(|tally, _| std::ptr::eq(tally, counter));
+        self.discard(Some(counter), |_| true);
         Ok(())
     }
 }

@@ -222,7 +222,7 @@ pub unsafe extern "C" fn open(
                 name.map(|name| Journal::open(&name, is_read_only, given.count)).transpose()?
             }
         };
-        if let Some(journal) = journal.as_ref().filter(|_| given.map_addr.is_null()) {
+        if let Some(journal) = &journal {
             (*attr).map_addr = journal.indices().as_ptr().cast_mut().cast();
         }
         let av = Av {
