@@ -151,7 +151,28 @@ impl CompletionRouter {
         &mut self.entries[usize::from(self.first_cq != ptr::from_ref(cq).addr())]
     }
 
+    /// Returns whether the completion is to have an entry.
+    #[inline(always)]
+    fn push_entry(&mut self, completion: &Completion) -> bool {
+        let &Route { flags, entries, .. } = &self.routes[completion.kind as usize];
+        let has_entry = !(completion.silent && completion.failure.is_none());
+        if has_entry && let Some(entries) = self.entries.get_mut(usize::from(entries)) {
+            entries.push(
+                #[inline(always)]
+                |entry| describe(entry, completion, flags),
+            );
+        }
+        has_entry
+    }
+
     #[cold]
+    fn report_with_extras(&mut self, completion: &Completion, peers: &Peers) {
+        let &Completion { context, kind, source, failure, .. } = completion;
+        let has_entry = self.push_entry(completion);
+        self.report_extras(Ended { context, kind, succeeded: failure.is_none(), has_entry }, source, peers);
+    }
+
+    #[inline(always)]
     fn report_extras(&mut self, ended: Ended, source: Option<PeerId>, peers: &Peers) {
         let Route { counter, entries, .. } = self.routes[ended.kind as usize];
         let mut entries = self.entries.get_mut(usize::from(entries)).filter(|_| ended.has_entry);
@@ -276,19 +297,11 @@ fn describe(entry: &mut Entry, completion: &Completion, flags: u64) {
 impl Reporter for CompletionRouter {
     #[inline(always)]
     fn report(&mut self, completion: &Completion, peers: &Peers) {
-        let route @ &Route { flags, entries, .. } = &self.routes[completion.kind as usize];
-        let succeeded = completion.failure.is_none();
-        let has_entry = !(completion.silent && succeeded);
-        if has_entry && let Some(entries) = self.entries.get_mut(usize::from(entries)) {
-            entries.push(
-                #[inline(always)]
-                |entry| describe(entry, completion, flags),
-            );
+        if self.routes[completion.kind as usize].has_extras {
+            // A copy, or the completion would have to be in memory on the short path too.
+            return self.report_with_extras(&{ *completion }, peers);
         }
-        if route.has_extras {
-            let ended = Ended { context: completion.context, kind: completion.kind, succeeded, has_entry };
-            self.report_extras(ended, completion.source, peers);
-        }
+        self.push_entry(completion);
     }
 
     /// No operation is left to fail, so the entry has no context, like that of an inject which fails.
