@@ -2,8 +2,10 @@
 //!
 //! rustc cannot version a symbol, so each is a stub in assembly that jumps to the Rust function.
 
+mod stubs;
 mod unwind;
 
+use self::stubs::{export, jump};
 use crate::diagnostics::logging;
 use crate::diagnostics::params;
 use crate::diagnostics::sink;
@@ -12,37 +14,6 @@ use crate::diagnostics::tostr;
 use crate::diagnostics::variadic::variadic_stub;
 use crate::objects::fabric;
 use crate::{info, plugin};
-
-#[cfg(target_arch = "x86_64")]
-macro_rules! jump {
-    () => {
-        "jmp {target}"
-    };
-}
-
-#[cfg(target_arch = "aarch64")]
-macro_rules! jump {
-    () => {
-        "b {target}"
-    };
-}
-
-/// `@@` marks the version that new programs link to.
-macro_rules! export {
-    ($stub:ident: $($name:ident $at:literal $node:literal => $target:expr;)*) => {$(
-        std::arch::global_asm!(
-            ".pushsection .text",
-            ".p2align 4",
-            concat!(".globl ", stringify!($name), ".", $node),
-            concat!(".type ", stringify!($name), ".", $node, ", %function"),
-            concat!(stringify!($name), ".", $node, ":"),
-            $stub!(),
-            concat!(".symver ", stringify!($name), ".", $node, ", ", stringify!($name), $at, "FABRIC_", $node),
-            ".popsection",
-            target = sym $target,
-        );
-    )*};
-}
 
 /// The calls that take an `fi_info`, whose size depends on the version that the caller linked to.
 macro_rules! export_info_calls {
@@ -84,16 +55,3 @@ export! { variadic_stub:
 extern "C" fn fi_version() -> u32 {
     info::API_VERSION
 }
-
-// Hidden, so that only our own unwinder calls it.
-std::arch::global_asm!(
-    ".pushsection .text",
-    ".p2align 4",
-    ".globl _dl_find_object",
-    ".hidden _dl_find_object",
-    ".type _dl_find_object, %function",
-    "_dl_find_object:",
-    jump!(),
-    ".popsection",
-    target = sym unwind::find_object,
-);

@@ -15,7 +15,9 @@ const INTEGER_REGISTERS: usize = if cfg!(target_arch = "x86_64") { 6 } else { 8 
 #[repr(C)]
 pub struct Arguments {
     integers: [usize; INTEGER_REGISTERS],
+    #[cfg(not(target_arch = "powerpc64"))]
     vectors: [[u64; 2]; 8],
+    #[cfg(not(target_arch = "powerpc64"))]
     stack: *const c_void,
 }
 
@@ -46,6 +48,16 @@ macro_rules! variadic_stub {
     };
 }
 
+/// The caller has left room for these registers just below its other arguments, and passes floats in them too.
+#[cfg(target_arch = "powerpc64")]
+macro_rules! variadic_stub {
+    () => {
+        "std 3, 32(1); std 4, 40(1); std 5, 48(1); std 6, 56(1)
+         std 7, 64(1); std 8, 72(1); std 9, 80(1); std 10, 88(1)
+         addi 3, 1, 32; b {target}"
+    };
+}
+
 pub(crate) use variadic_stub;
 
 impl Arguments {
@@ -54,16 +66,23 @@ impl Arguments {
         std::array::from_fn(|index| self.integers[index])
     }
 
-    /// The words of a `va_list` that starts after `named` integer arguments.
-    fn list(&self, named: usize) -> [usize; 4] {
+    /// Lends a `va_list` that starts after `named` integer arguments, as it is passed to a function.
+    #[cfg(target_arch = "powerpc64")]
+    fn with_list(&self, named: usize, call: impl FnOnce(*mut c_void)) {
+        call(self.integers.as_ptr().wrapping_add(named).cast_mut().cast());
+    }
+
+    #[cfg(not(target_arch = "powerpc64"))]
+    fn with_list(&self, named: usize, call: impl FnOnce(*mut c_void)) {
         let (stack, integers, vectors) =
             (self.stack as usize, self.integers.as_ptr_range(), self.vectors.as_ptr_range());
         let offsets = |integer: i32, vector: i32| integer as u32 as usize | (vector as u32 as usize) << 32;
-        if cfg!(target_arch = "x86_64") {
+        let mut list = if cfg!(target_arch = "x86_64") {
             [offsets(8 * named as i32, 48), stack, integers.start as usize, 0]
         } else {
             [stack, integers.end as usize, vectors.end as usize, offsets(8 * named as i32 - 64, -128)]
-        }
+        };
+        call(list.as_mut_ptr().cast());
     }
 
     /// Formats as `printf` would.
@@ -71,12 +90,14 @@ impl Arguments {
     /// # Safety
     /// The argument at `index` is the last named one: null, or a format that agrees with those after it.
     pub unsafe fn format(&self, index: usize) -> String {
-        let (mut buffer, mut list) = ([0; 1024], self.list(index + 1));
+        let mut buffer = [0; 1024];
         let format = self.integers[index] as *const c_char;
         // SAFETY: the list describes the caller's arguments, and the output is bounded and terminated.
         unsafe {
             if !format.is_null() {
-                vsnprintf(buffer.as_mut_ptr(), buffer.len(), format, list.as_mut_ptr().cast());
+                self.with_list(index + 1, |list| {
+                    _ = vsnprintf(buffer.as_mut_ptr(), buffer.len(), format, list)
+                });
             }
             text(buffer.as_ptr()).unwrap_or_default().into_owned()
         }

@@ -4,6 +4,18 @@
 use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
+use super::stubs::{entry, jump};
+
+// Hidden, so that only our own unwinder calls it.
+std::arch::global_asm!(
+    ".pushsection .text",
+    ".hidden _dl_find_object",
+    entry!("_dl_find_object"),
+    jump!(),
+    ".popsection",
+    target = sym find_object,
+);
+
 /// The start of glibc's `struct dl_find_object`, of which the unwinder reads only `eh_frame`.
 #[repr(C)]
 pub struct Found {
