@@ -351,6 +351,8 @@ fn this_thread() -> usize {
         std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
+        #[cfg(target_arch = "powerpc64")]
+        std::arch::asm!("mr {}, 13", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
     }
     pointer
 }
