@@ -80,7 +80,7 @@ pub(crate) unsafe fn interleave(from: *const u8, to: *mut u8, len: usize) -> usi
 }
 
 /// Copies whole lines with stores that go to memory without fetching them first, and returns how many
-/// bytes that was. On aarch64, whose cores choose that for themselves, it is none.
+/// bytes that was. On other processors than x86-64, which choose that for themselves, it is none.
 ///
 /// # Safety
 /// As [`copy`].

@@ -25,8 +25,8 @@ const GUARD_LEN: usize = 64 << 10;
 /// How much of the main thread's stack is counted on if it has no limit.
 const MAIN_STACK_MAX: u64 = 64 << 20;
 
-/// A cache line each, since a thread mostly uses one of its own.
-#[repr(align(64))]
+/// A cache line each, on POWER too, since a thread mostly uses one of its own.
+#[repr(align(128))]
 struct Slot(AtomicPtr<c_void>);
 
 /// The spare stacks that are not in use.
@@ -188,6 +188,34 @@ unsafe extern "C" fn call_on(
         ".cfi_restore x29",
         ".cfi_restore x30",
         "ret",
+        ".cfi_endproc",
+    );
+    // The new stack starts with the smallest frame, which has the back chain and our TOC pointer.
+    #[cfg(target_arch = "powerpc64")]
+    naked_asm!(
+        ".cfi_startproc",
+        "mflr 0",
+        "std 0, 16(1)",
+        "std 31, -8(1)",
+        "mr 31, 1",
+        ".cfi_def_cfa 31, 0",
+        ".cfi_offset 31, -8",
+        ".cfi_offset lr, 16",
+        "stdu 1, -32(5)",
+        "mr 1, 5",
+        "std 2, 24(1)",
+        "mr 12, 4",
+        "mtctr 12",
+        "bctrl",
+        "ld 2, 24(1)",
+        "mr 1, 31",
+        ".cfi_def_cfa 1, 0",
+        "ld 31, -8(1)",
+        "ld 0, 16(1)",
+        "mtlr 0",
+        ".cfi_restore 31",
+        ".cfi_restore lr",
+        "blr",
         ".cfi_endproc",
     );
 }

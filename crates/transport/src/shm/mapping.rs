@@ -126,6 +126,8 @@ impl CacheLine {
             asm!("prefetcht0 [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
             #[cfg(target_arch = "aarch64")]
             asm!("prfm pldl1keep, [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "powerpc64")]
+            asm!("dcbt 0, {}", in(reg) self.0, options(nostack, readonly, preserves_flags));
         }
     }
 
@@ -138,6 +140,8 @@ impl CacheLine {
             asm!("prefetchw [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
             #[cfg(target_arch = "aarch64")]
             asm!("prfm pstl1keep, [{}]", in(reg) self.0, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "powerpc64")]
+            asm!("dcbtst 0, {}", in(reg) self.0, options(nostack, readonly, preserves_flags));
         }
     }
 }
