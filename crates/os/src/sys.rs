@@ -75,9 +75,10 @@ pub fn is_readable(bytes: Span<'_>) -> bool {
         let result = unsafe { libc::syscall(libc::SYS_futex, address, operation, 0, 0usize, &other, 0) };
         byte_count(result as isize) != Err(Errno::FAULT)
     };
-    // The quick way also fails for a device's memory, for larger pages, and before Linux 5.14.
-    let first = start - start % PAGE_MIN;
-    bytes.is_empty() || populate(first) || (first..end).step_by(PAGE_MIN).all(can_read_word)
+    // The quick way also fails for a device's memory, and before Linux 5.14.
+    let page = rustix::param::page_size();
+    let first = start - start % page;
+    bytes.is_empty() || populate(first) || (first..end).step_by(page).all(can_read_word)
 }
 
 /// Appends the tokens of up to `N` descriptors that are ready now. rustix's form of this leaves an unused
