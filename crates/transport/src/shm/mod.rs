@@ -21,6 +21,6 @@ mod single_copy;
 mod socket;
 
 pub use path::{EARLY_MAX, Path};
-pub use ring::NextSlots;
+pub use ring::{MAY_WATCH_LOOSELY, NextSlots};
 pub use segment::LocalSegment;
 pub use socket::{connect, listen};

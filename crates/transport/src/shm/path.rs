@@ -386,7 +386,8 @@ impl Path {
     ///
     /// Watching `loosely` spares the peer a fence per record, which would have it wait for each cache
     /// line in turn. The price is that a record still in its store buffer when we look away rings no
-    /// bell, so the ring must be looked at again once that has surely drained.
+    /// bell, so the ring must be looked at again once that has surely drained. It is done only if
+    /// [`MAY_WATCH_LOOSELY`](super::MAY_WATCH_LOOSELY).
     pub fn watch(&self, loosely: bool) {
         self.consumer.watch(loosely);
     }

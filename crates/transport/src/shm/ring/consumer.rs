@@ -161,6 +161,7 @@ impl Consumer {
     }
 
     pub(crate) fn watch(&self, loosely: bool) {
+        let loosely = loosely && MAY_WATCH_LOOSELY;
         self.half.word(ATTENTION).store(if loosely { WATCHED_LOOSELY } else { WATCHED }, Relaxed);
     }
 

@@ -42,6 +42,10 @@ const WATCHED: u64 = u64::MAX;
 const WATCHED_LOOSELY: u64 = u64::MAX - 1;
 const CLOSED: u64 = u64::MAX - 2;
 
+/// Whether a ring may be watched loosely, which relies on a store leaving its core within a known time. On x86-64
+/// stores queue in order, and the queue drains by itself. Others make no such promise, and loom stands for them.
+pub const MAY_WATCH_LOOSELY: bool = cfg!(all(target_arch = "x86_64", not(loom)));
+
 /// The word of a slot that says where a pooled payload is.
 const PLACE: usize = HEADER_END / 8;
 

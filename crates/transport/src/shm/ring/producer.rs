@@ -214,10 +214,12 @@ impl Producer {
     pub(crate) fn attention(&self) -> Attention {
         let attention = self.half.word(ATTENTION);
         compiler_fence(SeqCst);
-        if attention.load(Relaxed) == WATCHED_LOOSELY {
-            return Attention::Watching;
+        if MAY_WATCH_LOOSELY {
+            if attention.load(Relaxed) == WATCHED_LOOSELY {
+                return Attention::Watching;
+            }
+            std::hint::cold_path();
         }
-        std::hint::cold_path();
         // Pairs with the fence in `Consumer::look_away`: it sees our record, or we see that it left.
         fence(SeqCst);
         match attention.load(Relaxed) {
