@@ -238,7 +238,7 @@ impl Paths {
 
     fn stop_watching(&mut self, index: usize) {
         self.look_away(index);
-        if !self.locals.sleeps {
+        if shm::MAY_WATCH_LOOSELY && !self.locals.sleeps {
             let time = Instant::now() + SECOND_LOOK;
             self.locals.second_looks.push_back((time, index));
             self.wake_at(time);
