@@ -34,6 +34,10 @@ struct Area {
 
 impl<const LEN: usize> Mapping<LEN> {
     pub(crate) fn new(file: impl AsFd, offset: usize) -> io::Result<Self> {
+        debug_assert!(
+            offset.is_multiple_of(64 << 10),
+            "an offset that a system with larger pages would refuse"
+        );
         // A file that could shrink would let its owner crash us with SIGBUS.
         let sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || (rustix::fs::fstat(&file)?.st_size as usize) < offset + LEN {
