@@ -19,7 +19,7 @@ Suggests: libibverbs
 The library is in %{_libdir}/ripstop, and the system's libfabric is left alone.
 
 %install
-packaging/stage %{buildroot}%{_prefix} %{_lib}
+packaging/stage --portable %{buildroot}%{_prefix} %{_lib}
 # Only an executable file has its dependencies found.
 chmod 755 %{buildroot}%{_libdir}/ripstop/libfabric.so.1
 
