@@ -99,16 +99,16 @@ impl<'a> OfferLine<'a> {
     }
 
     /// A call that begins after this reads nothing of the chunk.
-    fn empty(self) {
+    pub(super) fn empty(self) {
         self.0[LEN].store(0, Relaxed);
         fence(SeqCst);
     }
 
-    fn len(self) -> usize {
+    pub(super) fn len(self) -> usize {
         LEN_MAX.min(self.0[LEN].load(Relaxed) as usize)
     }
 
-    fn proof(self) -> u64 {
+    pub(super) fn proof(self) -> u64 {
         self.0[PROOF].load(Relaxed)
     }
 
