@@ -109,6 +109,9 @@ pub fn or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
 /// stack to spare, so the deep branches of `body` must ask for more themselves, with [`with_stack`].
 #[inline(always)]
 pub fn quick_or<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+    // Frames are so much larger on POWER that a post would not fit.
+    #[cfg(target_arch = "powerpc64")]
+    let body = || with_stack(body);
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
 }
 
