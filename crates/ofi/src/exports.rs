@@ -26,8 +26,9 @@ macro_rules! export_info_calls {
     )*};
 }
 
+// A program that is linked to this library gets 1.9, so that it runs on libfabric 2.5 too. 1.10 adds only fields for devices.
 export_info_calls!(
-    "@" "1.0" 0, "@" "1.1" 1, "@" "1.2" 2, "@" "1.3" 3, "@" "1.7" 7, "@" "1.8" 8, "@" "1.9" 9, "@@" "1.10" 10
+    "@" "1.0" 0, "@" "1.1" 1, "@" "1.2" 2, "@" "1.3" 3, "@" "1.7" 7, "@" "1.8" 8, "@@" "1.9" 9, "@" "1.10" 10
 );
 
 export! { jump:

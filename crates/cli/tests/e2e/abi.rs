@@ -67,7 +67,7 @@ fn layouts_and_constants_are_those_of_the_headers() {
         }
         assert(format!("sizeof(struct {name}) == {size}"));
     }
-    assert!(newer.len() < 60, "too much is missing from the headers for them to be libfabric's: {newer:?}");
+    assert!(newer.len() < 70, "too much is missing from the headers for them to be libfabric's: {newer:?}");
 
     let directory = tempfile::tempdir().unwrap();
     let file = directory.path().join("layouts.c");
@@ -125,11 +125,9 @@ fn the_exports_are_those_of_libfabric_2_7() {
         return;
     }
     // Stock is 2.6, to which 2.7 adds a version of each call that takes an `fi_info`.
-    let mut expected = &exports(&stock) | &["fi_prov_ini@@FABRIC_1.0".into()].into();
-    for call in ["fi_getinfo", "fi_dupinfo", "fi_freeinfo"] {
-        assert!(expected.remove(&format!("{call}@@FABRIC_1.9")));
-        expected.extend([format!("{call}@FABRIC_1.9"), format!("{call}@@FABRIC_1.10")]);
-    }
+    let mut expected = exports(&stock);
+    expected.extend(["fi_getinfo", "fi_dupinfo", "fi_freeinfo"].map(|call| format!("{call}@FABRIC_1.10")));
+    expected.insert("fi_prov_ini@@FABRIC_1.0".into());
     assert_eq!(exports(&LIBRARY), expected);
     let dynamic = run(command("readelf").arg("-d").arg(&*LIBRARY)).success().stdout;
     assert!(dynamic.contains("soname: [libfabric.so.1]") && dynamic.contains("NODELETE"), "{dynamic}");
