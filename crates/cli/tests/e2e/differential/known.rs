@@ -49,6 +49,8 @@ pub const KNOWN: &[Known] = known! {
     }
     Choice {
         "*: fi_getinfo", "FI_ENODATA" => "0": "we meet more hints";
+        "alias: code", "FI_ENOSYS" => "0": "we have aliases";
+        "scalable endpoint: code", "FI_ENOSYS" => "0": "we have scalable endpoints";
         "queue with FI_WAIT_YIELD: code", "FI_EINVAL" => "0": "we have this wait object";
         "counter with FI_WAIT_YIELD: code", "FI_EINVAL" => "0": "we have this wait object";
         "queue with FI_WAIT_MUTEX_COND: code", "FI_EINVAL" => "FI_ENOSYS": "neither has it";
