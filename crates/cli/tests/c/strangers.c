@@ -1,6 +1,7 @@
 /* Who is let in: by private and public endpoints, and under the alias shm. */
 #include "harness.h"
 #include <arpa/inet.h>
+#include <malloc.h>
 
 enum { TAG = 1, PRIVATE_LEN = 36, HELD_MAX = 256, DIALS = 300 };
 #define PUBLIC ((struct setup){.plain_names = true})
@@ -346,4 +347,41 @@ SCENARIO(another_user_tries_the_ports_that_it_is_given) {
         for (uint64_t key = 0; key < 4; key++) EXPECT(read_word(me, addr, key), FI_ECONNREFUSED);
     }
     close_node(me);
+}
+
+static bool is_listening(int fd, struct sockaddr_in *address) {
+    int listens = 0;
+    getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens});
+    return listens && !getsockname(fd, (void *)address, &(socklen_t){sizeof *address}) && address->sin_family == AF_INET;
+}
+
+/* libfabric's tcp, which the bridge may use, keeps such a connection in its domain with a pointer to the closed endpoint. */
+SCENARIO(a_connection_that_speaks_after_its_endpoint_has_closed_harms_no_other) {
+    enum { DESCRIPTORS = 256 };
+    mallopt(M_PERTURB, 0x5a);
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, echo, (struct setup){0});
+    struct sockaddr_in address;
+    bool listened[DESCRIPTORS];
+    for (int fd = 0; fd < DESCRIPTORS; fd++) listened[fd] = is_listening(fd, &address);
+
+    struct node other = *me;
+    other.ep = add_endpoint(me, other.name);
+    fi_addr_t to_other = insert(me, other.name);
+    warm_between(me, to_other, &other, insert(me, me->name));
+    int connections[DESCRIPTORS], count = 0;
+    for (int fd = 0; fd < DESCRIPTORS; fd++) {
+        if (listened[fd] || !is_listening(fd, &address)) continue;
+        connections[count] = socket(AF_INET, SOCK_STREAM, 0);
+        MUST(connect(connections[count++], (void *)&address, sizeof address));
+    }
+    if (!strcmp(getenv("RIPSTOP_BRIDGE") ?: "", "tcp")) EXPECT(count, 2);
+    pump_ms(me, 50), MUST(fi_close(&other.ep->fid));
+
+    /* That provider's request for a connection: its version, and 1 in the sender's byte order. */
+    struct { uint8_t version, unused[23]; uint64_t one; } request = {.version = 3, .one = 1};
+    for (int i = 0; i < count; i++) send(connections[i], &request, sizeof request, MSG_NOSIGNAL);
+    pump_ms(me, 50), check_echo(me, &peer, MIB);
+    for (int i = 0; i < count; i++) close(connections[i]);
+    tell(&peer), finish(me, &peer), close_node(me);
 }

@@ -265,6 +265,7 @@ scenarios! {
     on_every_path {
         work_that_has_been_due_starts_in_order_whatever_its_kind
         a_poll_set_names_what_has_news
+        a_connection_that_speaks_after_its_endpoint_has_closed_harms_no_other
         a_wait_set_sleeps_until_any_of_its_objects_has_news
         counters_and_queues_may_be_bound_after_enabling
         an_alias_has_default_flags_of_its_own

@@ -13,7 +13,7 @@ use ripstop_os::process::{Birth, Global, with_signals_blocked};
 
 use crate::packet::PACKET_MAX;
 
-/// How many endpoints get a descriptor to sleep on. A vendor's may all lead to one file of its domain, and
+/// How many endpoints get a descriptor to sleep on. A vendor's may all lead to one file, and
 /// the kernel allows few chains of pollers to that.
 const SLEEPERS_MAX: usize = 8;
 
@@ -84,10 +84,12 @@ pub fn check(name: &str, result: isize) -> io::Result<()> {
     }
 }
 
-/// A fabric and a domain, which the process's endpoints share since finding them takes milliseconds.
+/// A fabric, which the process's endpoints share since finding it takes milliseconds.
 pub struct Provider {
-    pub domain: Arc<Object>,
     pub fabric: Arc<Object>,
+    /// Endpoints that will be closed have a domain each. libfabric's `tcp` leaves a closed endpoint's half-made
+    /// connections in its domain, where they crash whoever polls it next.
+    shared_domain: Option<Arc<Object>>,
     pub mr_mode: c_int,
     /// See [`is_psm`].
     pub never_lets_go: bool,
@@ -115,6 +117,7 @@ pub struct Opened {
     pub ep: Arc<Object>,
     pub cq: Arc<Object>,
     pub av: Arc<Object>,
+    pub domain: Arc<Object>,
     pub provider: Arc<Provider>,
     pub sends_max: usize,
     pub receives_max: usize,
@@ -161,7 +164,7 @@ impl Provider {
 
     /// It belongs to the process that this one was forked from.
     pub fn is_inherited(&self) -> bool {
-        self.domain.birth.is_inherited()
+        self.fabric.birth.is_inherited()
     }
 
     pub fn open_endpoint(self: Arc<Self>) -> io::Result<Opened> {
@@ -236,11 +239,8 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
         let info = Info(list, freeinfo);
         let fabric =
             Object::open("fi_fabric", &[], |out| open_fabric((*list).fabric_attr, out, NULL) as isize)?;
-        let raw = fabric.cast::<fid_fabric>();
-        let domain =
-            Object::open("fi_domain", &[&fabric], |out| call!(raw, ops.domain(raw, list, out, NULL)))?;
         Ok(Provider {
-            domain,
+            shared_domain: is_psm(provider).then(|| open_domain(&fabric, &info)).transpose()?,
             fabric,
             mr_mode: (*(*list).domain_attr).mr_mode,
             never_lets_go: is_psm(provider),
@@ -249,12 +249,19 @@ fn load(path: &Path, provider: &str, address: IpAddr) -> io::Result<Provider> {
     }
 }
 
+fn open_domain(fabric: &Arc<Object>, info: &Info) -> io::Result<Arc<Object>> {
+    let raw = fabric.cast::<fid_fabric>();
+    // SAFETY: the fabric is open, and was made from this list.
+    unsafe { Object::open("fi_domain", &[fabric], |out| call!(raw, ops.domain(raw, info.0, out, NULL))) }
+}
+
 fn open_endpoint(provider: Arc<Provider>) -> io::Result<Opened> {
-    let (domain, info) = (&provider.domain, provider.info.0);
+    let own_domain = || open_domain(&provider.fabric, &provider.info);
+    let (domain, info) = (provider.shared_domain.clone().map_or_else(own_domain, Ok)?, provider.info.0);
     let raw = domain.cast::<fid_domain>();
     // SAFETY: these are the calls of `fi_setup(7)`, each on an open object.
     unsafe {
-        let av = Object::open("fi_av_open", &[domain], |out| {
+        let av = Object::open("fi_av_open", &[&domain], |out| {
             call!(raw, ops.av_open(raw, &mut mem::zeroed(), out, NULL))
         })?;
         let [sends_max, receives_max] =
@@ -266,7 +273,7 @@ fn open_endpoint(provider: Arc<Provider>) -> io::Result<Opened> {
                 wait_obj,
                 ..mem::zeroed()
             };
-            Object::open("fi_cq_open", &[domain], |out| call!(raw, ops.cq_open(raw, &mut attr, out, NULL)))
+            Object::open("fi_cq_open", &[&domain], |out| call!(raw, ops.cq_open(raw, &mut attr, out, NULL)))
         };
         let may_sleep = Arc::strong_count(&provider) <= SLEEPERS_MAX;
         let cq = may_sleep
@@ -281,6 +288,15 @@ fn open_endpoint(provider: Arc<Provider>) -> io::Result<Opened> {
         let mut fd: RawFd = -1;
         let waitable =
             may_sleep && call!(cq.raw, ops.control(cq.raw, FI_GETWAIT, (&raw mut fd).cast())) == 0 && fd >= 0;
-        Ok(Opened { ep, cq, av, provider, sends_max, receives_max, descriptor: waitable.then_some(fd) })
+        Ok(Opened {
+            ep,
+            cq,
+            av,
+            domain,
+            provider,
+            sends_max,
+            receives_max,
+            descriptor: waitable.then_some(fd),
+        })
     }
 }

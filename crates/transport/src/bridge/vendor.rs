@@ -217,7 +217,7 @@ impl Carrier for Vendor {
     }
 
     fn register(&mut self, memory: SpanMut<'_>) -> io::Result<Registration> {
-        let (Opened { ep, .. }, Provider { domain, mr_mode, .. }) = (&self.opened, &*self.opened.provider);
+        let (Opened { ep, domain, .. }, mr_mode) = (&self.opened, self.opened.provider.mr_mode);
         if mr_mode & FI_MR_LOCAL == 0 {
             return Ok(Registration { key: 0, _hold: Box::new(()) });
         }
