@@ -1,5 +1,6 @@
 //! Copying, by the quickest way for each length.
 
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
@@ -77,6 +78,36 @@ pub(crate) unsafe fn interleave(from: *const u8, to: *mut u8, len: usize) -> usi
     }
     let _ = (from, to, len);
     0
+}
+
+/// Writes only the blocks that differ, and returns whether they came to no more than `most` bytes. Beyond that it
+/// copies the rest without looking.
+///
+/// # Safety
+/// As [`copy`], for ranges that do not overlap.
+pub(crate) unsafe fn update(from: *const u8, to: *mut u8, len: usize, most: usize) -> bool {
+    /// Few calls pass over what is the same, and few lines are written for what is not.
+    const STRIDE: usize = 2048;
+    const BLOCK: usize = 256;
+    unsafe extern "C" {
+        fn memcmp(one: *const c_void, other: *const c_void, len: usize) -> c_int;
+    }
+    let differs = |offset: usize, step: usize| {
+        // SAFETY: this part lies within both ranges. The C library may compare bytes that were never set.
+        unsafe { memcmp(from.add(offset).cast(), to.add(offset).cast(), step.min(len - offset)) != 0 }
+    };
+    let strides = (0..len).step_by(STRIDE).filter(|&offset| differs(offset, STRIDE));
+    let blocks = strides.flat_map(|offset| (offset..len.min(offset + STRIDE)).step_by(BLOCK));
+    for (written, offset) in (1..).zip(blocks.filter(|&offset| differs(offset, BLOCK))) {
+        let is_too_much = written * BLOCK > most;
+        let end = if is_too_much { len } else { len.min(offset + BLOCK) };
+        // SAFETY: this part lies within both ranges.
+        unsafe { copy(from.add(offset), to.add(offset), end - offset) };
+        if is_too_much {
+            return false;
+        }
+    }
+    true
 }
 
 /// Copies whole lines with stores that go to memory without fetching them first, and returns how many

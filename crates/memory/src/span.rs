@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::copy::{copy, interleave, stream};
+use crate::copy::{copy, interleave, stream, update};
 
 /// Bytes that may be read.
 #[derive(Clone, Copy, Debug)]
@@ -180,6 +180,17 @@ impl<'a> SpanMut<'a> {
         // SAFETY: both spans cover that length.
         let streamed = unsafe { stream(source.start, self.start, self.len.min(source.len)) };
         streamed + self.skip(streamed).copy_from(source.skip(streamed))
+    }
+
+    /// The same, where this probably has those bytes already. What is equal is not written, and so stays in other cores'
+    /// caches. Returns whether three quarters were.
+    pub fn update_from(self, source: Span<'_>) -> bool {
+        let len = self.len.min(source.len);
+        if source.start.addr().abs_diff(self.start.addr()) < len {
+            return self.copy_from(source) == 0;
+        }
+        // SAFETY: both spans cover that length, and were just found to be apart.
+        unsafe { update(source.start, self.start, len, len / 4) }
     }
 }
 

@@ -15,6 +15,7 @@ mod models;
 mod path;
 mod pool;
 mod predictor;
+mod repeats;
 mod ring;
 mod segment;
 mod single_copy;

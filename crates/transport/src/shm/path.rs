@@ -14,6 +14,7 @@ use super::copier::Copier;
 use super::mapping::{self, Mapping};
 use super::pool::{CHUNK_LEN, FILE_LEN, Pool};
 use super::predictor::BatchPredictor;
+use super::repeats::{Outcome, Repeats};
 use super::ring::{Attention, Consumer, IN_RING_MAX, NextSlots, Pair, Producer, SLOTS};
 use super::segment::LocalSegment;
 use super::single_copy::{Offers, Reader};
@@ -34,6 +35,7 @@ pub struct Path {
     /// Without the peer's doorbell, as before the welcome, it is woken through the socket.
     bell: Option<Bell>,
     copier: Copier,
+    repeats: Repeats,
     offers: Offers,
     reader: Reader,
     predictor: BatchPredictor,
@@ -53,7 +55,7 @@ impl Path {
             Err(error) => return Err((socket, error)),
         };
         let (producer, consumer) = (Producer::new(&pair, half), Consumer::new(&pair, 1 - half));
-        let (bell, copier, predictor, reviewed, woken_at) = Default::default();
+        let (bell, copier, repeats, predictor, reviewed, woken_at) = Default::default();
         let birth = Birth::here();
         Ok(Path {
             producer,
@@ -61,6 +63,7 @@ impl Path {
             pool,
             bell,
             copier,
+            repeats,
             offers: Offers::new(segment.single_copy),
             reader: Reader::new(segment.single_copy),
             predictor,
@@ -194,6 +197,8 @@ impl Path {
         let bytes = bytes.take(if pooled { CHUNK_LEN } else { PAYLOAD_MAX });
         let prefix = Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) };
         let written = match pooled {
+            true if !self.producer.reserve(1) => false,
+            true if self.repeats.keeps(bytes.as_ptr().addr()) => self.write_kept(prefix, bytes),
             true => self.write_pooled(prefix, &[0; 4], bytes),
             false => self.write_in_ring(prefix, &[0; 4], bytes),
         };
@@ -227,6 +232,30 @@ impl Path {
         if self.pool.lent() >= LENT_UNCHECKED && !self.pool.has_recycled() {
             self.pool.reclaim(self.producer.refresh());
         }
+        true
+    }
+
+    /// Puts a chunk where it was when its buffer was last sent, and writes only what has changed since.
+    fn write_kept(&mut self, prefix: Prefix, bytes: Span<'_>) -> bool {
+        let source = bytes.as_ptr().addr();
+        let kept = self.pool.find_kept(source).or_else(|| {
+            self.pool.reclaim(self.producer.refresh());
+            self.pool.find_kept(source)
+        });
+        let Some((offset, place)) = self.pool.lend_to_keep(bytes, kept, self.producer.produced() + 1) else {
+            self.repeats.learn(Outcome::NotInPool);
+            return self.write_pooled(prefix, &[0; 4], bytes);
+        };
+        let outcome = match kept {
+            Some(_) if place.update_from(bytes) => Outcome::Unchanged,
+            Some(_) => Outcome::Changed,
+            None => {
+                place.copy_cold_from(bytes);
+                Outcome::NotInPool
+            }
+        };
+        self.repeats.learn(outcome);
+        self.producer.write(Prefix { pooled: true, ..prefix }, &[0; 4], Span::EMPTY, offset as u64);
         true
     }
 

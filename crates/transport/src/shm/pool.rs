@@ -15,7 +15,7 @@ use crate::record::LINE;
 /// Small enough that the receiver's copy of one chunk overlaps the sender's copy of the next.
 pub(super) const CHUNK_LEN: usize = 16 << 10;
 /// Enough in flight to keep both copies busy, and few enough to stay in cache.
-const CHUNKS: usize = 32;
+pub(super) const CHUNKS: usize = 32;
 /// A chunk costs memory once it has been used. An endpoint's links share this many, beyond their floors.
 const BUDGET: usize = 1024;
 const FLOOR: usize = 8;
@@ -45,6 +45,8 @@ pub(super) struct Pool {
     lent: VecDeque<(u64, u16)>,
     /// How much of the last of those is taken. Frames share a chunk.
     filled: usize,
+    /// For each of our chunks, the address of the bytes that it was last to keep, or 0. It is only a hint.
+    sources: Vec<usize>,
     /// The bytes written since the link was last idle, and how many have been made ready since.
     burst: usize,
     readied: usize,
@@ -53,8 +55,8 @@ pub(super) struct Pool {
 impl Pool {
     pub(super) fn map(file: &Fd, half: usize, budget: Budget) -> io::Result<Self> {
         let (memory, first) = (Mapping::new(file, OFFSET)?, half * CHUNKS);
-        let (used, recycled, lent, filled, burst, readied) = Default::default();
-        Ok(Pool { memory, first, used, budget, recycled, lent, filled, burst, readied })
+        let (used, recycled, lent, filled, sources, burst, readied) = Default::default();
+        Ok(Pool { memory, first, used, budget, recycled, lent, filled, sources, burst, readied })
     }
 
     pub(super) fn lent(&self) -> usize {
@@ -70,9 +72,12 @@ impl Pool {
     }
 
     /// A link's share shrinks as the budget is spent, so that the first links do not take it all.
+    fn may_grow(&self) -> bool {
+        self.used < (BUDGET.saturating_sub(self.budget.0.load(Relaxed)) / 8).clamp(FLOOR, CHUNKS)
+    }
+
     pub(super) fn has_room(&self, len: usize) -> bool {
-        let share = || (BUDGET.saturating_sub(self.budget.0.load(Relaxed)) / 8).clamp(FLOOR, CHUNKS);
-        self.fits_last_chunk(len) || self.has_recycled() || self.used < share()
+        self.fits_last_chunk(len) || self.has_recycled() || self.may_grow()
     }
 
     /// The offset and the place for a payload that has room. It is lent until the ring's count is `until`.
@@ -89,7 +94,34 @@ impl Pool {
         (offset, self.memory.span_mut(offset, len))
     }
 
+    /// Where in `recycled` the chunk is that has kept the bytes from this address.
+    pub(super) fn find_kept(&self, source: usize) -> Option<usize> {
+        self.recycled.iter().rposition(|&chunk| self.sources[usize::from(chunk) - self.first] == source)
+    }
+
+    /// As [`Pool::lend`], for bytes that are likely to be sent again. They get the chunk that [has kept](Pool::find_kept)
+    /// them, or else the one that has been free for longest, if there is any.
+    pub(super) fn lend_to_keep(
+        &mut self,
+        bytes: Span<'_>,
+        kept: Option<usize>,
+        until: u64,
+    ) -> Option<(usize, SpanMut<'_>)> {
+        let chunk = match kept {
+            None if self.may_grow() => self.take_unused(),
+            None if !self.has_recycled() => return None,
+            _ => self.recycled.remove(kept.unwrap_or(0)),
+        };
+        self.sources[usize::from(chunk) - self.first] = bytes.as_ptr().addr();
+        self.lent.push_back((until, chunk));
+        // Making ready would write over what is kept.
+        (self.filled, self.burst, self.readied) = (bytes.len().next_multiple_of(LINE), 0, 0);
+        let offset = usize::from(chunk) * CHUNK_LEN;
+        Some((offset, self.memory.span_mut(offset, bytes.len())))
+    }
+
     fn take_unused(&mut self) -> u16 {
+        self.sources.push(0);
         self.budget.0.fetch_add(1, Relaxed);
         self.used += 1;
         (self.first + self.used - 1) as u16
