@@ -123,6 +123,11 @@ pub trait Receiver {
     /// how many it put there.
     fn chunk(&mut self, lane: u8, fill: impl FnOnce(SpanMut<'_>) -> usize) -> Result<(), Closed>;
 
+    /// Whether a send can now end. Its program may be waiting for that to post the receive for what comes next.
+    fn frees_a_send(&self) -> bool {
+        false
+    }
+
     /// Whether the link would outlive this path.
     fn may_resume(&self) -> bool {
         false

@@ -202,6 +202,10 @@ impl<R: Reporter> Receiver for Inlet<'_, R> {
         self.catch_up()
     }
 
+    fn frees_a_send(&self) -> bool {
+        self.link.held.front().is_some_and(|&(_, end)| end <= self.link.outbound.acked)
+    }
+
     fn may_resume(&self) -> bool {
         self.link.kind != Kind::Plain
     }

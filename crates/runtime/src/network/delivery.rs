@@ -79,6 +79,10 @@ impl<T: Receiver> Receiver for Counted<'_, T> {
         })
     }
 
+    fn frees_a_send(&self) -> bool {
+        self.receiver.frees_a_send()
+    }
+
     fn may_resume(&self) -> bool {
         self.receiver.may_resume()
     }

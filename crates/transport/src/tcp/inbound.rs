@@ -106,7 +106,9 @@ impl Inbound {
                 self.read_direct(wire, staging, receiver)?
             } else {
                 let kept = self.partial.len();
+                let (rest, is_first) = (self.lead + self.left + self.trail, reads == 0);
                 let end = match reads {
+                    _ if self.expects_long && rest > 0 => STAGING_LEN.min(rest + LOOKAHEAD),
                     0 if self.expects_long => kept + LOOKAHEAD,
                     0 => FIRST_READ_MAX,
                     _ => STAGING_LEN,
@@ -119,13 +121,13 @@ impl Inbound {
                 )?;
                 if got > 0 {
                     staging[..kept].copy_from_slice(&self.partial);
-                    self.expects_long &= got < end - kept || reads > 0;
+                    self.expects_long &= got < end - kept || !is_first || rest > 0;
                     self.parse(&staging[..kept + got], receiver)?;
                 }
                 (got, end - kept)
             };
             total += got;
-            if got < asked || total >= BYTES_MAX {
+            if got < asked || total >= BYTES_MAX || (self.left > 0 && receiver.frees_a_send()) {
                 return Ok(reads > 0 || got > 0);
             }
         }
