@@ -311,7 +311,7 @@ impl<R: Reporter> Engine<R> {
         Step::Idle
     }
 
-    fn write_grant(&mut self, sink: &mut impl Sink, id: LinkId, kind: CreditKind) -> bool {
+    pub(crate) fn write_grant(&mut self, sink: &mut impl Sink, id: LinkId, kind: CreditKind) -> bool {
         if self.budgets[kind].review(&mut self.links[id].receive_credit[kind]) {
             self.feed_hungry();
         }

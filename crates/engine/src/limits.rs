@@ -1,7 +1,10 @@
 //! Every bound that the engine keeps, and the reason for its size.
 
-/// The longest payload of a single frame. Anything longer is a stream.
+/// The longest payload of a frame that every link takes. Anything longer is a stream, or a long frame.
 pub const FRAME_PAYLOAD_MAX: usize = 4096;
+
+/// The longest message that a link is [asked](crate::Sink::send_long) to take as one frame.
+pub const LONG_FRAME_MAX: usize = 16 << 10;
 
 /// The longest inject that an engine can be told to take.
 pub const INJECT_MAX: usize = 16 << 10;

@@ -2,6 +2,7 @@
 
 use ripstop_memory::Span;
 
+use crate::limits::FRAME_PAYLOAD_MAX;
 use crate::loans::{Held, Loan};
 use crate::peer::destination::Destination;
 use crate::peer::link::LinkId;
@@ -10,14 +11,18 @@ use crate::wire::{Header, Lane};
 
 /// Takes frames that leave with their posts. Every [`Sink`] is one.
 pub trait FrameWriter {
-    /// [`Sink::send`], and then [`Sink::owe`] of a message if the frame is `owed`. It may refuse for any reason.
+    /// [`Sink::send`] or [`Sink::send_long`], and then [`Sink::owe`] of a message if the frame is `owed`. It may refuse for
+    /// any reason.
     fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool;
 }
 
 impl<S: Sink> FrameWriter for S {
     #[inline(always)]
     fn take(&mut self, link: LinkId, header: &Header, payload: Span<'_>, owed: bool) -> bool {
-        let sent = self.send(link, header, payload);
+        let sent = match payload.len() {
+            ..=FRAME_PAYLOAD_MAX => self.send(link, header, payload),
+            _ => self.send_long(link, header, payload),
+        };
         if sent && owed {
             self.owe(link, Debt::Message);
         }
@@ -40,6 +45,12 @@ pub trait Sink {
 
     /// Takes a whole frame, or returns `false` if the link has no room now.
     fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool;
+
+    /// The same, for a message that would otherwise be a stream. It may refuse for any reason. The peer may get it
+    /// either as it is, or as its header and then chunks of [`Lane::Request`].
+    fn send_long(&mut self, _link: LinkId, _header: &Header, _payload: Span<'_>) -> bool {
+        false
+    }
 
     /// Takes the start of `bytes` as the next chunk in a lane, and returns how much: 0 if it has no room.
     /// With a `loan` it need keep no copy to send again.

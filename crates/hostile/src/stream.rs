@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
 use ripstop_engine::Header;
-use ripstop_transport::PAYLOAD_MAX;
 use ripstop_transport::tcp::{Path, Patience, Staging};
 
 use crate::victim::{LEN_MAX, Post, Victim};
@@ -54,7 +53,7 @@ impl Forgery {
         });
         let payload = len as usize * usize::from(self.bodies % 3);
         let first = u64::from(self.kind % 25) | u64::from(self.flags & 0x1fff) << 8 | len << 24;
-        ([first, a, b, c], &FILLER[..if payload <= PAYLOAD_MAX { payload } else { 0 }])
+        ([first, a, b, c], &FILLER[..if payload <= LEN_MAX { payload } else { 0 }])
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use ripstop_engine::limits::FRAME_PAYLOAD_MAX;
 use ripstop_engine::{
     Cause, Debt, Destination, Ending, Engine, GUESSING, Gap, Header, Held, Lane, LinkId, Loan, PeerAddress,
     Reporter, Unreadable,
@@ -72,7 +73,7 @@ impl Links {
         self.send_then(driver, id, header, payload, |_| {})
     }
 
-    /// The same. `written` is called as soon as a path has the frame, which can thus leave before it is kept.
+    /// The same, and for [`Sink::send_long`](ripstop_engine::Sink::send_long) too. `written` is called as soon as a path has the frame, which can thus leave before it is kept.
     #[inline]
     pub fn send_then<D: Driver>(
         &mut self,
@@ -83,7 +84,10 @@ impl Links {
         written: impl FnOnce(&mut D),
     ) -> bool {
         let (link, mut cx) = self.with(driver, id);
-        link.send(&mut cx, header, payload, written)
+        match payload.len() {
+            ..=FRAME_PAYLOAD_MAX => link.send(&mut cx, header, payload, written),
+            _ => link.send_long(&mut cx, header, payload, written),
+        }
     }
 
     pub fn push(

@@ -12,6 +12,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::driver::Closed;
 use crate::spares::Spares;
 
+/// The copy of a longer loan would push the program's own buffers out of the cache.
+const CACHED_MAX: usize = 128 << 10;
+
 /// A frame's header and the length of its payload.
 type Head = [u64; 5];
 
@@ -166,7 +169,11 @@ impl Outbound {
                 copy.clear();
             }
             let part = bytes.take(chunk.len).skip(copy.len()).take(most);
-            part.append_to(copy);
+            if chunk.len > CACHED_MAX {
+                part.append_uncached_to(copy)
+            } else {
+                part.append_to(copy)
+            }
             most -= part.len();
             if copy.len() < chunk.len {
                 return Some(false);

@@ -53,24 +53,59 @@ impl Link {
         payload: Span<'_>,
         written: impl FnOnce(&mut D),
     ) -> bool {
-        let sizes = &cx.common.config.sizes;
         if self.kind == Kind::Plain || !self.is_writable() {
             std::hint::cold_path();
             return self.send_unnumbered(cx, *header, payload).then(|| written(cx.driver)).is_some();
         }
-        if self.inbound.unacknowledged() >= sizes.piggyback {
-            self.acknowledge(cx);
-        }
-        self.mark_busy(cx);
-        let sent = self.outbound.reserve_frame(payload.len())
-            && self.seek(cx.driver, 0, self.outbound.end)
-            && cx.driver.send(self.paths[0].id, header, payload);
+        let sent = self.outbound.reserve_frame(payload.len()) && self.write_frame(cx, header, payload);
         if sent {
             written(cx.driver);
             self.outbound.keep_frame(header, payload);
             (self.outbound.next, self.paths[0].sending) = (self.outbound.end, self.outbound.end);
         }
         sent
+    }
+
+    /// It is kept as a header and a chunk, which take the same numbers and fit any path that may have to send them again.
+    #[inline(never)]
+    pub(crate) fn send_long<D: Driver>(
+        &mut self,
+        cx: &mut Context<'_, D>,
+        header: &Header,
+        payload: Span<'_>,
+        written: impl FnOnce(&mut D),
+    ) -> bool {
+        if !self.is_writable()
+            || !self.is_established()
+            || payload.len() > cx.driver.frame_max(self.paths[0].id)
+        {
+            return false;
+        }
+        if self.kind == Kind::Plain {
+            return self.send(cx, header, payload, written);
+        }
+        let has_room = self.outbound.reserve_frame(0) && self.outbound.reserve_chunk();
+        let Some(mut copy) = cx.common.spares.take(payload.len()).filter(|_| has_room) else { return false };
+        let sent = self.write_frame(cx, header, payload);
+        if sent {
+            written(cx.driver);
+            copy.clear();
+            payload.append_to(&mut copy);
+            self.outbound.keep_frame(header, Span::EMPTY);
+            self.outbound.keep_chunk(Lane::Request as u8, payload.len(), Body::Copied(copy));
+            (self.outbound.next, self.paths[0].sending) = (self.outbound.end, self.outbound.end);
+        }
+        sent
+    }
+
+    /// Gives the first path a frame that is then to be kept.
+    #[inline(always)]
+    fn write_frame(&mut self, cx: &mut Context<'_, impl Driver>, header: &Header, payload: Span<'_>) -> bool {
+        if self.inbound.unacknowledged() >= cx.common.config.sizes.piggyback {
+            self.acknowledge(cx);
+        }
+        self.mark_busy(cx);
+        self.seek(cx.driver, 0, self.outbound.end) && cx.driver.send(self.paths[0].id, header, payload)
     }
 
     /// Before the welcome a few frames are kept, since another path may have to take them.

@@ -83,6 +83,20 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// The same, for bytes that will hardly be read, and so should not push others out of the cache.
+    pub fn append_uncached_to(self, out: &mut Vec<u8>) {
+        out.reserve(self.len);
+        let lead = self.len.min(out.as_ptr().addr().wrapping_add(out.len()).wrapping_neg() % 64);
+        self.take(lead).append_to(out);
+        // SAFETY: the span is readable, and the copy initialises as much as it says of the room just reserved.
+        let streamed = unsafe {
+            let streamed = stream(self.start.add(lead), out.as_mut_ptr().add(out.len()), self.len - lead);
+            out.set_len(out.len() + streamed);
+            streamed
+        };
+        self.skip(lead + streamed).append_to(out);
+    }
+
     /// A copy of the bytes.
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = Vec::new();

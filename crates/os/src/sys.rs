@@ -25,11 +25,16 @@ fn message_of(parts: &mut [libc::iovec]) -> libc::msghdr {
 }
 
 /// Sends the parts from where they lie. They may be uninitialised or changing, so no slice is made of them.
+///
+/// The C library's wrappers of this call and the next would let the thread be cancelled, and take two atomics to arrange it.
 pub fn send_parts<const N: usize>(socket: BorrowedFd<'_>, parts: [Span<'_>; N]) -> rustix::io::Result<usize> {
     let mut parts =
         parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
     // SAFETY: the kernel only reads the parts, and gives an error for memory that it cannot.
-    byte_count(unsafe { libc::sendmsg(socket.as_raw_fd(), &message_of(&mut parts), libc::MSG_NOSIGNAL) })
+    byte_count(unsafe {
+        libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &message_of(&mut parts), libc::MSG_NOSIGNAL)
+            as isize
+    })
 }
 
 /// Receives into `place`, and what follows into `rest`.
@@ -41,7 +46,9 @@ pub fn receive_into(
     let mut parts =
         [place, rest.into()].map(|part| libc::iovec { iov_base: part.as_ptr().cast(), iov_len: part.len() });
     // SAFETY: both spans may be written, and the kernel stays within them.
-    byte_count(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message_of(&mut parts), 0) })
+    byte_count(unsafe {
+        libc::syscall(libc::SYS_recvmsg, socket.as_raw_fd(), &mut message_of(&mut parts), 0) as isize
+    })
 }
 
 pub(crate) fn read_process<const N: usize>(

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
+use ripstop_engine::limits::FRAME_PAYLOAD_MAX;
 use ripstop_engine::{Debt, Destination, Header, Held, Lane, LinkId, Loan, Position, Rdma, Sink, Unreadable};
 use ripstop_link::handshake::{Bytes, Ciphers, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Links, Notice, PathId, Receiver, Route};
@@ -212,6 +213,10 @@ impl Driver for Paths<'_> {
         packed.unwrap_or_else(|| self.write(path, true, || Record::Frame(*header, payload.to_vec())))
     }
 
+    fn frame_max(&self, path: PathId) -> usize {
+        if self.has_packet_path(path) { FRAME_PAYLOAD_MAX } else { self.network.shape.frame_max }
+    }
+
     fn push(
         &mut self,
         path: PathId,
@@ -330,6 +335,10 @@ impl Sink for Port<'_> {
 
     fn send(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {
         self.links.send(&mut self.paths, link, header, payload)
+    }
+
+    fn send_long(&mut self, link: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        self.send(link, header, payload)
     }
 
     fn push(

@@ -3,9 +3,11 @@
 //! The first line holds a prefix word, a frame's header, and a payload of up to 24 bytes. A longer
 //! payload, and any chunk, starts on the second line.
 
+use ripstop_engine::limits::LONG_FRAME_MAX;
+
 use crate::{Closed, Header};
 
-/// The longest payload of a frame.
+/// The longest payload of a frame that every path takes.
 pub const PAYLOAD_MAX: usize = 4096;
 
 pub(crate) const LINE: usize = 64;
@@ -66,7 +68,7 @@ impl Prefix {
     pub(crate) fn decode(word: u64) -> Result<Self, Closed> {
         let len = (word >> 32) as usize;
         let kind = match word >> 8 & 0x7f {
-            0 if len <= PAYLOAD_MAX => Kind::Frame,
+            0 if len <= LONG_FRAME_MAX => Kind::Frame,
             1 => Kind::Chunk,
             2 => Kind::Wrap,
             3 => Kind::Goodbye,

@@ -164,6 +164,11 @@ impl ReceiveCredit {
         self.freed >= self.news_at
     }
 
+    /// Whether a grant is half way to being due, and so worth sending along with something else.
+    pub(crate) fn is_half_due(&self) -> bool {
+        self.freed > self.news_at / 2
+    }
+
     fn set_state(&mut self, window: usize, shortage: usize, unanswered: bool) {
         (self.window, self.shortage, self.unanswered) = (window, shortage, unanswered);
         self.news_at = match (unanswered, shortage) {

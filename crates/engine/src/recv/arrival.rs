@@ -42,7 +42,7 @@ fn check_turn(link: &Link, body: usize, payload: Span<'_>, may_be_urgent: bool) 
 
 impl<R: Reporter> Engine<R> {
     /// Takes a frame from a live link. The payload may be changing under a peer's hands: it is only
-    /// ever copied, and is no longer than [`FRAME_PAYLOAD_MAX`].
+    /// ever copied, and is no longer than [`LONG_FRAME_MAX`](crate::limits::LONG_FRAME_MAX).
     #[inline(always)]
     pub fn handle_frame(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> Result<(), Violation> {
         match header[0] as u8 {
@@ -91,7 +91,12 @@ impl<R: Reporter> Engine<R> {
         }
         match Frame::decode(header)? {
             Frame::Message { label, len, confirm } => {
-                check_turn(link, len, payload, !confirm && len <= FRAME_PAYLOAD_MAX)?;
+                match payload.len() {
+                    FRAME_PAYLOAD_MAX.. if payload.len() == len && link.inflow.is_none() => {
+                        link.answers.check_room()?
+                    }
+                    _ => check_turn(link, len, payload, !confirm && len <= FRAME_PAYLOAD_MAX)?,
+                }
                 self.on_message(id, label, len, confirm, payload)?;
             }
             Frame::Write { remote, len, data } => {
@@ -199,7 +204,7 @@ impl<R: Reporter> Engine<R> {
         confirm: bool,
         payload: Span<'_>,
     ) -> Result<(), Violation> {
-        if len <= FRAME_PAYLOAD_MAX {
+        if len == payload.len() {
             let outcome = self.on_short_message(id, label, payload)?;
             if confirm {
                 self.conclude(id, outcome);

@@ -294,6 +294,9 @@ impl<R: Reporter> Engine<R> {
 
     #[inline]
     pub(crate) fn on_reply(&mut self, id: LinkId, payload: Span<'_>) -> Result<(), Violation> {
+        if payload.len() > FRAME_PAYLOAD_MAX {
+            return Err(Violation("a long reply that is not a stream"));
+        }
         let op = self.take_awaited(id, Some(payload.len()))?;
         self.complete_transmit(op, payload);
         Ok(())

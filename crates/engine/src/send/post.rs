@@ -5,7 +5,7 @@ use slotmap::SlotMap;
 
 use crate::completion::{Kind, Reporter};
 use crate::engine::{Engine, Step};
-use crate::limits::{FRAME_PAYLOAD_MAX, Limit, MESSAGE_OVERHEAD, TRANSFER_MAX};
+use crate::limits::{FRAME_PAYLOAD_MAX, LONG_FRAME_MAX, Limit, MESSAGE_OVERHEAD, TRANSFER_MAX};
 use crate::operations::{Body, Request, Stage, Ticket, Transmit, TransmitId};
 use crate::peer::credit::CreditKind;
 use crate::peer::link::{BARRIER, Link, LinkId, Standing};
@@ -153,7 +153,7 @@ impl<R: Reporter> Engine<R> {
         options: Options,
     ) -> bool {
         if options.level == Level::Sent
-            && payload.len() <= FRAME_PAYLOAD_MAX
+            && (payload.len() <= FRAME_PAYLOAD_MAX || self.allows_long_frame(payload.len(), options))
             && let Some((id, link)) = clear_link(&self.peers, &mut self.links, peer, options)
             && link.offload.as_mut().is_none_or(|offload| offload.admits_message())
             && write_eager(writer, id, link, label, payload.len(), payload, (false, true))
@@ -162,6 +162,13 @@ impl<R: Reporter> Engine<R> {
             return true;
         }
         false
+    }
+
+    #[inline(always)]
+    fn allows_long_frame(&self, len: usize, options: Options) -> bool {
+        len <= LONG_FRAME_MAX.min(self.limits.buffered)
+            && !self.datagrams
+            && (!options.inject || len <= self.inject_max)
     }
 
     #[inline(never)]

@@ -96,6 +96,12 @@ impl<R: Reporter> Engine<R> {
     /// Writes an operation's frame. `Idle` means that it waits for credit or for answers.
     #[inline]
     pub(crate) fn issue(&mut self, sink: &mut impl Sink, id: LinkId, op: TransmitId) -> Step {
+        // In an exchange of long messages, grants would otherwise take a packet of their own every few turns.
+        if self.links[id].standing == Standing::Established
+            && self.links[id].receive_credit[CreditKind::Bytes].is_half_due()
+        {
+            self.write_grant(sink, id, CreditKind::Bytes);
+        }
         let link = &self.links[id];
         if self.operations.transmits[op].fence && link.has_open_requests() {
             return Step::Idle;

@@ -315,6 +315,10 @@ impl Sink for Network {
         }
     }
 
+    fn send_long(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
+        !self.stock.has(id) && self.send(id, header, payload)
+    }
+
     fn push(
         &mut self,
         id: LinkId,

@@ -309,6 +309,13 @@ impl Driver for Paths {
         sent
     }
 
+    fn frame_max(&self, id: PathId) -> usize {
+        match self.table.get_remote(id) {
+            Some(Remote { packet: None, .. }) => tcp::Path::FRAME_MAX,
+            _ => ripstop_transport::PAYLOAD_MAX,
+        }
+    }
+
     fn push(
         &mut self,
         id: PathId,

@@ -137,6 +137,10 @@ impl Paths<'_> {
         }
     }
 
+    pub fn has_packet_path(&self, id: PathId) -> bool {
+        self.network.hosts[self.host].packets.as_ref().is_some_and(|it| it.paths.contains_key(&id))
+    }
+
     /// Has `work` use a packet path, if it is one that has started.
     pub fn with_packet_path<T>(
         &mut self,

@@ -95,7 +95,7 @@ impl Path {
         Ok(path)
     }
 
-    /// Writes a frame if there is room, and returns where the next will go. [`Path::notify`] must follow.
+    /// Writes a frame, which may be a long one, if there is room, and returns where the next will go. [`Path::notify`] must follow.
     #[inline(always)]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> Option<NextSlots> {
         self.send_short(header, payload).or_else(|| self.send_long(*header, payload))
@@ -117,8 +117,11 @@ impl Path {
 
     #[inline(never)]
     fn send_any(&mut self, header: Header, payload: Span<'_>) -> bool {
-        assert!(payload.len() <= PAYLOAD_MAX);
+        assert!(payload.len() <= CHUNK_LEN);
         let prefix = Prefix::new(Kind::Frame, payload.len());
+        if payload.len() > PAYLOAD_MAX {
+            return self.may_borrow(payload.len()) && self.write_bulk(prefix, &header, payload);
+        }
         // A ring that is filling up is kept for headers, so that a peer which is busy holds up few injects.
         let pooled = payload.len() > IN_RING_MAX || (payload.len() > LINE && self.producer.is_filling());
         if pooled && self.may_borrow(payload.len()) {
@@ -197,9 +200,7 @@ impl Path {
         let bytes = bytes.take(if pooled { CHUNK_LEN } else { PAYLOAD_MAX });
         let prefix = Prefix { lane, ..Prefix::new(Kind::Chunk, bytes.len()) };
         let written = match pooled {
-            true if !self.producer.reserve(1) => false,
-            true if self.repeats.keeps(bytes.as_ptr().addr()) => self.write_kept(prefix, bytes),
-            true => self.write_pooled(prefix, &[0; 4], bytes),
+            true => self.write_bulk(prefix, &[0; 4], bytes),
             false => self.write_in_ring(prefix, &[0; 4], bytes),
         };
         if written { bytes.len() } else { 0 }
@@ -235,16 +236,19 @@ impl Path {
         true
     }
 
-    /// Puts a chunk where it was when its buffer was last sent, and writes only what has changed since.
-    fn write_kept(&mut self, prefix: Prefix, bytes: Span<'_>) -> bool {
+    /// If their buffer is being sent again and again, it puts the bytes where they were, and writes only what has changed.
+    fn write_bulk(&mut self, prefix: Prefix, header: &Header, bytes: Span<'_>) -> bool {
         let source = bytes.as_ptr().addr();
+        if !self.producer.reserve(1) || !self.repeats.keeps(source) {
+            return self.write_pooled(prefix, header, bytes);
+        }
         let kept = self.pool.find_kept(source).or_else(|| {
             self.pool.reclaim(self.producer.refresh());
             self.pool.find_kept(source)
         });
         let Some((offset, place)) = self.pool.lend_to_keep(bytes, kept, self.producer.produced() + 1) else {
             self.repeats.learn(Outcome::NotInPool);
-            return self.write_pooled(prefix, &[0; 4], bytes);
+            return self.write_pooled(prefix, header, bytes);
         };
         let outcome = match kept {
             Some(_) if place.update_from(bytes) => Outcome::Unchanged,
@@ -255,7 +259,7 @@ impl Path {
             }
         };
         self.repeats.learn(outcome);
-        self.producer.write(Prefix { pooled: true, ..prefix }, &[0; 4], Span::EMPTY, offset as u64);
+        self.producer.write(Prefix { pooled: true, ..prefix }, header, Span::EMPTY, offset as u64);
         true
     }
 

@@ -14,8 +14,9 @@ use crate::record::LINE;
 
 /// Small enough that the receiver's copy of one chunk overlaps the sender's copy of the next.
 pub(super) const CHUNK_LEN: usize = 16 << 10;
+const _: () = assert!(ripstop_engine::limits::LONG_FRAME_MAX <= CHUNK_LEN);
 /// Enough in flight to keep both copies busy, and few enough to stay in cache.
-pub(super) const CHUNKS: usize = 32;
+const CHUNKS: usize = 32;
 /// A chunk costs memory once it has been used. An endpoint's links share this many, beyond their floors.
 const BUDGET: usize = 1024;
 const FLOOR: usize = 8;

@@ -4,8 +4,8 @@
 //! put each part where it was before and to write only what differs. If it has changed, that is slower than the usual
 //! way, which takes the chunks back from the reader while the link is idle.
 
-/// A buffer whose parts come round again less often than this does not fit the pool.
-const PERIOD_MAX: u32 = super::pool::CHUNKS as u32;
+/// The most chunks from one send of a part to the next. A longer buffer would not stay in a core's cache beside its copy.
+const PERIOD_MAX: u32 = 18;
 /// How many more misses than hits end a trial. All the parts of a buffer miss when it is first sent.
 const MISSES_MAX: u32 = PERIOD_MAX + 8;
 /// A part that has changed counts as so many misses, since that will not pass.
@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn it_never_tries_a_buffer_that_is_longer_than_the_pool() {
+    fn it_never_tries_a_buffer_that_is_too_long() {
         assert_eq!(kept(&mut Repeats::default(), PERIOD_MAX as usize + 1, Outcome::Unchanged), 0.0);
     }
 }

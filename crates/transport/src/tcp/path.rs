@@ -24,7 +24,7 @@ use super::piggyback::Piggyback;
 use super::socket::{self, Patience};
 use super::wire::{Outbox, Through, Wire};
 use crate::packet::ControlSocket;
-use crate::record::{Kind, LINE, PAYLOAD_MAX, Prefix};
+use crate::record::{Kind, LINE, Prefix};
 use crate::{Closed, Header, Receiver};
 
 /// An outbox this full is written before it takes more.
@@ -63,6 +63,9 @@ pub struct Path {
 }
 
 impl Path {
+    /// The longest payload of a frame. A longer one is better written from its place, as a chunk.
+    pub const FRAME_MAX: usize = COPIED_CHUNK_MAX;
+
     fn new(socket: Fd, peer: SocketAddr, patience: Patience) -> Self {
         socket::tune(&socket, peer, patience);
         let wire = Arc::new(Wire::new(socket, patience.timeout));
@@ -111,7 +114,7 @@ impl Path {
     /// Queues a frame, if there is room. [`Path::posted`] or [`Path::flush`] must follow.
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
-        assert!(payload.len() <= PAYLOAD_MAX);
+        assert!(payload.len() <= Path::FRAME_MAX);
         self.append(Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 

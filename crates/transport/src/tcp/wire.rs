@@ -195,10 +195,11 @@ impl Outbox {
         }
         self.append_head(prefix, &[0; 4]);
         let head = self.len();
-        let mut lines = [0; 2 * LINE];
-        lines[LINE..][..HEADER_END].copy_from_slice(&Prefix { len: 1, lead: 0, ..prefix }.head(&[0; 4]));
+        // That byte ends its line, so that no padding need follow it.
+        let (mut lines, lead) = ([0; 3 * LINE - 1], LINE as u8 - 1);
+        lines[LINE..][..HEADER_END].copy_from_slice(&Prefix { len: 1, lead, ..prefix }.head(&[0; 4]));
         let between = &lines[LINE - (prefix.size() - prefix.payload_offset() - prefix.len)..];
-        let parts = [self.bytes[self.head..].into(), most, between.into(), last, PADDING[1..].into()];
+        let parts = [self.bytes[self.head..].into(), most, between.into(), last];
         let offered = parts.iter().map(|part| part.len()).sum();
         let sent = sys::send_parts(socket.as_fd(), parts);
         if sent == Err(Errno::FAULT) {
@@ -226,7 +227,7 @@ impl Outbox {
             self.bytes.resize(self.bytes.len() + rest - 2 * LINE, 0);
             return Through::Unreadable { filler: most.len() };
         }
-        for part in [most, between.into(), last, PADDING[1..].into()] {
+        for part in [most, between.into(), last] {
             part.skip(skipped).append_to(&mut self.bytes);
             skipped = skipped.saturating_sub(part.len());
         }
