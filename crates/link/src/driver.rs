@@ -211,9 +211,9 @@ pub trait Driver {
     /// Takes a whole frame, or returns `false` if there is no room now.
     fn send(&mut self, path: PathId, header: &Header, payload: Span<'_>) -> bool;
 
-    /// The longest payload of a frame that is worth giving it, which may be more than every path takes.
-    fn frame_max(&self, _path: PathId) -> usize {
-        ripstop_engine::limits::FRAME_PAYLOAD_MAX
+    /// Whether those may be [long ones](ripstop_engine::Sink::send_long).
+    fn takes_long_frames(&self, _path: PathId) -> bool {
+        false
     }
 
     /// Takes the start of `bytes` as a chunk, and returns how much. With a `position`, the path may have moved

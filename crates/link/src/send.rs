@@ -75,10 +75,7 @@ impl Link {
         payload: Span<'_>,
         written: impl FnOnce(&mut D),
     ) -> bool {
-        if !self.is_writable()
-            || !self.is_established()
-            || payload.len() > cx.driver.frame_max(self.paths[0].id)
-        {
+        if !self.is_writable() || !self.is_established() || !cx.driver.takes_long_frames(self.paths[0].id) {
             return false;
         }
         if self.kind == Kind::Plain {

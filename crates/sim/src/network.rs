@@ -80,7 +80,7 @@ impl Reporter for Log {
 pub struct Shape {
     /// The bytes that each kernel holds for a connection, in each direction.
     pub capacity: usize,
-    pub frame_max: usize,
+    pub long_frames: bool,
     pub chunk_max: usize,
     pub eager_max: usize,
     pub sizes: Sizes,
@@ -103,7 +103,7 @@ impl Default for Shape {
     fn default() -> Self {
         Shape {
             capacity: 256 << 10,
-            frame_max: 12 << 10,
+            long_frames: true,
             chunk_max: 64 << 10,
             eager_max: 64 << 10,
             sizes: Sizes::default(),

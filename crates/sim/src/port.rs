@@ -3,7 +3,6 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use ripstop_engine::limits::FRAME_PAYLOAD_MAX;
 use ripstop_engine::{Debt, Destination, Header, Held, Lane, LinkId, Loan, Position, Rdma, Sink, Unreadable};
 use ripstop_link::handshake::{Bytes, Ciphers, Introduction};
 use ripstop_link::{Closed, Driver, Fault, Health, Links, Notice, PathId, Receiver, Route};
@@ -213,8 +212,8 @@ impl Driver for Paths<'_> {
         packed.unwrap_or_else(|| self.write(path, true, || Record::Frame(*header, payload.to_vec())))
     }
 
-    fn frame_max(&self, path: PathId) -> usize {
-        if self.has_packet_path(path) { FRAME_PAYLOAD_MAX } else { self.network.shape.frame_max }
+    fn takes_long_frames(&self, path: PathId) -> bool {
+        self.network.shape.long_frames && !self.has_packet_path(path)
     }
 
     fn push(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use ripstop_engine::limits::{BUFFERED_MAX, FRAME_PAYLOAD_MAX, LONG_FRAME_MAX, Quota};
+use ripstop_engine::limits::{BUFFERED_MAX, FRAME_PAYLOAD_MAX, Quota};
 use ripstop_engine::{Limits, Pool, Usage};
 use ripstop_link::Sizes;
 use ripstop_transport::verbs;
@@ -83,7 +83,7 @@ pub fn play(seed: u64, has_adapters: bool, arena: &mut Arena, tally: &mut Tally)
     let mut pick = |choices: &[usize]| choices[random.usize(..choices.len())];
     let shape = Shape {
         capacity: pick(&[1, 300, 12 << 10, 1 << 20]),
-        frame_max: if seed.is_multiple_of(3) { FRAME_PAYLOAD_MAX } else { LONG_FRAME_MAX },
+        long_frames: !seed.is_multiple_of(3),
         chunk_max: pick(&[1000, 4096, 64 << 10]),
         eager_max: pick(&[0, 20_000, 1 << 20]),
         sizes: Sizes {

@@ -309,11 +309,8 @@ impl Driver for Paths {
         sent
     }
 
-    fn frame_max(&self, id: PathId) -> usize {
-        match self.table.get_remote(id) {
-            Some(Remote { packet: None, .. }) => tcp::Path::FRAME_MAX,
-            _ => ripstop_transport::PAYLOAD_MAX,
-        }
+    fn takes_long_frames(&self, id: PathId) -> bool {
+        matches!(self.table.get_remote(id), Some(Remote { packet: None, .. }))
     }
 
     fn push(

@@ -12,9 +12,10 @@ use crate::record::{HEADER_END, Kind, LINE, Prefix, head_words};
 use crate::{Closed, Header, Receiver, deliver_chunk};
 
 const STAGING_LEN: usize = 64 << 10;
-/// The first read may meet a long chunk, whose bytes are then copied twice. Up to here that is cheaper
-/// than a second call.
+/// The first read may meet a long chunk, whose bytes are then copied twice.
 const FIRST_READ_MAX: usize = 36 << 10;
+/// Beyond this length that is dearer than a second call, so after such a chunk the first read is short.
+const LONG_CHUNK: usize = 20 << 10;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
 /// How far a direct read goes past its chunk: enough for its last byte, and the records that open the next.
@@ -52,7 +53,7 @@ pub(super) struct Inbound {
     left: usize,
     trail: usize,
     lane: u8,
-    /// Since a first read was last filled, there has been a chunk too long for one.
+    /// Since a first read was last filled, there has been a long chunk.
     expects_long: bool,
 }
 
@@ -194,7 +195,7 @@ impl Inbound {
                 }
                 Kind::Chunk if !prefix.pooled => {
                     (self.lane, self.lead, self.left) = (prefix.lane, prefix.lead.into(), prefix.len);
-                    self.expects_long |= prefix.len > FIRST_READ_MAX;
+                    self.expects_long |= prefix.len > LONG_CHUNK;
                     self.trail = prefix.size() - prefix.payload_offset() - prefix.len;
                     bytes = &bytes[LINE..];
                 }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::Unreadable;
+use ripstop_engine::limits::LONG_FRAME_MAX;
 use ripstop_link::Health;
 use ripstop_link::handshake::Ciphers;
 use ripstop_memory::Span;
@@ -63,9 +64,6 @@ pub struct Path {
 }
 
 impl Path {
-    /// The longest payload of a frame. A longer one is better written from its place, as a chunk.
-    pub const FRAME_MAX: usize = COPIED_CHUNK_MAX;
-
     fn new(socket: Fd, peer: SocketAddr, patience: Patience) -> Self {
         socket::tune(&socket, peer, patience);
         let wire = Arc::new(Wire::new(socket, patience.timeout));
@@ -114,7 +112,7 @@ impl Path {
     /// Queues a frame, if there is room. [`Path::posted`] or [`Path::flush`] must follow.
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
-        assert!(payload.len() <= Path::FRAME_MAX);
+        assert!(payload.len() <= LONG_FRAME_MAX);
         self.append(Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 
