@@ -12,7 +12,7 @@ use crate::shm::mapping::fence;
 
 /// How many slots ahead it prefetches: further than the consumer, so that one which has caught up does not
 /// take those lines back.
-const WRITE_AHEAD: usize = 6;
+const WRITE_AHEAD: usize = 24;
 /// The consumer's count may cost a cache miss, so it is read only this often while there is room.
 const REFRESH_EVERY: u64 = 16;
 

@@ -13,7 +13,7 @@ const FRAMES_MAX: usize = 64;
 /// This many bytes of payload count as one more frame.
 const BYTES_PER_FRAME: usize = 256;
 /// How many slots ahead it fetches, since a producer that is ahead has probably filled them.
-const READ_AHEAD: usize = 3;
+const READ_AHEAD: usize = 10;
 
 /// It ends with the lap, and before any record that is not a sound frame.
 pub(super) struct Run<'a> {
