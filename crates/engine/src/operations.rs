@@ -6,7 +6,6 @@
 use ripstop_memory::{Atomic, Gather, Scatter, Span};
 use smallvec::SmallVec;
 
-use crate::collections::fifo::Fifo;
 use crate::collections::handle::handles;
 use crate::collections::table::Table;
 use crate::completion::{Completion, Failure, Kind, Reporter};
@@ -16,7 +15,7 @@ use crate::peer::link::LinkId;
 use crate::peer::peers::Peers;
 use crate::recv::inbox::MessageId;
 use crate::recv::matching::Filter;
-use crate::recv::recent::Recent;
+use crate::recv::queue::Queue;
 use crate::rma::lists::List;
 use crate::rma::regions::Remote;
 use crate::send::injects::Copies;
@@ -99,7 +98,7 @@ pub(crate) struct Operations {
     pub transmits: Table<TransmitId, Transmit>,
     pub receives: Table<ReceiveId, Receive>,
     /// The receives that have no entry yet. The table has room reserved for them.
-    pub recent: Fifo<Recent>,
+    pub recent: Queue,
     /// How many of the receives are parts of multi-receive buffers, which peers make.
     pub parts: usize,
     pub copies: Copies,

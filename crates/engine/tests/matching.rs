@@ -55,6 +55,26 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// Rounds of receives that are nearly all of one class, each followed by most of its messages in any order.
+fn rounds() -> impl Strategy<Value = Vec<Step>> {
+    let ignore = prop_oneof![40 => Just(0), 1 => Just(1)];
+    let round = prop::collection::vec((0..3usize, 0..12u64, ignore), 1..40).prop_flat_map(|posts| {
+        let wish = |&(source, tag, ignore)| Wish { source: Some(source), tag: Some(tag), ignore };
+        let receives: Vec<_> = posts.iter().map(wish).map(Step::Receive).collect();
+        let arrivals: Vec<_> =
+            posts.iter().map(|&(source, tag, _)| Step::Arrive(source, Some(tag))).collect();
+        let most = prop::sample::subsequence(arrivals, posts.len() * 3 / 4..=posts.len()).prop_shuffle();
+        let other = prop::option::weighted(0.2, (step(), any::<prop::sample::Index>()));
+        (most, other).prop_map(move |(mut arrivals, other)| {
+            if let Some((step, place)) = other {
+                arrivals.insert(place.index(arrivals.len() + 1), step);
+            }
+            [receives.clone(), arrivals].concat()
+        })
+    });
+    prop::collection::vec(round, 1..8).prop_map(|rounds| rounds.concat())
+}
+
 fn play(steps: Vec<Step>) {
     let address = |port: usize| support::address(1 + port as u16);
     let mut engine = Engine::new(Endings::default(), 1 << 20);
@@ -102,6 +122,7 @@ fn play(steps: Vec<Step>) {
         engine.transmit(&mut Frames::default());
         assert_eq!(std::mem::take(&mut engine.reporter().0), Vec::from_iter(expected));
         assert_eq!((engine.usage().operations, engine.usage().messages), (posted.len(), waiting.len()));
+        assert_eq!(engine.waiting(usize::MAX).len(), posted.len());
     }
 }
 
@@ -115,6 +136,11 @@ proptest! {
 
     #[test]
     fn the_oldest_that_fits_is_taken(steps in prop::collection::vec(step(), 0..300)) {
+        play(steps);
+    }
+
+    #[test]
+    fn the_oldest_that_fits_is_taken_from_the_middle_of_a_burst(steps in rounds()) {
         play(steps);
     }
 }

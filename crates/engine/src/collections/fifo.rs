@@ -20,7 +20,7 @@ impl<T> Fifo<T> {
 
     /// Whether a push would neither move nor allocate anything.
     #[inline(always)]
-    pub(crate) fn has_spare(&self) -> bool {
+    fn has_spare(&self) -> bool {
         self.items.len() != self.items.capacity()
     }
 
@@ -30,18 +30,8 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn front_mut(&mut self) -> Option<&mut T> {
-        self.items.get_mut(self.head)
-    }
-
-    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.items.len() - self.head
-    }
-
-    /// Makes room to hold `len` items at once, and returns whether there was the memory.
-    pub(crate) fn reserve(&mut self, len: usize) -> bool {
-        self.items.try_reserve(len.saturating_sub(self.items.len())).is_ok()
     }
 
     pub(crate) fn iter(&self) -> std::slice::Iter<'_, T> {
@@ -59,8 +49,7 @@ impl<T> Fifo<T> {
     #[cold]
     fn make_room(&mut self) {
         self.items.drain(..std::mem::take(&mut self.head));
-        // As many free places as were just moved, so that a push costs a constant on average. Without
-        // the memory for that, the places that were reserved will do.
+        // As many free places as were just moved, so that a push costs a constant on average.
         let _ = self.items.try_reserve(self.items.len() + 1);
     }
 

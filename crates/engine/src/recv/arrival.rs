@@ -63,7 +63,7 @@ impl<R: Reporter> Engine<R> {
         id: LinkId,
         frames: &mut impl Iterator<Item = (Header, Span<'a>)>,
     ) -> Result<(), Violation> {
-        let mut next = match self.posted.is_empty() {
+        let mut next = match self.matches_in_order() {
             true => self.take_expected_run::<false>(id, frames),
             false => self.take_expected_run::<true>(id, frames),
         };
@@ -187,6 +187,12 @@ impl<R: Reporter> Engine<R> {
             (Lane::Pull, _) => self.on_pull_chunk(id, fill)?,
         }
         Ok(())
+    }
+
+    /// Whether a link is in the middle of a message that no receive has matched.
+    pub fn is_arriving_unexpected(&self, id: LinkId) -> bool {
+        matches!(self.links[id].inflow, Some(Inflow::Message { message, .. })
+            if matches!(self.inbox.messages[message].holder, Holder::Waiting))
     }
 
     /// Drops up to `left` bytes of a stream, and returns how many.

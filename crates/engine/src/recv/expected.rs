@@ -10,6 +10,7 @@ use crate::peer::credit::CreditKind;
 use crate::peer::link::{LinkId, Standing};
 use crate::peer::peers::{PeerId, Peers};
 use crate::recv::matching::{Envelope, Mark, Posted};
+use crate::recv::queue::Recent;
 use crate::recv::receive::describe;
 use crate::wire::{Frame, Header, Label};
 
@@ -25,7 +26,7 @@ struct Expecting<'a, R> {
 }
 
 impl<R: Reporter> Expecting<'_, R> {
-    /// `HASHED` may be `false` only while [`Posted::is_empty`]. If this returns `false`, nothing has happened.
+    /// `HASHED` may be `false` only while [`Engine::matches_in_order`]. If this returns `false`, nothing has happened.
     #[inline(always)]
     fn take<const HASHED: bool>(&mut self, header: &Header, payload: Span<'_>) -> bool {
         let len = payload.len();
@@ -36,23 +37,21 @@ impl<R: Reporter> Expecting<'_, R> {
         let mark = Mark::new(self.source, is_tagged, tag);
         let envelope = Envelope { source: self.source, label: Label { tag: Some(tag), ..label }, len };
         let Operations { receives, recent, .. } = self.operations;
-        if HASHED && let Some(likeliest) = self.posted.likeliest(mark) {
-            let Some(place) =
-                receives.get(likeliest.receive).and_then(|receive| receive.place_for(mark, len))
-            else {
+        if HASHED && let Some(id) = self.posted.likeliest(mark) {
+            let Some(place) = receives.get(id).and_then(|receive| receive.place_for(mark, len)) else {
                 return false;
             };
-            let Some((ticket, receive)) = receives.vacate(likeliest.receive) else { return false };
+            let Some((ticket, receive)) = receives.vacate(id) else { return false };
             deliver(self.reporter, self.peers, ticket, &envelope, (place, payload));
-            self.posted.take_likeliest(likeliest, &receive.filter);
-        } else if let Some(oldest) =
-            recent.front_mut().filter(|it| it.filter.takes(mark) && it.buffer.len() >= len)
-        {
-            let (ticket, place) = (oldest.ticket.take(), oldest.buffer);
-            recent.drop_front();
-            deliver(self.reporter, self.peers, ticket, &envelope, (place, payload));
+            self.posted.remove(id, &receive.filter);
         } else {
-            return false;
+            let found = match recent.is_indexed() {
+                true if !HASHED => None,
+                true => recent.take_indexed(mark, |it| it.buffer.len() >= len),
+                false => recent.take_front(|it| it.filter.takes(mark) && it.buffer.len() >= len),
+            };
+            let Some(Recent { ticket, buffer, .. }) = found else { return false };
+            deliver(self.reporter, self.peers, ticket, &envelope, (buffer, payload));
         }
         self.allowance = allowance;
         true
@@ -86,6 +85,12 @@ impl Receive {
 }
 
 impl<R: Reporter> Engine<R> {
+    /// Whether no posted receive is in an index.
+    #[inline(always)]
+    pub(crate) fn matches_in_order(&self) -> bool {
+        self.posted.is_empty() && !self.operations.recent.is_indexed()
+    }
+
     /// Gives `None` unless the link is in the usual state.
     #[inline(always)]
     fn expect<T>(&mut self, id: LinkId, work: impl FnOnce(&mut Expecting<'_, R>) -> T) -> Option<T> {
@@ -111,7 +116,7 @@ impl<R: Reporter> Engine<R> {
     /// If this returns `false`, nothing has happened.
     #[inline(always)]
     pub(crate) fn take_expected(&mut self, id: LinkId, header: &Header, payload: Span<'_>) -> bool {
-        match (!self.posted.is_empty(), payload.len() <= INLINE_COPY_MAX) {
+        match (!self.matches_in_order(), payload.len() <= INLINE_COPY_MAX) {
             (false, true) => self.take_one::<false, true>(id, header, payload),
             (true, true) => self.take_one::<true, true>(id, header, payload),
             (_, false) => self.take_one::<true, false>(id, header, payload),

@@ -143,26 +143,11 @@ pub(crate) struct Posted<K> {
     by_source: LazyIndex<K>,
     /// Each class among them, and how many receives it has.
     classes: Vec<(Class, usize)>,
-    /// The order of the last receive to be taken, and whether it was older than the one before.
-    last_taken: u64,
-    scrambled: bool,
-}
-
-/// A posted receive that has been found, and not yet taken out.
-pub(crate) struct Likeliest<K> {
-    pub receive: K,
-    order: u64,
 }
 
 impl<K: Handle> Posted<K> {
     pub(crate) fn new() -> Self {
-        Posted {
-            hashed: Chains::default(),
-            by_source: LazyIndex::default(),
-            classes: Vec::new(),
-            last_taken: 0,
-            scrambled: false,
-        }
+        Posted { hashed: Chains::default(), by_source: LazyIndex::default(), classes: Vec::new() }
     }
 
     /// Makes room for the receives in that many slots, and returns whether there was the memory.
@@ -175,20 +160,15 @@ impl<K: Handle> Posted<K> {
         self.classes.is_empty()
     }
 
-    /// Whether messages have lately come against posting order, so that a new receive is likely to end up here.
-    #[inline(always)]
-    pub(crate) fn is_scrambled(&self) -> bool {
-        self.scrambled
-    }
-
     /// A receive that is the oldest to take the message, if it takes it at all. With `None`, none does.
     #[inline(always)]
-    pub(crate) fn likeliest(&self, mark: Mark) -> Option<Likeliest<K>> {
+    pub(crate) fn likeliest(&self, mark: Mark) -> Option<K> {
         let found = match self.classes[..] {
+            [] => None,
             [(only, _)] => self.hashed.find(only.hash_of(mark), |_| true),
             _ => self.oldest(mark, |_| true),
         };
-        found.map(|(receive, order)| Likeliest { receive, order })
+        found.map(|(receive, _)| receive)
     }
 
     /// The oldest receive of any class that has a message's hash and is accepted, and its order.
@@ -197,13 +177,6 @@ impl<K: Handle> Posted<K> {
         let found =
             self.classes.iter().filter_map(|(class, _)| self.hashed.find(class.hash_of(mark), accepts));
         found.min_by_key(|&(_, order)| order)
-    }
-
-    /// Takes out a receive that has matched.
-    #[inline(always)]
-    pub(crate) fn take_likeliest(&mut self, Likeliest { receive, order }: Likeliest<K>, filter: &Filter) {
-        self.scrambled = order < std::mem::replace(&mut self.last_taken, order);
-        self.remove(receive, filter);
     }
 
     /// A [`batch`] of the receives that name a peer, oldest first. `newest` is the highest order so far.
@@ -260,8 +233,8 @@ impl<K: Handle> Posted<K> {
 
     /// Takes out the oldest receive that accepts the message.
     pub(crate) fn take<'a>(&mut self, envelope: &Envelope, filter: impl Fn(K) -> &'a Filter) -> Option<K> {
-        let (receive, order) = self.oldest(envelope.into(), |receive| filter(receive).takes(envelope))?;
-        self.take_likeliest(Likeliest { receive, order }, filter(receive));
+        let (receive, _) = self.oldest(envelope.into(), |receive| filter(receive).takes(envelope))?;
+        self.remove(receive, filter(receive));
         Some(receive)
     }
 }

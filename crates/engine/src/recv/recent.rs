@@ -1,8 +1,7 @@
-//! The newest posted receives, in posting order.
+//! The newest posted receives, which wait in a [`Queue`](super::queue::Queue) and need no name.
 //!
-//! Messages mostly come in that order too, so such a receive needs no name and no index. It gets an entry in the
-//! table only when a message passes it by, or something else must refer to it. All that are here are newer than
-//! all that are in [`Posted`](super::matching::Posted).
+//! One gets an entry in the table only when something must refer to it, or a message passes it by that the queue cannot
+//! place. All that are in the queue are newer than all that are in [`Posted`](super::matching::Posted).
 
 use ripstop_memory::SpanMut;
 
@@ -10,26 +9,14 @@ use crate::completion::Reporter;
 use crate::engine::Engine;
 use crate::operations::{Operations, ReceiveId, Role, Ticket};
 use crate::recv::matching::{Envelope, Filter};
-
-/// A receive of one message into one segment.
-pub(crate) struct Recent {
-    pub ticket: Ticket,
-    pub order: u64,
-    pub filter: Filter,
-    pub buffer: SpanMut<'static>,
-}
+use crate::recv::queue::Recent;
 
 impl Operations {
-    /// Moves the oldest recent receive into the table, unless it is newer than `last`.
     #[inline(always)]
-    fn enter_oldest(&mut self, last: u64) -> Option<(ReceiveId, u64)> {
-        let oldest = self.recent.front_mut().filter(|oldest| oldest.order <= last)?;
-        let (ticket, Recent { order, filter, buffer, .. }) = (oldest.ticket.take(), &*oldest);
-        let (id, receive) = self.receives.occupy(ticket, *order);
-        receive.set(*filter, (*buffer).into(), Role::Single);
-        let order = *order;
-        self.recent.drop_front();
-        Some((id, order))
+    fn enter(&mut self, Recent { ticket, order, filter, buffer }: Recent) -> ReceiveId {
+        let (id, receive) = self.receives.occupy(ticket, order);
+        receive.set(filter, buffer.into(), Role::Single);
+        id
     }
 }
 
@@ -37,11 +24,6 @@ impl<R: Reporter> Engine<R> {
     /// Posts a receive that no waiting message matches. Room must have been reserved for it.
     #[inline(always)]
     pub(crate) fn post_receive(&mut self, ticket: Ticket, filter: Filter, buffer: SpanMut<'static>) {
-        if self.posted.is_scrambled() && self.operations.recent.is_empty() {
-            std::hint::cold_path();
-            let (id, order) = self.add_receive(ticket, filter, buffer.into(), Role::Single);
-            return self.posted.insert(id, order, &filter);
-        }
         let order = self.operations.next_order();
         self.operations.recent.push_back(Recent { ticket, order, filter, buffer });
     }
@@ -49,24 +31,34 @@ impl<R: Reporter> Engine<R> {
     /// Enters and indexes the recent receives up to this order.
     #[inline(never)]
     pub(crate) fn index_recent(&mut self, last: u64) {
-        while let Some((id, order)) = self.operations.enter_oldest(last) {
-            self.posted.insert(id, order, &self.operations.receives[id].filter);
+        self.index_while(|oldest| oldest.order <= last);
+    }
+
+    #[inline(always)]
+    fn index_while(&mut self, is_due: impl Fn(&Recent) -> bool) {
+        while let Some(oldest) = self.operations.recent.take_front(&is_due) {
+            let (order, filter) = (oldest.order, oldest.filter);
+            let id = self.operations.enter(oldest);
+            self.posted.insert(id, order, &filter);
         }
     }
 
     /// Takes the oldest receive that accepts a message out of the posted ones.
     pub(crate) fn take_posted(&mut self, envelope: &Envelope) -> Option<ReceiveId> {
-        let receives = &self.operations.receives;
+        let Operations { receives, recent, .. } = &mut self.operations;
         if let found @ Some(_) = self.posted.take(envelope, |id| &receives[id].filter) {
             return found;
         }
-        loop {
-            let (id, order) = self.operations.enter_oldest(u64::MAX)?;
-            let filter = &self.operations.receives[id].filter;
-            if filter.takes(envelope) {
-                return Some(id);
+        if !recent.front()?.filter.takes(envelope) {
+            recent.index();
+            if recent.is_indexed()
+                && let Some(found) = recent.take_indexed(envelope.into(), |_| true)
+            {
+                return Some(self.operations.enter(found));
             }
-            self.posted.insert(id, order, filter);
+            self.index_while(|oldest| !oldest.filter.takes(envelope));
         }
+        let found = self.operations.recent.take_front(|_| true)?;
+        Some(self.operations.enter(found))
     }
 }
