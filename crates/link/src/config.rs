@@ -101,9 +101,10 @@ pub struct Sizes {
     pub piggyback: u64,
     /// With this much, one is sent by itself.
     pub acknowledge: u64,
-    /// A chunk up to this long is kept as a copy, and a longer one as a loan. A loan that must be copied after
-    /// all is copied this much at a time.
+    /// A chunk up to this long is kept as a copy, and a longer one as a loan.
     pub copied: usize,
+    /// A loan that must be copied after all is copied this much at a time.
+    pub copy_step: usize,
     /// How much of a transfer is given to one network at a time.
     pub stripe: usize,
 }
@@ -115,6 +116,7 @@ impl Default for Sizes {
             piggyback: 1 << 10,
             acknowledge: 512 << 10,
             copied: 4 << 10,
+            copy_step: 64 << 10,
             stripe: 128 << 10,
         }
     }

@@ -204,6 +204,7 @@ impl<R: Reporter> Receiver for Inlet<'_, R> {
 
     fn frees_a_send(&self) -> bool {
         self.link.held.front().is_some_and(|&(_, end)| end <= self.link.outbound.acked)
+            && self.engine.is_arriving_unexpected(self.link.id)
     }
 
     fn may_resume(&self) -> bool {

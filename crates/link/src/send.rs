@@ -251,7 +251,7 @@ impl Link {
         let mut copied = Some(false);
         if !std::mem::take(&mut self.pushed) {
             let is_brisk = self.copied_at.is_some_and(|then| cx.driver.now() - then < BRISK);
-            let most = if is_brisk { cx.common.config.sizes.copied } else { usize::MAX };
+            let most = if is_brisk { cx.common.config.sizes.copy_step } else { usize::MAX };
             copied = self.outbound.copy_loans(oldest, most, |loan| engine.lent(loan), &mut cx.common.spares);
         }
         self.copied_at = Some(cx.driver.now());

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Acquire;
 use ripstop_memory::Span;
 use ripstop_os::sys;
 use rustix::io::Errno;
+use rustix::net::sockopt;
 
 use super::wire::Wire;
 use crate::record::{HEADER_END, Kind, LINE, Prefix, head_words};
@@ -16,6 +17,10 @@ const STAGING_LEN: usize = 64 << 10;
 const FIRST_READ_MAX: usize = 36 << 10;
 /// Beyond this length that is dearer than a second call, so after such a chunk the first read is short.
 const LONG_CHUNK: usize = 20 << 10;
+/// About the most that the kernel hands over as one packet.
+const PACKET_MAX: usize = 60 << 10;
+/// The first read when a longer chunk is expected. The next packet comes while this is copied, so two reads take it all.
+const READ_BETWEEN_PACKETS: usize = 16 << 10;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
 /// How far a direct read goes past its chunk: enough for its last byte, and the records that open the next.
@@ -53,8 +58,10 @@ pub(super) struct Inbound {
     left: usize,
     trail: usize,
     lane: u8,
-    /// Since a first read was last filled, there has been a long chunk.
-    expects_long: bool,
+    /// The length of the last long chunk, or 0 if there has been none since a first read was last filled.
+    last_long: usize,
+    /// How many long chunks have begun since our own last post.
+    unanswered: u8,
 }
 
 /// The frames of one line each that start these bytes.
@@ -92,6 +99,11 @@ pub(super) fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result
 }
 
 impl Inbound {
+    #[inline(always)]
+    pub(super) fn note_post(&mut self) {
+        self.unanswered = 0;
+    }
+
     /// Delivers what the socket has, and returns whether it had anything.
     pub(super) fn poll(
         &mut self,
@@ -109,8 +121,9 @@ impl Inbound {
                 let kept = self.partial.len();
                 let (rest, is_first) = (self.lead + self.left + self.trail, reads == 0);
                 let end = match reads {
-                    _ if self.expects_long && rest > 0 => STAGING_LEN.min(rest + LOOKAHEAD),
-                    0 if self.expects_long => kept + LOOKAHEAD,
+                    _ if self.last_long > 0 && rest > 0 => STAGING_LEN.min(rest + LOOKAHEAD),
+                    0 if self.last_long > PACKET_MAX => kept + READ_BETWEEN_PACKETS,
+                    0 if self.last_long > 0 => kept + LOOKAHEAD,
                     0 => FIRST_READ_MAX,
                     _ => STAGING_LEN,
                 };
@@ -122,12 +135,18 @@ impl Inbound {
                 )?;
                 if got > 0 {
                     staging[..kept].copy_from_slice(&self.partial);
-                    self.expects_long &= got < end - kept || !is_first || rest > 0;
+                    if is_first && rest == 0 && got == end - kept {
+                        self.last_long = 0;
+                    }
                     self.parse(&staging[..kept + got], receiver)?;
                 }
                 (got, end - kept)
             };
             total += got;
+            if got > LONG_CHUNK && self.unanswered > 1 {
+                // In a stream no reply carries the kernel's acknowledgement, which the sender needs to reuse its pages.
+                let _ = sockopt::set_tcp_quickack(&wire.socket, true);
+            }
             if got < asked || total >= BYTES_MAX || (self.left > 0 && receiver.frees_a_send()) {
                 return Ok(reads > 0 || got > 0);
             }
@@ -195,7 +214,9 @@ impl Inbound {
                 }
                 Kind::Chunk if !prefix.pooled => {
                     (self.lane, self.lead, self.left) = (prefix.lane, prefix.lead.into(), prefix.len);
-                    self.expects_long |= prefix.len > LONG_CHUNK;
+                    if prefix.len > LONG_CHUNK {
+                        (self.last_long, self.unanswered) = (prefix.len, self.unanswered.saturating_add(1));
+                    }
                     self.trail = prefix.size() - prefix.payload_offset() - prefix.len;
                     bytes = &bytes[LINE..];
                 }

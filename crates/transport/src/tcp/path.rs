@@ -209,6 +209,7 @@ impl Path {
     pub fn posted(&mut self, more_follow: bool) {
         // Only a post counts as a reply: the answer to a further request would not have come while the last one waited.
         self.piggyback.replied(Instant::now);
+        self.inbound.note_post();
         let is_prompt = !more_follow && self.bursts.post_is_prompt();
         // The post has had the lock, and the flusher flushes under it before it takes a wire off its list.
         if !is_prompt && self.wire.is_listed() {
