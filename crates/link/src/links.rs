@@ -73,7 +73,8 @@ impl Links {
         self.send_then(driver, id, header, payload, |_| {})
     }
 
-    /// The same, and for [`Sink::send_long`](ripstop_engine::Sink::send_long) too. `written` is called as soon as a path has the frame, which can thus leave before it is kept.
+    /// The same, and for [`Sink::send_long`](ripstop_engine::Sink::send_long) too. `written` is called as soon as
+    /// a path has the frame, which can thus leave before it is kept.
     #[inline]
     pub fn send_then<D: Driver>(
         &mut self,

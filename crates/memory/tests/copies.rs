@@ -37,3 +37,28 @@ fn a_copy_may_overlap_its_source() {
         assert_eq!(memory, expected);
     }
 }
+
+#[test]
+fn an_update_brings_every_change_and_tells_few_from_many() {
+    let len = 3 * 4096 + 77;
+    let update = |changes: &mut dyn Iterator<Item = usize>| {
+        let (mut source, mut place) = (pattern(len), pattern(len + 64));
+        changes.for_each(|index| source[index] = 0);
+        let were_few = SpanMut::from(&mut place[..]).update_from(Span::from(&source[..]));
+        assert_eq!((&place[..len], &place[len..]), (&source[..], &pattern(len + 64)[len..]));
+        were_few
+    };
+    for index in (0..len).step_by(85).chain([255, 256, 2047, 2048, len - 1]) {
+        assert!(update(&mut [index].into_iter()));
+    }
+    assert!(!update(&mut (0..len).step_by(300)));
+}
+
+#[test]
+fn an_uncached_append_keeps_what_came_before() {
+    for (len, before) in lens().flat_map(|len| [(len, 0), (len, 1), (len, 63)]) {
+        let mut bytes = vec![0; before];
+        Span::from(&pattern(len)[..]).append_uncached_to(&mut bytes);
+        assert_eq!(bytes, [vec![0; before], pattern(len)].concat());
+    }
+}

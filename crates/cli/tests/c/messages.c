@@ -24,6 +24,25 @@ SCENARIO(the_aliases_carry_traffic) {
     check_sizes((struct setup){.provider = "shm", .cold = true});
 }
 
+/* Shared memory keeps a copy of such a buffer, and writes only what differs from it. */
+SCENARIO(a_buffer_that_is_sent_again_arrives_with_every_change) {
+    static const size_t LENGTHS[] = {5000, 16 * KIB, 100 * KIB + 3, 256 * KIB};
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, echo, (struct setup){0});
+    unsigned char *out = patterned(256 * KIB, 1), *in = pages(256 * KIB);
+    unsigned seed = 1;
+    for (size_t i = 0; i < COUNT(LENGTHS); i++)
+        for (int round = 0; round < scaled(300); round++) {
+            size_t length = LENGTHS[i] - (round % 7 == 0);
+            for (int changes = round % 100 == 99 ? 5000 : round % 3; changes; changes--) out[rand_r(&seed) % length]++;
+            out[length - 1] += round % 5 == 0;
+            send_now(me, peer.addr, out, length, ECHO_TAG);
+            EXPECT(receive_now(me, peer.addr, in, length, ECHO_TAG), length);
+            MUST(memcmp(in, out, length));
+        }
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 SCENARIO(an_endpoint_reaches_itself) {
     struct node *me = open_node((struct setup){0});
     fi_addr_t self = insert(me, me->name);

@@ -279,6 +279,7 @@ scenarios! {
         closing_a_context_gives_its_buffers_back_and_spares_the_other_side
         a_dead_peer_fails_the_receives_that_name_it_whichever_contexts_it_used
         every_size_arrives
+        a_buffer_that_is_sent_again_arrives_with_every_change
         ipv6_works
         the_aliases_carry_traffic
         an_endpoint_reaches_itself

@@ -95,7 +95,8 @@ impl Path {
         Ok(path)
     }
 
-    /// Writes a frame, which may be a long one, if there is room, and returns where the next will go. [`Path::notify`] must follow.
+    /// Writes a frame, which may be a long one, if there is room, and returns where the next will go.
+    /// [`Path::notify`] must follow.
     #[inline(always)]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> Option<NextSlots> {
         self.send_short(header, payload).or_else(|| self.send_long(*header, payload))

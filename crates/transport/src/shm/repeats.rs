@@ -60,10 +60,6 @@ impl Repeats {
             State::Pausing { left } => State::Pausing { left: left - 1 },
             State::Watching { source, left } => State::Watching { source, left: left - 1 },
         };
-        self.is_keeping()
-    }
-
-    pub(super) fn is_keeping(&self) -> bool {
         matches!(self.state, State::Keeping { .. })
     }
 
