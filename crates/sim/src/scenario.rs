@@ -91,7 +91,7 @@ pub fn play(seed: u64, has_adapters: bool, arena: &mut Arena, tally: &mut Tally)
             piggyback: pick(&[1, 1 << 10, 1 << 20]) as u64,
             acknowledge: pick(&[2000, 32 << 10, 512 << 10]) as u64,
             copied: pick(&[100, 12 << 10]),
-            copy_step: pick(&[100, 12 << 10]),
+            copy_step: if seed.is_multiple_of(2) { 100 } else { 12 << 10 },
             stripe: pick(&[1000, 8000]),
         },
         networks: pick(&[1, 1, 2, 2, 3]),
