@@ -26,6 +26,13 @@ impl Job {
         })
     }
 
+    /// What the job has written to standard error, but for the warning that Open MPI's launcher gives when its
+    /// agent starts before it has set the agent's process group.
+    fn errors(&self) -> String {
+        let errors = self.running.errors();
+        errors.split_inclusive('\n').filter(|line| !line.contains(": Warning: setpgid(")).collect()
+    }
+
     fn top(&self, host: usize, options: &[&str]) -> String {
         let mut top = command("ip");
         top.args(["netns", "exec", &self.hosts.names[host], RIPSTOP, "top", "--job"]).args(options);
@@ -61,7 +68,7 @@ fn expect(mpi: &Mpi, manner: &str, settings: &[(&str, &str)], verdict: &str) {
         let shown = job.is_found(&[0, 1], verdict);
         assert!(shown.starts_with("hangs-") && shown.contains(": 4 ranks on 2 hosts\n"), "{shown}");
         assert_eq!((shown.matches("verdict:").count(), shown.lines().count()), (1, 8), "{shown}");
-        assert_eq!(job.running.errors(), "");
+        assert_eq!(job.errors(), "");
     }
 }
 
@@ -98,8 +105,8 @@ fn healthy(mpi: &Mpi) {
 
 fn hang_report(mpi: &Mpi) {
     let Some(job) = Job::start(mpi, "tag", &["--hang-report", "2s"], &[]) else { return };
-    until(|| job.running.errors().contains(&format!("\nverdict: {TAGS}")));
-    assert!(job.running.errors().starts_with("ripstop: nothing has moved in this job for "));
+    until(|| job.errors().contains(&format!("\nverdict: {TAGS}")));
+    assert!(job.errors().starts_with("ripstop: nothing has moved in this job for "));
 }
 
 /// Open MPI has an endpoint that it never polls, and whose posts are thus first noted by a look.
