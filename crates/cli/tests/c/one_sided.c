@@ -103,6 +103,37 @@ SCENARIO(counters_rise_once_for_each_call) {
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
+/* Returns once the error has been counted, as it can be while a program computes, and leaves its entry in the queue. */
+static void fail_a_write(struct node *me, fi_addr_t owner, uint64_t key, struct op *op) {
+    static uint64_t word;
+    *op = (struct op){0};
+    MUST(fi_write(me->ep, &word, 8, NULL, owner, LENT, key, op));
+    for (double limit = now() + patience; fi_cq_read(me->cq, &(struct fi_cq_tagged_entry){0}, 1) != -FI_EAVAIL;) CHECK(now() < limit);
+}
+
+SCENARIO(a_wait_on_a_counter_reports_an_earlier_error_unless_the_program_knows_of_it) {
+    enum { BY_A_WAIT, BY_THE_COUNTER, BY_THE_QUEUE, BY_SETTING, WAYS };
+    struct node *me = open_node((struct setup){.counters = true});
+    struct peer peer = start(me, lender, (struct setup){0});
+    uint64_t key = borrow(me, &peer).key;
+    for (int told = 0; told < WAYS; told++) {
+        struct op refused;
+        fail_a_write(me, peer.addr, key, &refused);
+        if (told == BY_A_WAIT) EXPECT(fi_cntr_wait(me->local, 1000, 0), -FI_EAVAIL);
+        if (told == BY_THE_COUNTER) EXPECT(fi_cntr_readerr(me->local), told + 1);
+        if (told == BY_THE_QUEUE) EXPECT(await(me, &refused), FI_EACCES);
+        if (told == BY_SETTING) MUST(fi_cntr_seterr(me->local, 0));
+        EXPECT(fi_cntr_wait(me->local, 1000, 0), -FI_ETIMEDOUT);
+        EXPECT(await(me, &refused), FI_EACCES);
+    }
+    struct op refused;
+    fail_a_write(me, peer.addr, key, &refused);
+    EXPECT(fi_cntr_wait(me->local, 1000, 0), -FI_EAVAIL);
+    MUST(fi_cntr_adderr(me->local, 5)), EXPECT(fi_cntr_wait(me->local, 1000, 0), -FI_ETIMEDOUT);
+    EXPECT(await(me, &refused), FI_EACCES);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 struct target { struct node *me; fi_addr_t addr; uint64_t key; };
 
 /* A `long double` may have padding. */

@@ -294,6 +294,7 @@ scenarios! {
         reads_see_earlier_writes_in_every_mr_mode
         a_fence_holds_a_write_behind_a_long_read
         counters_rise_once_for_each_call
+        a_wait_on_a_counter_reports_an_earlier_error_unless_the_program_knows_of_it
         every_atomic_computes_what_c_does
         long_doubles_keep_their_precision_and_are_compared_by_value
         a_bad_key_fails_alone_and_leaks_nothing

@@ -14,6 +14,11 @@ const NEVER: u64 = u64::MAX;
 
 pub struct Tally {
     values: [AtomicU64; 2],
+    /// The number of errors that the program has read or set, or that a wait has reported.
+    known_errors: AtomicU64,
+    /// How many error entries the program has read in this domain, now and when an error was last counted.
+    error_entries: Arc<AtomicU64>,
+    error_entries_then: AtomicU64,
     /// Makes up for what setting has taken from the values.
     offset: AtomicU64,
     /// It has rung its alarm, and its work has not been looked at since.
@@ -25,9 +30,12 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn new(waiter: Option<Arc<Waiter>>) -> Arc<Self> {
+    pub fn new(waiter: Option<Arc<Waiter>>, error_entries: Arc<AtomicU64>) -> Arc<Self> {
         Arc::new(Tally {
             values: Default::default(),
+            known_errors: 0.into(),
+            error_entries,
+            error_entries_then: 0.into(),
             offset: 0.into(),
             has_rung: false.into(),
             threshold: NEVER.into(),
@@ -39,6 +47,23 @@ impl Tally {
     #[inline]
     pub fn get(&self, which: usize) -> u64 {
         self.values[which].load(SeqCst)
+    }
+
+    /// A value, for the program.
+    #[inline]
+    pub fn report(&self, which: usize) -> u64 {
+        let value = self.get(which);
+        if which == ERRORS {
+            self.known_errors.store(value, SeqCst);
+        }
+        value
+    }
+
+    /// The number of errors that the program can know of. It may have learnt of the last from a queue.
+    pub fn known_errors(&self) -> u64 {
+        let errors = self.get(ERRORS);
+        let has_read_entry = self.error_entries.load(SeqCst) != self.error_entries_then.load(SeqCst);
+        if has_read_entry { errors } else { self.known_errors.load(SeqCst) }
     }
 
     /// Differs from any earlier one if the counter has changed, even back to an old value.
@@ -54,18 +79,27 @@ impl Tally {
     /// For an endpoint, which wakes the sleepers itself.
     #[inline]
     pub fn count(&self, success: bool) {
+        if !success {
+            self.error_entries_then.store(self.error_entries.load(SeqCst), SeqCst);
+        }
         self.values[if success { SUCCESSES } else { ERRORS }].fetch_add(1, SeqCst);
         self.changed();
     }
 
     pub fn add(&self, which: usize, amount: u64) {
         self.values[which].fetch_add(amount, SeqCst);
+        if which == ERRORS {
+            self.known_errors.fetch_add(amount, SeqCst);
+        }
         self.changed();
         self.wake();
     }
 
     pub fn set(&self, which: usize, value: u64) {
         let old = self.values[which].swap(value, SeqCst);
+        if which == ERRORS {
+            self.known_errors.store(value, SeqCst);
+        }
         self.offset.fetch_add(old.saturating_sub(value).wrapping_add((old > value).into()), SeqCst);
         self.changed();
         self.wake();

@@ -108,7 +108,7 @@ pub unsafe extern "C" fn open(
             return Err(complain(FI_ENOSYS, "counters count completions, not bytes"));
         }
         let (members, sets) = Sets::for_wait_object(attr.wait_obj, attr.wait_set, domain.locking)?;
-        let tally = Tally::new(members.waiter.clone());
+        let tally = Tally::new(members.waiter.clone(), domain.error_entries.clone());
         let counter = Counter { domain: domain.share(), members, tally, sets, tried_at: 0.into() };
         Object::open(out, context, |fid| fid_cntr { fid, ops: &OPS }, counter)?;
         Sets::opened(out.read().cast())
@@ -120,7 +120,7 @@ unsafe extern "C" fn get<const WHICH: usize>(counter: *mut fid_cntr) -> u64 {
     let counter = unsafe { Object::<Counter>::of(counter) };
     // It has no way to return an error; the value of a failed endpoint's counter just stops rising.
     let _ = call::quick_or(Ok(()), || counter.poll());
-    counter.tally.get(WHICH)
+    counter.tally.report(WHICH)
 }
 
 unsafe extern "C" fn add<const WHICH: usize>(counter: *mut fid_cntr, amount: u64) -> c_int {
@@ -145,13 +145,18 @@ unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int
     int(|| {
         // SAFETY: the call came through the table of an open counter.
         let counter = unsafe { Object::<Counter>::of(counter) };
-        let errors = counter.tally.get(ERRORS);
+        // An error may have been counted while the program was away, where libfabric would count it in this call.
+        let errors = counter.tally.known_errors();
         let outcome = || match counter.tally.get(SUCCESSES) >= threshold {
             true => Some(Ok(())),
             false => (counter.tally.get(ERRORS) != errors).then_some(Err(Error(FI_EAVAIL))),
         };
         let attempt = || counter.poll().err().map(Err).or_else(outcome);
         let arm = || counter.members.arm(|_| true) == Ok(true) && outcome().is_none();
-        counter.members.wait((call::timeout(timeout), Error(FI_ETIMEDOUT)), attempt, arm)
+        let waited = counter.members.wait((call::timeout(timeout), Error(FI_ETIMEDOUT)), attempt, arm);
+        if waited == Err(Error(FI_EAVAIL)) {
+            counter.tally.report(ERRORS);
+        }
+        waited
     })
 }

@@ -371,6 +371,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         };
         let healthy = cq.members.each(look, |state| cq.has_nothing_in(state));
         let Some((entry, stranger)) = found else { return healthy.and(Err(Error(FI_EAGAIN))) };
+        cq.domain.error_entries.fetch_add(1, SeqCst);
 
         let api_version = cq.domain.fabric.api_version;
         let len = match api_version {

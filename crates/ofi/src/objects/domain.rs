@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
 use ripstop_abi::*;
 use ripstop_engine::Offloading;
@@ -33,6 +34,8 @@ pub struct Domain {
     /// Declared first, so that it stops before anything else goes.
     pub progress: Option<ProgressThread>,
     pub triggers: Triggers,
+    /// How many error entries the program has read from its completion queues.
+    pub error_entries: Arc<AtomicU64>,
     pub fabric: Shared<Fabric>,
     pub settings: Settings,
     /// For endpoints whose info names no address. Its port is 0.
@@ -210,6 +213,7 @@ pub unsafe extern "C" fn open_with_flags(
             chooses_keys,
             shares_transmits: attr.max_ep_stx_ctx > 0,
             triggers: Triggers::default(),
+            error_entries: Arc::default(),
             exposure: Mutex::new(Exposure::new(offloading)),
             eq: Mutex::default(),
         };
