@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -96,12 +97,14 @@ static void try_every_flaw(struct setup setup, size_t room_if_protected) {
     put(&owner, &(struct orders){0}, sizeof(struct orders)), finish(me, &owner), close_node(me);
 }
 
-/* Linux has the query from 6.11. */
+static const uint32_t procmap_query = _IOWR('f', 17, uint64_t[13]);
+
+/* Linux has the query from 6.11, but an emulator may not pass it on. */
 static bool kernel_tells_protection(void) {
-    int major, minor;
-    FILE *release = fopen("/proc/sys/kernel/osrelease", "r");
-    CHECK(fscanf(release, "%d.%d", &major, &minor) == 2 && !fclose(release));
-    return major * 100 + minor >= 611;
+    uint64_t query[13] = {sizeof query, 0, (uintptr_t)query};
+    FILE *listing = fopen("/proc/self/maps", "r");
+    bool answers = !ioctl(fileno(listing), procmap_query, query);
+    return MUST(fclose(listing)), answers;
 }
 
 SCENARIO(a_peer_reaches_any_address_and_gets_an_error_where_there_is_no_memory) {
@@ -116,7 +119,6 @@ SCENARIO(a_peer_reaches_any_address_and_gets_an_error_where_there_is_no_memory) 
 static int advice_error;
 
 static void try_under_a_filter(struct node *none, struct peer *parent) {
-    const uint32_t procmap_query = 0xc0686611;
     struct sock_filter filter[] = {
         LOAD_WORD(nr), IF_IS(SYS_process_vm_readv, 1, 0), IF_IS(SYS_process_vm_writev, 0, 1), GIVE(SECCOMP_RET_KILL_PROCESS),
         IF_IS(SYS_madvise, 0, 1), GIVE(SECCOMP_RET_ERRNO | advice_error),

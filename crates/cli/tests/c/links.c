@@ -259,11 +259,20 @@ SCENARIO(a_link_waits_out_a_firewall_that_rejects_everything) {
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
+/* It may learn of the lost link before it is killed. */
+static void echo_once_and_receive(struct node *me, struct peer *parent) {
+    char bytes[8];
+    struct op op = {0};
+    send_now(me, parent->addr, bytes, receive_now(me, FI_ADDR_UNSPEC, bytes, sizeof bytes, ECHO_TAG), ECHO_TAG);
+    MUST(fi_trecv(me->ep, pages(LARGE), LARGE, NULL, FI_ADDR_UNSPEC, ECHO_TAG, 0, &op));
+    hear(me, parent);
+}
+
 SCENARIO(a_network_that_the_user_has_left_out_is_not_used) {
     on_tcp_alone();
     setenv("FI_TCP_IFACE", "eth0", 1), setenv("RIPSTOP_PEER_TIMEOUT", "5", 1);
     struct peer peer;
-    struct node *me = two_hosts(&peer, echo);
+    struct node *me = two_hosts(&peer, echo_once_and_receive);
     struct op sent = {0};
     check_echo(me, &peer, 8), cut_first_network();
     shell("test -z \"$(ss -tHl src 198.18.1.0/24)\"");
