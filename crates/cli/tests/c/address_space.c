@@ -17,7 +17,12 @@ struct place { uint64_t address, key; };
 static void spoil(char *bytes, enum flaw flaw) {
     if (flaw == UNMAPPED) MUST(munmap(bytes, BAD));
     else if (flaw != TRUNCATED) MUST(mprotect(bytes, BAD, flaw == PROTECTED ? PROT_NONE : PROT_READ));
-    else CHECK(mmap(bytes, BAD, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memfd_create("empty", 0), 0) == bytes);
+    else {
+        int file = memfd_create("truncated", 0);
+        MUST(ftruncate(file, BAD));
+        CHECK(mmap(bytes, BAD, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == bytes);
+        MUST(ftruncate(file, 0)), MUST(close(file));
+    }
 }
 
 /* The flaw comes after the whole address space has been registered and used, and before any other region is. */
