@@ -49,11 +49,12 @@ impl Tally {
         self.values[which].load(SeqCst)
     }
 
-    /// A value, for the program.
+    /// Reads a value for the program, which then knows of those errors.
     #[inline]
     pub fn report(&self, which: usize) -> u64 {
         let value = self.get(which);
-        if which == ERRORS {
+        // Programs poll this, so it writes only when there is news.
+        if which == ERRORS && self.known_errors.load(SeqCst) != value {
             self.known_errors.store(value, SeqCst);
         }
         value
