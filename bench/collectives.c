@@ -1,11 +1,18 @@
 /* Prints the microseconds of PingPong, Allreduce and Alltoall at each size, and checks their results.
- * Like most benchmarks it sends the same bytes again and again. With the argument "fresh" it writes them first. */
+ * Like most benchmarks it sends the same bytes again and again. With the argument "fresh" it writes them first.
+ * Each line ends with the core trip before and after its sweep. */
+#define _GNU_SOURCE
 #include <mpi.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+#include <unistd.h>
 
-enum { LONGEST = 4 << 20, BATCHES = 5, ROUNDS_MAX = 2000 };
+enum { SIZES = 20, LONGEST = sizeof(long) << (SIZES - 1), BATCHES = 5, ROUNDS_MAX = 2000, PROBE_US = 4000, PASSES = 64 };
 static const double BATCH_SECONDS = 0.004;
 
 static int rank, ranks, fresh;
@@ -51,16 +58,68 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static double now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e9 + time.tv_nsec;
+}
+
+/* Odd while it is the second core's turn, and negative at the end. */
+static _Alignas(128) atomic_long baton;
+
+static void *pass_back(void *unused) {
+    for (long seen; (seen = baton) >= 0;)
+        if (seen % 2) baton = seen + 1;
+    return unused;
+}
+
+static void *pass(void *best) {
+    for (double end = now_ns() + PROBE_US * 1e3, start; (start = now_ns()) < end;) {
+        for (int i = 0; i < PASSES; i++)
+            for (long sent = ++baton; baton == sent;) {}
+        double trip = (now_ns() - start) / (2 * PASSES);
+        if (trip < *(double *)best) *(double *)best = trip;
+    }
+    baton = -2;
+    return NULL;
+}
+
+static pthread_t start_on(int core, void *(*work)(void *), void *argument) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    CPU_SET(core, &cores);
+    pthread_attr_init(&attributes), pthread_attr_setaffinity_np(&attributes, sizeof cores, &cores);
+    expect(pthread_create(&thread, &attributes, work, argument), 0);
+    return thread;
+}
+
+/* On rank 0, the nanoseconds for a cache line to cross between the cores. Threads measure it, so that no rank is moved. */
+static double core_trip(void) {
+    double best = 1e9;
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank != 0) return usleep(PROBE_US), 0;
+    baton = 0;
+    pthread_t second = start_on(1, pass_back, NULL), first = start_on(0, pass, &best);
+    pthread_join(first, NULL), pthread_join(second, NULL);
+    return best;
+}
+
 static void sweep(const char *name, void (*run)(int, long)) {
-    for (int size = sizeof *out; size <= LONGEST; size *= 2) {
-        int count = size / sizeof *out;
+    double medians[SIZES], before = core_trip();
+    for (int step = 0; step < SIZES; step++) {
+        int count = 1 << step;
         batch(run, count, 1);
         double times[BATCHES], fitting = BATCH_SECONDS / batch(run, count, 2);
         int rounds = fitting < ROUNDS_MAX ? 1 + (int)fitting : ROUNDS_MAX;
         for (int i = 0; i < BATCHES; i++) times[i] = batch(run, count, rounds);
         qsort(times, BATCHES, sizeof *times, ascending);
-        if (rank == 0) printf("%s %d %.3f\n", name, size, times[BATCHES / 2] * 1e6);
+        medians[step] = times[BATCHES / 2];
     }
+    double after = core_trip();
+    for (int step = 0; step < SIZES && rank == 0; step++)
+        printf("%s %zu %.3f %.0f %.0f\n", name, sizeof *out << step, medians[step] * 1e6, before, after);
 }
 
 int main(int argc, char **argv) {
