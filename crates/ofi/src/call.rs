@@ -73,8 +73,9 @@ impl Success for usize {
     }
 }
 
+/// What C gets for it.
 #[inline(always)]
-fn number<T: Success>(outcome: Result<T>) -> isize {
+pub fn number<T: Success>(outcome: Result<T>) -> isize {
     match outcome {
         Ok(value) => value.number(),
         Err(Error(number)) => -number as isize,
@@ -90,7 +91,16 @@ pub fn ssize<T: Success>(body: impl FnOnce() -> Result<T>) -> isize {
 /// The same for a post or a poll, which stays on its caller's stack. See [`quick_or`].
 #[inline(always)]
 pub fn quick_ssize<T: Success>(body: impl FnOnce() -> Result<T>) -> isize {
-    number(quick_or(Err(Error(FI_EOTHER)), body))
+    quick_number(
+        #[inline(always)]
+        || number(body()),
+    )
+}
+
+/// The same for a body that has the [`number`] already.
+#[inline(always)]
+pub fn quick_number(body: impl FnOnce() -> isize) -> isize {
+    quick_or(-FI_EOTHER as isize, body)
 }
 
 /// Runs the body of a call that returns `int`.

@@ -12,7 +12,7 @@ use std::sync::atomic::{
 use ripstop_abi::*;
 use ripstop_runtime::{lock, pace};
 
-use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, read_prefix, ssize};
+use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, number, read_prefix, ssize};
 use crate::completion::entries::{Entries, Entry};
 use crate::completion::members::Members;
 use crate::completion::rotation::Polled;
@@ -22,6 +22,9 @@ use crate::endpoint::State;
 use crate::objects::domain::Domain;
 use crate::objects::sets::{Sets, Source};
 use crate::objects::{Class, Object, Shared};
+
+/// What a read of an empty queue returns.
+const NOTHING: isize = -FI_EAGAIN as isize;
 
 pub struct Cq {
     pub domain: Shared<Domain>,
@@ -97,7 +100,11 @@ impl Harvest {
         for entry in entries.iter().take_while(|entry| entry.error == 0) {
             // SAFETY: the caller has checked for room, and each format is a prefix of `Entry`.
             unsafe {
-                self.entries.cast::<Format>().add(at).write(ptr::from_ref(entry).cast::<Format>().read());
+                let (from, to) = (ptr::from_ref(entry).cast::<u64>(), self.entries.cast::<Format>().add(at));
+                // Word by word, as it has just been written. A wider load would wait for every store under way.
+                for word in 0..size_of::<Format>() / size_of::<u64>() {
+                    to.cast::<u64>().add(word).write(from.add(word).read_volatile());
+                }
                 if !self.sources.is_null() {
                     self.sources.add(at).write(entry.source);
                 }
@@ -164,7 +171,7 @@ impl Cq {
     /// # Safety
     /// The arrays are null or have `room` elements.
     #[inline(always)]
-    unsafe fn read(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> Result<usize> {
+    unsafe fn read(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
         if !entries.is_null()
             && self.orphan_count.load(Relaxed) == 0
             && let Some(only) = self.members.only()
@@ -176,7 +183,7 @@ impl Cq {
                 |state| Some(unsafe { self.poll(state, &mut harvest) }),
             );
             if let Some(moved) = polled {
-                return harvest.outcome(moved, Ok(()));
+                return number(harvest.outcome(moved, Ok(())));
             }
         }
         // SAFETY: our caller promises that the arrays are null or have `room` elements.
@@ -184,9 +191,9 @@ impl Cq {
     }
 
     #[inline(never)]
-    unsafe fn read_any(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> Result<usize> {
-        if room > 0 {
-            non_null(entries)?;
+    unsafe fn read_any(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
+        if let (1.., Err(error)) = (room, non_null(entries)) {
+            return number::<usize>(Err(error));
         }
         let (mut harvest, mut moved) = (self.harvest(entries, room, sources), false);
         if self.orphan_count.load(Relaxed) > 0 {
@@ -207,7 +214,7 @@ impl Cq {
             |state| self.has_nothing_in(state),
         );
         let moved = moved || harvest.count > 0 || self.domain.stand_in();
-        harvest.outcome(moved, healthy)
+        number(harvest.outcome(moved, healthy))
     }
 
     #[inline(always)]
@@ -241,7 +248,7 @@ impl Source for Cq {
 
     fn has_news(&self, _: &mut u64) -> bool {
         // SAFETY: a read with no room writes nothing.
-        unsafe { self.read_any(ptr::null_mut(), 0, ptr::null_mut()) != Err(Error(FI_EAGAIN)) }
+        unsafe { self.read_any(ptr::null_mut(), 0, ptr::null_mut()) != NOTHING }
     }
 
     fn try_wait(&self) -> Result<bool> {
@@ -296,7 +303,7 @@ pub unsafe extern "C" fn open(
 
 unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) -> isize {
     // SAFETY: the call came through the table of an open queue, with room for `room` entries.
-    call::quick_ssize(
+    call::quick_number(
         #[inline(always)]
         || unsafe { Object::<Cq>::of(cq).read(entries, room, ptr::null_mut()) },
     )
@@ -305,7 +312,7 @@ unsafe extern "C" fn read_entries(cq: *mut fid_cq, entries: Out, room: usize) ->
 #[inline(never)]
 unsafe extern "C" fn readfrom(cq: *mut fid_cq, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
     // SAFETY: the call came through the table of an open queue, with room for `room` entries and sources.
-    call::quick_ssize(|| unsafe { Object::<Cq>::of(cq).read(entries, room, sources) })
+    call::quick_number(|| unsafe { Object::<Cq>::of(cq).read(entries, room, sources) })
 }
 
 unsafe extern "C" fn sread(
@@ -328,7 +335,6 @@ unsafe extern "C" fn sreadfrom(
     _: In,
     timeout: c_int,
 ) -> isize {
-    const NOTHING: isize = -FI_EAGAIN as isize;
     ssize(|| {
         // SAFETY: the call came through this queue's table.
         let cq = unsafe { Object::<Cq>::of(pointer) };
