@@ -6,7 +6,7 @@ use ripstop_link::handshake::Refusal;
 use ripstop_link::{Closed, Receiver};
 use ripstop_memory::{Span, SpanMut};
 use ripstop_transport::greeter::Greeter;
-use ripstop_transport::shm::{LocalSegment, Path};
+use ripstop_transport::shm::{LocalSegment, Path, Take};
 use ripstop_transport::{Count, PAYLOAD_MAX};
 
 use crate::stream::{FILLER, Forgery, STEPS_MAX};
@@ -42,7 +42,7 @@ enum Step<'a> {
     Drain,
     // The victim's side of the link.
     Poll {
-        just_one: bool,
+        take: u8,
     },
     Send {
         len: u16,
@@ -105,8 +105,9 @@ pub fn ring(input: &[u8]) {
             }
             Step::ScribbleOnBell { offset, bytes } => _ = rustix::io::pwrite(&segment, bytes, offset.into()),
             Step::Drain => _ = attacker.poll(&mut Drain, false, &bytes),
-            Step::Poll { just_one } => {
-                if link.check_socket().and_then(|()| link.poll(&mut victim, just_one, &bytes)).is_err() {
+            Step::Poll { take } => {
+                let take = [Take::All, Take::One, Take::UpToOffer][usize::from(take % 3)];
+                if link.check_socket().and_then(|()| link.poll(&mut victim, take, &bytes)).is_err() {
                     break;
                 }
                 victim.transmit();

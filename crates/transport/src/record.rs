@@ -97,11 +97,16 @@ impl Prefix {
         Ok((Prefix::decode(word)?, header))
     }
 
-    /// The length of the payload, if the record is a frame of one line and has this stamp.
+    /// The length of the payload, if the record is a frame that holds it and has this stamp.
+    #[inline(always)]
+    pub(crate) fn plain_frame_len(word: u64, stamp: u8) -> Option<usize> {
+        (word as u32 == (Kind::Frame as u32) << 8 | u32::from(stamp)).then_some((word >> 32) as usize)
+    }
+
+    /// The same, for a frame of one line.
     #[inline(always)]
     pub(crate) fn short_frame_len(word: u64, stamp: u8) -> Option<usize> {
-        let (len, plain) = ((word >> 32) as usize, (Kind::Frame as u32) << 8 | u32::from(stamp));
-        (word as u32 == plain && len <= SHORT_PAYLOAD_MAX).then_some(len)
+        Prefix::plain_frame_len(word, stamp).filter(|&len| len <= SHORT_PAYLOAD_MAX)
     }
 
     /// Where the payload starts, from the start of the record.

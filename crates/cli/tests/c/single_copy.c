@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 
 /* The first is sent unasked, and the second is announced. A link tries reading in place within a few messages. */
-enum { TAG = 1, EAGER = 128 * KIB, ANNOUNCED = 512 * KIB, MESSAGES = 20, PROOF = 8 };
+enum { TAG = 1, EAGER = 128 * KIB, ANNOUNCED = 512 * KIB, PIECE = 1024 * KIB, MESSAGES = 20, PROOF = 8 };
 
 /* Shared by the two processes. */
 static volatile struct {
@@ -31,9 +31,9 @@ static long perform(struct call *call) { return syscall(SYS_process_vm_readv, ca
 ssize_t process_vm_readv(pid_t pid, const struct iovec *local, unsigned long local_count, const struct iovec *remote,
                          unsigned long remote_count, unsigned long flags) {
     if (!both) return syscall(SYS_process_vm_readv, pid, local, local_count, remote, remote_count, flags);
-    CHECK(local_count == 2 && remote_count == 2);
+    CHECK(local_count == 2 && remote_count == 2 && local[1].iov_len <= PIECE);
     long (*run)(struct call *) = instead ? instead : perform;
-    instead = NULL, both->reads++;
+    instead = NULL, __atomic_add_fetch(&both->reads, 1, __ATOMIC_SEQ_CST);
     long result = run(&(struct call){pid, {local[0], local[1]}, remote});
     if (run != perform) both->result = result;
     return result;
@@ -51,11 +51,11 @@ static bool begin(void) {
 
 /* Takes messages that name their patterns, until an empty one. */
 static void take_all(struct node *me, struct peer *parent) {
-    unsigned char *in = pages(ANNOUNCED);
+    unsigned char *in = pages(both->length);
     greet(me, parent);
     for (;;) {
         struct op op = {0};
-        MUST(fi_trecv(me->ep, in, ANNOUNCED, NULL, parent->addr, 0, ~0ull, &op));
+        MUST(fi_trecv(me->ep, in, both->length, NULL, parent->addr, 0, ~0ull, &op));
         MUST(await(me, &op));
         if (!op.entry.len) return;
         CHECK(op.entry.len == both->length && has_pattern(in, op.entry.len, op.entry.tag));
@@ -122,6 +122,54 @@ SCENARIO(a_cancel_takes_a_buffer_back_from_a_reader_that_is_held_up) {
         memset(out, 0xdd, both->length), release(&peer, hooks[i]), conclude(me, &peer);
         if (hooks[i] != stop_after) EXPECT(both->result, PROOF);
     }
+}
+
+static long stop_at_the_next(struct call *call) { return instead = stop_first, perform(call); }
+
+SCENARIO(a_long_message_is_read_in_pieces_and_can_be_cancelled_between_them) {
+    /* Its end is too short to be read in place, and then long enough. */
+    for (size_t end = KIB; end <= ANNOUNCED && begin(); end *= ANNOUNCED / KIB) {
+        struct node *me = open_node((struct setup){0});
+        struct peer peer = start_reader(me, 2 * PIECE + end, stop_at_the_next, take_all);
+        struct op op;
+        void *out = send_until_held(me, &peer, &op);
+        cancel(me, &op);
+        memset(out, 0xdd, both->length), release(&peer, stop_first), conclude(me, &peer);
+        EXPECT(both->result, PROOF);
+        CHECK(both->reads > 4);
+    }
+}
+
+static long await_the_other_read(struct call *call) {
+    UNTIL(NULL, both->reads >= 2);
+    return perform(call);
+}
+
+/* The two poll in turn, so that the parent finds the child's request and its offer at once. */
+static void exchange(struct node *me, struct peer *peer, bool is_parent) {
+    void *in = pages(ANNOUNCED), *out = patterned(ANNOUNCED, TAG);
+    for (int round = 0; round < MESSAGES; round++) {
+        struct op received = {0}, sent = {0};
+        tell(peer), hear(NULL, peer);
+        if (is_parent) hear(NULL, peer);
+        MUST(fi_trecv(me->ep, in, ANNOUNCED, NULL, peer->addr, TAG, 0, &received));
+        MUST(fi_tsend(me->ep, out, ANNOUNCED, NULL, peer->addr, TAG, &sent));
+        if (is_parent) pump(me);
+        tell(peer), hear(NULL, peer);
+        if (!is_parent) pump(me), pump(me), tell(peer);
+        MUST(await(me, &received) || await(me, &sent));
+        CHECK(has_pattern(in, ANNOUNCED, TAG));
+    }
+}
+
+static void exchange_with_parent(struct node *me, struct peer *parent) { greet(me, parent), exchange(me, parent, false); }
+
+SCENARIO(in_an_exchange_both_sides_read_in_place_at_once) {
+    if (!begin()) return;
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start_reader(me, ANNOUNCED, NULL, exchange_with_parent);
+    instead = await_the_other_read, exchange(me, &peer, true);
+    CHECK(both->reads >= 2), finish(me, &peer), close_node(me);
 }
 
 static void take_until_held(struct node *me, struct peer *parent) {

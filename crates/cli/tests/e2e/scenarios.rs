@@ -392,6 +392,8 @@ scenarios! {
     }
     on_shm {
         a_cancel_takes_a_buffer_back_from_a_reader_that_is_held_up
+        a_long_message_is_read_in_pieces_and_can_be_cancelled_between_them
+        in_an_exchange_both_sides_read_in_place_at_once
         closing_takes_a_buffer_back_from_a_stopped_reader
         a_cancel_waits_for_a_copy_that_the_kernel_has_begun
         messages_are_copied_twice_where_they_cannot_be_read_in_place

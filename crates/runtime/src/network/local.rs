@@ -10,7 +10,7 @@ use ripstop_link::{Closed, Driver, PathId, Receiver};
 use ripstop_memory::Span;
 use ripstop_os::process::peer::PeerProcess;
 use ripstop_os::process::with_stack;
-use ripstop_transport::shm::{self, LocalSegment, NextSlots};
+use ripstop_transport::shm::{self, LocalSegment, NextSlots, Take};
 use rustix::io::Errno;
 
 use super::Network;
@@ -127,8 +127,11 @@ impl Network {
         let (mut position, after_post) = (0, std::mem::take(&mut self.paths.locals.posted));
         while let Some(&index) = self.paths.locals.watched.get(position) {
             position += 1;
-            let Paths { locals: Locals { table, watched, .. }, summary, .. } = &mut self.paths;
+            let Paths { locals: Locals { table, watched, .. }, summary, schedule, .. } = &mut self.paths;
             let Some(Some(local)) = table.get_mut(index) else { continue };
+            if local.path.skips_look(|| !after_post && !schedule.is_hurried()) {
+                continue;
+            }
             if !local.path.look() {
                 local.path.idle();
                 continue;
@@ -137,7 +140,8 @@ impl Network {
             local.lively = true;
             found = if awaited && watched.len() == 1 { Found::Awaited } else { Found::Backlog };
             let receiver = &mut Direct { engine, link: local.link };
-            if let Err(closed) = local.path.poll(receiver, awaited, &summary.shm.received) {
+            let take = if awaited { Take::One } else { Take::UpToOffer };
+            if let Err(closed) = local.path.poll(receiver, take, &summary.shm.received) {
                 self.end_local(engine, index, closed);
             }
         }
@@ -212,7 +216,7 @@ impl Paths {
             watched.push(index);
         }
         let found = local.path.is_ready();
-        local.path.poll(receiver, false, &self.summary.shm.received)?;
+        local.path.poll(receiver, Take::All, &self.summary.shm.received)?;
         if !watched.contains(&index) {
             self.look_away(index);
         }

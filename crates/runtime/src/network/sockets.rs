@@ -87,7 +87,12 @@ impl Schedule {
         self.polls = POLLS_PER_LOOK;
     }
 
-    /// The same, and has it tell the watchdog.
+    #[inline(always)]
+    pub(super) fn is_hurried(&self) -> bool {
+        self.polls >= POLLS_PER_LOOK
+    }
+
+    /// Hurries the next poll, and has it tell the watchdog.
     pub(super) fn review_next_poll(&mut self) {
         self.hurry();
         self.review_due = None;
@@ -101,7 +106,7 @@ impl Schedule {
     #[inline(always)]
     pub(super) fn is_due(&mut self, found_local: bool, remotes: &Remotes) -> bool {
         self.polls += 1;
-        if self.polls >= POLLS_PER_LOOK {
+        if self.is_hurried() {
             return true;
         }
         let turn = self.polls.is_multiple_of(TURN);

@@ -21,7 +21,7 @@ mod segment;
 mod single_copy;
 mod socket;
 
-pub use path::{EARLY_MAX, Path};
+pub use path::{EARLY_MAX, Path, Take};
 pub use ring::{MAY_WATCH_LOOSELY, NextSlots};
 pub use segment::LocalSegment;
 pub use socket::{connect, listen};

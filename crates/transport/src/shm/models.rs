@@ -69,7 +69,7 @@ fn a_record_is_whole_when_it_is_seen() {
     loom::model(|| {
         let (mut producer, mut consumer) = ring();
         let writer = thread::spawn(move || assert!(write(&mut producer, 8, 7)));
-        assert!(consumer.next_short().is_none_or(|(header, _)| header == [7; 4]));
+        assert!(consumer.next_frame().is_none_or(|(header, _)| header == [7; 4]));
         writer.join().unwrap();
     });
 }
@@ -127,7 +127,7 @@ fn an_old_payload_never_passes_for_a_record() {
         assert_eq!(producer.produced(), SLOTS as u64);
 
         let writer = thread::spawn(move || assert!(write(&mut producer, 0, 7)));
-        assert!(consumer.next_short().is_none() || !consumer.is_ready());
+        assert!(consumer.next_frame().is_none() || !consumer.is_ready());
         writer.join().unwrap();
     });
 }
@@ -223,7 +223,7 @@ fn all_that_a_peer_did_is_seen_with_its_close() {
         let ((mut our_producer, mut their_consumer), (mut their_producer, our_consumer)) = (ring(), ring());
         write(&mut our_producer, 8, 7);
         let peer = thread::spawn(move || {
-            assert!(their_consumer.next_short().is_some());
+            assert!(their_consumer.next_frame().is_some());
             write(&mut their_producer, 8, 8);
             their_producer.say_goodbye();
             their_consumer.close();

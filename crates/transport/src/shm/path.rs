@@ -27,6 +27,18 @@ const LENT_UNCHECKED: usize = 8;
 /// The room in a new path. A frame takes a line, and the lines of any payload that does not fit in the first.
 pub const EARLY_MAX: usize = (SLOTS - 1) * LINE;
 
+/// How many records a poll takes, up to a ring's worth.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Take {
+    /// The first.
+    One,
+    /// It stops at an offer, unless that comes first. Our answers then leave before the long read, so in an exchange
+    /// both sides read at once.
+    UpToOffer,
+    /// Every one.
+    All,
+}
+
 /// One end of a path.
 pub struct Path {
     producer: Producer,
@@ -105,8 +117,6 @@ impl Path {
     /// The same, if that takes one slot and no more than the writing.
     #[inline(always)]
     pub fn send_short(&mut self, header: &Header, payload: Span<'_>) -> Option<NextSlots> {
-        // In an exchange the peer's record is there already.
-        self.consumer.fetch_next();
         self.producer.try_write(header, payload)
     }
 
@@ -340,23 +350,24 @@ impl Path {
         self.is_ready()
     }
 
+    /// Before that: whether not to look this time, since the last poll has just taken a lone record.
+    #[inline(always)]
+    pub fn skips_look(&mut self, is_allowed: impl FnOnce() -> bool) -> bool {
+        self.predictor.skips(is_allowed)
+    }
+
     /// Before a poll of a link that is ready: whether it should stop at one record.
     #[inline(always)]
     pub fn expects_just_one(&mut self, after_post: bool) -> bool {
         self.predictor.is_lone(after_post)
     }
 
-    /// Delivers up to a ring's worth of records, or `just_one`, and adds their payloads to `bytes`.
+    /// Delivers records, and adds their payloads to `bytes`.
     #[inline(always)]
-    pub fn poll(
-        &mut self,
-        receiver: &mut impl Receiver,
-        just_one: bool,
-        bytes: &Count,
-    ) -> Result<(), Closed> {
-        if !just_one {
-            self.deliver_backlog(receiver, bytes)?;
-        } else if let Some((header, payload)) = self.consumer.next_short() {
+    pub fn poll(&mut self, receiver: &mut impl Receiver, take: Take, bytes: &Count) -> Result<(), Closed> {
+        if take != Take::One {
+            self.deliver_backlog(receiver, take, bytes)?;
+        } else if let Some((header, payload)) = self.consumer.next_frame() {
             bytes.add(payload.len());
             receiver.frame(&header, payload)?;
         } else {
@@ -368,7 +379,12 @@ impl Path {
     }
 
     #[inline(never)]
-    fn deliver_backlog(&mut self, receiver: &mut impl Receiver, bytes: &Count) -> Result<(), Closed> {
+    fn deliver_backlog(
+        &mut self,
+        receiver: &mut impl Receiver,
+        take: Take,
+        bytes: &Count,
+    ) -> Result<(), Closed> {
         let (start, mut records) = (self.consumer.consumed(), 0);
         // Counted too, since a peer could take a record back each time that it was seen.
         for _ in 0..SLOTS {
@@ -376,6 +392,9 @@ impl Path {
                 break;
             }
             let frames = self.consumer.deliver_run(&self.pool, receiver, bytes)?;
+            if frames == 0 && records > 0 && take == Take::UpToOffer && self.consumer.has_offer_next() {
+                break;
+            }
             records += frames.max(1);
             if frames == 0 {
                 self.deliver_long(receiver, bytes)?;
@@ -388,7 +407,11 @@ impl Path {
 
     #[inline(never)]
     fn deliver_long(&mut self, receiver: &mut impl Receiver, bytes: &Count) -> Result<(), Closed> {
-        let Some(record) = self.consumer.next()? else { return Ok(()) };
+        let mut next = self.consumer.next()?;
+        if next.as_ref().is_some_and(|record| record.prefix.kind == Kind::Wrap) {
+            next = self.consumer.next()?;
+        }
+        let Some(record) = next else { return Ok(()) };
         let (lane, payload) = (record.prefix.lane, self.consumer.payload(&record, &self.pool)?);
         bytes.add(payload.len());
         self.consumer.fetch_next();

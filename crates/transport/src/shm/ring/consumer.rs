@@ -6,7 +6,7 @@ use ripstop_memory::Span;
 
 use super::run::Run;
 use super::*;
-use crate::record::{Kind, Prefix};
+use crate::record::{Kind, Prefix, SHORT_PAYLOAD_MAX};
 use crate::shm::mapping::fence;
 use crate::shm::pool::Pool;
 use crate::{Closed, Count, Header, Receiver};
@@ -84,10 +84,29 @@ impl Consumer {
         Lines::of(&self.half).peek(self.at).is_some()
     }
 
-    /// The next record, if it is a frame of one slot: its header and its payload.
+    pub(crate) fn has_offer_next(&self) -> bool {
+        matches!(
+            Lines::of(&self.half).peek(self.at).map(Prefix::decode),
+            Some(Ok(Prefix { kind: Kind::Offer, .. }))
+        )
+    }
+
+    /// The next record, if it is a frame whose payload is in the ring: its header and that payload.
     #[inline(always)]
-    pub(crate) fn next_short(&mut self) -> Option<(Header, Span<'_>)> {
-        Lines::of(&self.half).short_frame(self.at).inspect(|_| self.at.advance(1))
+    pub(crate) fn next_frame(&mut self) -> Option<(Header, Span<'_>)> {
+        let (lines, at) = (Lines::of(&self.half), self.at);
+        if let frame @ Some(_) = lines.short_frame(at) {
+            self.at.advance(1);
+            return frame;
+        }
+        let len = Prefix::plain_frame_len(lines.peek(at)?, at.stamp)?;
+        let more = len.div_ceil(LINE);
+        if !(SHORT_PAYLOAD_MAX + 1..=IN_RING_MAX).contains(&len) || more >= at.to_end() {
+            return None;
+        }
+        self.at.advance(1 + more);
+        self.after_long = (self.at.line, self.at.similar_to(1 + more));
+        Some((lines.header(at), lines.bytes((at.line() + 1) * LINE, len).as_span()))
     }
 
     #[inline(always)]
@@ -101,7 +120,7 @@ impl Consumer {
         if let (line, more @ 1..) = self.after_long {
             std::hint::cold_path();
             self.after_long.1 = if line == self.at.line { more } else { 0 };
-            Lines::of(&self.half).prefetch(self.at, 1, self.after_long.1, CacheLine::fetch);
+            Lines::of(&self.half).cache_line(self.at.line()).each_after(self.after_long.1, CacheLine::fetch);
         }
     }
 

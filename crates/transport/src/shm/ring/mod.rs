@@ -91,9 +91,18 @@ impl<'a> Lines<'a> {
     #[inline(always)]
     fn prefetch(self, at: Position, first: usize, count: usize, prefetch: fn(CacheLine)) {
         let start = at.ahead(first);
-        for line in start..LINES.min(start + count) {
-            prefetch(self.cache_line(line));
-        }
+        self.cache_line(start - 1).each_after(count.min(LINES - start), prefetch);
+    }
+}
+
+impl CacheLine {
+    /// Prefetches the `count` lines after this one, which are few.
+    #[inline(always)]
+    fn each_after(self, count: usize, prefetch: fn(CacheLine)) {
+        // A constant bound makes this a row of tests, without a loop's preparation.
+        (1..SIMILAR_MAX + 1)
+            .take_while(|&lines| lines <= count)
+            .for_each(|lines| prefetch(self.after(lines)));
     }
 }
 

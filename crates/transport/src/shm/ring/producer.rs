@@ -30,7 +30,7 @@ impl NextSlots {
         self.first.claim();
         if self.more > 0 {
             std::hint::cold_path();
-            (0..self.more).for_each(|lines| self.first.after(1 + lines).claim());
+            self.first.each_after(self.more, CacheLine::claim);
         }
     }
 }
@@ -57,8 +57,8 @@ pub(crate) struct Producer {
     clear_until: u8,
     /// How many slots after its first the next record is likely to fill.
     more: usize,
-    /// The slots whose first word is not the previous lap's prefix, and so might pass for a stamp.
-    dirty: [bool; MAPPED_LINES + IN_RING_MAX / LINE],
+    /// Not 0 for the slots whose first word is not the previous lap's prefix, and so might pass for a stamp.
+    dirty: [u8; MAPPED_LINES + IN_RING_MAX / LINE],
 }
 
 impl Producer {
@@ -70,7 +70,7 @@ impl Producer {
             refreshed_at: 0,
             clear_until: 0,
             more: 0,
-            dirty: [false; _],
+            dirty: [0; _],
         }
     }
 
@@ -139,7 +139,8 @@ impl Producer {
     #[inline(always)]
     pub(crate) fn try_write(&mut self, header: &Header, payload: Span<'_>) -> Option<NextSlots> {
         let (lines, at) = (Lines::of(&self.half), self.at);
-        if payload.len() > SHORT_PAYLOAD_MAX || at.line >= self.clear_until || self.dirty[at.line() + 1] {
+        if payload.len() > SHORT_PAYLOAD_MAX || at.line >= self.clear_until || self.dirty[at.line() + 1] != 0
+        {
             std::hint::cold_path();
             return None;
         }
@@ -156,7 +157,7 @@ impl Producer {
         let next = at.line() + 1 + more;
         if !(SHORT_PAYLOAD_MAX + 1..=IN_RING_MAX).contains(&payload.len())
             || next > self.clear_until.into()
-            || self.dirty[next]
+            || self.dirty[next] != 0
             || (more > 1 && self.seems_filling())
         {
             return false;
@@ -164,7 +165,7 @@ impl Producer {
         let marks = self.dirty[at.line() + 1..]
             .first_chunk_mut::<{ IN_RING_MAX / LINE }>()
             .expect("room after the last");
-        marks.iter_mut().enumerate().for_each(|(slot, mark)| *mark |= slot < more);
+        *marks = (u64::from_le_bytes(*marks) | u64::MAX >> (64 - 8 * more)).to_le_bytes();
         self.at.line = next as u8;
         let lines = Lines::of(&self.half);
         lines.bytes((at.line() + 1) * LINE, payload.len()).copy_from(payload);
@@ -191,9 +192,9 @@ impl Producer {
         self.at.advance(slots);
         let next = self.at;
         if slots > 1 {
-            self.dirty[at.line() + 1..at.line() + slots].fill(true);
+            self.dirty[at.line() + 1..at.line() + slots].fill(u8::MAX);
         }
-        if std::mem::take(&mut self.dirty[next.line()]) {
+        if std::mem::take(&mut self.dirty[next.line()]) != 0 {
             lines.slot(next)[0].store(0, Relaxed);
         }
         finish(lines, at, prefix, header);

@@ -1,7 +1,7 @@
 //! Offers: the receiver reads an announced message straight from the sender's buffer, with `process_vm_readv`.
 //!
 //! That beats two copies only if the reader's cache has the bytes already, as when a buffer is sent again with few
-//! changes. So the sender times both ways, and goes on offering only while offers win.
+//! changes, or if both cores are busy. So the sender times both ways, and goes on offering only while offers win.
 //!
 //! A buffer must not be read once its operation has ended. So the list of segments that the kernel is given lies in
 //! shared memory, where the sender can empty it. After that only a call that is under way can touch the buffer, and
@@ -21,7 +21,9 @@ use super::mapping::{AtomicU64, bytes_of, fence};
 
 /// A shorter message is copied by the time that its post returns, and some programs rely on that.
 const LEN_MIN: usize = ripstop_engine::limits::BUFFERED_MAX;
-/// Longer buffers do not stay in a core's cache. It is also the longest copy that a sender may have to wait for.
+/// Longer buffers stay in no cache.
+const MESSAGE_MAX: usize = 16 << 20;
+/// A message is offered in pieces of this length, which is the longest copy that a sender may have to wait for.
 const LEN_MAX: usize = 1 << 20;
 
 // The first four words are two `iovec`s: one for the sender's own view of `PROOF`, and one for the chunk.

@@ -8,14 +8,14 @@ use ripstop_os::process::peer::PeerProcess;
 use ripstop_os::process::{Fd, random, with_stack};
 
 use super::trial::Trial;
-use super::{LEN_MAX, LEN_MIN, OfferLine, State};
+use super::{LEN_MAX, LEN_MIN, MESSAGE_MAX, OfferLine, State};
 use crate::Count;
 
 /// A read that takes longer than this has been held up, so its thread is looked at, this often.
 const READ_TIME_MAX: Duration = Duration::from_micros(200);
 
 /// One for each power of two.
-const LENGTH_CLASSES: usize = (LEN_MAX / LEN_MIN).ilog2() as usize + 1;
+const LENGTH_CLASSES: usize = (MESSAGE_MAX / LEN_MIN).ilog2() as usize + 1;
 
 #[derive(Default)]
 pub(in crate::shm) struct Offers {
@@ -23,12 +23,18 @@ pub(in crate::shm) struct Offers {
     open: Option<Offer>,
     /// What the peer has read and no push has yet reported.
     taken: usize,
-    /// The rest of the stream goes through the pool.
-    is_copying: bool,
+    /// How the rest of a stream that has begun will go.
+    rest: Option<Way>,
     /// Until the ring's count is this, the peer may take a new offer for one that was withdrawn.
     stale_until: Option<u64>,
     /// Made at the first long message.
     trials: Option<Box<[Trial; LENGTH_CLASSES]>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Offered,
+    Copied,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,6 +50,7 @@ enum Peer {
 
 struct Offer {
     len: usize,
+    is_last: bool,
     /// The ring's count after its record.
     record_end: u64,
     /// It has been pushed again since [`Offers::mark_stale`].
@@ -84,10 +91,12 @@ impl Offers {
         socket: &Fd,
         consumed: impl FnOnce() -> u64,
     ) -> bool {
-        let may_offer =
-            (LEN_MIN..=LEN_MAX).contains(&len) && !self.is_copying && !matches!(self.peer, Peer::Unable);
-        let class = || (len / LEN_MIN).ilog2() as usize;
-        if !may_offer || !self.trials.get_or_insert_default()[class()].wants_offer(len, Instant::now) {
+        if !(LEN_MIN..=MESSAGE_MAX).contains(&len) || matches!(self.peer, Peer::Unable) {
+            return false;
+        }
+        let class = (len / LEN_MIN).ilog2() as usize;
+        let wants_offer = || self.trials.get_or_insert_default()[class].wants_offer(len, Instant::now());
+        if !self.rest.map_or_else(wants_offer, |way| way == Way::Offered) {
             return false;
         }
         self.stale_until.take_if(|until| consumed() >= *until);
@@ -103,13 +112,19 @@ impl Offers {
         let Peer::Reads { proof, .. } = self.peer else {
             unreachable!("an offer is made to a peer that reads")
         };
-        line.open(bytes, proof);
-        self.open = Some(Offer { len: bytes.len(), record_end, is_wanted: true });
+        let piece = bytes.take(LEN_MAX);
+        line.open(piece, proof);
+        self.open = Some(Offer {
+            len: piece.len(),
+            is_last: piece.len() == bytes.len(),
+            record_end,
+            is_wanted: true,
+        });
     }
 
     /// A push has copied its bytes, or only some of them.
     pub(in crate::shm) fn copied(&mut self, all: bool) {
-        self.is_copying = !all;
+        self.rest = (!all).then_some(Way::Copied);
     }
 
     pub(in crate::shm) fn mark_stale(&mut self) {
@@ -123,7 +138,7 @@ impl Offers {
     /// The next push is no part of the last.
     pub(in crate::shm) fn cut(&mut self, line: OfferLine<'_>, sent: &Count) {
         self.recall(line, sent);
-        (self.taken, self.is_copying) = (0, false);
+        (self.taken, self.rest) = (0, None);
     }
 
     /// Ends any offer now. After this the peer does not touch its bytes.
@@ -158,7 +173,9 @@ impl Offers {
             State::Withdrawn => self.stale_until = Some(offer.record_end),
             _ => self.peer = Peer::Unable,
         }
-        (self.taken, self.is_copying) = (taken, taken < offer.len);
+        self.taken = taken;
+        self.rest =
+            if taken < offer.len { Some(Way::Copied) } else { (!offer.is_last).then_some(Way::Offered) };
         sent.add(taken);
     }
 }

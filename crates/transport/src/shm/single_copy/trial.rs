@@ -3,16 +3,19 @@
 //! It takes turns between the two ways, and times the last few messages of each turn from the start of one to the start of
 //! the next. That counts every cost: the peer's, and that of writing a buffer again after the peer has read it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const SAMPLES: usize = 5;
 /// The caches take a few messages to settle after a change of way.
 const TURN_MIN: u16 = SAMPLES as u16 + 3;
 const OFFERING_MAX: u16 = 2048;
-const COPYING_MAX: u16 = 4096;
+/// After a turn of offers has lost, the next waits for so many times what it cost. The program may have moved on by then.
+const PAUSE_PER_LOSS: f32 = 128.0;
+/// The least share of its time that such a turn is taken to have cost.
+const LOSS_MIN: f32 = 0.2;
 /// Offers must save this share of the time, so that they seldom win by chance.
 const MARGIN: f32 = 0.04;
-/// Fewer wins in a row may still be chance, and so do not bring the next trial forward.
+/// Fewer wins in a row may still be chance, and so do not excuse a loss.
 const WINS_TRUSTED: u8 = 3;
 
 #[derive(Clone, Copy)]
@@ -26,8 +29,8 @@ pub(super) struct Trial {
     samples: [f32; SAMPLES],
     copying: f32,
     wins: u8,
-    /// The turn of copying that follows the next loss.
-    next_pause: u16,
+    /// The present turn of copying does not count until then.
+    paused_until: Option<Instant>,
 }
 
 impl Default for Trial {
@@ -39,28 +42,30 @@ impl Default for Trial {
             samples: [0.0; SAMPLES],
             copying: 0.0,
             wins: 0,
-            next_pause: 8 * TURN_MIN,
+            paused_until: None,
         }
     }
 }
 
 impl Trial {
     /// Asked at the start of each message.
-    pub(super) fn wants_offer(&mut self, len: usize, now: impl FnOnce() -> Instant) -> bool {
-        if usize::from(self.left) <= SAMPLES {
-            let now = now();
-            if let Some((start, len)) = self.last.replace((now, len)) {
-                self.samples[usize::from(self.left)] = (now - start).as_secs_f32() / len as f32;
-            }
+    pub(super) fn wants_offer(&mut self, len: usize, now: Instant) -> bool {
+        if self.paused_until.is_some_and(|until| now < until) {
+            return false;
+        }
+        if usize::from(self.left) <= SAMPLES
+            && let Some((start, len)) = self.last.replace((now, len))
+        {
+            self.samples[usize::from(self.left)] = (now - start).as_secs_f32() / len as f32;
         }
         if self.left == 0 {
-            self.change_way();
+            self.change_way(len, now);
         }
         self.left -= 1;
         self.is_offering
     }
 
-    fn change_way(&mut self) {
+    fn change_way(&mut self, len: usize, now: Instant) {
         self.samples.sort_unstable_by(f32::total_cmp);
         let median = self.samples[SAMPLES / 2];
         self.left = if !self.is_offering {
@@ -68,14 +73,12 @@ impl Trial {
             OFFERING_MAX.min(TURN_MIN << (3 * self.wins))
         } else if median < self.copying * (1.0 - MARGIN) {
             self.wins = WINS_TRUSTED.min(self.wins + 1);
-            if self.wins == WINS_TRUSTED {
-                self.next_pause = TURN_MIN;
-            }
             TURN_MIN
         } else {
-            let pause = self.next_pause;
-            (self.wins, self.next_pause) = (0, COPYING_MAX.min(4 * pause));
-            pause
+            let loss = (median - self.copying).max(LOSS_MIN * median) * len as f32 * f32::from(TURN_MIN);
+            let pause = Duration::from_secs_f32(PAUSE_PER_LOSS * loss);
+            self.paused_until = (std::mem::take(&mut self.wins) < WINS_TRUSTED).then(|| now + pause);
+            TURN_MIN
         };
         (self.is_offering, self.last) = (!self.is_offering, None);
     }
@@ -83,17 +86,15 @@ impl Trial {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     /// The share of messages that are offered, if `microseconds` gives the time of one that is or is not.
     fn offered(trial: &mut Trial, mut microseconds: impl FnMut(bool) -> u64) -> f64 {
         const MESSAGES: u32 = 200_000;
         let mut now = Instant::now();
-        trial.last = None;
+        (trial.last, trial.paused_until) = (None, None);
         let offers = (0..MESSAGES).filter(|_| {
-            let is_offered = trial.wants_offer(1 << 16, || now);
+            let is_offered = trial.wants_offer(1 << 16, now);
             now += Duration::from_micros(microseconds(is_offered));
             is_offered
         });
@@ -105,8 +106,23 @@ mod tests {
         let mut trial = Trial::default();
         for _ in 0..2 {
             assert!(offered(&mut trial, |is_offered| if is_offered { 9 } else { 10 }) > 0.96);
-            assert!(offered(&mut trial, |is_offered| if is_offered { 11 } else { 10 }) < 0.02);
+            assert!(offered(&mut trial, |is_offered| if is_offered { 20 } else { 10 }) < 0.01);
         }
+    }
+
+    #[test]
+    fn it_tries_again_when_the_program_comes_back_to_a_length() {
+        let (mut trial, mut now) = (Trial::default(), Instant::now());
+        let mut phase = |offered, copied| {
+            now += Duration::from_secs(1);
+            let is_offered = |_: &u32| {
+                let is_offered = trial.wants_offer(1 << 16, now);
+                now += Duration::from_micros(if is_offered { offered } else { copied });
+                is_offered
+            };
+            (0..500).filter(is_offered).count()
+        };
+        assert!(phase(20, 10) < 20 && phase(10, 20) > 450);
     }
 
     #[test]
