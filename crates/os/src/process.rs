@@ -8,6 +8,7 @@ pub mod layout;
 pub mod mappings;
 pub mod peer;
 pub mod probe;
+pub mod scheduling;
 mod stack;
 mod stderr;
 mod threads;

@@ -200,6 +200,18 @@ pub fn user_time() -> u64 {
     time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64
 }
 
+/// The processor time of one of this process's threads, unless it has ended.
+pub(crate) fn thread_time(thread: u32) -> Option<std::time::Duration> {
+    // How the kernel numbers these clocks. `pthread_getcpuclockid` must not be given a thread that has ended.
+    let clock = !(thread as libc::clockid_t) << 3 | 6;
+    // SAFETY: the structure is plain numbers, which the kernel fills.
+    unsafe {
+        let mut time = mem::zeroed::<libc::timespec>();
+        (libc::clock_gettime(clock, &mut time) == 0)
+            .then(|| std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    }
+}
+
 fn thread_usage() -> libc::rusage {
     // SAFETY: the structure is plain numbers, which the kernel fills or leaves at zero.
     unsafe {

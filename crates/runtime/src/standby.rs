@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ripstop_engine::Reporter;
+use ripstop_os::process::scheduling::time_if_runnable;
 
+use crate::Endpoint;
 use crate::watchdog::{Alarms, Attendance, Watchdog};
-use crate::{Endpoint, pace};
 
 /// How long the thread waits for more from a peer that it is exchanging frames with: about what a wake-up costs.
 const SPIN: Duration = Duration::from_micros(50);
@@ -49,11 +50,10 @@ impl<R: Reporter> Endpoint<R> {
     }
 
     fn take_turn(&mut self, attendance: &mut Attendance, wants_in: impl Fn() -> bool) {
-        // A program that has yielded to another rank is not away. Its work would only be done in that rank's time.
-        if pace::is_any_yielding() && attendance.postpone() {
+        let start = Instant::now();
+        if attendance.postpones(start, time_if_runnable) {
             return;
         }
-        let start = Instant::now();
         let mut is_exchanging = false;
         let mut last_moved = start;
         loop {

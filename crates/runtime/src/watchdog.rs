@@ -24,6 +24,11 @@ const SOON: Duration = Duration::from_micros(20);
 const HOLD: Duration = Duration::from_millis(10);
 /// A program that is away for this long after posting a long transfer means to overlap it.
 const OVERLAP_MIN: Duration = Duration::from_micros(100);
+/// A program that shares its core has left if it runs for this long without a poll. The thread first checks that after `SECOND_VISIT`.
+const AWAY_MIN: Duration = Duration::from_micros(75);
+const SECOND_VISIT: Duration = Duration::from_micros(150);
+/// For this long after it has come to a program that had not left, that may have the long delay too.
+const LENIENCE: Duration = Duration::from_millis(100);
 
 /// What the standby thread sleeps on.
 #[derive(Clone)]
@@ -158,8 +163,8 @@ pub(crate) struct Activity {
     pub has_work: bool,
     /// Traffic that would wake a thread which listened.
     pub expects_packets: bool,
-    /// It shares its core, so peers often wait for it although it has not left.
-    pub is_crowded: bool,
+    /// Its thread, if that shares its core. Peers then often wait for it although it has not left.
+    pub crowded_thread: Option<u32>,
 }
 
 /// The part that is under the endpoint's lock.
@@ -174,12 +179,16 @@ pub(crate) struct Attendance {
     deaf_until: Instant,
     /// Until when the timer's delay stays short.
     wary_until: Instant,
+    /// Until when it may be long although the program shares its core.
+    lenient_until: Instant,
     /// When a long transfer was posted, if no poll has followed.
     long_post: Option<Instant>,
     /// The program went away after the last one.
     overlaps: bool,
-    /// The thread has put off a turn since the last poll.
-    has_postponed: bool,
+    /// As of the last poll.
+    crowded_thread: Option<u32>,
+    /// When the standby thread first came since then, and how long that one had run.
+    first_visit: Option<(Instant, Duration)>,
 }
 
 impl Attendance {
@@ -195,9 +204,11 @@ impl Attendance {
             timed_until: now,
             deaf_until: now,
             wary_until: now,
+            lenient_until: now,
             long_post: None,
             overlaps: false,
-            has_postponed: false,
+            crowded_thread: None,
+            first_visit: None,
         };
         attendance.listen(poller);
         Ok(attendance)
@@ -233,11 +244,15 @@ impl Attendance {
 
     /// The program is polling.
     pub(crate) fn polled(&mut self, poller: &Poller, now: Instant, activity: Activity) {
-        self.has_postponed = false;
+        self.crowded_thread = activity.crowded_thread;
+        if self.first_visit.take().is_some() {
+            self.lenient_until = now + LENIENCE;
+        }
+        let is_crowded = activity.crowded_thread.is_some();
         if let Some(posted) = self.long_post.take() {
             self.overlaps = now - posted > OVERLAP_MIN;
         }
-        let is_deaf = activity.expects_packets || activity.is_crowded;
+        let is_deaf = activity.expects_packets || is_crowded;
         if is_deaf {
             self.deaf_until = now + HOLD;
         }
@@ -247,11 +262,10 @@ impl Attendance {
         if now >= self.timed_until {
             return self.listen(poller);
         }
-        // The timer stands in for the wake-ups of local peers, so it must stay short.
-        if activity.is_crowded && !activity.expects_packets {
-            self.wary_until = self.wary_until.max(self.deaf_until);
-        }
-        let is_steady = now - *self.timing_since.get_or_insert(now) > STEADY && now >= self.wary_until;
+        // The timer stands in for the wake-ups of local peers, so it stays short unless that has proved too short.
+        let stands_in = is_crowded && !activity.expects_packets && now >= self.lenient_until;
+        let is_steady =
+            now - *self.timing_since.get_or_insert(now) > STEADY && now >= self.wary_until && !stands_in;
         let state = &mut *lock(&self.watchdog.state);
         self.watchdog.set_listening(state, poller, now >= self.deaf_until);
         self.watchdog.put_off(state, now, if is_steady { LONG_DELAY } else { SHORT_DELAY });
@@ -268,13 +282,20 @@ impl Attendance {
         state.is_asleep = true;
     }
 
-    /// Has the thread come back later, but only once: the program's thread that yields may be another endpoint's.
-    pub(crate) fn postpone(&mut self) -> bool {
-        let is_first = !std::mem::replace(&mut self.has_postponed, true);
-        if is_first {
-            self.call_after(SHORT_DELAY);
+    /// Has the thread come back later if the program may only be waiting for a core, which serving it would take from the
+    /// other ranks. It has left if it sleeps, or runs without polling.
+    pub(crate) fn postpones(
+        &mut self,
+        now: Instant,
+        time_if_runnable: impl FnOnce(u32) -> Option<Duration>,
+    ) -> bool {
+        let Some(ran) = self.crowded_thread.and_then(time_if_runnable) else { return false };
+        let &mut (since, before) = self.first_visit.get_or_insert((now, ran));
+        let is_waiting = ran.saturating_sub(before) < AWAY_MIN && now - since < LONG_DELAY;
+        if is_waiting {
+            self.call_after(SECOND_VISIT.max(now - since).min(SHORT_DELAY));
         }
-        is_first
+        is_waiting
     }
 
     /// The thread has done work that the program left.
@@ -297,8 +318,8 @@ impl Attendance {
 mod tests {
     use super::*;
 
-    const WORKING: Activity = Activity { has_work: true, expects_packets: false, is_crowded: false };
-    const CROWDED: Activity = Activity { is_crowded: true, ..WORKING };
+    const WORKING: Activity = Activity { has_work: true, expects_packets: false, crowded_thread: None };
+    const CROWDED: Activity = Activity { crowded_thread: Some(1), ..WORKING };
 
     fn attendance() -> (Attendance, Poller) {
         let poller = Poller::new().unwrap();
@@ -319,12 +340,16 @@ mod tests {
     }
 
     #[test]
-    fn a_turn_is_postponed_once_for_each_absence() {
-        let (mut attendance, poller) = attendance();
-        for _ in 0..2 {
-            assert!(attendance.postpone() && lock(&attendance.watchdog.state).expiry.is_some());
-            assert!(!attendance.postpone());
-            attendance.polled(&poller, Instant::now(), CROWDED);
-        }
+    fn a_turn_is_postponed_only_while_the_program_waits_for_a_core() {
+        let ((mut attendance, poller), now, ran) = (attendance(), Instant::now(), Duration::from_secs(1));
+        let mut second_visit = |activity, later, time| {
+            attendance.polled(&poller, now, activity);
+            attendance.postpones(now, |_| Some(ran)) && attendance.postpones(now + later, |_| time)
+        };
+        assert!(second_visit(CROWDED, SECOND_VISIT, Some(ran)));
+        assert!(!second_visit(CROWDED, SECOND_VISIT, Some(ran + AWAY_MIN)), "it computes");
+        assert!(!second_visit(CROWDED, SECOND_VISIT, None), "it sleeps");
+        assert!(!second_visit(CROWDED, LONG_DELAY, Some(ran)), "it is starved");
+        assert!(!second_visit(WORKING, SECOND_VISIT, Some(ran)), "it has a core of its own");
     }
 }

@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use ripstop_memory::{Span, SpanMut};
 
 use super::Birth;
+use super::scheduling::stat_fields;
 use crate::sys;
 
 /// A thread that has run for this many clock ticks has finished any one copy.
@@ -55,14 +56,13 @@ pub struct Reader {
 impl Reader {
     /// Whether that call, if there was one, is certainly over. No signal stops a thread within it.
     pub fn has_left(&mut self) -> bool {
-        let stat = match fs::read(format!("{}/stat", self.directory)) {
-            Ok(stat) => String::from_utf8_lossy(&stat).into_owned(),
+        let stat = match stat_fields(&self.directory) {
+            Ok(stat) => stat,
             Err(error) => {
                 return error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH);
             }
         };
-        // The thread's name comes before these, and may hold anything.
-        let fields: Vec<&str> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+        let fields: Vec<&str> = stat.split_whitespace().collect();
         let ticks: u64 = fields.iter().skip(11).take(2).filter_map(|field| field.parse::<u64>().ok()).sum();
         match fields.first().copied() {
             _ if ticks > *self.first_ticks.get_or_insert(ticks) + TICKS_PER_COPY_MAX => true,

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use ripstop_engine::{Engine, Reporter};
 use ripstop_os::poller::Poller;
+use ripstop_os::process::peer::thread_id;
 
 use super::Network;
 use crate::pace;
@@ -60,7 +61,10 @@ impl Network {
             let expects_packets =
                 paths.remotes.count > 0 && (paths.remotes.warmth > 0 || pace::idleness() > IDLE_ENOUGH);
             let has_work = engine.has_open_transmits() || !engine.backlog().is_empty();
-            let activity = Activity { has_work, expects_packets, is_crowded: pace::is_crowded() };
+            let crowded_thread = (paths.locals.len() + paths.remotes.count as usize > 0
+                && pace::is_crowded(now))
+            .then(thread_id);
+            let activity = Activity { has_work, expects_packets, crowded_thread };
             attendance.polled(&paths.poller, now, activity);
         }
         if engine.may_await_peers() && paths.schedule.nudge_due.is_none_or(|due| now >= due) {

@@ -3,14 +3,15 @@
 //! Idleness is the thread's, not a queue's: a program may poll an idle queue beside a busy one.
 
 mod manner;
+mod switches;
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ripstop_os::sys::preemptions;
 
 use self::manner::{Action, Manner};
+use self::switches::Switches;
 
 /// Idleness is counted in empty polls of shared memory, about 10 ns each. A system call is this many.
 pub(crate) const SYSTEM_CALL: u32 = 24;
@@ -25,11 +26,9 @@ const MEMORY_PER_SWITCH: u32 = 32;
 const MEMORY_MAX: u32 = 4096;
 const NAP: Duration = Duration::from_micros(50);
 
-/// How many threads are in a yield.
-static YIELDING: AtomicU32 = AtomicU32::new(0);
-
 struct Pace {
     manner: Cell<Manner>,
+    switches: Cell<Switches>,
     /// The polls that have found something since the thread last gave way.
     found: Cell<u32>,
     idleness: Cell<u32>,
@@ -44,6 +43,7 @@ thread_local! {
     static PACE: Pace = const {
         Pace {
             manner: Cell::new(Manner::NEW),
+            switches: Cell::new(Switches::NEW),
             found: Cell::new(0),
             idleness: Cell::new(0),
             yielded_at: Cell::new(0),
@@ -60,13 +60,13 @@ pub(crate) fn idleness() -> u32 {
 }
 
 /// Whether this thread has lately shared its core with another.
-pub(crate) fn is_crowded() -> bool {
-    PACE.with(|pace| pace.crowded.get() > 0 || pace.manner.get().is_spinning())
-}
-
-/// Whether some thread wants only a core in order to go on polling.
-pub(crate) fn is_any_yielding() -> bool {
-    YIELDING.load(Relaxed) > 0
+pub(crate) fn is_crowded(now: Instant) -> bool {
+    PACE.with(|pace| {
+        let mut switches = pace.switches.get();
+        let are_frequent = switches.are_frequent(now, preemptions);
+        pace.switches.set(switches);
+        are_frequent || pace.crowded.get() > 0 || pace.manner.get().is_spinning()
+    })
 }
 
 #[inline]
@@ -101,9 +101,7 @@ impl Pace {
             Action::Spin => {}
             Action::Nap => std::thread::sleep(NAP),
             Action::Yield => {
-                YIELDING.fetch_add(1, Relaxed);
                 std::thread::yield_now();
-                YIELDING.fetch_sub(1, Relaxed);
                 self.crowded.set(match self.crowded.get() {
                     _ if !manner.yielded(now.elapsed()) => 0,
                     // Those switches may be from long ago, so they earn only a trial.
