@@ -1,9 +1,11 @@
 //! An MPI's variables as one choice: what the user has chosen is completed so that it works on ripstop, or else
 //! is left exactly as it is.
 
+use ripstop_runtime::settings;
+
 use super::given::Given;
 use super::installation::Family;
-use super::providers;
+use super::{HANG_REPORT, providers};
 
 /// Open MPI's lists of libfabric providers. Each has three names.
 const INCLUDE: [&str; 3] = [
@@ -140,7 +142,17 @@ impl Choice {
     }
 
     fn intel(&mut self, given: &Given, exclusive: bool) {
-        self.default(given, &["I_MPI_FABRICS"], if exclusive { "ofi" } else { "shm:ofi" });
+        let wants_report = given.get("RIPSTOP_SUMMARY").is_some_and(settings::is_on)
+            || given.first(&[HANG_REPORT]).is_some();
+        // Left to itself it uses libfabric only for several hosts, and is quicker on one without it.
+        if exclusive || wants_report || given.first(&["I_MPI_FABRICS"]).is_some() {
+            self.default(given, &["I_MPI_FABRICS"], if exclusive { "ofi" } else { "shm:ofi" });
+        } else if given.family == Some(Family::Intel) {
+            self.unused = Some(Unused::Likely(
+                "within one host Intel MPI keeps to its own shared memory, unless RIPSTOP_TRANSPORTS is set"
+                    .into(),
+            ));
+        }
         // Of a provider that it does not know, it asks for an acknowledgement of every send.
         self.default(given, &["I_MPI_OFI_PROVIDER", "FI_PROVIDER"], "tcp");
         if exclusive {

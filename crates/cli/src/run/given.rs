@@ -92,6 +92,11 @@ impl Given {
         }
     }
 
+    /// For a setting that an option of `ripstop run` stands for.
+    pub fn set(&mut self, name: &str, value: String) {
+        self.values.insert(name.into(), value);
+    }
+
     /// The user's value. The site's does not count: Debian's rules out libfabric for everybody.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(|value| value.trim())

@@ -43,6 +43,8 @@ const OURS: &str = "OMPI_RIPSTOP_DEFAULTS";
 /// Set once the job has been told that it does not use ripstop.
 const TOLD: &str = "OMPI_RIPSTOP_TOLD";
 
+const HANG_REPORT: &str = "RIPSTOP_HANG_REPORT";
+
 /// What Open MPI 4 and 5 call the command that they start every rank through.
 const FORK_AGENTS: [&str; 2] = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"];
 
@@ -84,7 +86,10 @@ pub fn descriptor_limit() -> u64 {
 
 /// Replaces this process with the command, so that its signals and its exit status are the program's.
 pub fn run(command: &[OsString], hang_report: Option<Duration>) -> anyhow::Result<()> {
-    let given = Given::read(command);
+    let mut given = Given::read(command);
+    if let Some(after) = hang_report {
+        given.set(HANG_REPORT, after.as_secs_f64().to_string());
+    }
     let choice = Choice::new(&given);
     let library = crate::library::path()?;
     let words = if choice.preload { keep_preloaded(command, &library) } else { command.into() };
@@ -148,11 +153,10 @@ fn forward_settings(program: &mut Command) {
 
 /// Rank 0 starts the process that watches, and has to be told where this command is.
 fn report_hangs(program: &mut Command, after: Option<Duration>) {
-    const SETTING: &str = "RIPSTOP_HANG_REPORT";
     if let Some(seconds) = after.map(|after| after.as_secs_f64().to_string()) {
-        program.envs([SETTING.into(), format!("{FORWARDED}{SETTING}")].map(|name| (name, &seconds)));
+        program.envs([HANG_REPORT.into(), format!("{FORWARDED}{HANG_REPORT}")].map(|name| (name, &seconds)));
     }
-    if after.is_some() || env::var_os(SETTING).or(forwarded(SETTING)).is_some() {
+    if after.is_some() || env::var_os(HANG_REPORT).or(forwarded(HANG_REPORT)).is_some() {
         program.envs(env::current_exe().map(|path| (hang_watcher::VARIABLE, path)));
     }
 }

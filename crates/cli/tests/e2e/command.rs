@@ -93,6 +93,20 @@ fn bad_arguments_are_usage_errors() {
 }
 
 #[test]
+fn run_leaves_intel_mpi_its_own_choice_of_fabrics_unless_the_library_is_needed() {
+    let fabrics = |options: &[&str], name: &str, value: &str| {
+        let mut command = ripstop();
+        command.arg("run").args(options).args(["sh", "-c", "echo $I_MPI_FABRICS"]).env(name, value);
+        run(&mut command).success().stdout
+    };
+    assert_eq!(fabrics(&[], "RIPSTOP_SUMMARY", " Off"), "\n");
+    assert_eq!(fabrics(&[], "RIPSTOP_SUMMARY", "1"), "shm:ofi\n");
+    assert_eq!(fabrics(&["--hang-report=9"], "RIPSTOP_SUMMARY", "0"), "shm:ofi\n");
+    assert_eq!(fabrics(&[], "RIPSTOP_TRANSPORTS", "shm"), "ofi\n");
+    assert_eq!(fabrics(&[], "I_MPI_FABRICS", "ofi"), "ofi\n");
+}
+
+#[test]
 fn run_passes_on_the_status_and_keeps_the_users_variables() {
     let script = "echo $LD_PRELOAD $OMPI_MCA_pml $OMPI_MCA_mtl/$MPIR_CVAR_NOLOCAL; exit 3";
     let mut nested = ripstop();

@@ -12,7 +12,9 @@ use std::sync::atomic::{
 use ripstop_abi::*;
 use ripstop_runtime::{lock, pace};
 
-use crate::call::{self, Error, ErrorData, Result, check_flags, int, invalid, non_null, number, read_prefix, ssize};
+use crate::call::{
+    self, Error, ErrorData, Result, check_flags, int, invalid, non_null, number, read_prefix, ssize,
+};
 use crate::completion::entries::{Entries, Entry};
 use crate::completion::members::Members;
 use crate::completion::rotation::Polled;

@@ -444,6 +444,11 @@ pub const VARIABLES: &[Variable] = &[
     },
 ];
 
+/// Whether a switch with this value is on.
+pub fn is_on(value: &str) -> bool {
+    switch(values::bare(value)) == Ok(true)
+}
+
 impl Settings {
     /// Reads the environment as it is now.
     pub fn from_env() -> Result<Self, SettingError> {
