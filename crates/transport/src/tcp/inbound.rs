@@ -17,10 +17,6 @@ const STAGING_LEN: usize = 64 << 10;
 const FIRST_READ_MAX: usize = 36 << 10;
 /// Beyond this length that is dearer than a second call, so after such a chunk the first read is short.
 const LONG_CHUNK: usize = 20 << 10;
-/// About the most that the kernel hands over as one packet.
-const PACKET_MAX: usize = 60 << 10;
-/// The first read when a longer chunk is expected. The next packet comes while this is copied, so two reads take it all.
-const READ_BETWEEN_PACKETS: usize = 16 << 10;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
 /// How far a direct read goes past its chunk: enough for its last byte, and the records that open the next.
@@ -122,7 +118,6 @@ impl Inbound {
                 let (rest, is_first) = (self.lead + self.left + self.trail, reads == 0);
                 let end = match reads {
                     _ if self.last_long > 0 && rest > 0 => STAGING_LEN.min(rest + LOOKAHEAD),
-                    0 if self.last_long > PACKET_MAX => kept + READ_BETWEEN_PACKETS,
                     0 if self.last_long > 0 => kept + LOOKAHEAD,
                     0 => FIRST_READ_MAX,
                     _ => STAGING_LEN,
@@ -147,7 +142,9 @@ impl Inbound {
                 // In a stream no reply carries the kernel's acknowledgement, which the sender needs to reuse its pages.
                 let _ = sockopt::set_tcp_quickack(&wire.socket, true);
             }
-            if got < asked || total >= BYTES_MAX || (self.left > 0 && receiver.frees_a_send()) {
+            // The rest of a chunk has often come while its start was being copied.
+            let is_drained = got < asked && (got == 0 || self.left + self.trail == 0);
+            if is_drained || total >= BYTES_MAX || (self.left > 0 && receiver.frees_a_send()) {
                 return Ok(reads > 0 || got > 0);
             }
         }
