@@ -104,7 +104,7 @@ pub fn ring(input: &[u8]) {
                 _ = rustix::io::pwrite(pair, bytes, u64::from(offset) % RINGS_LEN)
             }
             Step::ScribbleOnBell { offset, bytes } => _ = rustix::io::pwrite(&segment, bytes, offset.into()),
-            Step::Drain => _ = attacker.poll(&mut Drain, false, &bytes),
+            Step::Drain => _ = attacker.poll(&mut Drain, Take::All, &bytes),
             Step::Poll { take } => {
                 let take = [Take::All, Take::One, Take::UpToOffer][usize::from(take % 3)];
                 if link.check_socket().and_then(|()| link.poll(&mut victim, take, &bytes)).is_err() {

@@ -50,8 +50,8 @@ impl Given {
         let under_open_mpi = launcher.is_none() && env::var_os(RANKS[0]).is_some();
         let installation = match launcher {
             Some(index) => program::find(&command[index]).and_then(|path| Installation::of(&path)),
-            None if under_open_mpi => parent_daemon(),
-            None => None,
+            None if under_open_mpi => parent_daemon(Family::OpenMpi),
+            None => rank().and_then(|_| parent_daemon(Family::Intel)),
         };
         let family = installation.as_ref().map(|it| it.family).or(under_open_mpi.then_some(Family::OpenMpi));
 
@@ -125,9 +125,9 @@ fn is_launcher(word: &str) -> bool {
     LAUNCHERS.contains(&name.split(['.', '-']).next().unwrap_or(name)) && !name.ends_with(".sh")
 }
 
-fn parent_daemon() -> Option<Installation> {
+fn parent_daemon(family: Family) -> Option<Installation> {
     let parent = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id())).ok()?;
-    Installation::of(&parent).filter(|it| it.family == Family::OpenMpi)
+    Installation::of(&parent).filter(|it| it.family == family)
 }
 
 fn rank() -> Option<u32> {

@@ -115,6 +115,8 @@ pub fn run(command: &[OsString], hang_report: Option<Duration>) -> anyhow::Resul
             tell(&mut program, &given, &reason);
             None
         }
+        // The reason is the whole job's.
+        Some(Unused::Likely(_)) if given.family.is_some() && given.rank.is_some_and(|rank| rank > 0) => None,
         Some(Unused::Likely(reason)) => listen_for_usage(&mut program, &command[0], Some(&reason)),
         // Its ranks may all run on other hosts, from which no word would come.
         None if given.leaves_the_host => None,

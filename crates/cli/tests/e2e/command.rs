@@ -107,6 +107,21 @@ fn run_leaves_intel_mpi_its_own_choice_of_fabrics_unless_the_library_is_needed()
 }
 
 #[test]
+fn run_says_once_why_intel_mpi_did_not_use_the_library() {
+    let directory = tempfile::tempdir().unwrap();
+    let launcher = directory.path().join("mpiexec");
+    fs::write(directory.path().join("hydra_bstrap_proxy"), "").unwrap();
+    run(command("cp").arg("/bin/sh").arg(&launcher)).success();
+    let outside = run(ripstop().arg("run").arg(&launcher).args(["-c", "true"]));
+    let ranks = "for rank in 0 1; do PMI_RANK=$rank $0 run true; done; true";
+    let inside = run(command(&launcher).args(["-c", ranks, RIPSTOP]));
+    for outcome in [outside, inside] {
+        let lines: Vec<_> = outcome.stderr.lines().collect();
+        assert!(matches!(lines[..], [line] if line.contains("Intel MPI keeps to its own")), "{outcome:?}");
+    }
+}
+
+#[test]
 fn run_passes_on_the_status_and_keeps_the_users_variables() {
     let script = "echo $LD_PRELOAD $OMPI_MCA_pml $OMPI_MCA_mtl/$MPIR_CVAR_NOLOCAL; exit 3";
     let mut nested = ripstop();

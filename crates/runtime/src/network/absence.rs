@@ -61,9 +61,8 @@ impl Network {
             let expects_packets =
                 paths.remotes.count > 0 && (paths.remotes.warmth > 0 || pace::idleness() > IDLE_ENOUGH);
             let has_work = engine.has_open_transmits() || !engine.backlog().is_empty();
-            let crowded_thread = (paths.locals.len() + paths.remotes.count as usize > 0
-                && pace::is_crowded(now))
-            .then(thread_id);
+            let crowded_thread =
+                (paths.locals.len() + paths.remotes.count > 0 && pace::is_crowded(now)).then(thread_id);
             let activity = Activity { has_work, expects_packets, crowded_thread };
             attendance.polled(&paths.poller, now, activity);
         }
