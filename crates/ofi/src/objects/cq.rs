@@ -194,7 +194,9 @@ impl Cq {
 
     #[inline(never)]
     unsafe fn read_any(&self, entries: Out, room: usize, sources: *mut fi_addr_t) -> isize {
-        if let (1.., Err(error)) = (room, non_null(entries)) {
+        if room > 0
+            && let Err(error) = non_null(entries)
+        {
             return number::<usize>(Err(error));
         }
         let (mut harvest, mut moved) = (self.harvest(entries, room, sources), false);

@@ -11,8 +11,9 @@ const TURN_MIN: u16 = SAMPLES as u16 + 3;
 const OFFERING_MAX: u16 = 2048;
 /// After a turn of offers has lost, the next waits for so many times what it cost. The program may have moved on by then.
 const PAUSE_PER_LOSS: f32 = 128.0;
-/// The least share of its time that such a turn is taken to have cost.
-const LOSS_MIN: f32 = 0.2;
+/// A near tie is taken to have cost this share of its time, and each further one four times as much, so that few win by chance.
+const TIE_MIN: f32 = 0.2;
+const TIE_MAX: f32 = 3.2;
 /// Offers must save this share of the time, so that they seldom win by chance.
 const MARGIN: f32 = 0.04;
 /// Fewer wins in a row may still be chance, and so do not excuse a loss.
@@ -31,6 +32,7 @@ pub(super) struct Trial {
     wins: u8,
     /// The present turn of copying does not count until then.
     paused_until: Option<Instant>,
+    tie: f32,
 }
 
 impl Default for Trial {
@@ -43,6 +45,7 @@ impl Default for Trial {
             copying: 0.0,
             wins: 0,
             paused_until: None,
+            tie: TIE_MIN,
         }
     }
 }
@@ -73,10 +76,16 @@ impl Trial {
             OFFERING_MAX.min(TURN_MIN << (3 * self.wins))
         } else if median < self.copying * (1.0 - MARGIN) {
             self.wins = WINS_TRUSTED.min(self.wins + 1);
+            if self.wins == WINS_TRUSTED {
+                self.tie = TIE_MIN;
+            }
             TURN_MIN
         } else {
-            let loss = (median - self.copying).max(LOSS_MIN * median) * len as f32 * f32::from(TURN_MIN);
-            let pause = Duration::from_secs_f32(PAUSE_PER_LOSS * loss);
+            let mut loss = median - self.copying;
+            if loss < TIE_MIN * median {
+                (loss, self.tie) = (self.tie * median, TIE_MAX.min(4.0 * self.tie));
+            }
+            let pause = Duration::from_secs_f32(PAUSE_PER_LOSS * loss * len as f32 * f32::from(TURN_MIN));
             self.paused_until = (std::mem::take(&mut self.wins) < WINS_TRUSTED).then(|| now + pause);
             TURN_MIN
         };
@@ -106,7 +115,7 @@ mod tests {
         let mut trial = Trial::default();
         for _ in 0..2 {
             assert!(offered(&mut trial, |is_offered| if is_offered { 9 } else { 10 }) > 0.96);
-            assert!(offered(&mut trial, |is_offered| if is_offered { 20 } else { 10 }) < 0.01);
+            assert!(offered(&mut trial, |is_offered| if is_offered { 11 } else { 10 }) < 0.02);
         }
     }
 
