@@ -99,7 +99,7 @@ pub struct Sizes {
     pub window: u64,
     /// With this much to acknowledge, the next frame takes an acknowledgement along.
     pub piggyback: u64,
-    /// With this much, one is sent by itself.
+    /// With this much, one is sent by itself, unless frames have been going the other way.
     pub acknowledge: u64,
     /// A chunk up to this long is kept as a copy, and a longer one as a loan.
     pub copied: usize,

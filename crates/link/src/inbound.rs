@@ -4,16 +4,22 @@ use std::collections::BTreeMap;
 
 use ripstop_engine::Header;
 
+use crate::config::Sizes;
 use crate::driver::Closed;
 
 /// About what a record costs in the map.
 const OVERHEAD: u64 = 96;
+/// In a dialogue an acknowledgement waits for this many times as much, so that the reply to even the longest eager
+/// message takes it along.
+const DIALOGUE_FACTOR: u64 = 3;
 
 #[derive(Default)]
 pub(crate) struct Inbound {
     /// All before this number has gone to the engine, and the peer has been told of all before `acked`.
     pub received: u64,
     pub acked: u64,
+    /// We have sent a frame since the last acknowledgement that went by itself.
+    pub in_dialogue: bool,
     /// What the peer said with its goodbye.
     pub owed: u64,
     early: BTreeMap<u64, Early>,
@@ -38,6 +44,12 @@ impl Inbound {
     #[inline]
     pub(crate) fn unacknowledged(&self) -> u64 {
         self.received - self.acked
+    }
+
+    /// Whether so much is unacknowledged that saying so cannot wait for a frame.
+    #[inline]
+    pub(crate) fn is_acknowledgement_due(&self, sizes: &Sizes) -> bool {
+        self.unacknowledged() >= sizes.acknowledge * if self.in_dialogue { DIALOGUE_FACTOR } else { 1 }
     }
 
     #[inline]

@@ -101,6 +101,7 @@ impl Link {
         if self.inbound.unacknowledged() >= cx.common.config.sizes.piggyback {
             self.acknowledge(cx);
         }
+        self.inbound.in_dialogue = true;
         self.mark_busy(cx);
         self.seek(cx.driver, 0, self.outbound.end) && cx.driver.send(self.paths[0].id, header, payload)
     }
@@ -309,6 +310,7 @@ impl Link {
             self.dropped.map_or(Control::Ack { received }, |path| Control::Resend { received, path });
         if cx.driver.send(path.id, &control.encode(), Span::EMPTY) {
             (self.inbound.acked, self.must_acknowledge, self.dropped) = (received, false, None);
+            self.inbound.in_dialogue = false;
             self.mark_busy(cx);
         }
     }
@@ -321,7 +323,7 @@ impl Link {
         if self.is_ended() {
             return;
         }
-        let enough = self.inbound.unacknowledged() >= cx.common.config.sizes.acknowledge;
+        let enough = self.inbound.is_acknowledgement_due(&cx.common.config.sizes);
         if self.kind != Kind::Plain && (enough || self.must_acknowledge || self.dropped.is_some()) {
             self.acknowledge(cx);
         }

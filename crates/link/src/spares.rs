@@ -1,8 +1,10 @@
 //! Long buffers that are kept while any link is in use, since faulting in a new one costs more than filling it.
 
 const KEPT_MAX: usize = 4 << 20;
-/// The allocator reuses shorter ones by itself.
-const LEN_MIN: usize = 32 << 10;
+/// Bounds the search for one that fits.
+const COUNT_MAX: usize = 128;
+/// The allocator has shorter ones at hand.
+const LEN_MIN: usize = 4 << 10;
 
 #[derive(Default)]
 pub(crate) struct Spares {
@@ -28,7 +30,7 @@ impl Spares {
         }
         self.bytes += buffer.capacity();
         self.buffers.push(buffer);
-        while self.bytes > KEPT_MAX {
+        while self.bytes > KEPT_MAX || self.buffers.len() > COUNT_MAX {
             self.bytes -= self.buffers.remove(0).capacity();
         }
     }

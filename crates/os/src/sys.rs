@@ -163,6 +163,11 @@ pub fn limit_unsent(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<()> {
     )
 }
 
+/// Has a socket count as readable only once it holds this many bytes. A read that does not block still gives fewer.
+pub fn set_low_water(socket: BorrowedFd<'_>, bytes: libc::c_int) -> io::Result<()> {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes)
+}
+
 fn set_option(
     socket: BorrowedFd<'_>,
     level: libc::c_int,

@@ -46,6 +46,8 @@ impl Paths {
         {
             self.poller.forget(tcp.as_fd());
             hot.unwatched = true;
+            // Without it a long message only takes longer.
+            let _ = tcp.set_unwatched(true);
         }
     }
 

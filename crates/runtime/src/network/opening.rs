@@ -172,8 +172,8 @@ impl Paths {
 
     /// Puts a path in the poller, or else tries again later.
     pub(super) fn watch(&mut self, id: PathId) {
-        let Some(entry) = self.table.get(id) else { return };
-        let watched = match &entry.channel {
+        let Some(entry) = self.table.get_mut(id) else { return };
+        let watched = match &mut entry.channel {
             Channel::Remote(remote) => remote.watch(&self.poller, id),
             channel => self.poller.watch(
                 channel.socket(&self.locals),

@@ -94,6 +94,11 @@ impl Table {
     }
 
     #[inline]
+    pub(super) fn get_mut(&mut self, id: PathId) -> Option<&mut Entry> {
+        self.0.get_mut(id.index())?.as_deref_mut().filter(|entry| entry.id == id)
+    }
+
+    #[inline]
     pub(super) fn live(&mut self, id: PathId) -> &mut Entry {
         self.0[id.index()].as_deref_mut().expect("the links' paths are in the table")
     }
@@ -105,8 +110,7 @@ impl Table {
 
     #[inline]
     pub(super) fn remote(&mut self, id: PathId) -> Option<&mut Remote> {
-        let entry = self.0.get_mut(id.index())?.as_deref_mut().filter(|entry| entry.id == id)?;
-        if let Channel::Remote(remote) = &mut entry.channel { Some(remote) } else { None }
+        if let Channel::Remote(remote) = &mut self.get_mut(id)?.channel { Some(remote) } else { None }
     }
 
     pub(super) fn ids(&self) -> Vec<PathId> {

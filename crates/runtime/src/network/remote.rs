@@ -43,7 +43,8 @@ impl Remote {
     }
 
     /// Has the poller watch for what it waits for.
-    pub(super) fn watch(&self, poller: &Poller, id: PathId) -> io::Result<()> {
+    pub(super) fn watch(&mut self, poller: &Poller, id: PathId) -> io::Result<()> {
+        self.tcp.set_unwatched(false)?;
         let interest = match (self.paused, self.stalled) {
             (false, false) => Interest::Read,
             (false, true) => Interest::ReadWrite,

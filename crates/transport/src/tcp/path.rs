@@ -25,7 +25,7 @@ use super::piggyback::Piggyback;
 use super::socket::{self, Patience};
 use super::wire::{Outbox, Through, Wire};
 use crate::packet::ControlSocket;
-use crate::record::{Kind, LINE, Prefix};
+use crate::record::{Kind, LINE, Prefix, SHORT_PAYLOAD_MAX};
 use crate::{Closed, Header, Receiver};
 
 /// An outbox this full is written before it takes more.
@@ -41,6 +41,8 @@ const ENVELOPED_MAX: usize = 4 * envelope::CHUNK_MAX;
 const RESTART_MIN: Duration = Duration::from_micros(50);
 /// Reading the clock for every read would slow a round trip by a hundredth.
 const READS_PER_CLOCK: u8 = 8;
+/// Just under a whole packet of loopback. Acknowledging those too as they arrive would take the sender's time.
+const UNWATCHED_LOW_WATER: i32 = 63 << 10;
 
 /// One end of a path.
 pub struct Path {
@@ -51,6 +53,7 @@ pub struct Path {
     /// How reading ended.
     closed: Option<Closed>,
     said_goodbye: bool,
+    is_unwatched: bool,
     /// The time of the last post, or of a read that found the peer still there.
     checked: Instant,
     reads: u8,
@@ -74,6 +77,7 @@ impl Path {
             opener: None,
             closed: None,
             said_goodbye: false,
+            is_unwatched: false,
             checked: Instant::now(),
             reads: 0,
             end: 0,
@@ -113,10 +117,19 @@ impl Path {
     #[inline]
     pub fn send(&mut self, header: &Header, payload: Span<'_>) -> bool {
         assert!(payload.len() <= LONG_FRAME_MAX);
+        match payload.len() {
+            ..=SHORT_PAYLOAD_MAX => self.send_short(header, payload),
+            _ => self.append(Prefix::new(Kind::Frame, payload.len()), header, payload),
+        }
+    }
+
+    /// A copy of [`Path::append`] is compiled for frames of one line, free of the others' arithmetic.
+    fn send_short(&mut self, header: &Header, payload: Span<'_>) -> bool {
+        assert!(payload.len() <= SHORT_PAYLOAD_MAX);
         self.append(Prefix::new(Kind::Frame, payload.len()), header, payload)
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
         let mut outbox = self.wire.outbox();
         if outbox.len() >= OUTBOX_MAX && (outbox.blocked || !outbox.flush(&self.wire.socket)) {
@@ -265,6 +278,16 @@ impl Path {
             Err(closed) => self.closed = Some(closed),
         }
         outcome
+    }
+
+    /// While no poller watches the socket, its low-water mark is free for another use. Below the mark, the kernel
+    /// acknowledges the end of a long message as it arrives, and not in the read that our program is waiting for.
+    pub fn set_unwatched(&mut self, is_unwatched: bool) -> io::Result<()> {
+        if self.is_unwatched != is_unwatched {
+            sys::set_low_water(self.as_fd(), if is_unwatched { UNWATCHED_LOW_WATER } else { 1 })?;
+            self.is_unwatched = is_unwatched;
+        }
+        Ok(())
     }
 
     /// Whether the next post will wait with others for one system call.

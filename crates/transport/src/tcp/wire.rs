@@ -91,7 +91,7 @@ impl Outbox {
     }
 
     /// Returns `false` if there is no memory for the record, or writing has failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn append(&mut self, prefix: Prefix, header: &Header, payload: Span<'_>) -> bool {
         if !self.make_room(prefix.size() + 2 * LINE) {
             return false;
@@ -103,7 +103,6 @@ impl Outbox {
         let start = self.bytes.len();
         self.append_head(prefix, header);
         payload.append_to(&mut self.bytes);
-        // Padding of a fixed length needs no call to `memset`.
         self.bytes.extend_from_slice(&PADDING);
         self.bytes.truncate(start + prefix.size());
         true
@@ -132,10 +131,15 @@ impl Outbox {
         true
     }
 
-    #[inline]
+    /// It needs room for two lines. Here and after a payload, padding of a fixed length needs no call to `memset`.
+    #[inline(always)]
     fn append_head(&mut self, prefix: Prefix, header: &Header) {
+        let start = self.bytes.len();
         self.bytes.extend_from_slice(&prefix.head(header));
-        self.bytes.resize(self.bytes.len() + prefix.payload_offset() - HEADER_END, 0);
+        if prefix.payload_offset() > HEADER_END {
+            self.bytes.extend_from_slice(&[0; 2 * LINE - HEADER_END]);
+            self.bytes.truncate(start + prefix.payload_offset());
+        }
     }
 
     /// Writes what the kernel will take, of which it may hold back the end if it is corked.
@@ -190,7 +194,7 @@ impl Outbox {
             return Through::Unreadable { filler: 0 };
         }
         let waiting = self.len();
-        if !self.make_room(prefix.payload_offset()) {
+        if !self.make_room(2 * LINE) {
             return Through::NoRoom;
         }
         self.append_head(prefix, &[0; 4]);
