@@ -13,6 +13,7 @@ use crate::process::Fd;
 /// The smallest page of any system.
 pub const PAGE_MIN: usize = 4096;
 
+#[inline(always)]
 fn byte_count(result: isize) -> rustix::io::Result<usize> {
     result.try_into().map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
@@ -27,6 +28,7 @@ fn message_of(parts: &mut [libc::iovec]) -> libc::msghdr {
 /// Sends the parts from where they lie. They may be uninitialised or changing, so no slice is made of them.
 ///
 /// The C library's wrappers of this call and the next would let the thread be cancelled, and take two atomics to arrange it.
+#[inline(always)]
 pub fn send_parts<const N: usize>(socket: BorrowedFd<'_>, parts: [Span<'_>; N]) -> rustix::io::Result<usize> {
     let mut parts =
         parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
@@ -38,6 +40,7 @@ pub fn send_parts<const N: usize>(socket: BorrowedFd<'_>, parts: [Span<'_>; N]) 
 }
 
 /// Receives into `place`, and what follows into `rest`.
+#[inline(always)]
 pub fn receive_into(
     socket: BorrowedFd<'_>,
     place: SpanMut<'_>,

@@ -184,7 +184,7 @@ impl<R: Reporter> Engine<R> {
             return Err(PostError::TooLong);
         }
         let request = Request::Message { label };
-        self.post(
+        self.accept_transmit(
             sink,
             peer,
             Kind::send(label.tag),
@@ -371,6 +371,20 @@ impl<R: Reporter> Engine<R> {
         sink: &mut impl Sink,
         peer: PeerId,
         kind: Kind,
+        request: (Request, List),
+        buffers: ([&Gather; 2], &Scatter),
+        options: Options,
+    ) -> Result<(), PostError> {
+        self.accept_transmit(sink, peer, kind, request, buffers, options)
+    }
+
+    /// [`Engine::post`]. Messages have a copy compiled for them, free of the other requests' work.
+    #[inline(always)]
+    fn accept_transmit(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: PeerId,
+        kind: Kind,
         (request, list): (Request, List),
         (parts, result): ([&Gather; 2], &Scatter),
         options: Options,
@@ -430,6 +444,10 @@ impl<R: Reporter> Engine<R> {
     /// Writes what a new request has left to say: its body, or that it lacks credit.
     #[inline]
     fn follow_up(&mut self, sink: &mut impl Sink, id: LinkId) {
+        // With nothing else to write there are no turns to take, and one push is often the whole body.
+        if let Link { outflow: Some(outflow), active: false, .. } = self.links[id] {
+            self.write_body(sink, id, outflow);
+        }
         let link = &self.links[id];
         if !link.is_clear() || link.has_control() {
             self.activate(id);

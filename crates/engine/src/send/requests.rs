@@ -193,7 +193,7 @@ impl<R: Reporter> Engine<R> {
         Step::Advanced
     }
 
-    fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
+    pub(crate) fn write_body(&mut self, sink: &mut impl Sink, id: LinkId, mut outflow: Outflow) -> Step {
         let position = self.write_position(id);
         let link = &mut self.links[id];
         let Some(transmit) = self.operations.transmits.get_mut(outflow.op) else {

@@ -20,17 +20,21 @@ const REFRESH_EVERY: u64 = 16;
 #[derive(Clone, Copy, Default)]
 pub struct NextSlots {
     first: CacheLine,
-    more: usize,
+    /// It is 0 until anything has been written. Prefetching at an unmapped address would walk the page tables each time.
+    count: usize,
 }
 
 impl NextSlots {
     /// Starts to take them from the consumer.
     #[inline(always)]
     pub fn claim(self) {
-        self.first.claim();
-        if self.more > 0 {
-            std::hint::cold_path();
-            self.first.each_after(self.more, CacheLine::claim);
+        if self.count == 1 {
+            return self.first.claim();
+        }
+        std::hint::cold_path();
+        if let Some(more) = self.count.checked_sub(1) {
+            self.first.claim();
+            self.first.each_after(more, CacheLine::claim);
         }
     }
 }
@@ -81,7 +85,7 @@ impl Producer {
 
     #[inline(always)]
     pub(crate) fn next_slots(&self) -> NextSlots {
-        NextSlots { first: Lines::of(&self.half).cache_line(self.at.line()), more: self.more }
+        NextSlots { first: Lines::of(&self.half).cache_line(self.at.line()), count: 1 + self.more }
     }
 
     /// Reads the consumer's count, which costs a cache miss if it has moved. [`Producer::want_room`] still takes
@@ -147,7 +151,7 @@ impl Producer {
         (self.at.line, self.more) = (at.line + 1, 0);
         bytes_of(&lines.slot(at)[HEADER_END / 8..]).copy_from(payload);
         finish(lines, at, Prefix::new(Kind::Frame, payload.len()), header);
-        Some(NextSlots { first: lines.cache_line(at.line() + 1), more: 0 })
+        Some(NextSlots { first: lines.cache_line(at.line() + 1), count: 1 })
     }
 
     /// Writes a frame of several slots, if they are known to be free and the ring is not filling up.
