@@ -2,7 +2,7 @@
 //!
 //! The thread listens to the endpoint's poller, which costs nothing while all is quiet. Work that no event would remind
 //! it of starts a timer, which the program's polls keep putting off. So does traffic on sockets, and the thread then
-//! stops listening, or every packet would wake it. The same goes for a program that shares its core.
+//! stops listening, or every packet would wake it. The same goes for a program whose peers have woken it in vain.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -27,8 +27,8 @@ const OVERLAP_MIN: Duration = Duration::from_micros(100);
 /// A program that shares its core has left if it runs for this long without a poll. The thread first checks that after `SECOND_VISIT`.
 const AWAY_MIN: Duration = Duration::from_micros(75);
 const SECOND_VISIT: Duration = Duration::from_micros(150);
-/// For this long after it has come to a program that had not left, that may have the long delay too.
-const LENIENCE: Duration = Duration::from_millis(100);
+/// For this long after it has come to a program that only waited for a core, the thread does not listen.
+const DEAFNESS: Duration = Duration::from_millis(100);
 
 /// What the standby thread sleeps on.
 #[derive(Clone)]
@@ -174,13 +174,12 @@ pub(crate) struct Attendance {
     timing_since: Option<Instant>,
     /// A call has left work since the last poll.
     has_left_work: bool,
-    /// Until when the timer runs, and the thread does not listen.
+    /// Until when the timer runs for the sake of work that was left.
     timed_until: Instant,
+    /// Until when it runs because the thread does not listen.
     deaf_until: Instant,
     /// Until when the timer's delay stays short.
     wary_until: Instant,
-    /// Until when it may be long although the program shares its core.
-    lenient_until: Instant,
     /// When a long transfer was posted, if no poll has followed.
     long_post: Option<Instant>,
     /// The program went away after the last one.
@@ -204,7 +203,6 @@ impl Attendance {
             timed_until: now,
             deaf_until: now,
             wary_until: now,
-            lenient_until: now,
             long_post: None,
             overlaps: false,
             crowded_thread: None,
@@ -216,6 +214,10 @@ impl Attendance {
 
     pub(crate) fn watchdog(&self) -> Arc<Watchdog> {
         self.watchdog.clone()
+    }
+
+    pub(crate) fn is_timing(&self) -> bool {
+        self.timing_since.is_some()
     }
 
     /// A call is leaving work that no event may remind us of.
@@ -246,26 +248,21 @@ impl Attendance {
     pub(crate) fn polled(&mut self, poller: &Poller, now: Instant, activity: Activity) {
         self.crowded_thread = activity.crowded_thread;
         if self.first_visit.take().is_some() {
-            self.lenient_until = now + LENIENCE;
+            self.deaf_until = now + DEAFNESS;
         }
-        let is_crowded = activity.crowded_thread.is_some();
         if let Some(posted) = self.long_post.take() {
             self.overlaps = now - posted > OVERLAP_MIN;
         }
-        let is_deaf = activity.expects_packets || is_crowded;
-        if is_deaf {
-            self.deaf_until = now + HOLD;
+        if activity.expects_packets {
+            self.deaf_until = self.deaf_until.max(now + HOLD);
         }
-        if std::mem::take(&mut self.has_left_work) || activity.has_work || is_deaf {
+        if std::mem::take(&mut self.has_left_work) || activity.has_work {
             self.timed_until = now + HOLD;
         }
-        if now >= self.timed_until {
+        if now >= self.timed_until.max(self.deaf_until) {
             return self.listen(poller);
         }
-        // The timer stands in for the wake-ups of local peers, so it stays short unless that has proved too short.
-        let stands_in = is_crowded && !activity.expects_packets && now >= self.lenient_until;
-        let is_steady =
-            now - *self.timing_since.get_or_insert(now) > STEADY && now >= self.wary_until && !stands_in;
+        let is_steady = now - *self.timing_since.get_or_insert(now) > STEADY && now >= self.wary_until;
         let state = &mut *lock(&self.watchdog.state);
         self.watchdog.set_listening(state, poller, now >= self.deaf_until);
         self.watchdog.put_off(state, now, if is_steady { LONG_DELAY } else { SHORT_DELAY });
@@ -275,8 +272,7 @@ impl Attendance {
     /// reported.
     pub(crate) fn fall_asleep(&mut self, poller: &Poller) {
         // Listening between two sleeps would cost two system calls for each.
-        let until = Instant::now() + HOLD;
-        (self.timing_since, self.timed_until, self.deaf_until) = (None, until, until);
+        (self.timing_since, self.deaf_until) = (None, Instant::now() + HOLD);
         let state = &mut *lock(&self.watchdog.state);
         self.watchdog.set_listening(state, poller, false);
         state.is_asleep = true;
@@ -327,16 +323,18 @@ mod tests {
     }
 
     #[test]
-    fn on_a_shared_core_only_the_short_timer_calls_the_thread() {
-        for (activity, listens, delay) in [(WORKING, true, LONG_DELAY), (CROWDED, false, SHORT_DELAY)] {
-            let (mut attendance, poller) = attendance();
-            let first = Instant::now();
-            let last = first + 2 * STEADY;
-            attendance.polled(&poller, first, activity);
-            attendance.polled(&poller, last, activity);
+    fn on_a_shared_core_the_timer_stands_in_for_wake_ups_only_after_a_needless_one() {
+        let ((mut attendance, poller), start) = (attendance(), Instant::now());
+        let poll = |attendance: &mut Attendance, time| {
+            attendance.polled(&poller, start + time, Activity { has_work: false, ..CROWDED });
             let state = lock(&attendance.watchdog.state);
-            assert_eq!((state.is_listening, state.expiry), (listens, Some(last + delay)));
-        }
+            (state.is_listening, state.expiry.is_some())
+        };
+        assert_eq!(poll(&mut attendance, HOLD), (true, false));
+        assert!(attendance.postpones(start + HOLD, |_| Some(Duration::ZERO)));
+        assert_eq!(poll(&mut attendance, 2 * HOLD), (false, true));
+        assert_eq!(poll(&mut attendance, DEAFNESS), (false, true));
+        assert_eq!(poll(&mut attendance, 2 * DEAFNESS), (true, false));
     }
 
     #[test]

@@ -7,6 +7,7 @@ use ripstop_os::poller::Poller;
 use ripstop_os::process::peer::thread_id;
 
 use super::Network;
+use super::sockets::Interval;
 use crate::pace;
 use crate::watchdog::Activity;
 
@@ -56,7 +57,7 @@ impl Network {
         if paths.schedule.review_due.is_some_and(|due| now < due) {
             return;
         }
-        paths.schedule.review_due = Some(now + REVIEW);
+        let last_due = paths.schedule.review_due.replace(now + REVIEW);
         if let Some(attendance) = &mut paths.attendance {
             let expects_packets =
                 paths.remotes.count > 0 && (paths.remotes.warmth > 0 || pace::idleness() > IDLE_ENOUGH);
@@ -65,6 +66,12 @@ impl Network {
                 (paths.locals.len() + paths.remotes.count > 0 && pace::is_crowded(now)).then(thread_id);
             let activity = Activity { has_work, expects_packets, crowded_thread };
             attendance.polled(&paths.poller, now, activity);
+            // On a shared core polls come so seldom that the watchdog's timer would run out between two reviews.
+            if crowded_thread.is_none() || !attendance.is_timing() {
+                paths.schedule.interval = Interval::default();
+            } else if let Some(due) = last_due {
+                paths.schedule.interval.scale(now - due + REVIEW, 2 * REVIEW);
+            }
         }
         if engine.may_await_peers() && paths.schedule.nudge_due.is_none_or(|due| now >= due) {
             paths.schedule.nudge_due = Some(now + REVIEW.max(REVIEW_PER_PEER * paths.locals.len() as u32));

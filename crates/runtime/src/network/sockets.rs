@@ -13,6 +13,7 @@ use crate::pace;
 /// With no TCP traffic, sockets are looked at once in this many polls, and whenever the coarse clock
 /// has ticked, for programs that poll rarely.
 const POLLS_PER_LOOK: u32 = 8192;
+const POLLS_PER_LOOK_MIN: u32 = 64;
 /// A thread that has been idle this long can spare the time to look at quiet TCP paths at every turn,
 /// and for new peers on one in this many.
 const IDLE_ENOUGH: u32 = 1024;
@@ -61,10 +62,29 @@ impl From<u64> for Token {
     }
 }
 
+/// How many polls pass between two looks.
+#[derive(Clone, Copy)]
+pub(super) struct Interval(u32);
+
+impl Default for Interval {
+    fn default() -> Self {
+        Interval(POLLS_PER_LOOK)
+    }
+}
+
+impl Interval {
+    /// It `took` one time, and is to take another.
+    pub(super) fn scale(&mut self, took: Duration, wanted: Duration) {
+        self.0 = ((self.0 as f32 * wanted.div_duration_f32(took)) as u32)
+            .clamp(POLLS_PER_LOOK_MIN, POLLS_PER_LOOK);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Schedule {
     /// Since the poller was last asked.
     polls: u32,
+    pub interval: Interval,
     tick: u64,
     /// The clock had not ticked when it was last read.
     brisk: bool,
@@ -89,7 +109,7 @@ impl Schedule {
 
     #[inline(always)]
     pub(super) fn is_hurried(&self) -> bool {
-        self.polls >= POLLS_PER_LOOK
+        self.polls >= self.interval.0
     }
 
     /// Hurries the next poll, and has it tell the watchdog.
