@@ -42,7 +42,7 @@ impl<R: Reporter> Expecting<'_, R> {
                 return false;
             };
             let Some((ticket, receive)) = receives.vacate(id) else { return false };
-            deliver(self.reporter, self.peers, ticket, &envelope, (place, payload));
+            deliver_whole(self.reporter, self.peers, ticket, &envelope, (place, payload));
             self.posted.remove(id, &receive.filter);
         } else {
             let found = match recent.is_indexed() {
@@ -51,15 +51,16 @@ impl<R: Reporter> Expecting<'_, R> {
                 false => recent.take_front(|it| it.filter.takes(mark) && it.buffer.len() >= len),
             };
             let Some(Recent { ticket, buffer, .. }) = found else { return false };
-            deliver(self.reporter, self.peers, ticket, &envelope, (buffer, payload));
+            deliver_whole(self.reporter, self.peers, ticket, &envelope, (buffer, payload));
         }
         self.allowance = allowance;
         true
     }
 }
 
+/// Ends a receive that has room for its message, and needs no entry in the table.
 #[inline(always)]
-fn deliver(
+pub(super) fn deliver_whole(
     reporter: &mut impl Reporter,
     peers: &Peers,
     ticket: Ticket,

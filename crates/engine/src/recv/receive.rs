@@ -6,7 +6,8 @@ use crate::completion::{Cause, Completion, Failure, Kind, Reporter};
 use crate::engine::Engine;
 use crate::limits::Limit;
 use crate::operations::{Receive, ReceiveId, Role, Ticket};
-use crate::recv::inbox::{Content, Holder, MessageId};
+use crate::recv::expected::deliver_whole;
+use crate::recv::inbox::{Content, Holder, Message, MessageId};
 use crate::recv::matching::{Envelope, Filter, Selector};
 use crate::send::post::{Options, PostError};
 use crate::wire::Frame;
@@ -49,6 +50,21 @@ impl<R: Reporter> Engine<R> {
         match buffer.contiguous() {
             Some(buffer) if waiting.is_none() && self.inbox.no_more_messages.is_none() => {
                 self.post_receive(ticket, filter, buffer)
+            }
+            Some(buffer)
+                if let Some(id) = waiting
+                    && let Message { envelope, content: Content::Whole(bytes), .. } =
+                        &self.inbox.messages[id]
+                    && buffer.len() >= envelope.len =>
+            {
+                deliver_whole(
+                    &mut self.reporter,
+                    &self.peers,
+                    ticket,
+                    envelope,
+                    (buffer, bytes.as_slice().into()),
+                );
+                self.dispose(id);
             }
             _ => {
                 let (id, _) = self.add_receive(ticket, filter, buffer, Role::Single);

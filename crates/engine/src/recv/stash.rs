@@ -4,7 +4,9 @@ use smallvec::SmallVec;
 
 use crate::completion::Reporter;
 
-pub(crate) type Bytes = SmallVec<[u8; 32]>;
+pub(crate) type Bytes = SmallVec<[u8; INLINE_MAX]>;
+
+const INLINE_MAX: usize = 32;
 
 /// Shorter buffers are cheap to allocate.
 const KEPT_MIN: usize = 1024;
@@ -26,6 +28,9 @@ impl Spares {
     /// A buffer of this length, holding anything, unless there is no memory.
     #[inline]
     pub(crate) fn take(&mut self, len: usize, reporter: &impl Reporter) -> Option<Bytes> {
+        if len <= INLINE_MAX {
+            return Some(Bytes::from_buf_and_len([0; INLINE_MAX], len));
+        }
         let spare = if len < KEPT_MIN { None } else { self.kept.pop() };
         self.room += spare.as_ref().map_or(0, Bytes::capacity);
         // A message's credit must nearly cover its buffer.
