@@ -65,14 +65,18 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy(from, to, len) }
 }
 
-/// Copies whole blocks of four pages, a line from each in turn, and returns how many bytes that was. The processor
-/// prefetches within a page, so this reads from memory a quarter faster.
+/// Copies whole blocks of four pages, a line from each in turn, and returns how many bytes that was. Most processors
+/// prefetch within a page, so this reads from memory a quarter faster. On the others it copies nothing.
 ///
 /// # Safety
 /// As [`copy`].
 pub(crate) unsafe fn interleave(from: *const u8, to: *mut u8, len: usize) -> usize {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::BLOCK && from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2") {
+    if len >= x86::BLOCK
+        && from.addr().abs_diff(to.addr()) >= len
+        && is_x86_feature_detected!("avx2")
+        && !x86::prefers_one_stream()
+    {
         // SAFETY: our caller promises both ranges, which were just found to be apart, and the processor has AVX2.
         return unsafe { x86::interleave(from, to, len) };
     }
@@ -128,14 +132,28 @@ pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) -> usize {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{__cpuid, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
     use std::ops::RangeInclusive;
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
     /// Here the C library uses `rep movsb`, which moves another core's lines at half the speed.
     pub const VECTOR_LENS: RangeInclusive<usize> = super::LONG..=64 << 10;
 
     const PAGE: usize = 4096;
     pub const BLOCK: usize = 4 * PAGE;
+
+    /// From Zen 5 on, AMD's processors read memory half as fast again in order as from several pages in turn.
+    pub fn prefers_one_stream() -> bool {
+        const ZEN_5_FAMILY: u32 = 0x1a;
+        // A lock would stay held in a forked child, and asking the processor takes microseconds in a virtual machine.
+        static FAMILY: AtomicU32 = AtomicU32::new(0);
+        if FAMILY.load(Relaxed) == 0 {
+            let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+            let signature = __cpuid(1).eax;
+            FAMILY.store(if is_amd { (signature >> 8 & 0xf) + (signature >> 20 & 0xff) } else { 1 }, Relaxed);
+        }
+        FAMILY.load(Relaxed) >= ZEN_5_FAMILY
+    }
 
     /// Assembly may copy bytes that were never set, and is not turned back into a call to `memcpy`.
     ///
@@ -201,5 +219,23 @@ mod x86 {
             _mm_sfence();
         }
         streamed
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::x86;
+
+    /// The tests of spans reach this copy only on processors that prefer it.
+    #[test]
+    fn interleaving_copies_whole_blocks_and_no_more() {
+        let (len, whole) = (3 * x86::BLOCK - 1, 2 * x86::BLOCK);
+        let (source, mut place): (Vec<u8>, _) =
+            ((0..len).map(|index| (1 + index % 251) as u8).collect(), vec![0; len]);
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the two vectors have that length, and the processor has AVX2.
+            assert_eq!(unsafe { x86::interleave(source.as_ptr(), place.as_mut_ptr(), len) }, whole);
+            assert!(place[..whole] == source[..whole] && place[whole..].iter().all(|&byte| byte == 0));
+        }
     }
 }

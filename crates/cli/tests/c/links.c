@@ -1,6 +1,7 @@
 /* Links that outlive their sockets, and those that cannot. Most need root, `ip`, `nft`, `ss` and `tc`. */
 #include "harness.h"
 #include <arpa/inet.h>
+#include <linux/tcp.h>
 #include <sched.h>
 #include <sys/resource.h>
 
@@ -389,4 +390,37 @@ SCENARIO(ranks_with_few_descriptors_stay_on_shared_memory) {
     for (int i = 0; i < RANKS; i++) hear(NULL, &ranks[i]);
     shell("test -z \"$(ss -tH state established)\"");
     for (int i = 0; i < RANKS; i++) tell(&ranks[i]), finish(NULL, &ranks[i]);
+}
+
+enum { QUESTIONS = 60, QUESTION = 512 * KIB };
+
+static void ask_at_length(struct node *me, struct peer *parent) {
+    char *bytes = pages(QUESTION);
+    for (int i = 0; i < QUESTIONS; i++)
+        send_now(me, parent->addr, bytes, QUESTION, TAG), receive_now(me, parent->addr, bytes, 8, TAG);
+    hear(me, parent);
+}
+
+/* Those with data, on all of this process's TCP sockets. */
+static long packets_sent(void) {
+    long packets = 0;
+    for (int descriptor = 0; descriptor < 1024; descriptor++) {
+        struct tcp_info info;
+        if (!getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}))
+            packets += info.tcpi_data_segs_out - info.tcpi_total_retrans;
+    }
+    return packets;
+}
+
+SCENARIO(the_reply_to_a_long_message_takes_its_acknowledgement_along) {
+    struct node *me = open_node((struct setup){0});
+    struct peer peer = start(me, ask_at_length, (struct setup){0});
+    char *bytes = pages(QUESTION);
+    long before = packets_sent();
+    for (int i = 0; i < QUESTIONS; i++)
+        receive_now(me, peer.addr, bytes, QUESTION, TAG), send_now(me, peer.addr, bytes, 8, TAG);
+    /* Every fourth is followed by a grant of credit. */
+    long packets = packets_sent() - before;
+    CHECK(packets >= QUESTIONS && packets < QUESTIONS * 7 / 4);
+    tell(&peer), finish(me, &peer), close_node(me);
 }

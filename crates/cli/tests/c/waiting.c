@@ -86,6 +86,26 @@ SCENARIO(a_busy_link_hides_no_other_peer_and_not_its_own_end) {
     close_node(me);
 }
 
+static void echo_and_then_speak_late(struct node *me, struct peer *parent) {
+    echo(me, parent);
+    pump_ms(me, 50);
+    send_now(me, parent->addr, "now", 4, 1);
+    hear(me, parent);
+}
+
+SCENARIO(a_link_that_has_been_busy_wakes_a_sleeper_for_a_few_bytes) {
+    struct node *me = open_node((struct setup){.wait = FI_WAIT_UNSPEC});
+    struct peer peer = start(me, echo_and_then_speak_late, (struct setup){0});
+    char word[4];
+    MUST(fi_trecv(me->ep, word, sizeof word, NULL, peer.addr, 1, 0, NULL));
+    chat(me, &peer);
+    tell(&peer);
+    double start = now();
+    EXPECT(fi_cq_sread(me->cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, patience * 1000), 1);
+    CHECK(now() - start < patience);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
 static int poller;
 
 /* Returns whether the descriptor was ready in time. */

@@ -344,6 +344,7 @@ scenarios! {
         unread_completions_hold_back_posts_peers_and_new_endpoints
         sread_sleeps_and_misses_nothing
         a_busy_link_hides_no_other_peer_and_not_its_own_end
+        a_link_that_has_been_busy_wakes_a_sleeper_for_a_few_bytes
         the_wait_descriptor_is_ready_just_when_there_is_work
         another_thread_can_end_a_wait
         automatic_progress_serves_a_passive_target
@@ -443,6 +444,7 @@ scenarios! {
         registering_and_inserting_fail_when_memory_runs_out
         an_unreadable_buffer_fails_only_its_own_operation
         an_unwritable_buffer_fails_only_its_own_operation
+        the_reply_to_a_long_message_takes_its_acknowledgement_along
         a_write_that_the_kernel_refuses_ends_the_link_at_both_ends
         a_child_opens_its_own_endpoint_on_its_parents_domain
         fork_beside_threads_in_the_library_leaves_a_child_that_works

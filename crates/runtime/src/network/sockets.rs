@@ -257,3 +257,24 @@ impl Network {
         self.time_stock(engine);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn looks_keep_their_period_when_polls_slow_down_and_speed_up() {
+        let (mut schedule, wanted) = (Schedule::default(), Duration::from_micros(200));
+        let mut polls_per_look = |poll: Duration| {
+            schedule.interval.scale(poll * schedule.interval.0, wanted);
+            schedule.polls = 0;
+            while !schedule.is_hurried() {
+                schedule.polls += 1;
+            }
+            schedule.polls
+        };
+        assert!((199..=200).contains(&polls_per_look(Duration::from_micros(1))));
+        assert_eq!(polls_per_look(Duration::from_millis(1)), POLLS_PER_LOOK_MIN);
+        assert_eq!(polls_per_look(Duration::from_nanos(10)), POLLS_PER_LOOK);
+    }
+}
