@@ -86,27 +86,13 @@ SCENARIO(a_busy_link_hides_no_other_peer_and_not_its_own_end) {
     close_node(me);
 }
 
-static void echo_and_then_speak_late(struct node *me, struct peer *parent) {
-    echo(me, parent);
-    pump_ms(me, 50);
-    send_now(me, parent->addr, "now", 4, 1);
-    hear(me, parent);
-}
-
-SCENARIO(a_link_that_has_been_busy_wakes_a_sleeper_for_a_few_bytes) {
-    struct node *me = open_node((struct setup){.wait = FI_WAIT_UNSPEC});
-    struct peer peer = start(me, echo_and_then_speak_late, (struct setup){0});
-    char word[4];
-    MUST(fi_trecv(me->ep, word, sizeof word, NULL, peer.addr, 1, 0, NULL));
-    chat(me, &peer);
-    tell(&peer);
-    double start = now();
-    EXPECT(fi_cq_sread(me->cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, patience * 1000), 1);
-    CHECK(now() - start < patience);
-    tell(&peer), finish(me, &peer), close_node(me);
-}
-
 static int poller;
+
+static void watch_descriptor(struct node *me) {
+    int descriptor;
+    MUST(fi_control(&me->cq->fid, FI_GETWAIT, &descriptor));
+    MUST(epoll_ctl(poller = epoll_create(1), EPOLL_CTL_ADD, descriptor, &(struct epoll_event){.events = EPOLLIN}));
+}
 
 /* Returns whether the descriptor was ready in time. */
 static bool sleep_on_descriptor(struct node *me, int milliseconds) {
@@ -123,11 +109,25 @@ static void by_descriptor(struct node *me) {
 SCENARIO(the_wait_descriptor_is_ready_just_when_there_is_work) {
     struct node *me = open_node((struct setup){.wait = FI_WAIT_FD});
     struct peer peer = start(me, send_at_odd_moments, (struct setup){0});
-    int descriptor, needless = 0;
-    MUST(fi_control(&me->cq->fid, FI_GETWAIT, &descriptor));
-    MUST(epoll_ctl(poller = epoll_create(1), EPOLL_CTL_ADD, descriptor, &(struct epoll_event){.events = EPOLLIN}));
+    int needless = 0;
+    watch_descriptor(me);
     exchange(me, &peer, by_descriptor);
     while (sleep_on_descriptor(me, 1100)) CHECK(!pump(me) && ++needless < 8);
+    tell(&peer), finish(me, &peer), close_node(me);
+}
+
+static void echo_and_then_speak(struct node *me, struct peer *parent) { echo(me, parent), speak_when_told(me, parent); }
+
+SCENARIO(a_link_that_has_been_busy_wakes_a_sleeper_for_a_few_bytes) {
+    struct node *me = open_node((struct setup){.wait = FI_WAIT_FD});
+    struct peer peer = start(me, echo_and_then_speak, (struct setup){0});
+    char word[4];
+    watch_descriptor(me);
+    MUST(fi_trecv(me->ep, word, sizeof word, NULL, peer.addr, 1, 0, NULL));
+    chat(me, &peer), tell(&peer);
+    /* Until the link's timers have run out, they would wake us anyway. */
+    while (sleep_on_descriptor(me, 1100)) CHECK(!pump(me));
+    tell(&peer), by_descriptor(me);
     tell(&peer), finish(me, &peer), close_node(me);
 }
 
