@@ -145,6 +145,12 @@ pub fn unacknowledged(socket: BorrowedFd<'_>) -> io::Result<usize> {
     Ok(bytes as usize)
 }
 
+/// The memory that a socket's unread bytes take. Asking for that does not lock the socket, as a read would.
+pub fn received_memory(socket: BorrowedFd<'_>) -> io::Result<u32> {
+    // SAFETY: it is an integer, and the first of those that the kernel has to give.
+    unsafe { option(socket, libc::SOL_SOCKET, libc::SO_MEMINFO) }
+}
+
 /// Caps the time between retransmissions and between window probes. Linux has it from 6.15.
 pub fn set_longest_retry(socket: BorrowedFd<'_>, milliseconds: libc::c_int) -> io::Result<()> {
     const TCP_RTO_MAX_MS: libc::c_int = 44;

@@ -17,6 +17,10 @@ const STAGING_LEN: usize = 64 << 10;
 const FIRST_READ_MAX: usize = 36 << 10;
 /// Beyond this length that is dearer than a second call, so after such a chunk the first read is short.
 const LONG_CHUNK: usize = 20 << 10;
+/// The same, for one that follows a post of ours. Its read is unlikely to meet a further chunk.
+const LONG_REPLY: usize = 33 << 10;
+/// About the time of one packet on loopback.
+const TAIL_LOOKS_MAX: usize = 24;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
 /// How far a direct read goes past its chunk: enough for its last byte, and the records that open the next.
@@ -54,8 +58,8 @@ pub(super) struct Inbound {
     left: usize,
     trail: usize,
     lane: u8,
-    /// The length of the last long chunk, or 0 if there has been none since a first read was last filled.
-    last_long: usize,
+    /// There has been a long chunk since a first read was last filled.
+    follows_long: bool,
     /// How many long chunks have begun since our own last post.
     unanswered: u8,
 }
@@ -94,6 +98,12 @@ pub(super) fn received(wire: &Wire, result: rustix::io::Result<usize>) -> Result
     }
 }
 
+/// Waits a moment for the short packet that ends a chunk. If that found the socket locked by a read, the kernel would
+/// leave its work to the reader, and that of its acknowledgement too.
+fn await_tail(wire: &Wire) {
+    (0..TAIL_LOOKS_MAX).all(|_| sys::received_memory(wire.socket.as_fd()).is_ok_and(|held| held == 0));
+}
+
 impl Inbound {
     #[inline(always)]
     pub(super) fn note_post(&mut self) {
@@ -117,8 +127,8 @@ impl Inbound {
                 let kept = self.partial.len();
                 let (rest, is_first) = (self.lead + self.left + self.trail, reads == 0);
                 let end = match reads {
-                    _ if self.last_long > 0 && rest > 0 => STAGING_LEN.min(rest + LOOKAHEAD),
-                    0 if self.last_long > 0 => kept + LOOKAHEAD,
+                    _ if self.follows_long && rest > 0 => STAGING_LEN.min(rest + LOOKAHEAD),
+                    0 if self.follows_long => kept + LOOKAHEAD,
                     0 => FIRST_READ_MAX,
                     _ => STAGING_LEN,
                 };
@@ -131,7 +141,7 @@ impl Inbound {
                 if got > 0 {
                     staging[..kept].copy_from_slice(&self.partial);
                     if is_first && rest == 0 && got == end - kept {
-                        self.last_long = 0;
+                        self.follows_long = false;
                     }
                     self.parse(&staging[..kept + got], receiver)?;
                 }
@@ -141,6 +151,9 @@ impl Inbound {
             if got > LONG_CHUNK && self.unanswered > 1 {
                 // In a stream no reply carries the kernel's acknowledgement, which the sender needs to reuse its pages.
                 let _ = sockopt::set_tcp_quickack(&wire.socket, true);
+            }
+            if got > LONG_CHUNK && got < asked && (1..DIRECT_MIN).contains(&self.left) {
+                await_tail(wire);
             }
             // The rest of a chunk has often come while its start was being copied.
             let is_drained = got < asked && (got == 0 || self.left + self.trail == 0);
@@ -212,7 +225,8 @@ impl Inbound {
                 Kind::Chunk if !prefix.pooled => {
                     (self.lane, self.lead, self.left) = (prefix.lane, prefix.lead.into(), prefix.len);
                     if prefix.len > LONG_CHUNK {
-                        (self.last_long, self.unanswered) = (prefix.len, self.unanswered.saturating_add(1));
+                        self.follows_long = self.unanswered > 0 || prefix.len > LONG_REPLY;
+                        self.unanswered = self.unanswered.saturating_add(1);
                     }
                     self.trail = prefix.size() - prefix.payload_offset() - prefix.len;
                     bytes = &bytes[LINE..];
