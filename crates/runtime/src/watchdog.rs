@@ -244,15 +244,21 @@ impl Attendance {
         self.watchdog.put_off(&mut lock(&self.watchdog.state), now, delay);
     }
 
+    /// The program is inside a poll. One that may take long says so first, or it would seem to have been away meanwhile.
+    #[inline]
+    pub(crate) fn returned(&mut self, now: impl FnOnce() -> Instant) {
+        if let Some(posted) = self.long_post.take() {
+            self.overlaps = now() - posted > OVERLAP_MIN;
+        }
+    }
+
     /// The program is polling.
     pub(crate) fn polled(&mut self, poller: &Poller, now: Instant, activity: Activity) {
         self.crowded_thread = activity.crowded_thread;
         if self.first_visit.take().is_some() {
             self.deaf_until = now + DEAFNESS;
         }
-        if let Some(posted) = self.long_post.take() {
-            self.overlaps = now - posted > OVERLAP_MIN;
-        }
+        self.returned(|| now);
         if activity.expects_packets {
             self.deaf_until = self.deaf_until.max(now + HOLD);
         }
@@ -335,6 +341,18 @@ mod tests {
         assert_eq!(poll(&mut attendance, 2 * HOLD), (false, true));
         assert_eq!(poll(&mut attendance, DEAFNESS), (false, true));
         assert_eq!(poll(&mut attendance, 2 * DEAFNESS), (true, false));
+    }
+
+    #[test]
+    fn a_long_poll_is_not_taken_for_an_overlap() {
+        let (mut attendance, poller) = attendance();
+        for (away, overlaps) in [(2 * OVERLAP_MIN, true), (Duration::ZERO, false)] {
+            attendance.posted_long_transfer();
+            let posted = attendance.long_post.unwrap();
+            attendance.returned(|| posted + away);
+            attendance.polled(&poller, posted + 3 * OVERLAP_MIN, WORKING);
+            assert_eq!(attendance.overlaps, overlaps);
+        }
     }
 
     #[test]

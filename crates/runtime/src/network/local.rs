@@ -127,7 +127,8 @@ impl Network {
         let (mut position, after_post) = (0, std::mem::take(&mut self.paths.locals.posted));
         while let Some(&index) = self.paths.locals.watched.get(position) {
             position += 1;
-            let Paths { locals: Locals { table, watched, .. }, summary, schedule, .. } = &mut self.paths;
+            let Paths { locals: Locals { table, watched, .. }, summary, schedule, attendance, .. } =
+                &mut self.paths;
             let Some(Some(local)) = table.get_mut(index) else { continue };
             if local.path.skips_look(|| !after_post && !schedule.is_hurried()) {
                 continue;
@@ -139,6 +140,9 @@ impl Network {
             let awaited = local.path.expects_just_one(after_post);
             local.lively = true;
             found = if awaited && watched.len() == 1 { Found::Awaited } else { Found::Backlog };
+            if !awaited && let Some(attendance) = attendance {
+                attendance.returned(Instant::now);
+            }
             let receiver = &mut Direct { engine, link: local.link };
             let take = if awaited { Take::One } else { Take::UpToOffer };
             if let Err(closed) = local.path.poll(receiver, take, &summary.shm.received) {
