@@ -329,6 +329,16 @@ mod tests {
     }
 
     #[test]
+    fn a_program_that_polls_steadily_gets_the_long_delay() {
+        let ((mut attendance, poller), first) = (attendance(), Instant::now());
+        let last = first + 2 * STEADY;
+        attendance.polled(&poller, first, WORKING);
+        attendance.polled(&poller, last, WORKING);
+        let state = lock(&attendance.watchdog.state);
+        assert_eq!((state.is_listening, state.expiry), (true, Some(last + LONG_DELAY)));
+    }
+
+    #[test]
     fn on_a_shared_core_the_timer_stands_in_for_wake_ups_only_after_a_needless_one() {
         let ((mut attendance, poller), start) = (attendance(), Instant::now());
         let poll = |attendance: &mut Attendance, time| {

@@ -46,7 +46,7 @@ impl Paths {
         {
             self.poller.forget(tcp.as_fd());
             hot.unwatched = true;
-            // Without it a long message only takes longer.
+            // A kernel that refuses the low-water mark only makes long messages slower.
             let _ = tcp.set_unwatched(true);
         }
     }

@@ -73,7 +73,7 @@ impl Default for Interval {
 }
 
 impl Interval {
-    /// It `took` one time, and is to take another.
+    /// Changes the count so that polls at the rate of the last interval, which `took` this long, fill the time `wanted`.
     pub(super) fn scale(&mut self, took: Duration, wanted: Duration) {
         self.0 = ((self.0 as f32 * wanted.div_duration_f32(took)) as u32)
             .clamp(POLLS_PER_LOOK_MIN, POLLS_PER_LOOK);

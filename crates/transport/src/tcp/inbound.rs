@@ -19,7 +19,7 @@ const FIRST_READ_MAX: usize = 36 << 10;
 const LONG_CHUNK: usize = 20 << 10;
 /// The same, for one that follows a post of ours. Its read is unlikely to meet a further chunk.
 const LONG_REPLY: usize = 33 << 10;
-/// About the time of one packet on loopback.
+/// The most looks for the end of a chunk. Together they take about as long as one packet on loopback.
 const TAIL_LOOKS_MAX: usize = 24;
 /// With this much of a chunk to come, it is read straight into its place.
 const DIRECT_MIN: usize = 2048;
